@@ -1,0 +1,36 @@
+# Every target creates .venv and installs what it needs.
+PYTHON ?= python3
+BIN := .venv/bin
+
+# Importing OpenVINO sends a usage event unless this is set.
+export CI := true
+
+.PHONY: demo test lint bench
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e .
+	touch $@
+
+.venv/dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e '.[dev]'
+	touch $@ .venv/base
+
+# make demo TEXT=some/file.txt
+demo: .venv/base
+	$(BIN)/python examples/demo.py $(if $(TEXT),"$$TEXT")
+
+test: .venv/dev
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# make bench SUITES="reversals cross"
+bench: .venv/dev
+	$(BIN)/python -m benchmarks $(SUITES)

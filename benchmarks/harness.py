@@ -1,0 +1,111 @@
+"""Timing contenders against each other: check that they agree, then alternate between them in rounds."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+OURS = "opforge"
+FASTEST_PEER = "fastest peer"
+
+_SECONDS_PER_TURN = 0.15
+# Thread pools spin for a while after their last task, and would take a core from the next contender.
+_COOL_DOWN = 0.12
+# A peer this many times slower than the best one is timed in the first round only.
+_HOPELESS = 3
+
+
+class Contender(NamedTuple):
+    """`run` is timed, and must finish its work before it returns. `arrays` turns its result into ours, untimed."""
+
+    run: Callable[[], Any]
+    arrays: Callable[[Any], Any] = lambda result: result
+
+
+class Target(NamedTuple):
+    """opforge should be at least `speedup` times as fast as `against`: a contender's name, or `FASTEST_PEER`."""
+
+    against: str
+    speedup: float
+
+
+@dataclass
+class Row:
+    """One workload. Peers must agree with opforge; baselines, such as a plain copy, are only timed."""
+
+    name: str
+    ours: Contender
+    peers: Mapping[str, Contender]
+    targets: Sequence[Target] = ()
+    baselines: Mapping[str, Contender] = field(default_factory=dict)
+    # As a share of the largest magnitude, or of 1 if that is larger.
+    tolerance: float = 0.0
+    flops: float | None = None
+
+
+@dataclass
+class Result:
+    suite: str
+    name: str
+    seconds: dict[str, float]
+    peers: list[str]
+    targets: Sequence[Target]
+    share_of_peak: float | None = None
+
+    def rival(self, against: str) -> str:
+        return min(self.peers, key=self.seconds.__getitem__) if against == FASTEST_PEER else against
+
+    def speedup(self, against: str) -> float:
+        return self.seconds[self.rival(against)] / self.seconds[OURS]
+
+
+def check_agreement(row: Row) -> None:
+    if not row.peers:
+        return
+    expected = _flat(row.ours.arrays(row.ours.run()))
+    for name, peer in row.peers.items():
+        for ours, theirs in zip(expected, _flat(peer.arrays(peer.run())), strict=True):
+            assert ours.shape == theirs.shape, f"{row.name}: {name} gives shape {theirs.shape}, not {ours.shape}"
+            limit = row.tolerance * float(np.abs(ours).max(initial=1))
+            np.testing.assert_allclose(theirs, ours, rtol=0, atol=limit, err_msg=f"{row.name}: {name} disagrees")
+
+
+def measure(row: Row, rounds: int, announce: Callable[[str], None]) -> dict[str, float]:
+    """Seconds per call of each contender: the median over rounds of each turn's median."""
+    contenders = {OURS: row.ours, **row.peers, **row.baselines}
+    turns: dict[str, list[float]] = {name: [] for name in contenders}
+    needed = {OURS, *row.baselines, *(target.against for target in row.targets)}
+    for index in range(rounds):
+        best = min((min(turns[name]) for name in row.peers), default=0) if index else 0
+        for name in list(contenders)[:: -1 if index % 2 else 1]:
+            if not index or name in needed or min(turns[name]) < _HOPELESS * best:
+                announce(f"{row.name}: {name}, round {index + 1}")
+                turns[name].append(time_turn(contenders[name].run))
+    return {name: statistics.median(times) for name, times in turns.items()}
+
+
+def time_turn(run: Callable[[], Any]) -> float:
+    time.sleep(_COOL_DOWN)
+    start, calls = time.perf_counter(), 0
+    while time.perf_counter() - start < _SECONDS_PER_TURN / 3:
+        run()
+        calls += 1
+    # Quick calls are timed in batches, so that reading the clock does not count.
+    batch = max(1, calls // 200)
+    times: list[float] = []
+    deadline = time.perf_counter() + _SECONDS_PER_TURN
+    while not times or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        for _ in range(batch):
+            run()
+        times.append((time.perf_counter() - start) / batch)
+    return statistics.median(times)
+
+
+def _flat(result: Any) -> list[np.ndarray[Any, Any]]:
+    if isinstance(result, tuple | list):
+        return [array for part in result for array in _flat(part)]
+    return [np.asarray(result.detach() if hasattr(result, "detach") else result)]

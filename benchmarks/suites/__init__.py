@@ -1,0 +1,1 @@
+"""Each module has `rows()`, which yields `harness.Row`s."""

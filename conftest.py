@@ -1,0 +1,21 @@
+"""Settings for the tests and the doctests."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Importing OpenVINO sends a usage event unless this is set.
+os.environ["CI"] = "true"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def external_data():
+    """The folder of third-party models and text, which is not part of the project."""
+    if "OPFORGE_TEST_DATA" not in os.environ:
+        pytest.skip("OPFORGE_TEST_DATA does not name a folder with models/real and data")
+    return Path(os.environ["OPFORGE_TEST_DATA"])

@@ -1,0 +1,1 @@
+"""Ways to run and to save a graph."""

@@ -1,0 +1,1 @@
+"""Types, symbolic dims, the operator record, graphs, tracing and dispatch."""

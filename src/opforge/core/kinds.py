@@ -1,0 +1,79 @@
+"""Recognising arrays of other libraries without importing them, and turning plain data into NumPy arrays."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any, Protocol, cast
+
+import numpy as np
+
+from opforge.core.dtypes import DType, as_dtype
+from opforge.core.errors import DTypeError, ShapeError
+from opforge.core.operator import Attrs, Operator
+from opforge.core.tracer import Tracer
+from opforge.core.types import Array, Tensor, TensorType
+
+
+class Kind(Protocol):
+    """What a module of `opforge.arrays` provides."""
+
+    def dtype_of(self, x: Tensor) -> DType: ...
+
+    def constant(self, data: Array, like: Tensor) -> Tensor:
+        """`data` in the library of `like`, on its device."""
+
+    def to_host(self, x: Tensor) -> Array:
+        """`x` as a NumPy array; an error where it lives on another device."""
+
+    def call(self, op: Operator, inputs: Sequence[Tensor], attrs: Attrs, like: Tensor) -> Any:
+        """Apply an operator. Inputs are of this kind, except that those at `op.host_positions` may be NumPy arrays."""
+
+    def call_into(self, op: Operator, inputs: Sequence[Tensor], attrs: Attrs, out: Tensor) -> Tensor: ...
+
+
+_ADAPTERS = {"torch": "torch", "jax": "jax", "jaxlib": "jax"}
+_HOST_TYPES = (np.ndarray, np.generic, list, tuple, int, float, complex)
+_kinds: dict[type, Kind] = {}
+
+
+def kind_of(x: Any) -> Kind | None:
+    """The adapter for an array of another library; None for NumPy arrays, tracers and plain data."""
+    if isinstance(x, (*_HOST_TYPES, Tracer)):
+        return None
+    cls = type(x)
+    if cls not in _kinds:
+        libraries = [base.__module__.partition(".")[0] for base in cls.__mro__]
+        adapter = next((_ADAPTERS[library] for library in libraries if library in _ADAPTERS), None)
+        if adapter is None and not ("cupy" in libraries or hasattr(cls, "__array_namespace__")):
+            return None
+        _kinds[cls] = cast(Kind, importlib.import_module(f"opforge.arrays.{adapter or 'array_api'}"))
+    return _kinds[cls]
+
+
+def as_host_array(x: Any) -> Array:
+    """Plain data, a NumPy array or a host array of another library, as a base-class NumPy array."""
+    if type(x) is np.ndarray:
+        return x
+    kind = kind_of(x)
+    if kind is not None:
+        return kind.to_host(x)
+    if isinstance(x, np.ndarray) and hasattr(x, "mask"):
+        raise DTypeError("a masked array would lose its mask; pass `.filled()` or `.data`")
+    try:
+        return np.asarray(x)
+    except ValueError as error:
+        raise ShapeError(f"nested sequences must be rectangular: {error}") from None
+
+
+def as_tensor(x: Any) -> Tensor:
+    """`x` itself where it is an array of any library or a tracer, else a NumPy array."""
+    return x if type(x) is np.ndarray or isinstance(x, Tracer) or kind_of(x) is not None else as_host_array(x)
+
+
+def dtype_of(x: Tensor) -> DType:
+    """The NumPy dtype of any tensor, or of a stand-in that has `.dtype`."""
+    kind = kind_of(x)
+    return as_dtype(x.dtype) if kind is None else kind.dtype_of(x)
+
+
+def type_of(x: Tensor) -> TensorType:
+    return x.type if isinstance(x, Tracer) else TensorType(dtype_of(x), x.shape)

@@ -1,0 +1,27 @@
+"""The rule for sequence lengths, shared by operators and compiled programs."""
+
+import numpy as np
+
+from opforge.core.errors import LengthError
+from opforge.core.types import Array
+
+# Below this many rows, Python's min and max beat the fixed cost of NumPy's.
+_FEW_ROWS = 48
+
+
+def check_lengths(op: str, lengths: Array, steps: int, argument: str = "lengths") -> None:
+    """Raise `LengthError` for the first row whose length is outside [0, steps]. `lengths` has rank 1."""
+    if len(lengths) < _FEW_ROWS:
+        for length in lengths.tolist():
+            if not 0 <= length <= steps:
+                break
+        else:
+            return
+    elif int(np.minimum.reduce(lengths)) >= 0 and int(np.maximum.reduce(lengths)) <= steps:
+        return
+    for row, length in enumerate(lengths.tolist()):
+        if not 0 <= length <= steps:
+            raise LengthError(
+                f"{op}: {argument}[{row}] is {length}, but the length of row {row} must be in [0, {steps}], "
+                "the size of the sequence axis"
+            )

@@ -1,0 +1,158 @@
+"""The record that defines an operator, and the registry of records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeAlias
+
+from opforge.core.errors import ArgumentError, OpforgeError
+from opforge.core.types import Array, Tensor, TensorType
+
+Attrs: TypeAlias = Mapping[str, Any]
+
+
+class Sample:
+    """One call of an operator's public function, for the generic tests.
+
+    Positional arguments are NumPy arrays. A bad input gives `error`, its exception type, and `match`, a fragment of
+    the message. `smooth=False` marks a sample at which finite differences say nothing about the gradient.
+    """
+
+    def __init__(
+        self,
+        *inputs: Array,
+        error: type[Exception] | None = None,
+        match: str = "",
+        smooth: bool = True,
+        **keywords: Any,
+    ) -> None:
+        self.inputs, self.keywords = inputs, keywords
+        self.error, self.match, self.smooth = error, match, smooth
+
+    def __repr__(self) -> str:
+        types = [f"{x.dtype}{list(x.shape)}" for x in self.inputs]
+        return f"Sample({', '.join([*types, *(f'{key}={value!r}' for key, value in self.keywords.items())])})"
+
+
+class Backward(NamedTuple):
+    """What a gradient rule is given. An input or output that was not saved has only `.dtype` and `.shape`."""
+
+    cotangents: tuple[Tensor, ...]
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    wanted: tuple[bool, ...]
+
+    @property
+    def cotangent(self) -> Tensor:
+        return self.cotangents[0]
+
+
+class Gradient(NamedTuple):
+    """A vector-Jacobian product written in opforge's operators. Complex rules do not conjugate.
+
+    `rule(backward, **attrs)` returns one gradient or None per input. `inputs` and `outputs` are the positions whose
+    data the rule reads; None means all of them.
+
+    `forward` is an operator to run in place of the original while differentiating. Its one extra, last output is a
+    reserve, which has no cotangent and is always saved. `in_reserve` names saved inputs whose data the rule takes from
+    that reserve, so that they need no defensive copy.
+    """
+
+    rule: Callable[..., Sequence[Tensor | None]]
+    inputs: tuple[int, ...] | None = None
+    outputs: tuple[int, ...] | None = None
+    forward: Operator | None = None
+    in_reserve: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class Operator:
+    """Everything that defines one operator. Each rule takes tensors by position and attributes by keyword.
+
+    Call the record to apply it. Attributes must be hashable, and may hold symbolic dims inside tuples.
+    """
+
+    name: str
+    # Input types to the output's type. The only place where shapes and dtypes are checked.
+    infer: Callable[..., Any]
+    # Plain NumPy. It must not write to its inputs.
+    reference: Callable[..., Any]
+    # Input names for messages, or a function from the attributes to them.
+    inputs: tuple[str, ...] | Callable[[Attrs], Sequence[str]] = ()
+    # Raises on bad NumPy data, such as an index out of range, before anything runs.
+    check_values: Callable[..., None] | None = None
+    # Without one, the decomposition is differentiated.
+    gradient: Gradient | None = None
+    # The same result from simpler operators; NotImplemented for a call that is already as simple as it gets.
+    decompose: Callable[..., Any] | None = None
+    samples: Callable[[], Iterable[Sample]] = tuple
+    # What the samples are passed to; the record itself by default.
+    function: Callable[..., Any] | None = None
+    # "module:function" of a CPU kernel's planner, imported on first use. See `core.plans`.
+    kernel: str | None = None
+    # Whether the rules return a tuple of outputs.
+    multiple: bool = False
+    # Whether the result may share memory with an input.
+    view: bool = False
+    # Names of inputs that may be host arrays whatever library the others come from: lengths and indices.
+    host_inputs: tuple[str, ...] = ()
+    # `(inputs, attrs)` to `(lengths, size of their axis)` or None, so that passes and backends can keep the check.
+    lengths: Callable[[Sequence[Tensor], Attrs], tuple[Tensor, Any] | None] | None = None
+    # The reference for small object arrays of dims, which turns shape arithmetic into symbolic sizes.
+    fold: Callable[..., Any] | None = None
+    # `(input types, output types, attrs)` to the attributes to store in a graph, with what inference found filled in.
+    settle: Callable[[Sequence[TensorType], Sequence[TensorType], Attrs], Attrs] | None = None
+    # The name in messages, where this record is a variant of a public operator.
+    title: str | None = None
+
+    def __call__(self, *inputs: Tensor, **attrs: Any) -> Any:
+        from opforge.core.dispatch import apply
+
+        return apply(self, inputs, attrs)
+
+    def __repr__(self) -> str:
+        return f"<operator {self.name}>"
+
+    @property
+    def label(self) -> str:
+        return self.title or self.name
+
+    def input_names(self, attrs: Attrs, count: int) -> list[str]:
+        names = list(self.inputs(attrs) if callable(self.inputs) else self.inputs)
+        return names[:count] + [f"input {position}" for position in range(len(names), count)]
+
+    def host_positions(self, attrs: Attrs, count: int) -> list[int]:
+        names = self.input_names(attrs, count) if self.host_inputs else ()
+        return [position for position, name in enumerate(names) if name in self.host_inputs]
+
+    def pack(self, outputs: Sequence[Any]) -> Any:
+        """A sequence of outputs in the form that this operator's rules return."""
+        return tuple(outputs) if self.multiple else outputs[0]
+
+    def unpack(self, result: Any) -> tuple[Any, ...]:
+        return tuple(result) if self.multiple else (result,)
+
+    def output_types(self, types: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
+        """Run inference, adding the operator and its input types to any error."""
+        try:
+            return self.unpack(self.infer(*types, **attrs))
+        except OpforgeError as error:
+            raise type(error)(self.explain(str(error), types, attrs)) from None
+
+    def explain(self, problem: str, types: Sequence[TensorType], attrs: Attrs) -> str:
+        shown = types[:10]
+        described = [f"{name} is {t}" for name, t in zip(self.input_names(attrs, len(shown)), shown, strict=True)]
+        return f"{self.label}: {problem}" + (f" ({', '.join(described)})" if described else "")
+
+
+_operators: dict[str, Operator] = {}
+registry: Mapping[str, Operator] = MappingProxyType(_operators)
+
+
+def register(op: Operator) -> Operator:
+    """Add an operator to the registry, which the generic tests and the support table walk."""
+    if _operators.setdefault(op.name, op) is not op:
+        raise ArgumentError(f"register: an operator named {op.name!r} already exists")
+    return op

@@ -1,0 +1,144 @@
+"""What compiled programs share on every backend: the calling convention and the checks on inputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from opforge.core import dims
+from opforge.core.conditions import Condition
+from opforge.core.dims import Dim, Size
+from opforge.core.errors import ArgumentError, DTypeError, OpforgeError, ShapeError
+from opforge.core.graph import Graph, Value
+from opforge.core.kinds import as_host_array
+from opforge.core.lengths import check_lengths
+from opforge.core.plans import PlanCache
+from opforge.core.types import Array, format_shape
+
+MAX_BINDINGS = 128
+
+
+class _LengthsInput(NamedTuple):
+    op: str
+    position: int
+    steps: Size
+
+
+class Program:
+    """A compiled graph. It can be called from several threads at once, and its results belong to the caller.
+
+    A backend implements `_execute`, and may implement `_specialize`.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._dtypes = [value.dtype for value in graph.inputs]
+        self._input_names = [value.name for value in graph.inputs]
+        self._output_names = [value.name for value in graph.outputs]
+        self._lengths = _lengths_inputs(graph)
+        self._bindings = PlanCache(MAX_BINDINGS)
+
+    def __call__(self, *arrays: Any) -> tuple[Array, ...]:
+        """The outputs, in the order of `graph.outputs`."""
+        if len(arrays) != len(self._dtypes):
+            raise ArgumentError(f"the program takes {len(self._dtypes)} inputs {self._input_names}, got {len(arrays)}")
+        inputs = list(arrays)
+        for position, dtype in enumerate(self._dtypes):
+            x = inputs[position]
+            if type(x) is not ndarray or x.dtype is not dtype:
+                inputs[position] = _as_input(self.graph.inputs[position], x)
+        shapes = tuple([x.shape for x in inputs])
+        lengths, state = self._bindings.get(shapes) or self._bindings.keep(shapes, self._bind(shapes))
+        for op, position, steps, argument in lengths:
+            check_lengths(op, inputs[position].reshape(-1), steps, argument)
+        return self._execute(inputs, state)
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """The outputs by name, for inputs by name."""
+        if not isinstance(inputs, Mapping):
+            raise DTypeError(f"run: inputs must be a dict from names to arrays, got {type(inputs).__name__}")
+        missing = [name for name in self._input_names if name not in inputs]
+        if missing or len(inputs) != len(self._input_names):
+            unknown = [name for name in inputs if name not in self._input_names]
+            problems = [f"{label} {names}" for label, names in (("missing", missing), ("unknown", unknown)) if names]
+            raise ArgumentError(f"the program's inputs are {self._input_names}: {', '.join(problems)}")
+        return dict(zip(self._output_names, self(*[inputs[name] for name in self._input_names]), strict=True))
+
+    def _specialize(self, sizes: dict[str, int]) -> Any:
+        """State for inputs whose symbols have these values. It is cached and passed to `_execute`."""
+        return sizes
+
+    def _execute(self, inputs: list[Array], state: Any) -> tuple[Array, ...]:
+        """Run on checked inputs, which have the declared dtypes but any strides."""
+        raise NotImplementedError
+
+    def _bind(self, shapes: Sequence[tuple[int, ...]]) -> tuple[list[tuple[str, int, int, str]], Any]:
+        graph = self.graph
+        given = dict(zip(graph.inputs, shapes, strict=True))
+        for value, shape in given.items():
+            if value.shape is not None and len(shape) != len(value.shape):
+                raise ShapeError(f"input {value.name!r} must be {value.type}, got shape {format_shape(shape)}")
+        sizes = {name: given[value][axis] for name, (value, axis) in graph.sources.items() if value in given}
+        for value, shape in given.items():
+            for declared, actual in zip(value.shape or (), shape, strict=False):
+                if dims.substitute(declared, sizes) != actual:
+                    reason = f", where {self._origins(declared, sizes)}" if isinstance(declared, Dim) else ""
+                    raise ShapeError(
+                        f"input {value.name!r} must be {value.type}, got shape {format_shape(shape)}{reason}"
+                    )
+        self._check_conditions(graph.conditions, sizes)
+        lengths = []
+        for op, position, steps in self._lengths:
+            limit = dims.substitute(steps, sizes)
+            if isinstance(limit, int):
+                lengths.append((op, position, limit, f"input {self._input_names[position]!r}"))
+        return lengths, self._specialize(sizes)
+
+    def _check_conditions(self, conditions: Sequence[Condition], sizes: Mapping[str, int]) -> None:
+        for condition in conditions:
+            if condition.size.symbols <= sizes.keys() and not condition.holds(sizes):
+                raise ShapeError(f"{condition.message}, where {self._origins(condition.size, sizes)}")
+
+    def _origins(self, size: Dim, sizes: Mapping[str, int]) -> str:
+        def origin(name: str) -> str:
+            value, axis = self.graph.sources[name]
+            return f"{name} = {sizes[name]} from axis {axis} of {'' if value.producer else 'input '}{value.name!r}"
+
+        return " and ".join(map(origin, sorted(size.symbols)))
+
+
+def _as_input(value: Value, x: Any) -> Array:
+    try:
+        array = as_host_array(x)
+    except OpforgeError as error:
+        raise type(error)(f"input {value.name!r}: {error}") from None
+    if array.dtype.newbyteorder("=") == value.dtype:
+        return array.astype(value.dtype, copy=False)
+    # Python numbers have no dtype of their own, so they take the input's where that keeps their meaning.
+    if isinstance(x, list | tuple | int | float) and array.dtype.kind in "biufc":
+        with np.errstate(all="ignore"):
+            converted = (array if value.dtype.kind == "c" else array.real).astype(value.dtype)
+        if np.array_equal(converted, array) or (value.dtype.kind not in "biu" and array.dtype.kind != "c"):
+            return converted
+    raise DTypeError(f"input {value.name!r} must be {value.type}, got dtype {array.dtype}")
+
+
+def _lengths_inputs(graph: Graph) -> list[_LengthsInput]:
+    """The graph inputs that reach an operator as lengths, unchanged but for an integer cast or a reshape."""
+    positions = {value: position for position, value in enumerate(graph.inputs)}
+    found: dict[tuple[int, Size], _LengthsInput] = {}
+    for node in graph.nodes:
+        rule = node.operator.lengths
+        use = rule(node.inputs, node.attrs) if rule is not None else None
+        if use is None:
+            continue
+        lengths, steps = use
+        while lengths.producer is not None and lengths.producer.op in ("astype", "reshape", "squeeze", "identity"):
+            if lengths.producer.inputs[0].dtype.kind not in "iu":
+                break
+            lengths = lengths.producer.inputs[0]
+        if lengths in positions and steps is not None:
+            op = node.attrs.get("owner", node.operator.label)
+            found.setdefault((positions[lengths], steps), _LengthsInput(op, positions[lengths], steps))
+    return list(found.values())

@@ -1,0 +1,49 @@
+"""How many threads the CPU kernels use."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from opforge.core.errors import ArgumentError
+from opforge.core.types import as_int
+
+MAX_THREADS = 1024
+
+_chosen: int | None = None
+_override: ContextVar[int | None] = ContextVar("threads", default=None)
+
+
+def set_num_threads(n: int) -> None:
+    """Let kernels use up to `n` threads. Calls on PyTorch tensors follow `torch.get_num_threads()` instead."""
+    global _chosen
+    n = as_int("set_num_threads", "n", n)
+    if not 1 <= n <= MAX_THREADS:
+        raise ArgumentError(f"set_num_threads: n must be in [1, {MAX_THREADS}], got {n}")
+    _chosen = n
+
+
+def get_num_threads() -> int:
+    """The most threads a kernel uses: what was set, else `OMP_NUM_THREADS`, else the cores this process may run on."""
+    global _chosen
+    if _chosen is None:
+        _chosen = min(_default(), MAX_THREADS)
+    return _override.get() or _chosen
+
+
+@contextlib.contextmanager
+def using_threads(n: int) -> Iterator[None]:
+    """Use `n` threads for kernels called from this thread, as a host framework asks."""
+    token = _override.set(n)
+    try:
+        yield
+    finally:
+        _override.reset(token)
+
+
+def _default() -> int:
+    # OpenMP allows a list, one count per level of nesting.
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal() and int(asked) > 0:
+        return int(asked)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,1 @@
+"""CPU kernels: Python source compiled by Numba."""

@@ -1,0 +1,183 @@
+"""Elementwise arithmetic and mathematical functions."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opforge import ops
+from opforge.core import dims
+from opforge.core.dtypes import FLOAT, INEXACT, NUMERIC, REAL
+from opforge.core.errors import UndecidableError
+from opforge.core.types import Array, Tensor
+from opforge.ops.elementwise import Binary, Unary, elementwise, no_slope, per_entry
+
+_POSITIVE = (0.5, 2.0)
+_binary = functools.partial(elementwise, arity=2)
+
+
+def _fold_division(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def divide_entries(a: dims.Size, b: dims.Size) -> Any:
+        if b == 0:
+            raise UndecidableError("division by zero is left for run time")
+        return operation(a, b)
+
+    return per_entry(divide_entries)
+
+
+def _share(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
+    """Ties split the gradient evenly, as in JAX and PyTorch."""
+    return ops.where(ties, g * 0.5, ops.where(wins, g, 0))
+
+
+_ERF_GRID = 256
+_ERF_LIMIT = 6  # erf(6) rounds to 1 in float64
+
+
+@functools.cache
+def _erf_table() -> Array:
+    return np.array([math.erf(index / _ERF_GRID) for index in range(_ERF_LIMIT * _ERF_GRID + 1)])
+
+
+def erf_reference(x: Array) -> Array:
+    """NumPy has no erf. Five Taylor terms from the nearest tabulated point reach float64 precision."""
+    size = np.minimum(np.abs(x.astype(np.float64)), _ERF_LIMIT)
+    index = np.rint(np.fmin(size, _ERF_LIMIT) * _ERF_GRID).astype(np.intp)
+    a = index / _ERF_GRID
+    h, s = size - a, a * a
+    series = 1 + h * (-a + h * ((2 * s - 1) / 3 + h * (a * (3 - 2 * s) / 6 + h * (4 * s * s - 12 * s + 3) / 30)))
+    result = _erf_table()[index] + 2 / math.sqrt(math.pi) * np.exp(-s) * h * series
+    return np.asarray(np.copysign(result, x.astype(np.float64))).astype(x.dtype)
+
+
+add: Binary = _binary("add", "`x1 + x2`.", np.add, NUMERIC, [lambda g, a, b, y: g] * 2, fold=np.add)
+subtract: Binary = _binary(
+    "subtract", "`x1 - x2`.", np.subtract, NUMERIC, [lambda g, a, b, y: g, lambda g, a, b, y: -g], fold=np.subtract
+)
+multiply: Binary = _binary(
+    "multiply",
+    "`x1 * x2`.",
+    np.multiply,
+    NUMERIC,
+    [lambda g, a, b, y: g * b, lambda g, a, b, y: g * a],
+    reads="x",
+    fold=np.multiply,
+)
+divide: Binary = _binary(
+    "divide",
+    "`x1 / x2`. Integers are divided as float64.",
+    np.divide,
+    INEXACT,
+    [lambda g, a, b, y: g / b, lambda g, a, b, y: -g * y / b],
+    reads="xy",
+    domain=_POSITIVE,
+)
+floor_divide: Binary = _binary(
+    "floor_divide",
+    "`x1 // x2`, rounded towards minus infinity.",
+    np.floor_divide,
+    REAL,
+    [no_slope] * 2,
+    fold=_fold_division(lambda a, b: a // b),
+    domain=_POSITIVE,
+)
+remainder: Binary = _binary(
+    "remainder",
+    "`x1 % x2`, with the sign of `x2`.",
+    np.remainder,
+    REAL,
+    [lambda g, a, b, y: g, lambda g, a, b, y: -g * floor_divide(a, b)],
+    reads="x",
+    fold=_fold_division(lambda a, b: a % b),
+    domain=_POSITIVE,
+)
+pow: Binary = _binary(
+    "pow",
+    "`x1 ** x2`.",
+    np.power,
+    NUMERIC,
+    [
+        lambda g, a, b, y: g * b * pow(a, ops.where(b == 0, 1, b - 1)),
+        lambda g, a, b, y: g * y * log(ops.where(a == 0, 1, a)),
+    ],
+    reads="xy",
+    domain=_POSITIVE,
+)
+maximum: Binary = _binary(
+    "maximum",
+    "The larger of `x1` and `x2`; NaN if either is.",
+    np.maximum,
+    REAL,
+    [lambda g, a, b, y: _share(g, a > b, a == b), lambda g, a, b, y: _share(g, b > a, a == b)],
+    reads="x",
+    fold=per_entry(dims.maximum),
+)
+minimum: Binary = _binary(
+    "minimum",
+    "The smaller of `x1` and `x2`; NaN if either is.",
+    np.minimum,
+    REAL,
+    [lambda g, a, b, y: _share(g, a < b, a == b), lambda g, a, b, y: _share(g, b < a, a == b)],
+    reads="x",
+    fold=per_entry(dims.minimum),
+)
+
+negative: Unary = elementwise("negative", "`-x`.", np.negative, NUMERIC, [lambda g, x, y: -g], fold=np.negative)
+abs: Unary = elementwise(
+    "abs",
+    "The absolute value of a real `x`.",
+    np.abs,
+    REAL,
+    [lambda g, x, y: g * sign(x)],
+    reads="x",
+    fold=per_entry(lambda size: dims.maximum(size, -size), 1),
+)
+sign: Unary = elementwise(
+    "sign",
+    "-1, 0 or 1.",
+    np.sign,
+    REAL,
+    [no_slope],
+    fold=per_entry(lambda size: dims.minimum(dims.maximum(size, -1), 1), 1),
+)
+floor: Unary = elementwise("floor", "Round down.", np.floor, FLOAT, [no_slope])
+ceil: Unary = elementwise("ceil", "Round up.", np.ceil, FLOAT, [no_slope])
+round: Unary = elementwise("round", "Round to the nearest integer, halves to even.", np.rint, FLOAT, [no_slope])
+exp: Unary = elementwise("exp", "`e ** x`.", np.exp, INEXACT, [lambda g, x, y: g * y], reads="y")
+log: Unary = elementwise(
+    "log", "The natural logarithm.", np.log, INEXACT, [lambda g, x, y: g / x], reads="x", domain=_POSITIVE
+)
+sqrt: Unary = elementwise(
+    "sqrt", "The square root.", np.sqrt, INEXACT, [lambda g, x, y: g / (y * 2)], reads="y", domain=_POSITIVE
+)
+sin: Unary = elementwise("sin", "The sine.", np.sin, INEXACT, [lambda g, x, y: g * cos(x)], reads="x")
+cos: Unary = elementwise("cos", "The cosine.", np.cos, INEXACT, [lambda g, x, y: -g * sin(x)], reads="x")
+tanh: Unary = elementwise(
+    "tanh", "The hyperbolic tangent.", np.tanh, FLOAT, [lambda g, x, y: g * (1 - y * y)], reads="y"
+)
+erf: Unary = elementwise(
+    "erf",
+    "The error function.",
+    erf_reference,
+    FLOAT,
+    [lambda g, x, y: g * exp(-x * x) * (2 / math.sqrt(math.pi))],
+    reads="x",
+)
+
+
+def positive(x: Tensor) -> Tensor:
+    """`+x`."""
+    return ops.copy(x)
+
+
+def square(x: Tensor) -> Tensor:
+    """`x * x`."""
+    return multiply(x, x)
+
+
+def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    """`x` limited to [min, max]; either bound may be None. Where `min > max` the result is `max`."""
+    x = ops.copy(x) if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)

@@ -1,0 +1,98 @@
+"""Comparison, boolean logic and selection."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from opforge.core import dims, dtypes
+from opforge.core.dispatch import apply
+from opforge.core.dtypes import ALL, BOOL, REAL
+from opforge.core.errors import DTypeError, ShapeError
+from opforge.core.kinds import as_tensor
+from opforge.core.operator import Backward, Gradient, Operator, Sample, register
+from opforge.core.types import Array, Tensor, TensorType, broadcast_shapes
+from opforge.ops.broadcasting import sum_like
+from opforge.ops.elementwise import Binary, Unary, elementwise, per_entry
+from opforge.ops.operands import promote
+from opforge.ops.sampling import values
+
+_predicate = functools.partial(elementwise, arity=2, result="bool")
+
+equal: Binary = _predicate("equal", "`x1 == x2`.", np.equal, ALL, fold=per_entry(dims.equal))
+less: Binary = _predicate("less", "`x1 < x2`.", np.less, REAL, fold=per_entry(operator.lt))
+less_equal: Binary = _predicate("less_equal", "`x1 <= x2`.", np.less_equal, REAL, fold=per_entry(operator.le))
+not_equal: Binary = _predicate(
+    "not_equal",
+    "`x1 != x2`.",
+    np.not_equal,
+    ALL,
+    decompose=lambda a, b: logical_not(equal(a, b)),
+    fold=per_entry(lambda a, b: not dims.equal(a, b)),
+)
+greater: Binary = _predicate(
+    "greater", "`x1 > x2`.", np.greater, REAL, decompose=lambda a, b: less(b, a), fold=per_entry(operator.gt)
+)
+greater_equal: Binary = _predicate(
+    "greater_equal",
+    "`x1 >= x2`.",
+    np.greater_equal,
+    REAL,
+    decompose=lambda a, b: less_equal(b, a),
+    fold=per_entry(operator.ge),
+)
+logical_and: Binary = _predicate("logical_and", "`x1 & x2` on bools.", np.logical_and, BOOL)
+logical_or: Binary = _predicate("logical_or", "`x1 | x2` on bools.", np.logical_or, BOOL)
+logical_xor: Binary = _predicate("logical_xor", "`x1 ^ x2` on bools.", np.logical_xor, BOOL)
+logical_not: Unary = elementwise("logical_not", "`~x` on bools.", np.logical_not, BOOL)
+isnan: Unary = elementwise("isnan", "Whether each element is NaN.", np.isnan, dtypes.FLOAT, result="bool")
+
+
+def where(condition: Tensor, x1: Any, x2: Any) -> Tensor:
+    """`x1` where `condition` is true and `x2` elsewhere. What is not selected never reaches the result, NaN included."""
+    condition = as_tensor(condition)
+    return apply(WHERE, (condition, *promote("where", x1, x2, like=condition)), {})
+
+
+def _infer(condition: TensorType, x1: TensorType, x2: TensorType) -> TensorType:
+    dtypes.require_dtype("condition", condition.dtype, BOOL)
+    dtype = dtypes.require_same_dtype(x1=x1.dtype, x2=x2.dtype)
+    return TensorType(dtype, broadcast_shapes(condition.shape, x1.shape, x2.shape))
+
+
+def _fold(condition: Array, x1: Array, x2: Array) -> Array:
+    return np.where(condition.astype(bool), x1, x2)
+
+
+def _vjp(back: Backward) -> list[Tensor]:
+    (condition, x1, x2), g = back.inputs, back.cotangent
+    return [
+        None,
+        sum_like(where(condition, g, 0), x1) if back.wanted[1] else None,
+        sum_like(where(condition, 0, g), x2) if back.wanted[2] else None,
+    ]
+
+
+def _samples() -> Iterator[Sample]:
+    for dtype in ("float32", "int64", "bool"):
+        yield Sample(values(3, 4, dtype="bool"), values(3, 4, dtype=dtype), values(3, 4, dtype=dtype, seed=1))
+    yield Sample(values(3, 1, dtype="bool"), values(2, 1, 4), values())
+    yield Sample(values(0, dtype="bool"), values(0), values(1))
+    yield Sample(values(3), values(3), values(3), error=DTypeError, match="condition must be bool")
+    yield Sample(values(2, dtype="bool"), values(3), values(3), error=ShapeError, match="do not broadcast")
+
+
+WHERE = register(
+    Operator(
+        "where",
+        _infer,
+        np.where,
+        inputs=("condition", "x1", "x2"),
+        gradient=Gradient(_vjp, inputs=(0,), outputs=()),
+        samples=_samples,
+        function=where,
+        fold=_fold,
+    )
+)

@@ -1,0 +1,70 @@
+"""Bringing the operands of arithmetic to one dtype, by NumPy's rules."""
+
+from typing import Any
+
+import numpy as np
+
+from opforge import ops
+from opforge.core import dtypes
+from opforge.core.dims import Dim
+from opforge.core.dispatch import constant
+from opforge.core.dtypes import DType
+from opforge.core.errors import ArgumentError, DTypeError
+from opforge.core.kinds import as_tensor, dtype_of
+from opforge.core.types import Tensor
+
+# Python's numbers, and dims, have no dtype of their own: they adopt that of the other operands.
+_WEAK: dict[type, Any] = {bool: False, int: 0, Dim: 0, float: 0.0, complex: 0j}
+
+
+def promote(op: str, *operands: Any, inexact: bool = False, like: Tensor = None) -> list[Tensor]:
+    """The operands as tensors of one dtype; a floating-point one if `inexact`. Scalars join the library of `like`."""
+    items = [x if _is_scalar(x) else as_tensor(x) for x in operands]
+    like = next((x for x in items if not _is_scalar(x)), like)
+    try:
+        found = [None if type(x) in _WEAK else dtype_of(x) for x in items]
+    except DTypeError as error:
+        raise DTypeError(f"{op}: {error}") from None
+    dtype = _common(
+        op, {dtype for dtype in found if dtype is not None}, [_WEAK[type(x)] for x in items if type(x) in _WEAK]
+    )
+    if inexact and not dtypes.is_inexact(dtype):
+        dtype = np.dtype(np.float64)
+    return [
+        scalar(op, x, dtype, like) if _is_scalar(x) else x if own == dtype else ops.astype(x, dtype)
+        for x, own in zip(items, found, strict=True)
+    ]
+
+
+def scalar(op: str, value: Any, dtype: DType, like: Tensor) -> Tensor:
+    """A number, a dim or a tensor, as a tensor of this dtype that can be combined with `like`."""
+    if isinstance(value, Dim):
+        return ops.astype(ops.from_dims(value), dtype)
+    if not _is_scalar(value):
+        return ops.astype(value, dtype)
+    try:
+        with np.errstate(over="ignore"):
+            return constant(np.asarray(value, dtype), like)
+    except (OverflowError, TypeError, ValueError):
+        raise ArgumentError(f"{op}: the value {value!r} does not fit {dtype}") from None
+
+
+def widened(x: Any) -> Any:
+    """Half-precision NumPy data as float32, so that a reference rounds only once."""
+    return x.astype(np.float32) if dtypes.is_half(x.dtype) else x
+
+
+def _is_scalar(x: Any) -> bool:
+    return type(x) in _WEAK or isinstance(x, np.generic)
+
+
+def _common(op: str, strong: set[DType], weak: list[Any]) -> DType:
+    if len(strong) == 1:
+        (dtype,) = strong
+        if not weak or (dtypes.is_inexact(dtype) and not any(isinstance(value, complex) for value in weak)):
+            return dtype
+    try:
+        return dtypes.as_dtype(np.result_type(*strong, *weak))
+    except TypeError:
+        names = " and ".join(sorted(map(str, strong)))
+        raise DTypeError(f"{op}: {names} have no common dtype; cast one with astype") from None
