@@ -1,0 +1,1 @@
+"""Readers of other frameworks' model files: one package per format, beside the modules that they share."""
