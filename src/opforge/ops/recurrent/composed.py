@@ -54,6 +54,18 @@ def from_one_way_layers(
     return (y if real is None else ops.where(real, y, 0)), *states
 
 
+def with_freezing_column(w_ih: Tensor) -> Tensor:
+    """An LSTM's input weights for one more feature, which is 1 at padded steps and 0 at real ones.
+
+    A layer that ignores lengths returns the cell state only for step T. This feature shuts the input gate and opens the
+    forget gate, which freezes that state at the row's end.
+    """
+    directions, width, _ = w_ih.shape
+    gates = constant(np.array([[-_SATURATING], [_SATURATING], [0], [0]], dtype_of(w_ih)), w_ih)
+    column = ops.reshape(ops.broadcast_to(gates, (directions, 4, width // 4)), (directions, width, 1), allowzero=True)
+    return ops.concat([w_ih, column], -1)
+
+
 def _real_steps(x: Tensor, lengths: Tensor, seq_axis: int) -> Tensor:
     """A mask that broadcasts against `x`."""
     step = ops.expand_dims(ops.arange(x.shape[seq_axis], like=x), (1 - seq_axis, 2))
@@ -70,13 +82,8 @@ def _with_lengths(
     # The state of an empty row is padding too: NaN in it must not reach the weights' gradients.
     layer = layer._replace(**{name: ops.where(filled, s, 0) for name, s in initial.items() if s is not None})
     if len(cell.states) > 1:
-        # The cell state comes back only for step T. An is-padding feature shuts the input gate and opens the forget
-        # gate, which freezes it at the row's end.
-        gates = constant(np.array([[-_SATURATING], [_SATURATING], [0], [0]], dtype), x)
-        column = ops.reshape(ops.broadcast_to(gates, (4, hidden)), (1, 4 * hidden, 1), allowzero=True)
-        layer = layer._replace(
-            x=ops.concat([x, ops.astype(ops.logical_not(real), dtype)], -1), w_ih=ops.concat([layer.w_ih, column], -1)
-        )
+        padding = ops.astype(ops.logical_not(real), dtype)
+        layer = layer._replace(x=ops.concat([x, padding], -1), w_ih=with_freezing_column(layer.w_ih))
     y, _, *others = one_way(layer)
     row, last = ops.arange(rows, like=x), ops.maximum(lengths - 1, 0)
     flat = ops.reshape(y, (rows * steps, hidden), allowzero=True)

@@ -1,0 +1,40 @@
+"""`gru` and `lstm` as ONNX's fused nodes, for graph values and for PyTorch's exporter. It does not import `onnx`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opforge import ops
+from opforge.backends.recurrent import Emit, around_fused, biases, reorder_gates
+from opforge.core.kinds import dtype_of
+from opforge.core.types import Tensor
+from opforge.ops.recurrent.cells import Cell
+from opforge.ops.recurrent.signature import Operands
+
+# ONNX has (update, reset, new) and (input, output, forget, cell).
+_GATE_ORDER = {"gru": (1, 0, 2), "lstm": (0, 3, 1, 2)}
+
+
+def lower_layer(
+    emit: Emit, cell: Cell, operands: Operands, *, seq_axis: int, reverse: bool, reset_after: bool = True
+) -> tuple[Tensor, ...]:
+    """The outputs of one layer: `y`, then the final states. Lengths outside the axis are clamped."""
+    order = _GATE_ORDER[cell.name]
+
+    def fused(layer: Operands, direction: str) -> Sequence[Tensor]:
+        (steps, rows, _), (directions, _, hidden), dtype = layer.x.shape, layer.w_hh.shape, dtype_of(layer.x)
+        bias = None
+        if layer.b_ih is not None or layer.b_hh is not None:
+            bias = ops.concat([reorder_gates(part, order) for part in biases(layer)], 1)
+        lengths = None if layer.lengths is None else ops.astype(layer.lengths, "int32")
+        weights = [reorder_gates(part, order) for part in (layer.w_ih, layer.w_hh)]
+        attributes: dict[str, Any] = {"hidden_size": int(hidden), "direction": direction}
+        if cell.name == "gru":
+            attributes["linear_before_reset"] = int(reset_after)
+        return emit(
+            cell.name.upper(),
+            [layer.x, *weights, bias, lengths, *(getattr(layer, name) for name in cell.states)],
+            attributes,
+            [(dtype, (steps, directions, rows, hidden)), *[(dtype, (directions, rows, hidden))] * len(cell.states)],
+        )
+
+    return around_fused(cell, operands, fused, seq_axis=seq_axis, reverse=reverse)
