@@ -44,9 +44,10 @@ from opforge.ops.axes import expand_dims, matrix_transpose, moveaxis, squeeze, t
 from opforge.ops.broadcasting import broadcast_to
 from opforge.ops.casting import astype, copy
 from opforge.ops.control import cond
+from opforge.ops.convolution import conv, conv_transpose
 from opforge.ops.creation import arange, full, full_like, ones, ones_like, zeros, zeros_like
 from opforge.ops.cross import cross
-from opforge.ops.gathering import gather, gather_nd, scatter_add, scatter_add_nd, take, take_along_axis
+from opforge.ops.gathering import gather, gather_nd, scatter_add, scatter_add_nd, scatter_nd, take, take_along_axis
 from opforge.ops.joining import concat, split, stack, unstack
 from opforge.ops.logic import (
     equal,
@@ -63,6 +64,8 @@ from opforge.ops.logic import (
     where,
 )
 from opforge.ops.matmul import matmul
+from opforge.ops.normalization import batch_norm, layer_norm
+from opforge.ops.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
 from opforge.ops.recurrent.layers import gru, lstm
 from opforge.ops.reductions import all, any, argmax, argmin, cumulative_sum, max, mean, min, prod, sum
 from opforge.ops.reshape import reshape
@@ -76,6 +79,8 @@ permute_dims = transpose
 
 __all__ = [
     "abs",
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
     "add",
     "all",
     "any",
@@ -83,12 +88,16 @@ __all__ = [
     "argmax",
     "argmin",
     "astype",
+    "avg_pool",
+    "batch_norm",
     "broadcast_to",
     "cast",
     "ceil",
     "clip",
     "concat",
     "cond",
+    "conv",
+    "conv_transpose",
     "copy",
     "cos",
     "cross",
@@ -113,6 +122,7 @@ __all__ = [
     "hard_sigmoid",
     "hard_swish",
     "isnan",
+    "layer_norm",
     "leaky_relu",
     "less",
     "less_equal",
@@ -126,6 +136,7 @@ __all__ = [
     "matmul",
     "matrix_transpose",
     "max",
+    "max_pool",
     "maximum",
     "mean",
     "min",
@@ -149,6 +160,7 @@ __all__ = [
     "round",
     "scatter_add",
     "scatter_add_nd",
+    "scatter_nd",
     "shape_of",
     "sigmoid",
     "sign",

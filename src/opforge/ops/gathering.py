@@ -53,6 +53,11 @@ def scatter_add_nd(x: Tensor, indices: Any, updates: Tensor) -> Tensor:
     return apply(SCATTER_ADD_ND, (x, _as_indices(indices), updates), {})
 
 
+def scatter_nd(x: Tensor, indices: Any, updates: Tensor) -> Tensor:
+    """A copy of `x` with `updates` stored where `gather_nd(x, indices)` would read. Indices should not repeat."""
+    return apply(SCATTER_ND, (x, _as_indices(indices), updates), {})
+
+
 def take_along_axis(x: Tensor, indices: Any, axis: int = -1) -> Tensor:
     """For each position of the other axes, the elements at `indices` along `axis`. Both have the same rank."""
     x, indices = as_tensor(x), as_tensor(_as_indices(indices))
@@ -141,9 +146,11 @@ TAKE = register(
 )
 
 
-def _require_updates(x: TensorType, read: TensorType, updates: TensorType) -> TensorType:
+def _require_updates(
+    x: TensorType, read: TensorType, updates: TensorType, allowed: tuple[str, ...] = dtypes.NUMERIC
+) -> TensorType:
     """Updates have the type of what the same indices would read."""
-    dtypes.require_dtype("x", dtypes.require_same_dtype(x=x.dtype, updates=updates.dtype), dtypes.NUMERIC)
+    dtypes.require_dtype("x", dtypes.require_same_dtype(x=x.dtype, updates=updates.dtype), allowed)
     if read.shape is not None:
         for want, have in zip(read.shape, require_rank("updates", updates, len(read.shape)), strict=True):
             require_equal(want, have, lambda: f"updates must have shape {format_shape(read.shape)}")
@@ -229,9 +236,15 @@ def _scatter_nd_decompose(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor
     return ops.reshape(scatter_add(*flatten_coordinates(x, indices), updates), tuple(x.shape), allowzero=True)
 
 
-def _nd_samples(scatter: bool) -> Iterator[Sample]:
+def _assign_nd_reference(x: Array, indices: Array, updates: Array) -> Array:
+    result = np.array(x, order="C")
+    result[_coordinates(indices)] = updates
+    return result
+
+
+def _nd_samples(scatter: bool, repeats: bool = True) -> Iterator[Sample]:
     for x, indices in (
-        (values(3, 4, 2), ints([[0, 1], [2, -1], [0, 1]])),
+        (values(3, 4, 2), ints([[0, 1], [2, -1], [0, 1 if repeats else 2]])),
         (values(3, 4), ints([[[2]], [[0]]], "int32")),
         (values(3, 4, dtype="int32"), ints([1, 2])),
     ):
@@ -269,6 +282,19 @@ SCATTER_ADD_ND = register(
         decompose=_scatter_nd_decompose,
         samples=lambda: _nd_samples(scatter=True),
         function=scatter_add_nd,
+        host_inputs=("indices",),
+    )
+)
+
+SCATTER_ND = register(
+    Operator(
+        "scatter_nd",
+        lambda x, indices, updates: _require_updates(x, _nd_infer(x, indices), updates, dtypes.ALL),
+        _assign_nd_reference,
+        inputs=("x", "indices", "updates"),
+        check_values=lambda x, indices, updates: _nd_check("scatter_nd", x, indices),
+        samples=lambda: _nd_samples(scatter=True, repeats=False),
+        function=scatter_nd,
         host_inputs=("indices",),
     )
 )
