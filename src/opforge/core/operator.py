@@ -67,7 +67,7 @@ class Gradient(NamedTuple):
     in_reserve: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True, eq=False, repr=False, slots=True)
+@dataclass(frozen=True, eq=False, repr=False, slots=True, weakref_slot=True)
 class Operator:
     """Everything that defines one operator. Each rule takes tensors by position and attributes by keyword.
 

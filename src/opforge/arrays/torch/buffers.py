@@ -1,0 +1,91 @@
+"""Tensors as NumPy arrays and back, sharing memory."""
+
+import numpy as np
+import torch
+
+from opforge.arrays.torch import modes
+from opforge.core import dtypes
+from opforge.core.dtypes import DType
+from opforge.core.errors import DTypeError, TracingError
+from opforge.core.types import Array, Tensor, TensorType
+
+_NAMES: dict[torch.dtype, str] = {getattr(torch, name): name for name in dtypes.ALL}
+
+
+def dtype_of(x: Tensor) -> DType:
+    return numpy_dtype(x.dtype)
+
+
+def numpy_dtype(dtype: torch.dtype) -> DType:
+    if dtype not in _found:
+        _found[dtype] = dtypes.as_dtype(_NAMES.get(dtype, str(dtype)))
+    return _found[dtype]
+
+
+# Filled on use, because bfloat16 costs an import.
+_found: dict[torch.dtype, DType] = {}
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtypes.name_of(dtype))
+    return found
+
+
+def type_of(x: torch.Tensor) -> TensorType:
+    if x.is_nested or x.layout != torch.strided:
+        raise DTypeError(f"tensors must be dense, got a {'nested' if x.is_nested else x.layout} tensor")
+    return TensorType(dtype_of(x), x.shape)
+
+
+def device_of(like: Tensor) -> torch.device:
+    """The device of a tensor. A symbolic size, which may stand in for one, belongs to the host."""
+    return like.device if isinstance(like, torch.Tensor) else torch.device("cpu")
+
+
+def constant(data: Array, like: Tensor) -> torch.Tensor:
+    """A copy of `data` on the device of `like`."""
+    dtype, device = torch_dtype(dtypes.as_dtype(data.dtype)), device_of(like)
+    if data.ndim == 0 and dtype != torch.uint64:
+        # A fill needs no transfer, and is a plain number to a compiler.
+        return torch.full((), data.item(), dtype=dtype, device=device)
+    wide = np.float32 if dtype == torch.bfloat16 else data.dtype.newbyteorder("=")
+    return torch.from_numpy(np.array(data, wide, order="C")).to(device, dtype)
+
+
+def host_tensor(x: Array | torch.SymInt) -> torch.Tensor:
+    """A copy of an array, or a symbolic size, as a CPU tensor."""
+    return torch.full((), x, dtype=torch.int64, device="cpu") if isinstance(x, torch.SymInt) else constant(x, None)
+
+
+def to_host(x: Tensor) -> Array:
+    if not isinstance(x, torch.Tensor):
+        raise TracingError(f"the size {x} is symbolic, so it cannot be used as data")
+    data = modes.readable(x)
+    if data is None:
+        raise TracingError("this needs the values of a tensor that is being traced or batched, or has none")
+    if not data.is_cpu:
+        raise DTypeError(f"this needs data on the host, but the tensor is on {x.device}; call .cpu() on it")
+    type_of(data)
+    # Under a transform or a tracer, even a plain tensor would be wrapped by the calls that take the view.
+    with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
+        return view_of(data)
+
+
+def view_of(x: torch.Tensor) -> Array:
+    """A plain CPU tensor as an array. Only a lazily conjugated or negated one is copied."""
+    if x.dtype is torch.bfloat16:
+        return x.detach().resolve_neg().view(torch.int16).numpy().view(dtype_of(x))
+    try:
+        return x.numpy(force=True)
+    except TypeError:
+        dtype_of(x)
+        raise
+
+
+def adopt(array: Array) -> torch.Tensor:
+    """A result of ours as a tensor, copied only where PyTorch cannot describe its memory."""
+    if not array.flags.carray:
+        array = np.array(array, order="C")
+    if array.dtype.kind == "V":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

@@ -1,0 +1,62 @@
+"""opforge's rules on tensors: one device, inference, and the values that can be seen without a stall."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from opforge.arrays.torch import buffers, modes
+from opforge.core.errors import DTypeError
+from opforge.core.operator import Attrs, Operator
+from opforge.core.plans import PlanCache
+from opforge.core.types import Tensor, TensorType
+
+_inferred = PlanCache()
+
+
+def common_device(op: Operator, tensors: Sequence[torch.Tensor], attrs: Attrs, like: Tensor) -> torch.device:
+    """The device of `like`, where every input must be. Lengths and indices may also be on the host."""
+    device = buffers.device_of(like)
+    for position, x in enumerate(tensors):
+        if x.device != device and not (x.is_cpu and position in op.host_positions(attrs, len(tensors))):
+            names = op.input_names(attrs, len(tensors))
+            leader = next((name for name, other in zip(names, tensors, strict=True) if other is like), "out")
+            raise DTypeError(
+                f"{op.label}: inputs must be on one device, but {leader} is on {device} "
+                f"and {names[position]} is on {x.device}"
+            )
+    return device
+
+
+def infer(op: Operator, tensors: Sequence[torch.Tensor], attrs: Attrs) -> tuple[TensorType, ...]:
+    """The output types. Symbolic sizes pass through the rules as if they were ints, which leaves PyTorch its guards."""
+    types = []
+    for position, x in enumerate(tensors):
+        try:
+            types.append(buffers.type_of(x))
+        except DTypeError as error:
+            raise DTypeError(f"{op.label}: {op.input_names(attrs, len(tensors))[position]}: {error}") from None
+    return op.output_types(types, attrs)
+
+
+def infer_cached(op: Operator, tensors: Sequence[torch.Tensor], attrs: Attrs) -> tuple[TensorType, ...]:
+    """`infer` for an eager call."""
+    key: tuple[Any, ...] = (op, *attrs.items())
+    for x in tensors:
+        key += (x.shape, x.dtype)
+    types: tuple[TensorType, ...] = _inferred.get(key) or _inferred.keep(key, infer(op, tensors, attrs))
+    return types
+
+
+def check_host_values(op: Operator, tensors: Sequence[torch.Tensor], attrs: Attrs, on_host: Sequence[int]) -> None:
+    """Run the value check on the lengths or indices at `on_host`, if they can be read. It sees zeros for the rest."""
+    if op.check_values is None or not on_host or modes.is_in_torch_dispatch_mode():
+        return
+    if any(modes.readable(tensors[position]) is None for position in on_host):
+        return
+    arrays = [
+        buffers.to_host(x) if position in on_host else np.broadcast_to(np.zeros((), buffers.dtype_of(x)), x.shape)
+        for position, x in enumerate(tensors)
+    ]
+    op.check_values(*arrays, **attrs)

@@ -1,0 +1,94 @@
+"""An operator's `Gradient` rule as a node of `torch.autograd`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opforge.arrays.torch import buffers, execution
+from opforge.arrays.torch.execution import LAYERS, Tensors
+from opforge.core.dispatch import apply
+from opforge.core.errors import GradientError
+from opforge.core.operator import Attrs, Backward, Operator
+from opforge.core.tape import Unsaved, zeros_for
+
+
+@dataclass(slots=True)
+class Task:
+    """A call that PyTorch sees as one step. With `reserve`, one more, last output is kept for the gradient."""
+
+    op: Operator
+    attrs: Attrs
+    reserve: bool = False
+
+    @classmethod
+    def for_gradient(cls, op: Operator, attrs: Attrs) -> "Task":
+        return cls(op, attrs, op.gradient is not None and op.gradient.forward is not None)
+
+    def to_run(self, padded: bool) -> tuple[Operator, Attrs]:
+        """The operator that computes the outputs. A `padded` reserve has a size that follows from shapes alone."""
+        if not self.reserve:
+            return self.op, self.attrs
+        assert self.op.gradient is not None and self.op.gradient.forward is not None
+        return self.op.gradient.forward, {**self.attrs, "padded": True} if padded and self.op in LAYERS else self.attrs
+
+
+def save(ctx: Any, task: Task, inputs: Tensors, outputs: Tensors) -> None:
+    """Keep what the rule reads, and the types of the rest."""
+    gradient, tensors = task.op.gradient, (*inputs, *outputs)
+    ctx.task, ctx.input_count = task, len(inputs)
+    ctx.set_materialize_grads(False)
+    if task.reserve:
+        ctx.mark_non_differentiable(outputs[-1])
+    if gradient is None:
+        return
+    # Without its reserve, the rule needs every input in order to make one.
+    all_inputs = gradient.inputs is None or (gradient.forward is not None and not task.reserve)
+    read = [all_inputs or position in (gradient.inputs or ()) for position in range(len(inputs))]
+    read += [gradient.outputs is None or position in gradient.outputs for position in range(len(outputs))]
+    read[-1] |= task.reserve
+    ctx.stand_ins = [None if keep else Unsaved(buffers.dtype_of(x), x.shape) for x, keep in zip(tensors, read)]  # noqa: B905
+    ctx.save_for_backward(*[x for x, keep in zip(tensors, read, strict=True) if keep])
+
+
+def pull(ctx: Any, cotangents: Sequence[torch.Tensor | None], wanted: Sequence[bool]) -> list[torch.Tensor | None]:
+    """The gradients of the inputs. PyTorch's complex gradients are the conjugates of ours, on the way in and out."""
+    task: Task = ctx.task
+    gradient = task.op.gradient
+    if gradient is None:
+        raise GradientError(f"{task.op.name} has no gradient")
+    like = next((g for g in cotangents if g is not None), None)
+    if like is None:
+        return [None] * ctx.input_count
+    saved = iter(ctx.saved_tensors)
+    tensors = tuple([next(saved) if stand_in is None else stand_in for stand_in in ctx.stand_ins])
+    inputs, outputs = tensors[: ctx.input_count], tensors[ctx.input_count :]
+    visible = len(outputs) - task.reserve
+    if gradient.forward is not None and not task.reserve:
+        op, attrs = Task(task.op, task.attrs, reserve=True).to_run(padded=True)
+        outputs += (apply(op, [x.detach() for x in inputs], attrs)[-1],)
+    filled = [zeros_for(outputs[i], like) if g is None else _conjugate(g) for i, g in enumerate(cotangents[:visible])]
+    parts = gradient.rule(Backward(tuple(filled), inputs, outputs, tuple(wanted)), **task.attrs)
+    return [_conjugate(part) if want and part is not None else None for part, want in zip(parts, wanted, strict=True)]
+
+
+def _conjugate(x: torch.Tensor) -> torch.Tensor:
+    return x.conj().resolve_conj() if x.is_complex() else x
+
+
+class EagerStep(torch.autograd.Function):
+    """The node for plain tensors. It has no `setup_context`, with which `apply` would bind a signature on each call."""
+
+    @staticmethod
+    def forward(ctx: Any, task: Task, outputs: Tensors | None, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """`outputs` are given where a kernel has been tried already."""
+        if outputs is None:
+            op, attrs = task.to_run(padded=False)
+            outputs = execution.compute(op, inputs, attrs)
+        save(ctx, task, inputs, outputs)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, None, *pull(ctx, cotangents, ctx.needs_input_grad[2:])

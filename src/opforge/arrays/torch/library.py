@@ -1,0 +1,144 @@
+"""`torch.ops.opforge.apply`: any operator as one opaque step, for the compiler, the exporter and `torch.func`."""
+
+import json
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from opforge.arrays.torch import batching, buffers, checks, execution, gradients
+from opforge.arrays.torch.execution import Tensors
+from opforge.arrays.torch.gradients import Task
+from opforge.core.dims import Dim
+from opforge.core.dtypes import as_dtype, name_of
+from opforge.core.errors import ArgumentError, ShapeError
+from opforge.core.operator import Operator, registry
+
+_unregistered: weakref.WeakValueDictionary[str, Operator] = weakref.WeakValueDictionary()
+
+
+def key_of(op: Operator) -> str:
+    """An operator's name in a graph. That of a registered operator means the same in another process."""
+    if registry.get(op.name) is op:
+        return op.name
+    key = f"{op.name}@{id(op):x}"
+    _unregistered[key] = op
+    return key
+
+
+def operator_named(key: str) -> Operator:
+    op = registry.get(key) or _unregistered.get(key)
+    if op is None:
+        raise ArgumentError(f"this graph calls the operator {key!r}, which must be registered with of.register first")
+    return op
+
+
+def run(task: Task, tensors: Tensors) -> tuple[torch.Tensor, ...]:
+    sizes: list[torch.SymInt] = []
+    attrs = json.dumps({name: _encode(task.op, value, sizes) for name, value in task.attrs.items()})
+    return tuple(_apply(key_of(task.op), list(tensors), attrs, sizes, task.reserve))
+
+
+def _encode(op: Operator, value: Any, sizes: list[torch.SymInt]) -> Any:
+    """An attribute as JSON. Symbolic sizes travel beside it."""
+    if isinstance(value, torch.SymInt):
+        sizes.append(value)
+        return {"size": len(sizes) - 1}
+    if isinstance(value, tuple):
+        return [_encode(op, item, sizes) for item in value]
+    if isinstance(value, np.dtype):
+        return {"dtype": name_of(value)}
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, complex):
+        return {"complex": [value.real, value.imag]}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise ArgumentError(
+        f"{op.label}: PyTorch can trace attributes that are numbers, strings, dtypes, None and tuples of them, "
+        f"got {type(value).__name__}"
+    )
+
+
+def _decode(value: Any, sizes: Sequence[int]) -> Any:
+    if isinstance(value, list):
+        return tuple([_decode(item, sizes) for item in value])
+    if isinstance(value, dict):
+        ((kind, content),) = value.items()
+        return sizes[content] if kind == "size" else as_dtype(content) if kind == "dtype" else complex(*content)
+    return value
+
+
+def _task(op: str, attrs: str, sizes: Sequence[int], reserve: bool) -> Task:
+    return Task(operator_named(op), {name: _decode(value, sizes) for name, value in json.loads(attrs).items()}, reserve)
+
+
+@torch.library.custom_op("opforge::apply", mutates_args=())
+def _apply(op: str, inputs: list[torch.Tensor], attrs: str, sizes: list[int], reserve: bool) -> list[torch.Tensor]:
+    operator, decoded = _task(op, attrs, sizes, reserve).to_run(padded=True)
+    with torch.no_grad():
+        return [_with_standard_strides(y) for y in execution.compute(operator, inputs, decoded)]
+
+
+def _with_standard_strides(y: torch.Tensor) -> torch.Tensor:
+    """Compiled code relies on the strides that `_describe` promised."""
+    return y.contiguous() if y.numel() else y.new_empty(y.shape)
+
+
+@_apply.register_fake
+def _describe(op: str, inputs: Tensors, attrs: str, sizes: Sequence[int], reserve: bool) -> list[torch.Tensor]:
+    operator, decoded = _task(op, attrs, sizes, reserve).to_run(padded=True)
+    device = execution.leading_device(operator, inputs, decoded)
+    outputs = []
+    for type in checks.infer(operator, inputs, decoded):
+        if type.shape is None:
+            raise ShapeError(f"{operator.label}: PyTorch cannot trace a result whose rank depends on data")
+        shape = [torch.library.get_ctx().new_dynamic_size() if isinstance(n, Dim) else n for n in type.shape]
+        outputs.append(torch.empty(shape, dtype=buffers.torch_dtype(type.dtype), device=device))
+    return outputs
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+    op, tensors, attrs, sizes, reserve = inputs
+    ctx.size_count = len(sizes)
+    gradients.save(ctx, _task(op, attrs, sizes, reserve), tensors, output)
+
+
+def _backward(ctx: Any, cotangents: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:
+    # PyTorch takes an empty list of sizes for a list of tensors, and wants a list of gradients for it.
+    return None, gradients.pull(ctx, cotangents, ctx.needs_input_grad[1]), None, None if ctx.size_count else [], None
+
+
+def _vmap(info: Any, in_dims: tuple[Any, ...], op: str, inputs: Tensors, *rest: Any) -> tuple[Any, Any]:
+    outputs, axes = batching.run(_task(op, *rest), inputs, in_dims[1], info.batch_size, run)
+    return list(outputs), list(axes)
+
+
+_apply.register_autograd(_backward, setup_context=_setup_context)
+_apply.register_vmap(_vmap)
+
+
+class TransformedStep(torch.autograd.Function):
+    """The same step under `torch.func`, which cannot use a custom operator's own autograd."""
+
+    @staticmethod
+    def forward(task: Task, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return run(task, inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+        gradients.save(ctx, inputs[0], inputs[1:], output)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, *gradients.pull(ctx, cotangents, ctx.needs_input_grad[1:])
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], task: Task, *inputs: torch.Tensor) -> tuple[Any, Any]:
+        return batching.run(task, inputs, in_dims[1:], info.batch_size, run_transformed)
+
+
+def run_transformed(task: Task, tensors: Tensors) -> tuple[torch.Tensor, ...]:
+    results: tuple[torch.Tensor, ...] = TransformedStep.apply(task, *tensors)  # type: ignore[no-untyped-call]
+    return results

@@ -1,0 +1,204 @@
+"""Operators as PyTorch's own calls, which it differentiates, batches and compiles by itself.
+
+Each entry is given inputs that inference has accepted, and `result`, the type of the first output.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from opforge.arrays.torch.buffers import torch_dtype
+from opforge.core.operator import Attrs, Operator
+from opforge.core.types import TensorType
+from opforge.ops.slicing import slice_span
+
+Axes = tuple[int, ...] | None
+
+# PyTorch stores these but computes little with them. int64 has the same bits, modulo their width.
+_WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})
+_VIEWS = frozenset({"reshape", "expand_dims", "squeeze", "transpose", "broadcast_to", "split", "astype", "identity"})
+# Where the upper half of uint64 would pass for negative numbers.
+_READS_SIGN = frozenset(
+    "abs sign relu pow floor_divide remainder maximum minimum max min argmax argmin "
+    "less less_equal greater greater_equal".split()
+)
+
+# Built-in operators whose decomposition is as good as a call of PyTorch's, and needs no gradient rule of ours.
+DECOMPOSED = frozenset({"full", "fill_like", "gather_nd", "scatter_add_nd"})
+
+
+def run(op: Operator, tensors: Sequence[Tensor], attrs: Attrs, result: TensorType, device: torch.device) -> Any:
+    """The operator's result, or NotImplemented where PyTorch has no faithful call for it."""
+    function = TABLE.get(op.name)
+    if function is None:
+        return NotImplemented
+    if not tensors:
+        return function(result=result, device=device, **attrs)
+    unsigned = [x.dtype for x in tensors if x.dtype in _WIDE_UNSIGNED]
+    if not unsigned or op.name in _VIEWS:
+        return function(*tensors, result=result, **attrs)
+    if torch.uint64 in unsigned and op.name in _READS_SIGN:
+        return NotImplemented
+    signed = [x.to(torch.int64) if x.dtype in _WIDE_UNSIGNED else x for x in tensors]
+    return function(*signed, result=result, **attrs).to(torch_dtype(result.dtype))
+
+
+def _plain(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda *tensors, result: function(*tensors)
+
+
+def _dividing(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    """An integer divided by 0 gives 0, as in NumPy, where PyTorch raises or gives what the device does."""
+
+    def divide(a: Tensor, b: Tensor, result: TensorType) -> Tensor:
+        if a.is_floating_point():
+            return function(a, b)
+        return torch.where(b == 0, 0, function(a, torch.where(b == 0, 1, b)))
+
+    return divide
+
+
+def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    return torch.div(a, b, rounding_mode="floor")
+
+
+def _sign(x: Tensor) -> Tensor:
+    return torch.where(x.isnan(), x.detach(), x.sign()) if x.is_floating_point() else x.sign()
+
+
+def _astype(x: Tensor, result: TensorType, dtype: Any) -> Tensor:
+    target = torch_dtype(dtype)
+    if x.is_complex() and not target.is_complex:
+        x = x != 0 if target == torch.bool else x.real
+    return x.to(target, copy=True)
+
+
+def _copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _reshape(x: Tensor, result: TensorType, **attrs: Any) -> Tensor:
+    return x.reshape(_shape(result))
+
+
+def _expand_dims(x: Tensor, result: TensorType, axes: tuple[int, ...]) -> Tensor:
+    for axis in sorted(axis % (x.ndim + len(axes)) for axis in axes):
+        x = x.unsqueeze(axis)
+    return x
+
+
+def _shape(result: TensorType) -> Any:
+    return result.shape
+
+
+def _reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def function(x: Tensor, result: TensorType, axes: Axes, keepdims: bool) -> Tensor:
+        axes = tuple(range(x.ndim)) if axes is None else axes
+        # To PyTorch, no axes means all of them.
+        return reduce(x, axes, keepdims) if axes else _copy(x)
+
+    return function
+
+
+def _prod(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    product = x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+    for axis in sorted((axis % x.ndim for axis in axes), reverse=True):
+        product = product.prod(axis, keepdims)
+    return product.to(x.dtype)
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.is_cpu or a.is_floating_point() or a.is_complex():
+        return a @ b
+    # Accelerators have no integer matrix product.
+    if a.ndim == 1 or b.ndim == 1:
+        return (a * b).sum(-1, dtype=a.dtype) if b.ndim == 1 else (a[:, None] * b).sum(-2, dtype=a.dtype)
+    return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2, dtype=a.dtype)
+
+
+def _slice(x: Tensor, result: TensorType, start: Any, stop: Any, step: int, axis: int) -> Tensor:
+    if step > 0:
+        # PyTorch's bounds are 64 bits wide, and so are its strides.
+        start, stop = (max(-(2**62), min(n, 2**62)) if type(n) is int else n for n in (start, stop))
+        view: Tensor = torch.ops.aten.slice(x, axis, start, stop, min(step, 2**31) if step > 2**31 else step)
+        return view
+    first, count = slice_span(x.shape[axis], start, stop, step)
+    return x.index_select(axis, torch.arange(count, device=x.device) * step + first)  # type: ignore[call-overload]
+
+
+def _pad(x: Tensor, value: Tensor, result: TensorType, widths: Sequence[Sequence[int]]) -> Tensor:
+    flat = [width for pair in reversed(widths) for width in pair]
+    inside = functional.pad(torch.ones_like(x, dtype=torch.bool), flat)
+    return torch.where(inside, functional.pad(x, flat), value)
+
+
+def _positions(indices: Tensor, size: int) -> Tensor:
+    flat = indices.reshape(-1).long()
+    return torch.where(flat < 0, flat + size, flat)
+
+
+def _take(x: Tensor, indices: Tensor, result: TensorType, axis: int) -> Tensor:
+    return x.index_select(axis, _positions(indices, x.shape[axis])).reshape(_shape(result))
+
+
+def _scatter_add(x: Tensor, indices: Tensor, updates: Tensor, result: TensorType, axis: int) -> Tensor:
+    axis %= x.ndim
+    slices = updates.reshape(*x.shape[:axis], math.prod(indices.shape), *x.shape[axis + 1 :])
+    return x.index_add(axis, _positions(indices, x.shape[axis]), slices)
+
+
+def _from_dims(result: TensorType, device: torch.device, sizes: Sequence[Any], shape: Any, dtype: Any) -> Tensor:
+    # `torch.tensor` would fix a symbolic size at its present value.
+    entries = [torch.full((), size, dtype=torch.int64, device=device) for size in sizes]
+    vector = torch.stack(entries) if entries else torch.empty(0, dtype=torch.int64, device=device)
+    return vector.reshape(shape).to(torch_dtype(dtype))
+
+
+_SAME_NAME = (
+    "add subtract multiply divide pow maximum minimum negative abs floor ceil round exp log sqrt sin cos tanh erf "
+    "sigmoid relu less less_equal greater greater_equal not_equal logical_and logical_or logical_xor logical_not "
+    "isnan where"
+)
+
+TABLE: dict[str, Callable[..., Any]] = {
+    **{name: _plain(getattr(torch, name)) for name in _SAME_NAME.split()},
+    "equal": _plain(torch.eq),
+    "sign": _plain(_sign),
+    "floor_divide": _dividing(_floor_divide),
+    "remainder": _dividing(torch.remainder),
+    "silu": _plain(functional.silu),
+    "gelu": _plain(functional.gelu),
+    "hard_swish": _plain(functional.hardswish),
+    "softplus": _plain(lambda x: functional.softplus(x, threshold=40)),
+    "softmax": lambda x, result, axis: x.softmax(axis),
+    "log_softmax": lambda x, result, axis: x.log_softmax(axis),
+    "matmul": _plain(_matmul),
+    "astype": _astype,
+    "identity": _plain(_copy),
+    "reverse": lambda x, result, axes: x.flip(axes).contiguous(),
+    "reshape": _reshape,
+    "expand_dims": _expand_dims,
+    "squeeze": lambda x, result, axes: x.squeeze(axes),
+    "transpose": lambda x, result, axes: x.permute(axes),
+    "broadcast_to": lambda x, result, shape: x.expand(shape),
+    "concat": lambda *tensors, result, axis: torch.cat(tensors, axis),
+    "split": lambda x, result, sizes, axis: tuple(x.split(list(sizes), axis)),
+    "slice": _slice,
+    "pad": _pad,
+    "take": _take,
+    "scatter_add": _scatter_add,
+    "sum": _reduction(lambda x, axes, keepdims: x.sum(axes, keepdims, dtype=x.dtype)),
+    "mean": _reduction(torch.mean),
+    "max": _reduction(torch.amax),
+    "min": _reduction(torch.amin),
+    "prod": _reduction(_prod),
+    "argmax": lambda x, result, axes, keepdims: x.argmax(axes[0], keepdims),
+    "argmin": lambda x, result, axes, keepdims: x.argmin(axes[0], keepdims),
+    "cumulative_sum": lambda x, result, axis: x.cumsum(axis, dtype=x.dtype),
+    "arange": lambda result, device, count: torch.arange(count, device=device),
+    "from_dims": _from_dims,
+}

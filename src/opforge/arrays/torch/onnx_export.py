@@ -1,0 +1,31 @@
+"""Fused nodes for `torch.onnx.export`, from the lowerings of the ONNX backend."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from opforge.arrays.torch.buffers import torch_dtype
+from opforge.arrays.torch.execution import LAYERS, Tensors
+from opforge.core.operator import Attrs, Operator
+from opforge.ops.recurrent.signature import Operands
+from opforge.ops.reverse_sequence import REVERSE_SEQUENCE
+
+
+def lower(op: Operator, tensors: Tensors, attrs: Attrs) -> Any:
+    """The result as ONNX's own node, or NotImplemented where ONNX has none."""
+    # By name, because adapters and backends are siblings that otherwise know nothing of each other.
+    if op is REVERSE_SEQUENCE:
+        reversal = importlib.import_module("opforge.backends.onnx.reversal")
+        return reversal.lower_reverse_sequence(_emit, *tensors, **attrs)
+    if op in LAYERS and op is LAYERS[op].forward:
+        recurrent = importlib.import_module("opforge.backends.onnx.recurrent")
+        options = {name: value for name, value in attrs.items() if name != "given"}
+        return recurrent.lower_layer(_emit, LAYERS[op].cell, Operands.of(tensors, attrs["given"]), **options)
+    return NotImplemented
+
+
+def _emit(name: str, inputs: Sequence[Any], attributes: dict[str, Any], types: Sequence[Any]) -> Tensors:
+    dtypes, shapes = [torch_dtype(dtype) for dtype, _ in types], [shape for _, shape in types]
+    return torch.onnx.ops.symbolic_multi_out(name, inputs, attributes, dtypes=dtypes, shapes=shapes)
