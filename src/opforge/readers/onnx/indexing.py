@@ -1,0 +1,142 @@
+"""Slicing, gathering, scattering and sorting."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opforge import ops
+from opforge.core import dims
+from opforge.core.conditions import require_at_least, require_equal
+from opforge.core.dims import Dim
+from opforge.core.errors import ModelError, ShapeError
+from opforge.core.graph import Value
+from opforge.core.operator import Operator
+from opforge.core.types import Array, Tensor, TensorType, check_axes, check_axis, known_shape
+from opforge.ops.operands import widened
+from opforge.readers.onnx.site import Converter, Site, axes_of, entries, fixed_ints, sizes
+
+
+def _slice(
+    site: Site,
+    x: Value,
+    starts: Value | None = None,
+    ends: Value | None = None,
+    axes_input: Value | None = None,
+    steps_input: Value | None = None,
+) -> Tensor:
+    firsts = site.attrs["starts"] if starts is None else entries("starts", starts)
+    lasts = site.attrs["ends"] if ends is None else entries("ends", ends)
+    axes = axes_of(site, axes_input)
+    axes = list(range(len(firsts))) if axes is None else axes
+    steps = [1] * len(firsts) if steps_input is None else fixed_ints("steps", steps_input)
+    if not len(firsts) == len(lasts) == len(axes) == len(steps):
+        raise ModelError("starts, ends, axes and steps must have the same length")
+    for axis, start, stop, step in zip(check_axes("axes", axes, x.ndim), firsts, lasts, steps, strict=True):
+        x = _slice_axis(x, axis, start, stop, step)
+    return x
+
+
+def _slice_axis(x: Value, axis: int, start: Any, stop: Any, step: int) -> Any:
+    at_run_time = isinstance(start, Value) or isinstance(stop, Value)
+    if not at_run_time and (step > 0 or (not isinstance(start, Dim) and start >= -1)):
+        return ops.slice(x, start, stop, step, axis=axis)
+    size = known_shape("slice", x)[axis]
+    if not at_run_time:
+        # Stepping backwards from before the axis, ONNX takes its first element where Python takes none.
+        return ops.slice(x, dims.maximum(start, -size), stop, step, axis=axis)
+    start, stop = (bound if isinstance(bound, Value) else ops.from_dims(bound) for bound in (start, stop))
+    start, stop = (ops.add(bound, ops.where(ops.less(bound, 0), size, 0)) for bound in (start, stop))
+    if step > 0:
+        start, stop = ops.clip(start, 0, size), ops.clip(stop, 0, size)
+    else:
+        x = ops.reverse(x, axis)
+        start, stop = (ops.subtract(size - 1, ops.clip(b, low, size - 1)) for b, low in ((start, 0), (stop, -1)))
+    return ops.slice(x, ops.to_dim(start), ops.to_dim(stop), abs(step), axis=axis)
+
+
+def _coordinates(shape: Sequence[dims.Size], axis: int) -> Tensor:
+    """Each position's index along `axis`, as a tensor of this shape."""
+    return ops.broadcast_to(ops.expand_dims(ops.arange(shape[axis]), range(1, len(shape) - axis)), shape)
+
+
+def _element_indices(x: Value, indices: Value, axis: int) -> Tensor:
+    """Indices along one axis as full coordinates. Unlike NumPy's, they may cover only a corner of the other axes."""
+    shape = known_shape("indices", indices)
+    if len(known_shape("data", x)) != len(shape):
+        raise ShapeError(f"data and indices must have the same rank, got {x.type} and {indices.type}")
+    axis = check_axis("axis", axis, len(shape))
+    parts = [ops.astype(indices, "int64") if i == axis else _coordinates(shape, i) for i in range(len(shape))]
+    return ops.stack(parts, -1)
+
+
+def _gather_nd(site: Site, x: Value, indices: Value) -> Tensor:
+    batch = site.attrs.get("batch_dims", 0)
+    if batch:
+        shape = (*known_shape("indices", indices)[:-1], 1)
+        if not 0 < batch < len(shape):
+            raise ShapeError(f"batch_dims={batch} is out of range for indices {indices.type}")
+        for ours, theirs in zip(shape[:batch], known_shape("data", x), strict=False):
+            require_equal(ours, theirs, lambda: "data and indices must agree in their batch axes")
+        indices = ops.concat([*[_coordinates(shape, axis) for axis in range(batch)], ops.astype(indices, "int64")], -1)
+    return ops.gather_nd(x, indices)
+
+
+def _scatter_nd(site: Site, x: Value, indices: Tensor, updates: Value) -> Tensor:
+    adds = site.attrs.choice("reduction", "none", "add") == "add"
+    return (ops.scatter_add_nd if adds else ops.scatter_nd)(x, indices, updates)
+
+
+def _scatter_elements(site: Site, x: Value, indices: Value, updates: Value) -> Tensor:
+    return _scatter_nd(site, x, _element_indices(x, indices, site.attrs["axis"]), updates)
+
+
+def _order_reference(x: Array, *, descending: bool) -> Array:
+    if not descending:
+        return np.argsort(widened(x), kind="stable").astype(np.int64, copy=False)
+    return x.shape[-1] - 1 - _order_reference(x[..., ::-1], descending=False)[..., ::-1]
+
+
+def _order_decompose(x: Tensor, *, descending: bool) -> Tensor:
+    """Each element's place is the number of elements that go before it. This takes memory quadratic in the axis."""
+    index = ops.arange(x.shape[-1], like=x)
+    own, other = ops.expand_dims(x, -1), ops.expand_dims(x, -2)
+    low, high = (own, other) if descending else (other, own)
+    less, same = low < high, low == high
+    if x.dtype.kind not in "iu":
+        less, same = less | (ops.isnan(high) & ~ops.isnan(low)), same | (ops.isnan(low) & ops.isnan(high))
+    places = ops.sum(less | (same & (index < ops.expand_dims(index, 1))), -1)
+    return ops.sum(ops.where(ops.expand_dims(places, -2) == ops.expand_dims(index, 1), index, 0), -1)
+
+
+# The indices that sort the last axis. Equal elements keep their order, and NaN is the largest.
+SORT_ORDER = Operator(
+    "sort_order",
+    lambda x, descending: TensorType(np.int64, x.shape),
+    _order_reference,
+    inputs=("x",),
+    decompose=_order_decompose,
+)
+
+
+def _top_k(site: Site, x: Value, k: Value | None = None) -> list[Tensor]:
+    """PyTorch exports the sort in `pack_padded_sequence` as this."""
+    site.attrs.ignore("sorted")
+    (count,), axis = [site.attrs["k"]] if k is None else sizes("k", k), site.attrs["axis"]
+    rows = ops.moveaxis(x, axis, -1)
+    for high, low in ((count, 0), (rows.shape[-1], count)):
+        require_at_least(high, low, lambda: f"k must be from 0 to the size of axis {axis}, got {count}")
+    order = ops.slice(SORT_ORDER(rows, descending=bool(site.attrs.get("largest", 1))), 0, count, axis=-1)
+    return [ops.moveaxis(part, -1, axis) for part in (ops.take_along_axis(rows, order), order)]
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Gather": lambda site, x, indices: ops.gather(x, indices, site.attrs["axis"]),
+    "GatherElements": lambda site, x, indices: ops.gather_nd(x, _element_indices(x, indices, site.attrs["axis"])),
+    "GatherND": _gather_nd,
+    "Scatter": _scatter_elements,
+    "ScatterElements": _scatter_elements,
+    "ScatterND": _scatter_nd,
+    "Slice": _slice,
+    "TopK": _top_k,
+}

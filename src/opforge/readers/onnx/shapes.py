@@ -1,0 +1,164 @@
+"""Operators that make tensors, read shapes or rearrange elements."""
+
+from typing import Any
+
+import numpy as np
+
+from opforge import ops
+from opforge.core import dims, dtypes
+from opforge.core.conditions import require_at_least
+from opforge.core.dims import Dim
+from opforge.core.errors import ModelError
+from opforge.core.graph import Value
+from opforge.core.tracing import Trace
+from opforge.core.types import MAX_RANK, Tensor, broadcast_shapes, check_axes, check_axis, known_shape
+from opforge.readers.onnx.site import (
+    Converter,
+    Site,
+    as_scalar,
+    as_size,
+    axes_of,
+    entries,
+    fixed_ints,
+    larger,
+    plain,
+    sizes,
+)
+
+_CONSTANT_FORMS = {
+    "value": None,
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
+
+
+def _constant(site: Site) -> Tensor:
+    for name, dtype in _CONSTANT_FORMS.items():
+        if name in site.attrs:
+            return Trace.active().constant(np.asarray(site.attrs[name], dtype), copy=False)
+    raise ModelError("only dense constants of numbers are supported")
+
+
+def _constant_of_shape(site: Site, shape: Value) -> Tensor:
+    value = site.attrs.get("value", np.zeros((), np.float32))
+    return ops.full(sizes("the shape", shape), Trace.active().constant(value.reshape(())))
+
+
+def _range(site: Site, *bounds: Value) -> Tensor:
+    dtype = bounds[0].dtype
+    site.attrs.choice("stash_type", 1)
+    if dtypes.is_integer(dtype):
+        start, limit, delta = (entries("a bound", bound)[0] for bound in bounds)
+    else:
+        start, limit, delta = (ops.astype(as_scalar(b), "float32" if dtypes.is_half(dtype) else dtype) for b in bounds)
+    if isinstance(delta, int) and not isinstance(start, Value) and not isinstance(limit, Value):
+        return ops.arange(start, limit, delta, dtype=dtype)
+    if dtypes.is_integer(dtype):
+        count = -ops.floor_divide(ops.subtract(start, limit), delta)
+    else:
+        count = ops.astype(ops.ceil((limit - start) / delta), "int64")
+    steps = ops.arange(ops.to_dim(ops.maximum(count, 0)), dtype=None if dtypes.is_integer(dtype) else delta.dtype)
+    return ops.astype(ops.add(ops.multiply(steps, delta), start), dtype)
+
+
+def _shape(site: Site, x: Value) -> Tensor:
+    start, end = site.attrs.get("start", 0), site.attrs.get("end")
+    return ops.slice(ops.shape_of(x), start, end) if x.shape is None else ops.from_dims(x.shape[start:end])
+
+
+def _reshape(site: Site, x: Value, shape: Value) -> Tensor:
+    allowzero = bool(site.attrs.get("allowzero"))
+    if shape.producer is not None and shape.producer.op == "concat" and not dims.symbols_of(shape.shape):
+        return ops.reshape(x, entries("the shape", shape), allowzero=allowzero)
+    return ops.reshape(x, shape, allowzero=allowzero)
+
+
+def flattened(x: Tensor, axis: int) -> Tensor:
+    """`x` as a matrix whose columns are the axes from `axis` on."""
+    shape = known_shape("flatten", x)
+    if axis != len(shape):
+        check_axis("axis", axis, len(shape))
+    return ops.reshape(x, (dims.product(shape[:axis]), dims.product(shape[axis:])), allowzero=True)
+
+
+def _squeeze(site: Site, x: Value, axes_input: Value | None = None) -> Tensor:
+    return ops.squeeze(x, axes_of(site, axes_input))
+
+
+def _unsqueeze(site: Site, x: Value, axes_input: Value | None = None) -> Tensor:
+    return ops.expand_dims(x, site.attrs["axes"] if axes_input is None else fixed_ints("axes", axes_input))
+
+
+def _expand(x: Value, shape: Value) -> Tensor:
+    wanted = tuple(sizes("the shape", shape))
+    if x.shape is None:
+        return ops.where(ops.ones(wanted, dtype="bool"), x, x)
+    return ops.broadcast_to(x, broadcast_shapes(x.shape, wanted))
+
+
+def _tile(x: Value, repeats: Value) -> Tensor:
+    shape, counts = known_shape("tile", x), sizes("repeats", repeats)
+    if len(counts) != len(shape) or 2 * len(shape) > MAX_RANK:
+        raise ModelError(f"repeats has {len(counts)} entries, but the input is {x.type}")
+    pairs = list(zip(counts, shape, strict=True))
+    spread = ops.broadcast_to(ops.expand_dims(x, range(0, 2 * len(shape), 2)), [n for pair in pairs for n in pair])
+    return ops.reshape(spread, [count * size for count, size in pairs], allowzero=True)
+
+
+def _split(site: Site, x: Value, split: Value | None = None) -> Any:
+    axis, count = site.attrs["axis"], len(site.wanted)
+    parts = site.attrs.get("split") if split is None else sizes("split", split)
+    if parts is None and site.opset >= 18:
+        shape = known_shape("split", x)
+        total = shape[check_axis("axis", axis, len(shape))]
+        chunk = (total + site.attrs.choice("num_outputs", count) - 1) // count
+        parts = [chunk] * (count - 1) + [total - chunk * (count - 1)]
+    if parts is not None and len(parts) != count:
+        raise ModelError(f"split has {len(parts)} entries for {count} output(s)")
+    return ops.split(x, count if parts is None else parts, axis)
+
+
+def _pad(site: Site, x: Value, pads: Value | None = None, value: Any = None, axes_input: Value | None = None) -> Tensor:
+    amounts = site.attrs["pads"] if pads is None else entries("pads", pads)
+    axes = axes_of(site, axes_input)
+    rank = len(amounts) // 2 if axes is None and x.shape is None else len(known_shape("pad", x))
+    chosen = check_axes("axes", range(rank) if axes is None else axes, rank)
+    if len(amounts) != 2 * len(chosen):
+        raise ModelError(f"pads has {len(amounts)} entries for {len(chosen)} axes")
+    widths: list[Any] = [(0, 0)] * rank
+    for axis, *pair in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
+        widths[axis] = [as_size(larger(amount, 0)) for amount in pair]
+        front, back = (as_size(larger(-amount, 0)) for amount in pair)
+        if isinstance(front + back, Dim) or front + back:
+            size = known_shape("pad", x)[axis]
+            require_at_least(size, front + back, f"negative pads remove more than axis {axis} holds".__str__)
+            x = ops.split(x, (front, size - front - back, back), axis)[1]
+    mode = site.attrs.choice("mode", "constant", "reflect", "edge", "wrap")
+    return ops.pad(x, widths, mode=mode, value=site.attrs.get("value", 0) if value is None else as_scalar(value))
+
+
+def _reverse_sequence(site: Site, x: Value, lengths: Value) -> Tensor:
+    seq_axis, batch_axis = site.attrs.choice("time_axis", 0, 1), site.attrs.choice("batch_axis", 1, 0)
+    return ops.reverse_sequence(x, lengths, seq_axis=seq_axis, batch_axis=batch_axis)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Concat": lambda site, *inputs: ops.concat(inputs, site.attrs["axis"]),
+    "Constant": _constant,
+    "ConstantOfShape": _constant_of_shape,
+    "Expand": plain(_expand),
+    "Flatten": lambda site, x: flattened(x, site.attrs["axis"]),
+    "Pad": _pad,
+    "Range": _range,
+    "Reshape": _reshape,
+    "ReverseSequence": _reverse_sequence,
+    "Shape": _shape,
+    "Size": lambda site, x: ops.prod(ops.shape_of(x)),
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Tile": plain(_tile),
+    "Transpose": lambda site, x: ops.transpose(x, site.attrs.get("perm")),
+    "Unsqueeze": _unsqueeze,
+}

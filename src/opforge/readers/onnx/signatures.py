@@ -1,0 +1,78 @@
+"""Checking a node against its operator's schema, which also supplies the defaults of attributes."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from onnx import AttributeProto, NodeProto, defs, helper
+
+from opforge.core.errors import ModelError
+from opforge.core.graph import Value
+from opforge.readers.limits import check_result_count
+from opforge.readers.nodes import Attributes
+from opforge.readers.onnx.tensors import Storage, type_string
+
+
+class _Formal(NamedTuple):
+    name: str
+    # Inputs with the same type variable have the same dtype.
+    variable: str
+    types: frozenset[str]
+    optional: bool
+
+
+class Signature:
+    def __init__(self, schema: defs.OpSchema) -> None:
+        self._inputs = [
+            _Formal(formal.name, formal.type_str, frozenset(formal.types), formal.option.name == "Optional")
+            for formal in schema.inputs
+        ]
+        self._input_counts = range(schema.min_input, schema.max_input + 1)
+        self._output_counts = range(schema.min_output, schema.max_output + 1)
+        self._kinds = {name: int(attribute.type) for name, attribute in schema.attributes.items()}
+        defaults = {name: attribute.default_value for name, attribute in schema.attributes.items()}
+        self._defaults = {name: _decoded(default) for name, default in defaults.items() if default.type}
+
+    def operands(self, node: NodeProto, inputs: Sequence[Value | None]) -> list[Value | None]:
+        """The node's inputs, checked, with None for each optional one that it leaves out."""
+        if len(inputs) not in self._input_counts or len(node.output) not in self._output_counts:
+            raise ModelError(f"the operator cannot have {len(inputs)} input(s) and {len(node.output)} output(s)")
+        check_result_count(len(node.output))
+        operands = [*inputs, *[None] * (len(self._inputs) - len(inputs))]
+        bound: dict[str, Value] = {}
+        for position, value in enumerate(operands):
+            formal = self._inputs[min(position, len(self._inputs) - 1)]
+            if value is None:
+                if not formal.optional:
+                    raise ModelError(f"the input {formal.name} is missing")
+            elif type_string(value.dtype) not in formal.types:
+                raise ModelError(f"the input {formal.name} cannot be {value.dtype} at this opset")
+            elif (first := bound.setdefault(formal.variable, value)).dtype != value.dtype:
+                raise ModelError(f"the input {formal.name} must be {first.dtype} like the others, got {value.dtype}")
+        return operands
+
+    def attributes(self, node: NodeProto, storage: Storage) -> Attributes:
+        given = {}
+        for attribute in node.attribute:
+            name = attribute.name
+            if name not in self._kinds:
+                raise ModelError(f"the operator has no attribute {name!r} at this opset")
+            if name in given or attribute.type != self._kinds[name]:
+                raise ModelError(f"the attribute {name} is repeated or has the wrong type")
+            given[name] = storage.array(attribute.t) if attribute.type == AttributeProto.TENSOR else _decoded(attribute)
+        return Attributes(self._defaults | given, ignored=self._defaults.keys() - given.keys())
+
+
+@functools.lru_cache(maxsize=1024)
+def signature(op_type: str, opset: int) -> Signature:
+    try:
+        return Signature(defs.get_schema(op_type, opset))
+    except defs.SchemaError:
+        raise ModelError(f"the operator does not exist at opset {opset}") from None
+
+
+def _decoded(attribute: AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if attribute.type == AttributeProto.STRINGS:
+        return [item.decode() for item in value]
+    return value.decode() if attribute.type == AttributeProto.STRING else value

@@ -1,0 +1,15 @@
+"""Every ONNX operator that is read, by name."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from opforge.readers.onnx import control, elementwise, indexing, layers, recurrent, reductions, shapes
+from opforge.readers.onnx.site import Converter
+
+OPERATORS: Mapping[str, Converter] = MappingProxyType(
+    {
+        name: converter
+        for family in (control, elementwise, indexing, layers, recurrent, reductions, shapes)
+        for name, converter in family.CONVERTERS.items()
+    }
+)
