@@ -37,19 +37,26 @@ _ERF_LIMIT = 6  # erf(6) rounds to 1 in float64
 
 
 @functools.cache
-def _erf_table() -> Array:
+def erf_table() -> Array:
     return np.array([math.erf(index / _ERF_GRID) for index in range(_ERF_LIMIT * _ERF_GRID + 1)])
 
 
-def erf_reference(x: Array) -> Array:
-    """NumPy has no erf. Five Taylor terms from the nearest tabulated point reach float64 precision."""
-    size = np.minimum(np.abs(x.astype(np.float64)), _ERF_LIMIT)
-    index = np.rint(np.fmin(size, _ERF_LIMIT) * _ERF_GRID).astype(np.intp)
+def erf_from_table(xp: Any, x: Tensor, table: Tensor) -> Tensor:
+    """erf of a vector in the array-API namespace `xp`. Five Taylor terms from `erf_table` reach float64 precision."""
+    size = xp.abs(x)
+    size = xp.where(size > _ERF_LIMIT, xp.full_like(size, _ERF_LIMIT), size)
+    index = xp.round(xp.where(xp.isnan(size), xp.zeros_like(size), size) * _ERF_GRID)
     a = index / _ERF_GRID
     h, s = size - a, a * a
     series = 1 + h * (-a + h * ((2 * s - 1) / 3 + h * (a * (3 - 2 * s) / 6 + h * (4 * s * s - 12 * s + 3) / 30)))
-    result = _erf_table()[index] + 2 / math.sqrt(math.pi) * np.exp(-s) * h * series
-    return np.asarray(np.copysign(result, x.astype(np.float64))).astype(x.dtype)
+    nearest = xp.take(table, xp.astype(index, xp.int32))
+    return xp.copysign(nearest + 2 / math.sqrt(math.pi) * xp.exp(-s) * h * series, x)
+
+
+def erf_reference(x: Array) -> Array:
+    """NumPy has no erf."""
+    result: Array = erf_from_table(np, x.astype(np.float64).reshape(-1), erf_table())
+    return result.astype(x.dtype).reshape(x.shape)
 
 
 add: Binary = _binary("add", "`x1 + x2`.", np.add, NUMERIC, [lambda g, a, b, y: g] * 2, fold=np.add)

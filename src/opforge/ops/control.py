@@ -97,7 +97,7 @@ COND = register(
         _reference,
         inputs=("predicate",),
         samples=_samples,
-        function=lambda predicate, x: cond(predicate, lambda: (x * 2, x[1:]), lambda: (x - 1, x[:1])),
+        function=lambda predicate, x: cond(predicate, lambda: (x * 2, x[1:, :]), lambda: (x - 1, x[:1, :])),
         multiple=True,
     )
 )

@@ -8,7 +8,7 @@ import numpy as np
 from opforge import ops
 from opforge.core import dtypes
 from opforge.core.conditions import require_equal
-from opforge.core.dims import Size
+from opforge.core.dims import Size, is_foreign
 from opforge.core.dispatch import apply, constant, innermost
 from opforge.core.errors import DTypeError, LengthError
 from opforge.core.kinds import dtype_of
@@ -23,7 +23,8 @@ def as_lengths(op: str, lengths: Any) -> Tensor:
     if not isinstance(lengths, list | tuple | range):
         return lengths
     if not all(isinstance(length, int | np.integer) and not isinstance(length, bool) for length in lengths):
-        return lengths
+        # `torch.compile` makes the entries of a list symbolic once they have changed.
+        return ops.from_dims(lengths) if any(map(is_foreign, lengths)) else lengths
     for row, length in enumerate(lengths):
         if not -(2**63) <= int(length) < 2**63:
             raise LengthError(f"{op}: lengths[{row}] is {length}, but the length of row {row} must fit its axis")
@@ -56,7 +57,8 @@ def _check_values(lengths: Array, *, steps: int, owner: str) -> None:
 def clamp(lengths: Tensor, *, steps: Size, owner: str) -> Tensor:
     """What `bound_lengths` means for a backend or device that cannot raise an error."""
     wide = ops.astype(lengths, "int64")
-    if dtype_of(lengths) == np.uint64:
+    # The cast wraps the largest unsigned values. Where a library has no 64-bit types, it gives int32.
+    if dtype_of(lengths) == f"uint{8 * dtype_of(wide).itemsize}":
         wide = ops.where(ops.less(wide, 0), steps, wide)
     return ops.minimum(ops.maximum(wide, 0), steps)
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from opforge import ops
 from opforge.core import dtypes
-from opforge.core.dims import Dim
-from opforge.core.dispatch import constant
+from opforge.core.dims import Dim, is_foreign
+from opforge.core.dispatch import constant, innermost
 from opforge.core.dtypes import DType
 from opforge.core.errors import ArgumentError, DTypeError
 from opforge.core.kinds import as_tensor, dtype_of
@@ -22,12 +22,11 @@ def promote(op: str, *operands: Any, inexact: bool = False, like: Tensor = None)
     items = [x if _is_scalar(x) else as_tensor(x) for x in operands]
     like = next((x for x in items if not _is_scalar(x)), like)
     try:
-        found = [None if type(x) in _WEAK else dtype_of(x) for x in items]
+        found = [None if type(x) in _WEAK or is_foreign(x) else dtype_of(x) for x in items]
     except DTypeError as error:
         raise DTypeError(f"{op}: {error}") from None
-    dtype = _common(
-        op, {dtype for dtype in found if dtype is not None}, [_WEAK[type(x)] for x in items if type(x) in _WEAK]
-    )
+    weak = [_WEAK.get(type(x), 0) for x, dtype in zip(items, found, strict=True) if dtype is None]
+    dtype = _common(op, {dtype for dtype in found if dtype is not None}, weak)
     if inexact and not dtypes.is_inexact(dtype):
         dtype = np.dtype(np.float64)
     return [
@@ -40,13 +39,16 @@ def scalar(op: str, value: Any, dtype: DType, like: Tensor) -> Tensor:
     """A number, a dim or a tensor, as a tensor of this dtype that can be combined with `like`."""
     if isinstance(value, Dim):
         return ops.astype(ops.from_dims(value), dtype)
+    if is_foreign(value):
+        return ops.astype(ops.from_dims(value, like=innermost(like)), dtype)
     if not _is_scalar(value):
         return ops.astype(value, dtype)
     try:
         with np.errstate(over="ignore"):
-            return constant(np.asarray(value, dtype), like)
+            data = np.asarray(value, dtype)
     except (OverflowError, TypeError, ValueError):
         raise ArgumentError(f"{op}: the value {value!r} does not fit {dtype}") from None
+    return constant(data, like)
 
 
 def widened(x: Any) -> Any:
@@ -55,7 +57,7 @@ def widened(x: Any) -> Any:
 
 
 def _is_scalar(x: Any) -> bool:
-    return type(x) in _WEAK or isinstance(x, np.generic)
+    return type(x) in _WEAK or isinstance(x, np.generic) or (type(x) is not np.ndarray and is_foreign(x))
 
 
 def _common(op: str, strong: set[DType], weak: list[Any]) -> DType:

@@ -1,0 +1,193 @@
+"""The primitive operators, in the functions of the array API standard. Adapters build their tables on this one."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opforge.arrays import sliding
+from opforge.arrays.places import Place
+
+from opforge.core.dtypes import DType, is_half
+from opforge.core.graph import Graph
+from opforge.core.kinds import as_host_array, dtype_of
+from opforge.core.operator import Operator, registry
+from opforge.core.replay import replay
+from opforge.core.types import Tensor, TensorType, pad_rank, replace_axis
+from opforge.ops.arithmetic import erf_from_table, erf_table
+from opforge.ops.broadcasting import BROADCAST_TO
+from opforge.ops.control import branch_operands
+from opforge.ops.gathering import flatten_coordinates
+from opforge.ops.lengths import clamp
+from opforge.ops.reshape import reshape
+from opforge.ops.sizes import FROM_DIMS, SIZE_CARRIER
+from opforge.ops.slicing import slice_span
+
+# Takes the place, then the operator's checked inputs and its attributes.
+Primitive: TypeAlias = Callable[..., Any]
+
+_SAME_NAME = """
+    abs add ceil cos divide equal exp floor floor_divide greater greater_equal isnan less less_equal log logical_and
+    logical_not logical_or logical_xor matmul maximum minimum multiply negative not_equal pow remainder round sign sin
+    sqrt subtract tanh where
+"""
+
+
+def find_primitive(table: Mapping[str, Primitive], op: Operator) -> Primitive | None:
+    """An unregistered operator may share a name with one of ours, but not its row."""
+    return table.get(op.name) if registry.get(op.name) is op else None
+
+
+def _same_name(name: str) -> Primitive:
+    return lambda place, *inputs: getattr(place.xp, name)(*inputs)
+
+
+def _rounded_once(primitive: Primitive) -> Primitive:
+    def run(place: Place, *inputs: Tensor, **attrs: Any) -> Tensor:
+        if not is_half(dtype_of(inputs[0])):
+            return primitive(place, *inputs, **attrs)
+        wide = [place.xp.astype(x, place.xp.float32) for x in inputs]
+        return place.xp.astype(primitive(place, *wide, **attrs), inputs[0].dtype)
+
+    return run
+
+
+def _copy(place: Place, x: Tensor) -> Tensor:
+    """A copy in row-major order, which the standard has no word for."""
+    return place.xp.reshape(place.xp.reshape(x, (math.prod(x.shape),), copy=True), x.shape)
+
+
+def _astype(place: Place, x: Tensor, *, dtype: DType) -> Tensor:
+    if dtype_of(x).kind == "c" and dtype.kind not in "cb":
+        x = place.xp.real(x)
+    return place.xp.astype(x, place.native(dtype))
+
+
+def _reshape(place: Place, x: Tensor, *, shape: Sequence[int | None]) -> Tensor:
+    return place.xp.reshape(x, tuple([x.shape[axis] if size is None else size for axis, size in enumerate(shape)]))
+
+
+def _slice(place: Place, x: Tensor, *, start: int | None, stop: int | None, step: int, axis: int) -> Tensor:
+    # The standard leaves bounds outside the axis undefined.
+    first, count = map(int, slice_span(x.shape[axis], start, stop, step))
+    end = first + (count - 1) * step + (1 if step > 0 else -1)
+    span = slice(first, None if end < 0 else end, step if count > 1 or step < 0 else 1) if count else slice(0, 0)
+    return x[(*[slice(None)] * (axis % x.ndim), span, ...)]
+
+
+def _pad(place: Place, x: Tensor, value: Tensor, *, widths: Sequence[tuple[int, int]]) -> Tensor:
+    for axis, pair in enumerate(widths):
+        if any(pair):
+            before, after = (place.xp.broadcast_to(value, replace_axis(x.shape, axis, width)) for width in pair)
+            x = place.xp.concat([before, x, after], axis=axis)
+    return x if any(map(any, widths)) else _copy(place, x)
+
+
+def _positions(place: Place, indices: Tensor, size: int) -> Tensor:
+    """Indices as a vector counted from the front, which is all that the standard's `take` accepts."""
+    flat = place.xp.reshape(place.xp.astype(indices, place.native(np.dtype(np.int64))), (-1,))
+    return place.xp.where(flat < 0, flat + size, flat)
+
+
+def _take(place: Place, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    shape = replace_axis(x.shape, axis, *indices.shape)
+    if 0 in shape:
+        return place.xp.zeros(shape, dtype=x.dtype, device=place.device)
+    return place.xp.reshape(place.xp.take(x, _positions(place, indices, x.shape[axis]), axis=axis), shape)
+
+
+def _scatter(place: Place, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, add: bool = True) -> Tensor:
+    """The standard has no scatter. Sort the updates by index, and gather from the end of each run of equal indices."""
+    xp, size, count = place.xp, x.shape[axis], math.prod(indices.shape)
+    if 0 in updates.shape:
+        return _copy(place, x)
+
+    def per_slice(mask: Tensor) -> Tensor:
+        return xp.reshape(mask, (-1, *[1] * (x.ndim - 1)))
+
+    positions = _positions(place, indices, size)
+    order = xp.argsort(positions)
+    positions = xp.take(positions, order)
+    totals = xp.take(xp.moveaxis(xp.reshape(updates, replace_axis(x.shape, axis, count)), axis, 0), order, axis=0)
+    # Differences of one cumulative sum would be shorter, but would carry rounding and NaN from one index to the next.
+    for distance in [2**level for level in range((count - 1).bit_length())] if add else ():
+        later, same = totals[distance:, ...], per_slice(positions[distance:] == positions[:-distance])
+        totals = xp.concat([totals[:distance, ...], xp.where(same, later + totals[:-distance, ...], later)])
+    wanted = xp.arange(size, dtype=positions.dtype, device=place.device)
+    ends = xp.searchsorted(positions, wanted, side="right")
+    last = xp.where(ends > 0, ends - 1, ends)
+    x, found = xp.moveaxis(x, axis, 0), xp.take(totals, last, axis=0)
+    return xp.moveaxis(xp.where(per_slice(xp.take(positions, last) == wanted), x + found if add else found, x), 0, axis)
+
+
+def _scatter_nd(place: Place, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    return place.xp.reshape(_scatter(place, *flatten_coordinates(x, indices), updates, axis=0, add=False), x.shape)
+
+
+def _by_slices(name: str) -> Primitive:
+    return _rounded_once(lambda place, *inputs, **attrs: getattr(sliding, name)(*inputs, **attrs))
+
+
+def _accumulation(name: str) -> Primitive:
+    return _rounded_once(
+        lambda place, x, axes, keepdims: getattr(place.xp, name)(x, axis=axes, dtype=x.dtype, keepdims=keepdims)
+    )
+
+
+def _extreme(name: str) -> Primitive:
+    return lambda place, x, axes, keepdims: getattr(place.xp, name)(x, axis=axes, keepdims=keepdims)
+
+
+def _search(name: str) -> Primitive:
+    return lambda place, x, axes, keepdims: getattr(place.xp, name)(x, axis=axes[0], keepdims=keepdims)
+
+
+def _erf(place: Place, x: Tensor) -> Tensor:
+    table = place.constant(erf_table().astype(dtype_of(x)))
+    return place.xp.reshape(erf_from_table(place.xp, place.xp.reshape(x, (-1,)), table), x.shape)
+
+
+def _sum_to_shape(place: Place, x: Tensor, shape: Tensor) -> Tensor:
+    sizes = tuple(as_host_array(shape).tolist())
+    BROADCAST_TO.output_types([TensorType(dtype_of(x), sizes)], {"shape": tuple(x.shape)})
+    axes = tuple([axis for axis, size in enumerate(pad_rank(sizes, x.ndim)) if size == 1])
+    return place.xp.reshape(_accumulation("sum")(place, x, axes=axes, keepdims=True), sizes)
+
+
+def _cond(place: Place, predicate: Tensor, *operands: Tensor, if_true: Graph, if_false: Graph) -> tuple[Tensor, ...]:
+    branch = 0 if as_host_array(predicate).item() else 1
+    results = replay((if_true, if_false)[branch], branch_operands(operands, if_true)[branch])
+    return tuple([place.constant(y) if type(y) is np.ndarray else y for y in results])
+
+
+PRIMITIVES: dict[str, Primitive] = {
+    **{name: _same_name(name) for name in _SAME_NAME.split()},
+    **{name: _accumulation(name) for name in ("sum", "prod")},
+    **{name: _extreme(name) for name in ("max", "min")},
+    **{name: _search(name) for name in ("argmax", "argmin")},
+    **{name: _by_slices(name) for name in ("conv", "conv_transpose", "max_pool", "avg_pool")},
+    "cumulative_sum": _rounded_once(lambda place, x, axis: place.xp.cumulative_sum(x, axis=axis, dtype=x.dtype)),
+    "sigmoid": _rounded_once(lambda place, x: 1 / (1 + place.xp.exp(-x))),
+    "erf": _rounded_once(_erf),
+    "identity": _copy,
+    "astype": _astype,
+    "reshape": _reshape,
+    "transpose": lambda place, x, axes: place.xp.permute_dims(x, tuple([axis % x.ndim for axis in axes])),
+    "broadcast_to": lambda place, x, shape: place.xp.broadcast_to(x, shape),
+    "reverse": lambda place, x, axes: _copy(place, place.xp.flip(x, axis=axes) if axes else x),
+    "concat": lambda place, *inputs, axis: place.xp.concat(inputs, axis=axis),
+    "slice": _slice,
+    "pad": _pad,
+    "take": _take,
+    "scatter_add": _scatter,
+    "scatter_nd": _scatter_nd,
+    "arange": lambda place, count: place.xp.arange(count, dtype=place.native(np.dtype(np.int64)), device=place.device),
+    "from_dims": lambda place, **attrs: place.constant(FROM_DIMS.reference(**attrs)),
+    "bound_lengths": lambda place, lengths, **attrs: clamp(lengths, **attrs),
+    # A shape or a branch depends on the data of these, which therefore must be on the host.
+    "reshape_dynamic": lambda place, x, shape, allowzero, sizes: reshape(x, shape, allowzero=allowzero),
+    "size_carrier": lambda place, size: place.constant(SIZE_CARRIER(as_host_array(size))),
+    "sum_to_shape": _sum_to_shape,
+    "cond": _cond,
+}
