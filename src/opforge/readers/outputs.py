@@ -15,7 +15,7 @@ def choose_outputs(declared: Sequence[str], requested: Sequence[str] | None, kno
     """The names to return: the caller's `requested`, or else the model's own. Each must be among the `known` values."""
     names = list(declared if requested is None else requested)
     if not names:
-        raise ModelError("the model names no outputs; choose some with outputs=[...], or --output on the command line")
+        raise ModelError("the model names no outputs; choose some with outputs=[...], or --select on the command line")
     for name in names:
         if name not in known:
             similar = difflib.get_close_matches(name, list(known)) if requested is not None else []

@@ -1,0 +1,194 @@
+"""Turning the graphs of a MindIR file into one of ours."""
+
+import functools
+import inspect
+from collections import ChainMap
+from collections.abc import Callable, MutableMapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opforge import ops
+from opforge.core.dims import Dim
+from opforge.core.errors import ModelError
+from opforge.core.graph import Graph, Value
+from opforge.core.tracing import Trace
+from opforge.core.types import Tensor
+from opforge.readers import files, limits
+from opforge.readers.mindir import schema
+from opforge.readers.mindir.control import Raised
+from opforge.readers.mindir.operators import IGNORED_ATTRIBUTES, OPERATORS
+from opforge.readers.nodes import Attributes, converting, require_supported
+from opforge.readers.outputs import choose_outputs, finish_graph
+from opforge.readers.schemas import parse
+
+_REFERENCE = "REF::"
+
+Scope = MutableMapping[str, Any]
+
+
+def read(path: Path, outputs: Sequence[str] | None) -> Graph:
+    model = parse(schema.MESSAGES["Model"], files.read_program(path), "an unencrypted MindIR model")
+    graph = model.graph
+    if len(graph.outputs) != 1:
+        raise ModelError("this is not a MindIR model, or it is truncated or damaged: it has no graph with one result")
+    if model.HasField("little_endian") and not model.little_endian:
+        raise ModelError("big-endian files are not supported")
+    limits.check_node_count(sum(len(each.nodes) for each in (graph, *model.functions)))
+
+    def short(name: str) -> str:
+        return name.removeprefix(f"{graph.name}:")
+
+    roots, names = [graph.outputs[0].name], None
+    if outputs is not None:
+        full = {short(name): name for name in _defined_names(graph)}
+        names = choose_outputs((), outputs, full)
+        roots = [full[name] for name in names]
+    with Trace() as trace:
+        reader = _Reader(model, path, trace)
+        nodes, needed = _needed_nodes(graph, roots)
+        reader.require_supported(nodes, needed)
+        scope: dict[str, Any] = {}
+        scope |= {function.name: functools.partial(reader.call, function, scope) for function in model.functions}
+        for info in graph.inputs:
+            with converting(f"input {short(info.name)!r}"):
+                scope[info.name] = trace.input(short(info.name), schema.input_type(info))
+        for tensor in graph.parameters:
+            with converting(f"parameter {short(tensor.name)!r}"):
+                scope[tensor.name] = trace.constant(schema.tensor_data(tensor, path), copy=False)
+        raised = reader.run(nodes, scope, short)
+        if raised is not None:
+            raise ModelError(f"the model raises an exception for every input: {raised.message}")
+        results = [_lookup(scope, name) for name in roots]
+        if names is None:
+            results = _flattened(results[0], [])
+            names = [f"output_{position}" for position in range(len(results))]
+        tensors = [_as_output(name, result) for name, result in zip(names, results, strict=True)]
+        return finish_graph(trace, names, tensors, drop_unused_inputs=outputs is not None)
+
+
+class _Reader:
+    def __init__(self, model: Any, path: Path, trace: Trace) -> None:
+        self._model, self._path, self._trace = model, path, trace
+        self._primitives = {_REFERENCE + primitive.name: primitive for primitive in model.primitives}
+        self._attributes: dict[str, dict[str, Any]] = {}
+        self._called: set[str] = set()
+        self._depth = 0
+
+    def require_supported(self, nodes: Sequence[Any], needed: set[str]) -> None:
+        functions = self._model.functions
+        if any(function.name in needed for function in functions):
+            nodes = [*nodes, *[node for function in functions for node in function.nodes]]
+        used = [self._operator(node) for node in nodes]
+        require_supported("MindIR", used, {"Constant", "call", *OPERATORS})
+
+    def call(self, function: Any, outer: Scope, *arguments: Any) -> Any:
+        """Add a function's nodes to the graph. Each is added once at most, which rules out loops and blow-ups."""
+        if function.name in self._called:
+            raise ModelError(f"the function {function.name!r} is called twice or in a loop, which is not supported")
+        if len(arguments) != len(function.inputs):
+            raise ModelError(f"{function.name!r} takes {len(function.inputs)} arguments, got {len(arguments)}")
+        self._called.add(function.name)
+        self._depth += 1
+        limits.check_nesting(self._depth)
+        scope = ChainMap({info.name: x for info, x in zip(function.inputs, arguments, strict=True)}, outer)
+        raised = self.run(function.nodes, scope, str)
+        self._depth -= 1
+        (result,) = function.outputs
+        return raised or _lookup(scope, result.name)
+
+    def run(self, nodes: Sequence[Any], scope: Scope, shorten: Callable[[str], str]) -> Raised | None:
+        """Convert nodes in order, up to one that raises."""
+        for node in nodes:
+            with converting(f"node {shorten(''.join(node.outputs[:1]))!r} ({self._operator(node)})"):
+                (name,) = node.outputs
+                result = self._convert(node, scope)
+                if isinstance(result, Raised):
+                    return result
+                scope[name] = self._checked(result, node)
+        return None
+
+    def _operator(self, node: Any) -> str:
+        primitive = self._primitives.get(node.op_type)
+        if primitive is not None:
+            return str(primitive.op)
+        return "call" if node.op_type.startswith(_REFERENCE) else str(node.op_type)
+
+    def _convert(self, node: Any, scope: Scope) -> Any:
+        if node.op_type == "Constant":
+            (attribute,) = node.attributes
+            return self._lifted(schema.attribute_value(attribute, self._path))
+        arguments = [_lookup(scope, name) for name in node.inputs]
+        if node.op_type not in self._primitives:
+            return _lookup(scope, node.op_type.removeprefix(_REFERENCE))(*arguments)
+        converter = OPERATORS[self._operator(node)]
+        attrs = Attributes(self._attributes_of(node.op_type))
+        keywords = {name: attrs[name] for name in _parameters(converter)[len(arguments) :] if name in attrs}
+        attrs.require_all_read()
+        return converter(*arguments, **keywords)
+
+    def _attributes_of(self, key: str) -> dict[str, Any]:
+        if key not in self._attributes:
+            attributes = [each for each in self._primitives[key].attributes if each.name not in IGNORED_ATTRIBUTES]
+            self._attributes[key] = {each.name: schema.attribute_value(each, self._path) for each in attributes}
+        return self._attributes[key]
+
+    def _lifted(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple([self._lifted(item) for item in value])
+        return self._trace.constant(value, copy=False) if isinstance(value, np.ndarray) else value
+
+    def _checked(self, result: Any, node: Any) -> Any:
+        """A node's result, which must have the dtype that MindSpore found: its promotion rules are not NumPy's."""
+        result = self._lifted(result) if isinstance(result, np.ndarray) else result
+        declared = schema.declared_dtype(node) if isinstance(result, Value) else None
+        if declared is not None and declared != result.dtype:
+            raise ModelError(f"its result would be {result.dtype}, but the file declares {declared}")
+        return result
+
+
+def _defined_names(graph: Any) -> list[str]:
+    given = [each.name for each in (*graph.inputs, *graph.parameters)]
+    return given + [name for node in graph.nodes for name in node.outputs]
+
+
+def _needed_nodes(graph: Any, roots: Sequence[str]) -> tuple[list[Any], set[str]]:
+    """The nodes that `roots` depend on, in the file's order, and every name that they use."""
+    needed, nodes = set(roots), []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs, [node.op_type.removeprefix(_REFERENCE)])
+            nodes.append(node)
+    return nodes[::-1], needed
+
+
+def _lookup(scope: Scope, name: str) -> Any:
+    if name not in scope:
+        raise ModelError(f"{name!r} is used before it is defined, so the graph has a cycle or is damaged")
+    return scope[name]
+
+
+@functools.lru_cache(maxsize=len(OPERATORS))
+def _parameters(converter: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(converter).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+
+
+def _flattened(result: Any, leaves: list[Any], depth: int = 0) -> list[Any]:
+    limits.check_nesting(depth)
+    for item in result if isinstance(result, tuple) else (result,):
+        if isinstance(item, tuple) and item:
+            _flattened(item, leaves, depth + 1)
+        else:
+            leaves.append(item)
+            limits.check_result_count(len(leaves))
+    return leaves
+
+
+def _as_output(name: str, result: Any) -> Tensor:
+    if isinstance(result, Dim) or type(result) is int:
+        return ops.from_dims(result)
+    if not isinstance(result, Value):
+        raise ModelError(f"the output {name!r} is not a tensor")
+    return result
