@@ -2,8 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# Importing OpenVINO sends a usage event unless this is set.
+# OpenVINO and ONNX Runtime send usage events unless these are set.
 export CI := true
+export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test lint bench
 

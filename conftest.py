@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-# Importing OpenVINO sends a usage event unless this is set.
+# OpenVINO and ONNX Runtime send usage events unless these are set.
 os.environ["CI"] = "true"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
