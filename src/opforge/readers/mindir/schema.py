@@ -61,13 +61,37 @@ MESSAGES = message_classes(
 )
 
 _STORED_DTYPES = {
-    **{1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool"},
-    **{10: "float16", 11: "float64", 12: "uint32", 13: "uint64", 14: "complex64", 15: "complex128", 16: "bfloat16"},
+    1: "float32",
+    2: "uint8",
+    3: "int8",
+    4: "uint16",
+    5: "int16",
+    6: "int32",
+    7: "int64",
+    9: "bool",
+    10: "float16",
+    11: "float64",
+    12: "uint32",
+    13: "uint64",
+    14: "complex64",
+    15: "complex128",
+    16: "bfloat16",
 }
 # A dtype that is an operator's argument has another numbering. The complex types' numbers change between releases.
 _ARGUMENT_DTYPES = {
-    **{30: "bool", 32: "int8", 33: "int16", 34: "int32", 35: "int64", 37: "uint8", 38: "uint16", 39: "uint32"},
-    **{40: "uint64", 42: "float16", 43: "float32", 44: "float64", 45: "bfloat16"},
+    30: "bool",
+    32: "int8",
+    33: "int16",
+    34: "int32",
+    35: "int64",
+    37: "uint8",
+    38: "uint16",
+    39: "uint32",
+    40: "uint64",
+    42: "float16",
+    43: "float32",
+    44: "float64",
+    45: "bfloat16",
 }
 
 _FLOAT, _STRING, _BOOL, _DOUBLE, _TENSORS = 1, 8, 9, 11, 19

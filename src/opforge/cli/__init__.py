@@ -1,0 +1,51 @@
+"""The `opforge` command. `app` declares its options; each command's work is a module that loads when it is used."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from opforge.core.errors import OpforgeError
+from opforge.core.types import printable
+
+__all__ = ["main"]
+
+# Both runtimes report their use over the network unless these are set when they load. OpenVINO has no variable of its
+# own for this, only its exemption for CI jobs.
+_NO_TELEMETRY = {"CI": "true", "ORT_DISABLE_TELEMETRY": "1"}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command and return the exit status: 1 for a failure, 2 for wrong usage."""
+    import typer
+
+    from opforge.cli.app import app
+
+    os.environ.update(_NO_TELEMETRY)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        return int(app(args=list(arguments) or ["--help"], prog_name="opforge", standalone_mode=False) or 0)
+    except typer.Abort:
+        return 130
+    except Exception as error:
+        if os.environ.get("OPFORGE_TRACEBACK"):
+            raise
+        print(f"error: {printable(' '.join(_describe(error).splitlines()))}", file=sys.stderr)
+        return int(getattr(error, "exit_code", 1))
+
+
+def _describe(error: Exception) -> str:
+    # Typer's usage errors have no public base class that all its releases share.
+    if hasattr(error, "format_message"):
+        command = getattr(getattr(error, "ctx", None), "command_path", "opforge")
+        return f"{error.format_message()} (see '{command} --help')"
+    if isinstance(error, OpforgeError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror if error.filename is None else f"{error.filename}: {error.strerror}"
+    if isinstance(error, MemoryError):
+        return f"out of memory: {error}"
+    return f"{type(error).__name__}: {error} (set OPFORGE_TRACEBACK=1 for a traceback)"

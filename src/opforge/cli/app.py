@@ -1,0 +1,169 @@
+"""The commands and their options."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import opforge
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="opforge makes no network call, and this command turns off the usage reports of OpenVINO and ONNX Runtime. "
+    "For your own programs, run OpenVINO's 'opt_in_out --opt_out' once and set ORT_DISABLE_TELEMETRY=1.",
+)
+
+
+class Backend(StrEnum):
+    native = "native"
+    openvino = "openvino"
+    onnxruntime = "onnxruntime"
+
+
+class Format(StrEnum):
+    paddle = "paddle"
+    onnx = "onnx"
+    mindir = "mindir"
+
+
+_MODEL_HELP = "A Paddle, ONNX or MindIR file, or the folder that holds it."
+
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
+Inputs = Annotated[
+    list[str] | None,
+    Option(
+        "--input",
+        "-i",
+        metavar="FILE",
+        help="An .npz file of inputs by name, or one input as NAME=FILE.npy. Repeatable.",
+    ),
+]
+Shapes = Annotated[
+    list[str] | None,
+    Option(
+        "--shape",
+        metavar="INPUT=DIMS",
+        help="Fix or name an input's dims, as in x=1,3,48,width. A dim written _ stays as it is. Repeatable.",
+    ),
+]
+Selected = Annotated[
+    list[str] | None,
+    Option("--select", metavar="NAME", help="Return this value in place of the model's own outputs. Repeatable."),
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object in place of tables.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"opforge {opforge.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Inspect, run, convert and time Paddle, ONNX and MindIR models."""
+
+
+@app.command()
+def inspect(model: ModelPath, shape: Shapes = None, select: Selected = None, json: Json = False) -> None:
+    """Show a model's inputs, outputs and operators, and what each backend cannot run."""
+    from opforge.cli.inspect import inspect_model
+    from opforge.cli.models import open_model
+
+    inspect_model(open_model(model, shape, select), as_json=json)
+
+
+@app.command()
+def run(
+    model: ModelPath,
+    inputs: Inputs = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE.npz", help="Write the outputs here, by name.")
+    ] = None,
+    backend: Annotated[Backend, Option("--backend", "-b", help="What runs the model.")] = Backend.native,
+    select: Selected = None,
+    json: Json = False,
+) -> None:
+    """Run a model on inputs from .npy or .npz files."""
+    from opforge.cli.models import open_model
+    from opforge.cli.run import run_model
+
+    run_model(open_model(model, None, select), inputs or [], output, backend.value, as_json=json)
+
+
+@app.command()
+def convert(
+    source: Annotated[Path, Argument(metavar="SRC", help=_MODEL_HELP, show_default=False)],
+    destination: Annotated[
+        Path, Argument(metavar="DST", help="An .onnx file, or an .xml file for OpenVINO IR.", show_default=False)
+    ],
+    shape: Shapes = None,
+    select: Selected = None,
+    inputs: Inputs = None,
+    check: Annotated[bool, Option(help="Run the written file and compare it with the native program.")] = True,
+    tolerance: Annotated[
+        float | None,
+        Option(min=0, help="The difference to allow, as a share of an output's largest magnitude (at least 1)."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Convert a model to ONNX or OpenVINO IR, and check the result on given or generated inputs."""
+    from opforge.cli.convert import convert_model, require_target
+    from opforge.cli.models import open_model
+
+    if not check and (inputs or tolerance is not None):
+        raise typer.BadParameter("--input and --tolerance serve the check", param_hint="--no-check")
+    require_target(destination)
+    convert_model(open_model(source, shape, select), destination, inputs or [], check, tolerance, as_json=json)
+
+
+@app.command()
+def bench(
+    model: ModelPath,
+    inputs: Inputs = None,
+    shape: Shapes = None,
+    select: Selected = None,
+    backend: Annotated[
+        list[Backend] | None, Option("--backend", "-b", help="Time only this backend. Repeatable.")
+    ] = None,
+    seconds: Annotated[float, Option(min=0, max=3600, help="How long to time each backend.")] = 1.0,
+    json: Json = False,
+) -> None:
+    """Time a model on each installed backend, on given or generated inputs."""
+    from opforge.cli.bench import bench_model
+    from opforge.cli.models import open_model
+
+    names = [each.value for each in backend or Backend]
+    bench_model(open_model(model, shape, select), inputs or [], names, seconds, as_json=json)
+
+
+@app.command()
+def ops(
+    format: Annotated[
+        Format | None, Option(case_sensitive=False, help="List the operators that are read from this format instead.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Show what each operator supports."""
+    from opforge.cli.support import show_operators, show_reader
+
+    if format is None:
+        show_operators(as_json=json)
+    else:
+        show_reader(format.value, as_json=json)
+
+
+@app.command()
+def warmup() -> None:
+    """Compile the CPU kernels into their cache ahead of time, as for a container image."""
+    from opforge.cli.warmup import compile_kernels
+
+    compile_kernels()

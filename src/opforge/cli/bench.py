@@ -1,0 +1,79 @@
+"""`opforge bench`."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from opforge import api
+from opforge.cli import terminal
+from opforge.cli.array_files import read_sample
+from opforge.cli.differences import difference
+from opforge.cli.samples import TYPICAL, Case, generate_cases
+from opforge.core.errors import MissingExtraError, ModelError
+from opforge.core.graph import Graph
+from opforge.core.types import format_shape
+from opforge.readers.formats import Model
+
+_MIN_CALLS = 3
+_MAX_CALLS = 1_000_000
+
+
+def bench_model(model: Model, inputs: Sequence[str], backends: Sequence[str], seconds: float, *, as_json: bool) -> None:
+    graph = model.graph
+    with terminal.working("Preparing inputs"):
+        native, (sample, _) = api.compile(graph), read_sample(graph, inputs)
+        case = Case(sample, native.run(sample)) if inputs else generate_cases(native, 1, TYPICAL)[0]
+    # One after another, not in turns: a runtime's idle threads spin, and would slow the next one's calls.
+    tasks = [(f"Timing {backend}", backend) for backend in dict.fromkeys(backends)]
+    results = {backend: _measure(graph, backend, case, seconds) for _, backend in terminal.steps(tasks)}
+    timed = {backend: result for backend, result in results.items() if "skipped" not in result}
+    if not timed:
+        raise ModelError("; ".join(result["skipped"] for result in results.values()))
+    shapes = {name: array.shape for name, array in case.inputs.items()}
+    if as_json:
+        terminal.print_json({"inputs": shapes, "generated": not inputs, "backends": results})
+        return
+    described = ", ".join(name + format_shape(shape) for name, shape in shapes.items()) or "none"
+    terminal.say(f"Inputs: {described}" + ("" if inputs else " (generated; --shape or --input sets others)"))
+    terminal.say()
+    figures = ("median", "fastest", "calls", "compile", "difference from native")
+    terminal.print_table(("backend", *figures), [_row(*item) for item in timed.items()], numeric=figures)
+    for backend, result in results.items():
+        if backend not in timed:
+            terminal.say(f"Skipped {backend}: {result['skipped']}", "yellow")
+
+
+def _measure(graph: Graph, backend: str, case: Case, seconds: float) -> dict[str, Any]:
+    arrays = [case.inputs[value.name] for value in graph.inputs]
+    try:
+        start = time.perf_counter()
+        program = api.compile(graph, backend)
+        compiled = time.perf_counter()
+        outputs = program(*arrays)
+    except (MissingExtraError, ModelError) as error:
+        return {"skipped": str(error)}
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < _MIN_CALLS or (time.perf_counter() < deadline and len(times) < _MAX_CALLS):
+        before = time.perf_counter()
+        program(*arrays)
+        times.append(time.perf_counter() - before)
+    pairs = zip(case.outputs.items(), outputs, strict=True)
+    return {
+        "median_seconds": statistics.median(times),
+        "fastest_seconds": min(times),
+        "calls": len(times),
+        "compile_seconds": compiled - start,
+        "largest_difference": max(difference(name, actual, expected).largest for (name, expected), actual in pairs),
+    }
+
+
+def _row(backend: str, result: dict[str, Any]) -> tuple[object, ...]:
+    median, fastest, compiling = (_duration(result[f"{key}_seconds"]) for key in ("median", "fastest", "compile"))
+    return backend, median, fastest, result["calls"], compiling, f"{result['largest_difference']:.2g}"
+
+
+def _duration(seconds: float) -> str:
+    scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * scale:.{0 if seconds * scale >= 100 else 1 if seconds * scale >= 10 else 2}f} {unit}"

@@ -1,0 +1,80 @@
+"""Loading the model that a command names, with the shapes and outputs that its options ask for."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from opforge.cli import terminal
+from opforge.core import dims
+from opforge.core.dims import Dim, Size
+from opforge.core.errors import ArgumentError, ShapeError
+from opforge.core.graph import Graph, Value
+from opforge.core.replay import rebuild
+from opforge.core.types import Shape, TensorType
+from opforge.readers import limits
+from opforge.readers.formats import Model, load_model
+
+_KEEP = ("_", "?", "-1")
+
+
+def open_model(path: Path, shapes: Sequence[str] | None, outputs: Sequence[str] | None) -> Model:
+    with terminal.working(f"Loading {path}"):
+        model = load_model(path, outputs or None)
+        return model._replace(graph=_with_shapes(model.graph, shapes)) if shapes else model
+
+
+def require_no_overwrite(destinations: Iterable[Path], sources: Iterable[Path]) -> None:
+    """Refuse to write over a file that the command reads, under whatever name or link."""
+    sources = list(sources)
+    for destination in destinations:
+        if destination.exists() and any(os.path.samefile(destination, source) for source in sources):
+            raise ArgumentError(f"{destination} is one of this command's inputs; choose another name for the result")
+
+
+def _with_shapes(graph: Graph, options: Sequence[str]) -> Graph:
+    """The graph for inputs of these shapes. A symbol that is fixed or renamed changes in every input that has it."""
+    inputs = {value.name: value for value in graph.inputs}
+    shapes: dict[str, Shape | None] = {value.name: value.shape for value in graph.inputs}
+    replacements: dict[str, Size] = {}
+    for option in options:
+        name, equals, text = option.rpartition("=")
+        if not equals and len(inputs) == 1:
+            (name,) = inputs
+        if name not in inputs:
+            raise ArgumentError(f"--shape {option}: write INPUT=DIMS, where the inputs are {list(inputs)}")
+        entries = [entry.strip() for entry in text.strip().removeprefix("[").removesuffix("]").split(",")]
+        sizes = [_size(option, entry) for entry in entries] if entries != [""] else []
+        limits.check_shape(f"--shape {option}", sizes)
+        if inputs[name].shape is None:
+            shapes[name] = tuple([dims.fresh_symbol() if size is None else size for size in sizes])
+        else:
+            _match(option, inputs[name], sizes, replacements)
+    types = [TensorType(value.dtype, dims.substitute(shapes[value.name], replacements)) for value in graph.inputs]
+    try:
+        return rebuild(graph, types=types)
+    except ShapeError as error:
+        raise ShapeError(f"the model cannot take --shape {' '.join(options)}: {error}") from None
+
+
+def _size(option: str, entry: str) -> Size | None:
+    if entry in _KEEP:
+        return None
+    if entry.isdecimal():
+        return int(entry)
+    if not entry.isidentifier():
+        raise ArgumentError(f"--shape {option}: each dim must be a size, a name or _, got {entry!r}")
+    return dims.symbol(entry)
+
+
+def _match(option: str, value: Value, sizes: Sequence[Size | None], replacements: dict[str, Size]) -> None:
+    """Add to `replacements` what makes the shape of `value` equal to `sizes`."""
+    if len(sizes) != value.ndim:
+        raise ShapeError(f"--shape {option}: the input is {value.type}, of rank {value.ndim}")
+    for axis, (old, new) in enumerate(zip(value.shape or (), sizes, strict=True)):
+        if new is None:
+            continue
+        if not isinstance(old, Dim) or old.name is None:
+            if new != old:
+                raise ShapeError(f"--shape {option}: the model fixes axis {axis} at {old} (the input is {value.type})")
+        elif replacements.setdefault(old.name, new) != new:
+            raise ShapeError(f"--shape {option}: the dim {old} cannot be both {replacements[old.name]} and {new}")

@@ -1,0 +1,79 @@
+"""Choosing values for a graph's symbolic input dims that satisfy its conditions."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from opforge.core import dims
+from opforge.core.conditions import Condition
+from opforge.core.errors import ShapeError
+from opforge.core.graph import Graph
+
+_MAX_SIZE = 1 << 20
+_MAX_TRIES = 20_000
+_NEARBY = 256
+
+
+def choose_sizes(graph: Graph, rows: int, typical: int) -> dict[str, int]:
+    """Sizes near `rows` for leading axes and near `typical` for others, different where the conditions allow."""
+    symbols = {name: axis for name, (value, axis) in graph.sources.items() if value.producer is None}
+    conditions = [condition for condition in graph.conditions if condition.size.symbols <= symbols.keys()]
+    preferred = {name: typical + axis - 1 if axis else rows for name, axis in symbols.items()}
+    for node in graph.nodes:
+        use = node.operator.lengths(node.inputs, node.attrs) if node.operator.lengths is not None else None
+        if use is not None:
+            # A time-major sequence has its rows second.
+            preferred |= dict.fromkeys(dims.symbols_of(use[1]), typical)
+            preferred |= dict.fromkeys(dims.symbols_of(use[0].shape), rows)
+    sizes: dict[str, int] = {}
+    for group in _linked_groups(list(symbols), conditions):
+        sizes |= _search(group, conditions, preferred)
+    return sizes
+
+
+def _linked_groups(names: Sequence[str], conditions: Sequence[Condition]) -> list[list[str]]:
+    """Symbols that share no condition are searched apart, so that one group's dead end does not retry the others."""
+    group_of = {name: frozenset({name}) for name in names}
+    for condition in conditions:
+        merged = frozenset().union(*[group_of[name] for name in condition.size.symbols])
+        group_of |= dict.fromkeys(merged, merged)
+    return [[name for name in names if name in group] for group in dict.fromkeys(group_of.values())]
+
+
+def _search(names: Sequence[str], conditions: Sequence[Condition], preferred: dict[str, int]) -> dict[str, int]:
+    """Backtracking, in which each condition is tested as soon as its last symbol has a value."""
+    due: dict[str, list[Condition]] = {name: [] for name in names}
+    for condition in conditions:
+        if condition.size.symbols <= due.keys():
+            due[max(condition.size.symbols, key=names.index)].append(condition)
+    sizes: dict[str, int] = {}
+    choices = [_candidates(names[0], preferred[names[0]], due[names[0]], {})]
+    broken = None
+    for _ in range(_MAX_TRIES):
+        name = names[len(choices) - 1]
+        sizes[name] = next(choices[-1], 0)
+        if sizes[name] == 0:
+            del sizes[name], choices[-1]
+            if not choices:
+                break
+        elif (failed := next((condition for condition in due[name] if not condition.holds(sizes)), None)) is not None:
+            broken = failed
+        elif len(choices) == len(names):
+            return sizes
+        else:
+            name = names[len(choices)]
+            choices.append(_candidates(name, preferred[name], due[name], dict(sizes)))
+    raise ShapeError("found no input sizes that the model accepts" + (f" ({broken.message})" if broken else ""))
+
+
+def _candidates(name: str, preferred: int, due: Sequence[Condition], known: dict[str, int]) -> Iterator[int]:
+    # Where a condition is close to linear in this symbol, its root is worth a try however far away it lies.
+    roots: list[int] = []
+    for condition in due:
+        at_zero, far = (dims.substitute(condition.size, {**known, name: size}) for size in (0, _MAX_SIZE))
+        if far != at_zero:
+            root = -at_zero * _MAX_SIZE // (far - at_zero)
+            roots += [root, root + 1]
+    # 1 comes last: it satisfies any broadcast, and so would hide mistakes.
+    nearby = itertools.chain(range(preferred, preferred + _NEARBY), range(preferred - 1, 1, -1))
+    ordered = dict.fromkeys([preferred, *known.values(), *[root for root in roots if root > preferred], *nearby, 1])
+    return (size for size in ordered if 0 < size <= _MAX_SIZE)
