@@ -141,6 +141,11 @@ def is_anonymous(name: str) -> bool:
     return name.startswith("?")
 
 
+def is_foreign(size: object) -> bool:
+    """Whether this is one of PyTorch's symbolic sizes. It computes and compares like an int, so rules treat it as one."""
+    return type(size).__name__ == "SymInt"
+
+
 def symbols_of(item: Any) -> frozenset[str]:
     """The symbols in a dim, or in nested tuples of dims and other things."""
     if isinstance(item, Dim):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
+from opforge.core.dynamo import in_dynamo, record_operator
 from opforge.core.errors import ArgumentError, OpforgeError
 from opforge.core.types import Array, Tensor, TensorType
 
@@ -108,6 +109,8 @@ class Operator:
     title: str | None = None
 
     def __call__(self, *inputs: Tensor, **attrs: Any) -> Any:
+        if in_dynamo():
+            return record_operator(self, inputs, attrs)
         from opforge.core.dispatch import apply
 
         return apply(self, inputs, attrs)

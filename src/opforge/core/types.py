@@ -65,7 +65,7 @@ def _as_type_dim(size: Any) -> Size:
             return dims.fresh_symbol() if size in ("", "?") else dims.symbol(size)
         if isinstance(size, Dim):
             return size
-        size = as_int("TensorType", "a dim", size)
+        size = as_size("TensorType", "a dim", size)
     if size < 0:
         raise ShapeError(f"a size cannot be negative, got {size}; use None or a name for an unknown size")
     return size
@@ -100,7 +100,7 @@ def as_ints(op: str, argument: str, value: Any) -> tuple[int, ...]:
 
 
 def as_size(op: str, argument: str, value: Any) -> Size:
-    return value if isinstance(value, Dim) else as_int(op, argument, value)
+    return value if isinstance(value, Dim) or dims.is_foreign(value) else as_int(op, argument, value)
 
 
 def as_sizes(op: str, argument: str, value: Any) -> Shape:
@@ -140,11 +140,16 @@ def broadcast_shapes(*shapes: Shape | None) -> Shape | None:
 
     result: Shape = ()
     for shape in shapes:
-        if shape is not None and shape != result:
+        if shape is not None and not same_shape(shape, result):
             rank = max(len(result), len(shape))
             pairs = zip(pad_rank(result, rank), pad_rank(shape, rank), strict=True)
             result = tuple([require_broadcast(a, b, mismatch) for a, b in pairs])
     return None if None in shapes else result
+
+
+def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    """Ranks come first: `==` on tuples would compare unrelated sizes, and PyTorch would guard on the answer."""
+    return len(a) == len(b) and tuple(a) == tuple(b)
 
 
 def pad_rank(shape: Shape, rank: int) -> Shape:

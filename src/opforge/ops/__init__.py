@@ -1,5 +1,6 @@
 """Every operator, under its array-API name. Each takes arrays of any supported library, or traced values."""
 
+from opforge.core import dynamo as _dynamo
 from opforge.ops.activations import (
     elu,
     gelu,
@@ -186,3 +187,5 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+_dynamo.add_tests_for_dynamo(globals())

@@ -12,7 +12,17 @@ from opforge.core.dims import Dim
 from opforge.core.dispatch import apply
 from opforge.core.errors import ShapeError
 from opforge.core.operator import Backward, Gradient, Operator, Sample, register
-from opforge.core.types import Array, Shape, Tensor, TensorType, as_sizes, format_shape, pad_rank, require_rank
+from opforge.core.types import (
+    Array,
+    Shape,
+    Tensor,
+    TensorType,
+    as_sizes,
+    format_shape,
+    pad_rank,
+    require_rank,
+    same_shape,
+)
 from opforge.ops.sampling import ints, values
 
 
@@ -32,7 +42,7 @@ def sum_like(g: Tensor, x: Tensor) -> Tensor:
     """Sum `g` over the axes along which `x` was broadcast to it. The data of `x` is not read."""
     if g.shape is None or x.shape is None:
         return apply(SUM_TO_SHAPE, (g, ops.shape_of(x)), {})
-    if tuple(g.shape) == tuple(x.shape):
+    if same_shape(g.shape, x.shape):
         return g
     split: list[dims.Size] = []
     axes = []

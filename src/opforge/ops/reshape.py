@@ -11,6 +11,7 @@ from opforge.core import dims, dtypes
 from opforge.core.conditions import require_at_least, require_equal
 from opforge.core.dims import Dim, Size
 from opforge.core.dispatch import apply
+from opforge.core.dynamo import in_dynamo, record_function
 from opforge.core.errors import DTypeError, ShapeError
 from opforge.core.folding import entries_of
 from opforge.core.graph import Value
@@ -32,8 +33,10 @@ def reshape(x: Tensor, shape: Any, *, allowzero: bool = False) -> Tensor:
     >>> reshape(np.zeros((2, 3, 4)), (0, -1)).shape
     (2, 12)
     """
+    if in_dynamo():
+        return record_function("reshape", x, shape, allowzero=allowzero)
     if not isinstance(shape, tuple | list):
-        if isinstance(shape, numbers.Integral | Dim):
+        if isinstance(shape, numbers.Integral | Dim) or dims.is_foreign(shape):
             shape = (shape,)
         else:
             tensor = as_tensor(shape)

@@ -20,6 +20,7 @@ def from_dims(sizes: Any, *, like: Tensor = None) -> Tensor:
     """A size as an int64 scalar, or a sequence of sizes as an int64 vector."""
     flat = as_sizes("from_dims", "sizes", sizes)
     shape = (len(flat),) if isinstance(sizes, tuple | list | np.ndarray) else ()
+    like = next(filter(dims.is_foreign, flat), None) if like is None else like
     return create(FROM_DIMS, {"sizes": flat, "shape": shape, "dtype": np.dtype(np.int64)}, like)
 
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from opforge.arrays.torch import windows
 from opforge.arrays.torch.buffers import torch_dtype
 from opforge.core.operator import Attrs, Operator
-from opforge.core.types import TensorType
 from opforge.ops.slicing import slice_span
 
 Axes = tuple[int, ...] | None
@@ -23,15 +23,12 @@ _WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})
 _VIEWS = frozenset({"reshape", "expand_dims", "squeeze", "transpose", "broadcast_to", "split", "astype", "identity"})
 # Where the upper half of uint64 would pass for negative numbers.
 _READS_SIGN = frozenset(
-    "abs sign relu pow floor_divide remainder maximum minimum max min argmax argmin "
+    "abs sign relu pow floor_divide remainder maximum minimum max min max_pool argmax argmin "
     "less less_equal greater greater_equal".split()
 )
 
-# Built-in operators whose decomposition is as good as a call of PyTorch's, and needs no gradient rule of ours.
-DECOMPOSED = frozenset({"full", "fill_like", "gather_nd", "scatter_add_nd"})
 
-
-def run(op: Operator, tensors: Sequence[Tensor], attrs: Attrs, result: TensorType, device: torch.device) -> Any:
+def run(op: Operator, tensors: Sequence[Tensor], attrs: Attrs, result: Any, device: torch.device) -> Any:
     """The operator's result, or NotImplemented where PyTorch has no faithful call for it."""
     function = TABLE.get(op.name)
     if function is None:
@@ -54,7 +51,7 @@ def _plain(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _dividing(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
     """An integer divided by 0 gives 0, as in NumPy, where PyTorch raises or gives what the device does."""
 
-    def divide(a: Tensor, b: Tensor, result: TensorType) -> Tensor:
+    def divide(a: Tensor, b: Tensor, result: Any) -> Tensor:
         if a.is_floating_point():
             return function(a, b)
         return torch.where(b == 0, 0, function(a, torch.where(b == 0, 1, b)))
@@ -70,7 +67,7 @@ def _sign(x: Tensor) -> Tensor:
     return torch.where(x.isnan(), x.detach(), x.sign()) if x.is_floating_point() else x.sign()
 
 
-def _astype(x: Tensor, result: TensorType, dtype: Any) -> Tensor:
+def _astype(x: Tensor, result: Any, dtype: Any) -> Tensor:
     target = torch_dtype(dtype)
     if x.is_complex() and not target.is_complex:
         x = x != 0 if target == torch.bool else x.real
@@ -81,22 +78,18 @@ def _copy(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _reshape(x: Tensor, result: TensorType, **attrs: Any) -> Tensor:
-    return x.reshape(_shape(result))
+def _reshape(x: Tensor, result: Any, **attrs: Any) -> Tensor:
+    return x.reshape(result.shape)
 
 
-def _expand_dims(x: Tensor, result: TensorType, axes: tuple[int, ...]) -> Tensor:
+def _expand_dims(x: Tensor, result: Any, axes: tuple[int, ...]) -> Tensor:
     for axis in sorted(axis % (x.ndim + len(axes)) for axis in axes):
         x = x.unsqueeze(axis)
     return x
 
 
-def _shape(result: TensorType) -> Any:
-    return result.shape
-
-
 def _reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def function(x: Tensor, result: TensorType, axes: Axes, keepdims: bool) -> Tensor:
+    def function(x: Tensor, result: Any, axes: Axes, keepdims: bool) -> Tensor:
         axes = tuple(range(x.ndim)) if axes is None else axes
         # To PyTorch, no axes means all of them.
         return reduce(x, axes, keepdims) if axes else _copy(x)
@@ -120,18 +113,18 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
     return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2, dtype=a.dtype)
 
 
-def _slice(x: Tensor, result: TensorType, start: Any, stop: Any, step: int, axis: int) -> Tensor:
+def _slice(x: Tensor, result: Any, start: Any, stop: Any, step: int, axis: int) -> Tensor:
     if step > 0:
         # PyTorch's bounds are 64 bits wide, and so are its strides.
         start, stop = (max(-(2**62), min(n, 2**62)) if type(n) is int else n for n in (start, stop))
-        view: Tensor = torch.ops.aten.slice(x, axis, start, stop, min(step, 2**31) if step > 2**31 else step)
+        view: Tensor = torch.ops.aten.slice(x, axis, start, stop, min(step, 2**31))
         return view
     first, count = slice_span(x.shape[axis], start, stop, step)
     return x.index_select(axis, torch.arange(count, device=x.device) * step + first)  # type: ignore[call-overload]
 
 
-def _pad(x: Tensor, value: Tensor, result: TensorType, widths: Sequence[Sequence[int]]) -> Tensor:
-    flat = [width for pair in reversed(widths) for width in pair]
+def _pad(x: Tensor, value: Tensor, result: Any, widths: Sequence[Sequence[int]]) -> Tensor:
+    flat = windows.last_axis_first(widths)
     inside = functional.pad(torch.ones_like(x, dtype=torch.bool), flat)
     return torch.where(inside, functional.pad(x, flat), value)
 
@@ -141,17 +134,30 @@ def _positions(indices: Tensor, size: int) -> Tensor:
     return torch.where(flat < 0, flat + size, flat)
 
 
-def _take(x: Tensor, indices: Tensor, result: TensorType, axis: int) -> Tensor:
-    return x.index_select(axis, _positions(indices, x.shape[axis])).reshape(_shape(result))
+def _take(x: Tensor, indices: Tensor, result: Any, axis: int) -> Tensor:
+    return x.index_select(axis, _positions(indices, x.shape[axis])).reshape(result.shape)
 
 
-def _scatter_add(x: Tensor, indices: Tensor, updates: Tensor, result: TensorType, axis: int) -> Tensor:
+def _scatter_add(x: Tensor, indices: Tensor, updates: Tensor, result: Any, axis: int) -> Tensor:
     axis %= x.ndim
     slices = updates.reshape(*x.shape[:axis], math.prod(indices.shape), *x.shape[axis + 1 :])
     return x.index_add(axis, _positions(indices, x.shape[axis]), slices)
 
 
-def _from_dims(result: TensorType, device: torch.device, sizes: Sequence[Any], shape: Any, dtype: Any) -> Tensor:
+def _coordinates(indices: Tensor) -> tuple[Tensor, ...]:
+    """A vector of positions for each indexed axis."""
+    return indices.reshape(math.prod(indices.shape[:-1]), indices.shape[-1]).long().unbind(1)
+
+
+def _scattering_nd(accumulate: bool) -> Callable[..., Tensor]:
+    def scatter(x: Tensor, indices: Tensor, updates: Tensor, result: Any) -> Tensor:
+        slices = updates.reshape(math.prod(indices.shape[:-1]), *x.shape[indices.shape[-1] :])
+        return x.index_put(_coordinates(indices), slices, accumulate)
+
+    return scatter
+
+
+def _from_dims(result: Any, device: torch.device, sizes: Sequence[Any], shape: Any, dtype: Any) -> Tensor:
     # `torch.tensor` would fix a symbolic size at its present value.
     entries = [torch.full((), size, dtype=torch.int64, device=device) for size in sizes]
     vector = torch.stack(entries) if entries else torch.empty(0, dtype=torch.int64, device=device)
@@ -191,6 +197,16 @@ TABLE: dict[str, Callable[..., Any]] = {
     "pad": _pad,
     "take": _take,
     "scatter_add": _scatter_add,
+    "gather_nd": lambda x, indices, result: x[_coordinates(indices)].reshape(result.shape),
+    "scatter_add_nd": _scattering_nd(accumulate=True),
+    "scatter_nd": _scattering_nd(accumulate=False),
+    "full": lambda value, result, shape: _copy(value.expand(shape)),
+    "fill_like": lambda x, value, result: _copy(value.expand(x.shape)),
+    "conv": windows.conv,
+    "conv_transpose": windows.conv_transpose,
+    "max_pool": windows.max_pool,
+    "avg_pool": windows.avg_pool,
+    "layer_norm": lambda x, result, axis, epsilon: functional.layer_norm(x, x.shape[axis:], eps=epsilon),
     "sum": _reduction(lambda x, axes, keepdims: x.sum(axes, keepdims, dtype=x.dtype)),
     "mean": _reduction(torch.mean),
     "max": _reduction(torch.amax),

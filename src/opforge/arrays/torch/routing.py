@@ -97,7 +97,7 @@ def _is_composed(op: Operator, tensors: Tensors, eager: bool) -> bool:
         return True
     if not eager and modes.needs_own_operators(tensors):
         return True
-    if op.gradient is not None and not (op.kernel is None and op.name in native.DECOMPOSED):
+    if op.gradient is not None:
         return False
     return op.decompose is not None and (op.kernel is None or not eager or modes.wants_gradient(tensors))
 

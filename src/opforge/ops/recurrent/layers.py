@@ -9,6 +9,7 @@ from opforge import ops
 from opforge.core import dtypes
 from opforge.core.conditions import require_equal
 from opforge.core.dispatch import apply
+from opforge.core.dynamo import in_dynamo, record_function
 from opforge.core.kinds import as_tensor, dtype_of
 from opforge.core.lengths import check_lengths
 from opforge.core.operator import Attrs, Backward, Gradient, Operator, Sample, register
@@ -51,6 +52,10 @@ def gru(
     >>> y.shape, h.shape, bool(y[1, 2:].any())
     ((2, 5, 8), (2, 2, 4), False)
     """
+    if in_dynamo():
+        options = {"seq_axis": seq_axis, "reverse": reverse, "reset_after": reset_after}
+        y, h = record_function("gru", x, lengths, w_ih, w_hh, b_ih, b_hh, h0, **options)
+        return y, h
     operands = Operands(x, lengths, w_ih, w_hh, b_ih, b_hh, h0)
     y, h = _run(GRU, operands, seq_axis, reverse, reset_after=bool(reset_after))
     return y, h
@@ -77,6 +82,10 @@ def lstm(
     >>> c[0, 1].tolist()
     [1.0, 1.0, 1.0, 1.0]
     """
+    if in_dynamo():
+        options = {"seq_axis": seq_axis, "reverse": reverse}
+        y, h, c = record_function("lstm", x, lengths, w_ih, w_hh, b_ih, b_hh, h0, c0, **options)
+        return y, h, c
     y, h, c = _run(LSTM, Operands(x, lengths, w_ih, w_hh, b_ih, b_hh, h0, c0), seq_axis, reverse)
     return y, h, c
 

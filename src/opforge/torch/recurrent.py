@@ -1,0 +1,195 @@
+"""`torch.nn.GRU` and `LSTM` on opforge's operators."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import PackedSequence
+
+from opforge import ops
+from opforge.core.errors import ArgumentError, DTypeError, ShapeError
+from opforge.torch.projection import projected_lstm
+
+# One entry per state of the cell, each [layers * D, B, H]. A missing initial state is None.
+States = list[Any]
+
+
+class _Recurrent(torch.nn.RNNBase):
+    """The base brings the parameters and their initialisation. Dynamo refuses subclasses of `nn.GRU` and `nn.LSTM`."""
+
+    def _layer(self, index: int, x: Tensor, lengths: Any, states: States, seq_axis: int) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    def _stacked(self, name: str, index: int) -> Any:
+        """A parameter of both directions. It is read anew on each call, so any edit to it takes effect."""
+        if name.startswith("bias") and not self.bias:
+            return None
+        forward = getattr(self, f"{name}_l{index}")
+        if not self.bidirectional:
+            return forward.unsqueeze(0)
+        return torch.stack([forward, getattr(self, f"{name}_l{index}_reverse")])
+
+    def _weights(self, index: int) -> list[Any]:
+        return [self._stacked(name, index) for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
+
+    def _run(self, input: Any, states: States, lengths: Any) -> tuple[Any, States]:
+        if isinstance(input, PackedSequence):
+            if lengths is not None:
+                raise ArgumentError(f"{self.mode}: a PackedSequence carries its own lengths, so lengths must be None")
+            return self._run_packed(input, states)
+        self._check_input(input, (2, 3))
+        if input.dim() == 3:
+            seq_axis = int(self.batch_first)
+            self._check_states(states, (input.shape[1 - seq_axis],))
+            return self._run_layers(input, lengths, states, seq_axis)
+        self._check_states(states, ())
+        states = [None if state is None else state.unsqueeze(1) for state in states]
+        if lengths is not None and not isinstance(lengths, (list, tuple)):
+            lengths = lengths.reshape(-1) if hasattr(lengths, "reshape") else [lengths]
+        y, finals = self._run_layers(input.unsqueeze(1), lengths, states, 0)
+        return y.squeeze(1), [final.squeeze(1) for final in finals]
+
+    def _run_packed(self, packed: PackedSequence, states: States) -> tuple[PackedSequence, States]:
+        data, batch_sizes, order, inverse = packed
+        self._check_input(data, (2,))
+        steps, rows = batch_sizes.shape[0], int(batch_sizes[0])
+        self._check_states(states, (rows,))
+        real = torch.arange(rows, device=batch_sizes.device) < batch_sizes.unsqueeze(1)  # [T, B], longest row first
+        positions = real.flatten().nonzero().squeeze(1).to(data.device)
+        states = [state if state is None or order is None else state.index_select(1, order) for state in states]
+        y, finals = self._run_layers(_spread(data, positions, steps, rows), real.sum(0), states, 0, positions)
+        output = PackedSequence(y.flatten(0, 1).index_select(0, positions), batch_sizes, order, inverse)
+        return output, [final if inverse is None else final.index_select(1, inverse) for final in finals]
+
+    def _run_layers(
+        self, x: Tensor, lengths: Any, states: States, seq_axis: int, positions: Tensor | None = None
+    ) -> tuple[Tensor, States]:
+        directions = 2 if self.bidirectional else 1
+        finals = []
+        for index in range(self.num_layers):
+            if index and self.training and self.dropout:
+                x = self._drop(x, seq_axis, positions)
+            own = states
+            if self.num_layers > 1:
+                own = [None if state is None else state.narrow(0, index * directions, directions) for state in states]
+            x, *final = self._layer(index, x, lengths, own, seq_axis)
+            finals.append(final)
+        if self.num_layers == 1:
+            return x, finals[0]
+        return x, [torch.cat([final[state] for final in finals]) for state in range(len(states))]
+
+    def _drop(self, x: Tensor, seq_axis: int, positions: Tensor | None) -> Tensor:
+        """Dropout in the layout that `torch.nn` draws it in, packed or time-major, so that a seed gives its mask."""
+        if positions is None:
+            return functional.dropout(x.transpose(0, seq_axis).contiguous(), self.dropout).transpose(0, seq_axis)
+        data = functional.dropout(x.flatten(0, 1).index_select(0, positions), self.dropout)
+        return _spread(data, positions, x.shape[0], x.shape[1])
+
+    def _check_input(self, input: Any, ranks: tuple[int, ...]) -> None:
+        if not isinstance(input, Tensor):
+            raise DTypeError(f"{self.mode}: input must be a tensor or a PackedSequence, got {type(input).__name__}")
+        if input.dim() not in ranks:
+            raise ShapeError(f"{self.mode}: input must have rank {' or '.join(map(str, ranks))}, got {input.dim()}")
+        if input.shape[-1] != self.input_size:
+            raise ShapeError(f"{self.mode}: input must end in input_size={self.input_size}, got {list(input.shape)}")
+
+    def _check_states(self, states: States, rows: tuple[int, ...]) -> None:
+        count = self.num_layers * (2 if self.bidirectional else 1)
+        for position, state in enumerate(states):
+            if state is None:
+                continue
+            name, size = ("c0", self.hidden_size) if position else ("h0", self.proj_size or self.hidden_size)
+            if not isinstance(state, Tensor):
+                raise DTypeError(f"{self.mode}: {name} must be a tensor, got {type(state).__name__}")
+            if state.dim() != 2 + len(rows) or state.shape != (count, *rows, size):
+                raise ShapeError(f"{self.mode}: {name} must have shape {[count, *rows, size]}, got {list(state.shape)}")
+
+
+def _spread(data: Tensor, positions: Tensor, steps: int, rows: int) -> Tensor:
+    """Packed steps as a time-major batch."""
+    size = data.shape[1]
+    return data.new_zeros(steps * rows, size).index_copy_(0, positions, data).view(steps, rows, size)
+
+
+class GRU(_Recurrent):
+    """`torch.nn.GRU`, which also takes a padded batch with `lengths`, one per row.
+
+    Padded outputs are 0, the final state is that of each row's last real step, and an empty row keeps its initial state.
+
+    >>> output, h = GRU(3, 4, batch_first=True, bidirectional=True)(torch.ones(2, 5, 3), lengths=[5, 2])
+    >>> output.shape, h.shape
+    (torch.Size([2, 5, 8]), torch.Size([2, 2, 4]))
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            "GRU", input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, 0, device, dtype
+        )
+
+    def forward(self, input: Any, hx: Tensor | None = None, lengths: Any = None) -> tuple[Any, Tensor]:
+        output, (h,) = self._run(input, [hx], lengths)
+        return output, h
+
+    def _layer(self, index: int, x: Tensor, lengths: Any, states: States, seq_axis: int) -> tuple[Tensor, ...]:
+        return ops.gru(x, lengths, *self._weights(index), *states, seq_axis=seq_axis)
+
+
+class LSTM(_Recurrent):
+    """`torch.nn.LSTM`, which also takes a padded batch with `lengths`, by the rules of `GRU`.
+
+    >>> output, (h, c) = LSTM(3, 4, proj_size=2)(torch.ones(5, 2, 3), lengths=[5, 0])
+    >>> output.shape, h.shape, c.shape
+    (torch.Size([5, 2, 2]), torch.Size([1, 2, 2]), torch.Size([1, 2, 4]))
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            "LSTM",
+            input_size,
+            hidden_size,
+            num_layers,
+            bias,
+            batch_first,
+            dropout,
+            bidirectional,
+            proj_size,
+            device,
+            dtype,
+        )
+
+    def forward(
+        self, input: Any, hx: tuple[Tensor, Tensor] | None = None, lengths: Any = None
+    ) -> tuple[Any, tuple[Tensor, Tensor]]:
+        if hx is not None and (not isinstance(hx, (tuple, list)) or len(hx) != 2):
+            raise DTypeError(f"LSTM: hx must be the pair (h0, c0), got {type(hx).__name__}; pass lengths by keyword")
+        output, (h, c) = self._run(input, [None, None] if hx is None else list(hx), lengths)
+        return output, (h, c)
+
+    def _layer(self, index: int, x: Tensor, lengths: Any, states: States, seq_axis: int) -> tuple[Tensor, ...]:
+        if self.proj_size:
+            return projected_lstm(x, lengths, self._weights(index), self._stacked("weight_hr", index), states, seq_axis)
+        return ops.lstm(x, lengths, *self._weights(index), *states, seq_axis=seq_axis)
