@@ -14,9 +14,9 @@ from opforge.core.graph import Graph, Node, Value
 from opforge.core.program import Program
 from opforge.core.types import Array
 
-# Sizes for leading axes and for the others. A branch may need long inputs without the graph's conditions showing it.
-SMALL = ((3, 7), (2, 40), (2, 256), (2, 512), (1, 576), (1, 1024))
-TYPICAL = ((4, 64), *SMALL[2:], *SMALL[:1])
+# Sizes to try in turn, each for leading axes and for the others.
+SMALL = ((3, 7), (2, 40), (2, 256), (2, 2), (1, 1))
+TYPICAL = ((4, 64), *SMALL)
 
 _MAX_ELEMENTS = 1 << 27
 # Operators whose result holds the same numbers as their first input.

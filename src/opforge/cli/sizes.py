@@ -1,5 +1,6 @@
 """Choosing values for a graph's symbolic input dims that satisfy its conditions."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -16,7 +17,6 @@ _NEARBY = 256
 def choose_sizes(graph: Graph, rows: int, typical: int) -> dict[str, int]:
     """Sizes near `rows` for leading axes and near `typical` for others, different where the conditions allow."""
     symbols = {name: axis for name, (value, axis) in graph.sources.items() if value.producer is None}
-    conditions = [condition for condition in graph.conditions if condition.size.symbols <= symbols.keys()]
     preferred = {name: typical + axis - 1 if axis else rows for name, axis in symbols.items()}
     for node in graph.nodes:
         use = node.operator.lengths(node.inputs, node.attrs) if node.operator.lengths is not None else None
@@ -24,8 +24,18 @@ def choose_sizes(graph: Graph, rows: int, typical: int) -> dict[str, int]:
             # A time-major sequence has its rows second.
             preferred |= dict.fromkeys(dims.symbols_of(use[1]), typical)
             preferred |= dict.fromkeys(dims.symbols_of(use[0].shape), rows)
+    branches = [attr for node in graph.walk() for attr in node.attrs.values() if isinstance(attr, Graph)]
+    if branches:
+        # Only data shows which branches run, so sizes that suit them all are best.
+        with contextlib.suppress(ShapeError):
+            return _solve([graph, *branches], preferred)
+    return _solve([graph], preferred)
+
+
+def _solve(graphs: Sequence[Graph], preferred: dict[str, int]) -> dict[str, int]:
+    conditions = [each for graph in graphs for each in graph.conditions if each.size.symbols <= preferred.keys()]
     sizes: dict[str, int] = {}
-    for group in _linked_groups(list(symbols), conditions):
+    for group in _linked_groups(list(preferred), conditions):
         sizes |= _search(group, conditions, preferred)
     return sizes
 

@@ -1,13 +1,14 @@
 """Opening the files of a model. Readers find every file through here, which is how `recording_files` knows them."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path, PureWindowsPath
 
 from opforge.core.errors import ModelError
-from opforge.readers.limits import MAX_PROGRAM_BYTES
+from opforge.readers.limits import MAX_PROGRAM_BYTES, MAX_REREADS
 
 _found: ContextVar[set[Path] | None] = ContextVar("model_files", default=None)
 
@@ -63,6 +64,26 @@ def read_range(path: Path, offset: int = 0, length: int | None = None) -> bytes:
     with path.open("rb") as file:
         file.seek(offset)
         return file.read(end - offset)
+
+
+class ExternalData:
+    """Byte ranges of the files that a model names. They may overlap, but not so much that a small file fills memory."""
+
+    def __init__(self, model: Path) -> None:
+        self._model = model
+        self._ranges: dict[tuple[tuple[int, int], int, int], bytes] = {}
+        self._bytes_read: Counter[tuple[int, int]] = Counter()
+
+    def read(self, name: str, offset: int, length: int) -> bytes:
+        path = companion(self._model, name)
+        status = path.stat()
+        file = status.st_dev, status.st_ino
+        if (file, offset, length) not in self._ranges:
+            if self._bytes_read[file] > MAX_REREADS * status.st_size:
+                raise ModelError(f"the tensors in {path.name} overlap, and add up to several times its size")
+            self._bytes_read[file] += length
+            self._ranges[file, offset, length] = read_range(path, offset, length)
+        return self._ranges[file, offset, length]
 
 
 def _regular_file(path: Path) -> Path:

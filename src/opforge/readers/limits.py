@@ -20,6 +20,8 @@ MAX_RESULTS = 1 << 16
 MAX_ELEMENTS = 1 << 40
 # Bytes of a program, without weights that are stored beside it. This is protobuf's own limit.
 MAX_PROGRAM_BYTES = (1 << 31) - 1
+# How many times over a data file may be read, by tensors that overlap in it.
+MAX_REREADS = 4
 
 
 def check_nesting(depth: int) -> None:

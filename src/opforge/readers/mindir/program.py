@@ -45,8 +45,9 @@ def read(path: Path, outputs: Sequence[str] | None) -> Graph:
         full = {short(name): name for name in _defined_names(graph)}
         names = choose_outputs((), outputs, full)
         roots = [full[name] for name in names]
+    external = files.ExternalData(path)
     with Trace() as trace:
-        reader = _Reader(model, path, trace)
+        reader = _Reader(model, external, trace)
         nodes, needed = _needed_nodes(graph, roots)
         reader.require_supported(nodes, needed)
         scope: dict[str, Any] = {}
@@ -56,7 +57,7 @@ def read(path: Path, outputs: Sequence[str] | None) -> Graph:
                 scope[info.name] = trace.input(short(info.name), schema.input_type(info))
         for tensor in graph.parameters:
             with converting(f"parameter {short(tensor.name)!r}"):
-                scope[tensor.name] = trace.constant(schema.tensor_data(tensor, path), copy=False)
+                scope[tensor.name] = trace.constant(schema.tensor_data(tensor, external), copy=False)
         raised = reader.run(nodes, scope, short)
         if raised is not None:
             raise ModelError(f"the model raises an exception for every input: {raised.message}")
@@ -69,8 +70,8 @@ def read(path: Path, outputs: Sequence[str] | None) -> Graph:
 
 
 class _Reader:
-    def __init__(self, model: Any, path: Path, trace: Trace) -> None:
-        self._model, self._path, self._trace = model, path, trace
+    def __init__(self, model: Any, external: files.ExternalData, trace: Trace) -> None:
+        self._model, self._external, self._trace = model, external, trace
         self._primitives = {_REFERENCE + primitive.name: primitive for primitive in model.primitives}
         self._attributes: dict[str, dict[str, Any]] = {}
         self._called: set[str] = set()
@@ -118,7 +119,7 @@ class _Reader:
     def _convert(self, node: Any, scope: Scope) -> Any:
         if node.op_type == "Constant":
             (attribute,) = node.attributes
-            return self._lifted(schema.attribute_value(attribute, self._path))
+            return self._lifted(schema.attribute_value(attribute, self._external))
         arguments = [_lookup(scope, name) for name in node.inputs]
         if node.op_type not in self._primitives:
             return _lookup(scope, node.op_type.removeprefix(_REFERENCE))(*arguments)
@@ -131,7 +132,7 @@ class _Reader:
     def _attributes_of(self, key: str) -> dict[str, Any]:
         if key not in self._attributes:
             attributes = [each for each in self._primitives[key].attributes if each.name not in IGNORED_ATTRIBUTES]
-            self._attributes[key] = {each.name: schema.attribute_value(each, self._path) for each in attributes}
+            self._attributes[key] = {each.name: schema.attribute_value(each, self._external) for each in attributes}
         return self._attributes[key]
 
     def _lifted(self, value: Any) -> Any:

@@ -1,12 +1,12 @@
 """MindIR's messages, and the Python values that they stand for. It resembles ONNX, but the field numbers differ."""
 
-from pathlib import Path
 from typing import Any
 
 from opforge.core.dtypes import DType, as_dtype
 from opforge.core.errors import ModelError
 from opforge.core.types import Array, TensorType
-from opforge.readers import files, limits
+from opforge.readers import limits
+from opforge.readers.files import ExternalData
 from opforge.readers.schemas import message_classes
 
 MESSAGES = message_classes(
@@ -123,7 +123,7 @@ def input_type(info: Any) -> TensorType:
     return TensorType(dtype, None if shape == _UNKNOWN_RANK else [None if size == -1 else size for size in shape])
 
 
-def tensor_data(tensor: Any, model: Path) -> Array:
+def tensor_data(tensor: Any, external: ExternalData) -> Array:
     if tensor.compression or tensor.quantization:
         raise ModelError("compressed and quantised tensors are not supported")
     dtype, shape, data = _dtype(_STORED_DTYPES, tensor.dtype), list(tensor.dims), tensor.data
@@ -131,16 +131,16 @@ def tensor_data(tensor: Any, model: Path) -> Array:
         size = limits.stored_bytes("the tensor", dtype, shape)
         if size != tensor.external.length:
             raise ModelError(f"the tensor takes {size} bytes, but {tensor.external.length} are stored for it")
-        data = files.read_range(files.companion(model, tensor.external.location), tensor.external.offset, size)
+        data = external.read(tensor.external.location, tensor.external.offset, size)
     return limits.stored_tensor("the tensor", data, dtype, shape)
 
 
-def attribute_value(attribute: Any, model: Path, depth: int = 0) -> Any:
+def attribute_value(attribute: Any, external: ExternalData, depth: int = 0) -> Any:
     """A number, a string, an array, a dtype, None, or a tuple of these."""
     limits.check_nesting(depth)
     kind = attribute.kind
     if kind in _SEQUENCES:
-        return tuple([attribute_value(item, model, depth + 1) for item in attribute.items])
+        return tuple([attribute_value(item, external, depth + 1) for item in attribute.items])
     if kind in _INTEGERS or kind == _BOOL:
         number = _scalar(attribute, "int")
         return bool(number) if kind == _BOOL else number
@@ -151,7 +151,7 @@ def attribute_value(attribute: Any, model: Path, depth: int = 0) -> Any:
     if kind == _TENSORS:
         (tensor,) = attribute.tensors
         is_type = not (tensor.dims or tensor.HasField("data"))
-        return _dtype(_STORED_DTYPES, tensor.dtype) if is_type else tensor_data(tensor, model)
+        return _dtype(_STORED_DTYPES, tensor.dtype) if is_type else tensor_data(tensor, external)
     if kind in _NOTHING:
         return None
     raise ModelError(f"{attribute.name} has kind {kind}, which is not supported")

@@ -1,6 +1,5 @@
 """ONNX's element types, declared types and stored tensors."""
 
-from collections import Counter
 from pathlib import Path
 
 from onnx import TensorProto, ValueInfoProto, numpy_helper
@@ -16,8 +15,6 @@ _SPELLINGS = {name: {"float32": "float", "float64": "double"}.get(name, name) fo
 _NAMES = {TensorProto.DataType.Value(spelling.upper()): name for name, spelling in _SPELLINGS.items()}
 # What exporters write for a size that has no name. Two such sizes need not be equal.
 _PLACEHOLDERS = ("", "?", "None", "-1")
-# Tensors may overlap in a data file, but not so much that a small file fills the memory.
-_MAX_REREADS = 4
 
 
 def element_type(what: str, code: int) -> DType:
@@ -68,9 +65,7 @@ class Storage:
     """The stored tensors of one model, in its own file or beside it."""
 
     def __init__(self, model: Path) -> None:
-        self._model = model
-        self._ranges: dict[tuple[Path, int, int], bytes] = {}
-        self._bytes_read: Counter[Path] = Counter()
+        self._data = files.ExternalData(model)
 
     def array(self, tensor: TensorProto) -> Array:
         what, shape = f"tensor {tensor.name!r}", list(tensor.dims)
@@ -90,11 +85,4 @@ class Storage:
         fields = {entry.key: entry.value for entry in tensor.external_data}
         if int(fields.get("length") or size) != size:
             raise ModelError(f"{what} takes {size} bytes, but its external data has {fields['length']}")
-        path = files.companion(self._model, text(fields.get("location", "")))
-        key = (path.resolve(), int(fields.get("offset") or 0), size)
-        if key not in self._ranges:
-            if self._bytes_read[key[0]] > _MAX_REREADS * path.stat().st_size:
-                raise ModelError(f"the tensors in {path.name} overlap, and add up to several times its size")
-            self._bytes_read[key[0]] += size
-            self._ranges[key] = files.read_range(path, *key[1:])
-        return self._ranges[key]
+        return self._data.read(text(fields.get("location", "")), int(fields.get("offset") or 0), size)
