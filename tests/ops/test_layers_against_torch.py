@@ -46,9 +46,10 @@ def test_conv_and_its_transpose(seed):
     check(lambda x: ops.conv_transpose(x, w, bias, output_padding=more, **ours), x, F.pad(full, [-n for n in flat]))
 
 
-def test_conv_of_a_batch_too_large_for_one_set_of_columns():
-    x, w = values(5, 8, 70, 70), values(4, 8, 3, 3)
-    assert_matches(ops.conv(x, w), F.conv2d(torch.tensor(x), torch.tensor(w)).numpy())
+@pytest.mark.parametrize(("batch", "side", "groups"), [(3, 70, 1), (2, 104, 14), (2, 80, 7), (100, 10, 2)])
+def test_conv_too_large_for_one_set_of_columns(batch, side, groups):
+    x, w = values(batch, 14, side, side), values(14, 14 // groups, 3, 3)
+    assert_matches(ops.conv(x, w, groups=groups), F.conv2d(torch.tensor(x), torch.tensor(w), groups=groups).numpy())
 
 
 @pytest.mark.parametrize(("mode", "size", "flat"), [("same_upper", 6, (0, 1)), ("same_lower", 6, (1, 0))])

@@ -121,7 +121,10 @@ def _softmax_reference(x: Array, *, axis: int) -> Any:
 
 def _log_softmax_reference(x: Array, *, axis: int) -> Any:
     shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+    # The largest term is 1. Keeping it out of the sum preserves a log-probability too near 0 to register beside 1.
+    largest = shifted == 0
+    others = (np.exp(shifted) - largest).sum(axis, keepdims=True)
+    return shifted - np.log1p(others + (largest.sum(axis, x.dtype, keepdims=True) - 1))
 
 
 def _shifted(x: Tensor, axis: int) -> Tensor:

@@ -6,8 +6,8 @@ A node's `pads` are always plain (before, after) integers: padding that depends 
 import functools
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -24,10 +24,8 @@ from opforge.ops.operands import widened
 from opforge.ops.sampling import strided, values
 from opforge.ops.windows import Ints, Pads
 
-# Windows are copied into columns for this many elements at a time, or for one image if that is more.
-_COLUMN_ELEMENTS = 1 << 20
-# From this many outputs per channel, a depthwise convolution is faster without the copy into columns.
-_LONG_PLANE = 256
+# Windows are copied into columns for this many elements at a time, or for one group of one image if that is more.
+_COLUMN_ELEMENTS = 1 << 18
 
 
 def conv(
@@ -152,72 +150,62 @@ def _transpose_infer(
     return TensorType(x.dtype, shape)
 
 
-class _Windows(NamedTuple):
-    """The windows of a C-ordered image, as a view [N, C, *kernel, *counts]."""
-
-    counts: Ints
-    shape: Ints
-    byte_strides: Ints
+def _reference(x: Array, w: Array, bias: Array | None = None, **attrs: Any) -> Array:
+    run = prepare_conv(x.shape, widened(w), None if bias is None else widened(bias), **attrs)
+    return run(widened(x)).astype(x.dtype, copy=False)
 
 
-@functools.lru_cache(maxsize=1024)
-def _windows(shape: Ints, itemsize: int, kernel: Ints, strides: Ints, dilations: Ints) -> _Windows:
-    steps = [itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    spans = windows.spans_of(kernel, dilations)
-    counts = tuple([(size - span) // stride + 1 for size, span, stride in zip(shape[2:], spans, strides, strict=True)])
+def prepare_conv(
+    shape: Ints, w: Array, bias: Array | None, *, strides: Ints, dilations: Ints, groups: int, pads: Pads
+) -> Callable[[Array], Array]:
+    """The convolution of any input of this shape, with all that does not depend on its data worked out."""
+    (batch, channels), kernel = shape[:2], w.shape[2:]
+    padded, pad = windows.padding(shape, pads)
+    sizes = zip(padded[2:], windows.spans_of(kernel, dilations), strides, strict=True)
+    counts = tuple([(size - span) // stride + 1 for size, span, stride in sizes])
+    result_shape, positions = (batch, len(w), *counts), math.prod(counts)
+    if not batch:
+        return lambda x: np.empty(result_shape, w.dtype)
+    steps = [w.itemsize * math.prod(padded[axis + 1 :]) for axis in range(len(padded))]
+    # The windows are a view [N, C, *kernel, *counts] of the padded image.
     # An axis of one element is never stepped along, however large its dilation or stride.
     moves = zip(steps[2:] * 2, dilations + strides, kernel + counts, strict=True)
     byte_strides = (*steps[:2], *[step * factor * (count > 1) for step, factor, count in moves])
-    return _Windows(counts, shape[:2] + kernel + counts, byte_strides)
+    view_shape, matrices = (batch, channels, *kernel, *counts), w.reshape(groups, len(w) // groups, -1)
+    column_shape = (batch, groups, matrices.shape[2], positions)
+    in_one_piece = math.prod(column_shape) <= _COLUMN_ELEMENTS
+    offsets = None if bias is None else _per_channel(bias, len(shape))
+
+    def run(x: Array) -> Array:
+        # One matrix product per image and group. The columns of a 1x1 kernel are the image itself, with no copy.
+        view = np.ndarray(view_shape, w.dtype, pad(x), 0, byte_strides)
+        if in_one_piece or view.flags.c_contiguous:
+            result: Array = matrices @ np.ascontiguousarray(view).reshape(column_shape)
+        else:
+            result = _piecewise(matrices, view, positions)
+        result = result.reshape(result_shape)
+        if offsets is not None:
+            result += offsets
+        return result
+
+    return run
 
 
-def _reference(
-    x: Array, w: Array, bias: Array | None = None, *, strides: Ints, dilations: Ints, groups: int, pads: Pads
-) -> Array:
-    image, filters = windows.padded_array(widened(x), pads), widened(w)
-    layout = _windows(image.shape, image.itemsize, w.shape[2:], strides, dilations)
-    shape, positions = (len(x), len(w), *layout.counts), math.prod(layout.counts)
-    if not len(x):
-        return np.empty(shape, x.dtype)
-    if groups == len(w) == x.shape[1] and positions >= _LONG_PLANE and max(strides) == 1:
-        result = _depthwise(image, filters, layout)
-    else:
-        view = np.ndarray(layout.shape, image.dtype, image, 0, layout.byte_strides)
-        result = _by_columns(view, filters.reshape(groups, len(w) // groups, -1), positions).reshape(shape)
-    return _with_bias(result, bias, x.dtype)
-
-
-def _by_columns(view: Array, matrices: Array, positions: int) -> Array:
-    """One matrix product per image and group. For a 1x1 kernel the columns are the image itself, with no copy."""
+def _piecewise(matrices: Array, view: Array, positions: int) -> Array:
+    """The products for a few images or groups at a time, so that their columns are still in cache when read."""
     groups, rows, depth = matrices.shape
-    step = max(_COLUMN_ELEMENTS // (groups * depth * positions), 1)
-    if step >= len(view):
-        return matrices @ np.ascontiguousarray(view).reshape(-1, groups, depth, positions)  # type: ignore[no-any-return]
+    fitting = max(_COLUMN_ELEMENTS // (depth * positions), 1)
+    images, width = max(fitting // groups, 1), view.shape[1] // groups
     result = np.empty((len(view), groups, rows, positions), view.dtype)
-    for first in range(0, len(view), step):
-        columns = np.ascontiguousarray(view[first : first + step]).reshape(-1, groups, depth, positions)
-        np.matmul(matrices, columns, out=result[first : first + step])
+    for image, group in itertools.product(range(0, len(view), images), range(0, groups, fitting)):
+        target = result[image : image + images, group : group + fitting]
+        columns = np.ascontiguousarray(view[image : image + images, group * width : (group + fitting) * width])
+        np.matmul(matrices[group : group + fitting], columns.reshape(*target.shape[:2], depth, positions), out=target)
     return result
 
 
-def _depthwise(image: Array, filters: Array, layout: _Windows) -> Array:
-    """At stride 1 each tap is one long run of a flattened plane. Outputs that straddle two rows are dropped."""
-    rank = len(layout.counts)
-    steps = layout.byte_strides[2 + rank :]
-    run = sum((count - 1) * step for count, step in zip(layout.counts, steps, strict=True)) // image.itemsize + 1
-    byte_strides = (*layout.byte_strides[: 2 + rank], image.itemsize)
-    taps = np.ndarray((*layout.shape[: 2 + rank], run), image.dtype, image, 0, byte_strides)
-    planes = np.empty((*image.shape[:2], layout.counts[0], *image.shape[3:]), image.dtype)
-    kernel = "ijk"[:rank]
-    flat = planes.reshape(*image.shape[:2], -1)[..., :run]
-    np.einsum(f"nc{kernel}p,c{kernel}->ncp", taps, filters[:, 0], out=flat)
-    return np.ascontiguousarray(planes[(..., *map(slice, layout.counts))])
-
-
-def _with_bias(result: Array, bias: Array | None, dtype: Any) -> Array:
-    if bias is not None:
-        result += widened(bias).reshape((-1,) + (1,) * (result.ndim - 2))
-    return result.astype(dtype, copy=False)
+def _per_channel(bias: Array, rank: int) -> Array:
+    return bias.reshape((-1,) + (1,) * (rank - 2))
 
 
 @functools.lru_cache(maxsize=256)
@@ -263,7 +251,9 @@ def _transpose_reference(
     result = np.zeros((batch, filters, *shape), products.dtype)
     for target, source in moves:
         result[target] += products[source]
-    return _with_bias(result, bias, x.dtype)
+    if bias is not None:
+        result += _per_channel(widened(bias), x.ndim)
+    return result.astype(x.dtype, copy=False)
 
 
 def _bad_samples() -> Iterator[Sample]:

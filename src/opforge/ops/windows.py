@@ -1,6 +1,6 @@
 """The geometry of sliding windows, shared by convolution and pooling. Inputs are [batch, channels, *spatial]."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -86,14 +86,21 @@ def pad_spatial(x: Tensor, pads: Sequence[Sequence[Size]], value: Any = 0) -> Te
     return ops.pad(x, ((0, 0), (0, 0), *pads), value=value) if any(p != 0 for pair in pads for p in pair) else x
 
 
-def padded_array(x: Array, pads: Pads, value: Any = 0) -> Array:
-    """`x` with its spatial axes padded, in C order."""
+def padding(shape: Ints, pads: Pads, value: Any = 0) -> tuple[Ints, Callable[[Array], Array]]:
+    """The shape with its spatial axes padded, and a function that pads an array of this shape, in C order."""
     if not any(map(any, pads)):
-        return np.ascontiguousarray(x)
-    shape, inner = list(x.shape[:2]), [slice(None)] * 2
-    for size, (before, after) in zip(x.shape[2:], pads, strict=True):
-        shape.append(before + size + after)
-        inner.append(slice(before, before + size))
-    result = np.zeros(shape, x.dtype) if value == 0 else np.full(shape, value, x.dtype)
-    result[tuple(inner)] = x
-    return result
+        return shape, np.ascontiguousarray
+    axes = list(zip(shape[2:], pads, strict=True))
+    padded = (*shape[:2], *[before + size + after for size, (before, after) in axes])
+    inner = (..., *[slice(before, before + size) for size, (before, _) in axes])
+
+    def pad(x: Array) -> Array:
+        result = np.zeros(padded, x.dtype) if value == 0 else np.full(padded, value, x.dtype)
+        result[inner] = x
+        return result
+
+    return padded, pad
+
+
+def padded_array(x: Array, pads: Pads, value: Any = 0) -> Array:
+    return padding(x.shape, pads, value)[1](x)

@@ -39,6 +39,8 @@ def _slice(
 
 def _slice_axis(x: Value, axis: int, start: Any, stop: Any, step: int) -> Any:
     at_run_time = isinstance(start, Value) or isinstance(stop, Value)
+    if not at_run_time and (start, stop, step) == (0, np.iinfo(np.int64).max, 1):
+        return x
     if not at_run_time and (step > 0 or (not isinstance(start, Dim) and start >= -1)):
         return ops.slice(x, start, stop, step, axis=axis)
     size = known_shape("slice", x)[axis]

@@ -84,7 +84,12 @@ def _max_pool(site: Site, x: Value) -> Tensor:
 
 
 def _average_pool(site: Site, x: Value) -> Tensor:
-    return ops.avg_pool(x, count_pads=bool(site.attrs["count_include_pad"]), **_pool_arguments(site))
+    arguments, count_pads = _pool_arguments(site), bool(site.attrs["count_include_pad"])
+    # Does what a last window overhangs count? PyTorch, which the specification cites, says no but has no dilations.
+    # With them, ONNX Runtime 1.32 says no and the node tests of ONNX 1.24 say yes.
+    if count_pads and arguments["ceil_mode"] and any(step != 1 for step in site.attrs.get("dilations", ())):
+        raise ModelError("dilations cannot be combined with both ceil_mode and count_include_pad: runtimes disagree")
+    return ops.avg_pool(x, count_pads=count_pads, **arguments)
 
 
 def _global_pool(function: Callable[..., Tensor]) -> Converter:

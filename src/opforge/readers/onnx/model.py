@@ -21,8 +21,8 @@ from opforge.readers.onnx.tensors import Storage, input_type, text
 from opforge.readers.outputs import choose_outputs, finish_graph
 from opforge.readers.schemas import parse
 
-# Before 7, broadcasting had other rules. A newer opset may change an operator's meaning, so it is checked first.
-OPSETS = range(7, min(29, defs.onnx_opset_version()) + 1)
+# A newer opset may change an operator's meaning without changing its signature, so it must be reviewed first.
+OPSETS = range(1, min(29, defs.onnx_opset_version()) + 1)
 _STANDARD = ("", "ai.onnx")
 # Conditionals may have nodes converted again (see `control`): so many times the model's size, and so deep.
 _MAX_REPEATS = 32

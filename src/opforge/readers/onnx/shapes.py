@@ -1,5 +1,6 @@
 """Operators that make tensors, read shapes or rearrange elements."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from opforge import ops
 from opforge.core import dims, dtypes
 from opforge.core.conditions import require_at_least
-from opforge.core.dims import Dim
+from opforge.core.dims import Size
 from opforge.core.errors import ModelError
 from opforge.core.graph import Value
 from opforge.core.tracing import Trace
@@ -127,16 +128,26 @@ def _pad(site: Site, x: Value, pads: Value | None = None, value: Any = None, axe
     chosen = check_axes("axes", range(rank) if axes is None else axes, rank)
     if len(amounts) != 2 * len(chosen):
         raise ModelError(f"pads has {len(amounts)} entries for {len(chosen)} axes")
-    widths: list[Any] = [(0, 0)] * rank
-    for axis, *pair in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
-        widths[axis] = [as_size(larger(amount, 0)) for amount in pair]
-        front, back = (as_size(larger(-amount, 0)) for amount in pair)
-        if isinstance(front + back, Dim) or front + back:
+    pairs = dict(zip(chosen, zip(amounts, amounts[len(chosen) :], strict=False), strict=True))
+    added, removed = (
+        [[as_size(larger(amount * sign, 0)) for amount in pairs.get(axis, (0, 0))] for axis in range(rank)]
+        for sign in (1, -1)
+    )
+    mode = site.attrs.choice("mode", "constant", "reflect", "edge", "wrap")
+    fill = site.attrs.get("value", 0) if value is None else as_scalar(value)
+    if mode == "constant":
+        # A negative pad may reach into what is added at the other end.
+        return _cropped(ops.pad(x, added, value=fill), removed)
+    return ops.pad(_cropped(x, removed), added, mode=mode)
+
+
+def _cropped(x: Tensor, widths: Sequence[Sequence[Size]]) -> Tensor:
+    for axis, (front, back) in enumerate(widths):
+        if front != 0 or back != 0:
             size = known_shape("pad", x)[axis]
             require_at_least(size, front + back, f"negative pads remove more than axis {axis} holds".__str__)
             x = ops.split(x, (front, size - front - back, back), axis)[1]
-    mode = site.attrs.choice("mode", "constant", "reflect", "edge", "wrap")
-    return ops.pad(x, widths, mode=mode, value=site.attrs.get("value", 0) if value is None else as_scalar(value))
+    return x
 
 
 def _reverse_sequence(site: Site, x: Value, lengths: Value) -> Tensor:

@@ -12,6 +12,9 @@ from opforge.readers.limits import check_result_count
 from opforge.readers.nodes import Attributes
 from opforge.readers.onnx.tensors import Storage, type_string
 
+# Before it, broadcasting and several attributes had other rules.
+_OLDEST_OPSET = 7
+
 
 class _Formal(NamedTuple):
     name: str
@@ -66,9 +69,12 @@ class Signature:
 @functools.lru_cache(maxsize=1024)
 def signature(op_type: str, opset: int) -> Signature:
     try:
-        return Signature(defs.get_schema(op_type, opset))
+        schema = defs.get_schema(op_type, opset)
     except defs.SchemaError:
         raise ModelError(f"the operator does not exist at opset {opset}") from None
+    if opset < _OLDEST_OPSET and schema.since_version != defs.get_schema(op_type, _OLDEST_OPSET).since_version:
+        raise ModelError(f"the operator's form at opset {opset} is not supported, only from opset {_OLDEST_OPSET} on")
+    return Signature(schema)
 
 
 def _decoded(attribute: AttributeProto) -> Any:

@@ -1,4 +1,4 @@
-"""Running a graph on opforge's kernels and NumPy."""
+"""The interpreter: a graph as a flat list of steps."""
 
 import functools
 import operator
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opforge.backends.native.binding import BY_ATTRIBUTES, BY_OPERANDS, Operand
 from opforge.core import dims, plans
 from opforge.core.graph import Graph, Node, Value
 from opforge.core.operator import Attrs
@@ -14,7 +15,6 @@ from opforge.core.plans import PlanCache, Runner
 from opforge.core.program import Program
 from opforge.core.types import Array
 from opforge.ops.control import COND, branch_operands
-from opforge.transforms.simplify import simplify
 
 _PLANS_PER_NODE = 64
 # The first slot holds the values of the symbols, which grow as data-dependent sizes appear.
@@ -26,10 +26,6 @@ class _Step(NamedTuple):
     fetch: Callable[[list[Any]], Sequence[Any]]
     target: int | slice
     dead: tuple[int, ...]
-
-
-def compile_graph(graph: Graph) -> Program:
-    return NativeProgram(simplify(graph))
 
 
 class NativeProgram(Program):
@@ -52,8 +48,10 @@ class NativeProgram(Program):
             operands, first = [slots[value] for value in node.inputs], slots[node.outputs[0]]
             if self._late.isdisjoint(node.symbols) and not self._defined_sizes(node):
                 run = self._runner(node, node.attrs)
-                if node.symbols:
+                if node.symbols or (self._binds_operands(node) and any(dims.symbols_of(v.shape) for v in node.inputs)):
                     self._symbolic.append((len(self._steps), node))
+                else:
+                    run = self._bound(node, node.attrs, {}) or run
             else:
                 run, operands = self._late_runner(node), [_SIZES, *operands]
             done = {slots[v] for v in (*node.inputs, *node.outputs) if last_use[v] is node and v not in kept}
@@ -64,7 +62,10 @@ class NativeProgram(Program):
     def _specialize(self, sizes: dict[str, int]) -> tuple[list[_Step], dict[str, int]]:
         steps = list(self._steps) if self._symbolic else self._steps
         for position, node in self._symbolic:
-            steps[position] = steps[position]._replace(run=self._runner(node, _evaluated(node.attrs, sizes)))
+            attrs = _evaluated(node.attrs, sizes)
+            run = self._bound(node, attrs, sizes) or (self._runner(node, attrs) if node.symbols else None)
+            if run is not None:
+                steps[position] = steps[position]._replace(run=run)
         return steps, sizes
 
     # A runtime reports overflow and NaN in its results, not as warnings.
@@ -89,6 +90,18 @@ class NativeProgram(Program):
         if op.kernel is None and all(map(self._is_verified, node.inputs)) and self._late.isdisjoint(node.symbols):
             return plans.with_value_check(op, plans.reference_runner(op, attrs, [v.type for v in node.outputs]), attrs)
         return _planned(node, attrs)
+
+    def _binds_operands(self, node: Node) -> bool:
+        return node.op in BY_OPERANDS and all(map(self._is_verified, node.inputs))
+
+    def _bound(self, node: Node, attrs: Attrs, sizes: dict[str, int]) -> Runner | None:
+        """A runner from `binding`, where one applies."""
+        if self._binds_operands(node):
+            operands = [Operand(v.dtype, dims.substitute(v.shape, sizes), v.constant) for v in node.inputs]
+            return BY_OPERANDS[node.op](*operands, **attrs)
+        if node.op in BY_ATTRIBUTES and all(map(self._is_verified, node.inputs)):
+            return BY_ATTRIBUTES[node.op](**attrs)
+        return None
 
     def _is_verified(self, value: Value) -> bool:
         """Whether checking the program's inputs has settled every rule about this value's shape."""
