@@ -14,6 +14,7 @@ from opforge.core import dims
 from opforge.core.dims import Dim
 from opforge.core.dispatch import constant
 from opforge.core.dtypes import DType
+from opforge.core.errors import ShapeError
 from opforge.core.kinds import dtype_of
 from opforge.core.types import Tensor, known_shape
 from opforge.ops.lengths import bounded_lengths
@@ -52,6 +53,8 @@ def around_fused(
     """A layer's results. With `takes_empty`, `fused` survives B = 0 and T = 0, whatever it then returns."""
     for operand in operands.present:
         known_shape(cell.name, operand)
+    if isinstance(operands.w_hh.shape[2], Dim):
+        raise ShapeError(f"the hidden size must be known, got {operands.w_hh.shape[2]}")
     if operands.lengths is None:
         return _full_rows(cell, operands, fused, seq_axis % 3, reverse, takes_empty)
     return _ragged_rows(cell, operands, fused, seq_axis % 3, reverse)

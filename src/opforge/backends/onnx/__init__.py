@@ -1,1 +1,23 @@
-"""Writing graphs as ONNX."""
+"""Writing graphs as ONNX. Importing this package does not import `onnx`, which PyTorch's exporter may lack."""
+
+import os
+
+from opforge.backends import lowering
+from opforge.backends.onnx.rules import ONNX
+from opforge.core.extras import import_extra
+from opforge.core.graph import Graph
+from opforge.core.operator import Operator
+
+
+def save_graph(graph: Graph, path: str | os.PathLike[str]) -> None:
+    import_extra("opforge.backends.onnx.writer", "onnx", "writing .onnx files").save_graph(graph, path)
+
+
+def unsupported(graph: Graph) -> list[str]:
+    """What stops a graph from being written as ONNX and run by ONNX Runtime, with reasons."""
+    return lowering.problems(graph, ONNX)
+
+
+def support(op: str | Operator) -> str:
+    """How an operator is lowered: "direct", "decomposed" or "no"."""
+    return lowering.support_of(op, ONNX)

@@ -1,0 +1,278 @@
+"""Translating a graph into the calls of another format, from a table of rules.
+
+A rule may emit the target's nodes and may call our own operators, which are translated in turn. It runs inside a
+trace, so whatever it computes from constants, such as reordered weights, is folded.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from opforge import ops
+from opforge.core import dims
+from opforge.core.dims import Dim, Size
+from opforge.core.dtypes import DType, name_of
+from opforge.core.errors import ModelError, OpforgeError
+from opforge.core.graph import Graph, Node, Value
+from opforge.core.operator import Attrs, Operator, registry
+from opforge.core.replay import replay
+from opforge.core.tracing import Trace
+from opforge.core.types import Tensor, TensorType, printable
+from opforge.transforms.simplify import simplify
+
+# `rule(translation, *inputs, **attrs)` gives the node's results, or NotImplemented to have it decomposed.
+Rule: TypeAlias = Callable[..., Any]
+
+_MAKERS = ("full", "broadcast_to", "identity", "size_carrier", "cond")
+
+
+class Refusal(Exception):
+    """Raised by a rule with the reason why the target cannot compute a node faithfully."""
+
+
+class Target(NamedTuple):
+    """`screen` sees each node first: it refuses it, adds checks, or returns its results in place of NotImplemented."""
+
+    name: str
+    rules: Mapping[str, Rule]
+    screen: Callable[[Translation, Node], Any]
+    refused_dtypes: tuple[str, ...]
+    # The operator that gives a shape as int64, with its attributes.
+    shape: tuple[str, dict[str, Any]]
+
+
+class Call(NamedTuple):
+    """A node of the target. Each input is a constant, an input of the model, an earlier call's output, or None."""
+
+    op_type: str
+    inputs: tuple[Value | None, ...]
+    attributes: dict[str, Any]
+    outputs: tuple[Value, ...]
+
+
+class Lowered(NamedTuple):
+    """A model, or a branch. With `checks`, one more output is 0, or 1 plus the position of a check that failed."""
+
+    inputs: list[Value]
+    outputs: list[Value]
+    calls: list[Call]
+    checks: Sequence[str] = ()
+
+
+def lower(graph: Graph, target: Target, *, for_program: bool = False) -> Lowered:
+    """Translate a simplified graph, or raise one `ModelError` that lists everything in the way.
+
+    A program, unlike a file, can raise an error, so it gets checks on values. It passes bfloat16 as float32, because
+    neither runtime exchanges that dtype with NumPy.
+    """
+    translation = Translation(target, [] if for_program else None, {})
+    lowered = translation.translate(graph)
+    if translation.problems:
+        raise ModelError(f"{target.name} cannot run this graph: {'; '.join(translation.problems)}")
+    return lowered
+
+
+def problems(graph: Graph, target: Target) -> list[str]:
+    translation = Translation(target, None, {})
+    translation.translate(simplify(graph))
+    return list(translation.problems)
+
+
+def support_of(op: str | Operator, target: Target) -> str:
+    record = registry[op] if isinstance(op, str) else op
+    return "direct" if record.name in target.rules else "no" if record.decompose is None else "decomposed"
+
+
+class Translation(Trace):
+    """A trace that translates each node as it is added. `node` is the one whose rule is running."""
+
+    node: Node
+
+    def __init__(self, target: Target, checks: list[str] | None, problems: dict[str, None]) -> None:
+        super().__init__()
+        self.target, self.problems = target, problems
+        self.sizes: dict[str, Tensor] = {}
+        self._checks = checks
+        self._outcome: Tensor = None
+        self._calls: dict[Any, Call] = {}
+        self._results: dict[Value, Value] = {}
+        self._outermost: Node | None = None
+        self._trusted = False
+
+    def translate(self, graph: Graph, *, is_branch: bool = False) -> Lowered:
+        def exchanged(dtype: DType) -> Any:
+            return "float32" if self._checks is not None and not is_branch and name_of(dtype) == "bfloat16" else dtype
+
+        for role, values in (("input", graph.inputs), ("output", graph.outputs)):
+            for value in () if is_branch else values:
+                if reason := self._objection(value):
+                    self.problems[f"{role} '{printable(value.name)}': {reason}"] = None
+        with self:
+            inputs = [self.input(value.name, TensorType(exchanged(value.dtype), value.shape)) for value in graph.inputs]
+            operands = [ops.astype(x, value.dtype) for x, value in zip(inputs, graph.inputs, strict=True)]
+            operands = [ops.zeros_like(x) if 0 in (x.shape or ()) else x for x in operands]
+            outputs = [ops.astype(y, exchanged(y.dtype)) for y in replay(graph, operands)]
+            # A program checks the other conditions before it runs.
+            for size, exact, message in list(self._conditions.values()) if self.checking else ():
+                if is_branch or any(self.source_of(name).producer is not None for name in size.symbols):
+                    with self.trusting():
+                        self.require(ops.from_dims(size) == 0 if exact else ops.from_dims(size) >= 0, message)
+            if self._checks is not None and (is_branch or self._outcome is not None):
+                outputs.append(self._outcome if self._outcome is not None else np.zeros((), np.float32))
+            results = [self._resolved(y) for y in outputs]
+        checks = self._checks if self._checks is not None and self._outcome is not None else ()
+        return Lowered(inputs, results, _needed(list(self._calls.values()), results), checks)
+
+    def branch(self, graph: Graph) -> Lowered:
+        """A nested graph. Where there are checks it ends in their outcome, which is to be passed to `report`."""
+        return Translation(self.target, self._checks, self.problems).translate(graph, is_branch=True)
+
+    def emit(
+        self,
+        op_type: str,
+        inputs: Sequence[Tensor | None],
+        attributes: dict[str, Any],
+        outputs: Sequence[tuple[Any, Any]],
+    ) -> tuple[Value, ...]:
+        """A node of the target, with a (dtype, shape) for each result."""
+        operands = tuple([None if x is None else self._resolved(x) for x in inputs])
+        settings = [(key, id(item) if isinstance(item, Lowered) else repr(item)) for key, item in attributes.items()]
+        key = (op_type, *map(id, operands), *settings)
+        if key not in self._calls:
+            results = tuple([Value(self, self._next_name(), TensorType(*type)) for type in outputs])
+            self._calls[key] = Call(op_type, operands, attributes, results)
+        return self._calls[key].outputs
+
+    def call(self, op_type: str, /, *inputs: Tensor | None, **attributes: Any) -> Value:
+        """A node of the target whose one result has the type of the current node's."""
+        (result,) = self.node.outputs
+        return self.emit(op_type, inputs, attributes, [(result.dtype, result.shape)])[0]
+
+    def measure(self, x: Value, axis: int) -> Tensor:
+        """The size that an axis has at run time, as an int64 vector of one element."""
+        op_type, attributes = self.target.shape
+        (shape,) = self.emit(op_type, [x], attributes, [(np.int64, (x.ndim,))])
+        with self.trusting():
+            return ops.gather(shape, np.array([axis], np.int64))
+
+    def may_be_empty(self, *sizes: Size) -> bool:
+        """Whether one of these sizes can be 0 for inputs that the graph accepts."""
+        known = [0, *(condition.size for condition in self._conditions.values())]
+
+        def is_positive(size: Size) -> bool:
+            related = [other for other in known if dims.symbols_of(other) <= dims.symbols_of(size)]
+            return any(dims.bounds(size - other)[0] >= 1 for other in related)
+
+        return not all(map(is_positive, sizes))
+
+    @property
+    def checking(self) -> bool:
+        """Whether the current node should `require` what it needs of its values."""
+        return self._checks is not None and not self._trusted
+
+    @property
+    def reports(self) -> bool:
+        return self._checks is not None
+
+    @contextlib.contextmanager
+    def trusting(self) -> Iterator[None]:
+        """Add no checks for this block, whose integers are sizes or positions inside a tensor."""
+        before, self._trusted = self._trusted, True
+        try:
+            yield
+        finally:
+            self._trusted = before
+
+    def require(self, holds: Tensor, reason: str) -> None:
+        """Make a call of the program fail unless every element of `holds` is true."""
+        assert self._checks is not None
+        known = self.lift(holds).constant
+        if known is None or not known.all():
+            self._checks.append(reason if self._outermost is None else f"{self._outermost.operator.label}: {reason}")
+            count = ops.sum(ops.where(holds, np.float32(0), np.float32(1)))
+            self.report(ops.where(count > 0, np.float32(len(self._checks)), np.float32(0)))
+
+    def report(self, outcome: Tensor) -> None:
+        self._outcome = outcome if self._outcome is None else ops.where(self._outcome > 0, self._outcome, outcome)
+
+    def _resolved(self, x: Tensor) -> Value:
+        value = self.lift(x)
+        return self._results.get(value, value)
+
+    def _objection(self, value: Value) -> str:
+        if name_of(value.dtype) in self.target.refused_dtypes:
+            return f"it does not compute in {value.dtype}"
+        return "a value of unknown rank" if value.shape is None else ""
+
+    def _add_node(
+        self, op: Operator, inputs: tuple[Value, ...], attrs: Attrs, types: Sequence[TensorType]
+    ) -> tuple[Value, ...]:
+        outputs = super()._add_node(op, inputs, attrs, types)
+        node, enclosing = self._nodes.pop(), self._outermost and self.node
+        self.node, self._outermost = node, self._outermost or node
+        try:
+            for output, result in zip(outputs, op.unpack(self._lower(node)), strict=True):
+                self._results[output] = self._resolved(result)
+        except (Refusal, OpforgeError) as reason:
+            if enclosing is not None:
+                raise
+            self.problems[f"{op.label if op.title is None else op.name}: {reason}"] = None
+        finally:
+            if enclosing is None:
+                self._outermost = None
+            else:
+                self.node = enclosing
+        return outputs
+
+    def _lower(self, node: Node) -> Any:
+        result = self.target.screen(self, node)
+        if result is not NotImplemented:
+            return result
+        for value in (*node.inputs, *node.outputs):
+            if reason := self._objection(value):
+                raise Refusal(reason)
+        if node.op not in _MAKERS and all(0 in shape_of(value) for value in node.outputs):
+            # OpenVINO divides by zero while it compiles some nodes that are always empty.
+            return node.operator.pack([ops.zeros_like(value) for value in node.outputs])
+        if node.op in self.target.rules:
+            result = self.target.rules[node.op](self, *node.inputs, **node.attrs)
+        if result is NotImplemented and node.operator.decompose is not None:
+            result = node.operator.decompose(*node.inputs, **node.attrs)
+        if result is NotImplemented:
+            raise Refusal("it has no such operator")
+        return result
+
+
+def _needed(calls: list[Call], outputs: Sequence[Value]) -> list[Call]:
+    live: set[Value | None] = set(outputs)
+    kept = []
+    for call in reversed(calls):
+        if not live.isdisjoint(call.outputs):
+            live.update(call.inputs)
+            kept.append(call)
+    return kept[::-1]
+
+
+def shape_of(value: Value) -> tuple[Size, ...]:
+    """The shape of an operand of a rule, whose rank is always known."""
+    assert value.shape is not None
+    return value.shape
+
+
+def dim_name(size: Size) -> str | None:
+    """What a file calls a symbolic size; None where it is made of sizes that have no name."""
+    return str(size) if isinstance(size, Dim) and not any(map(dims.is_anonymous, size.symbols)) else None
+
+
+def require_names(graph: Graph, lowered: Lowered, format: str) -> None:
+    """In a file, inputs and outputs share one set of names."""
+    inputs = {value.name: value for value in lowered.inputs}
+    for value, result in zip((*graph.inputs, *graph.outputs), (*lowered.inputs, *lowered.outputs), strict=True):
+        if not value.name or not value.name.isprintable():
+            raise ModelError(f"{format} cannot hold the name '{printable(value.name)}'")
+        if inputs.get(value.name, result) is not result:
+            raise ModelError(f"{format} cannot give the name '{printable(value.name)}' to both an input and an output")

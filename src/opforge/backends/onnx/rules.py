@@ -1,0 +1,236 @@
+"""The table from our operators to those of ONNX opset 19, limited to the dtypes that ONNX Runtime has kernels for."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opforge import ops
+from opforge.backends import rules
+from opforge.backends.lowering import Refusal, Rule, Target, Translation, shape_of
+from opforge.backends.onnx.recurrent import lower_layer
+from opforge.backends.onnx.reversal import lower_reverse_sequence
+from opforge.backends.rules import Axes, direct, vector
+from opforge.core import dtypes
+from opforge.core.dims import Size
+from opforge.core.dtypes import name_of
+from opforge.core.graph import Node, Value
+from opforge.core.types import Shape, Tensor
+from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL, Cell
+from opforge.ops.recurrent.signature import Operands
+from opforge.ops.windows import Ints, Pads
+
+OPSET = 19
+
+_FLOATS = ("float32", "float64")
+_COMMON = (*_FLOATS, "int32", "int64")
+_ORDERED = (*_COMMON, "uint64")
+# The dtypes in which an operator runs as it is. One that is not listed takes any but half precision.
+_KERNELS = {
+    **dict.fromkeys(("conv", "conv_transpose", "avg_pool", "erf", "gru", "lstm"), ("float32",)),
+    **dict.fromkeys(("negative", "pow", "sum", "prod", "cumulative_sum", "where", "scatter_add"), _COMMON),
+    **dict.fromkeys(("max", "min", "argmax", "argmin"), _COMMON),
+    **dict.fromkeys(("maximum", "minimum", "matmul", "relu", "floor_divide", "remainder"), _ORDERED),
+    "pad": (*_ORDERED, "bool", "uint8"),
+    "broadcast_to": tuple(name for name in dtypes.ALL if name != "bfloat16"),
+    "max_pool": (*_FLOATS, "int8", "uint8"),
+}
+_MOVES = (
+    *("identity", "astype", "cond", "reshape", "reshape_dynamic", "transpose", "concat", "split", "slice", "reverse"),
+    *("reverse_sequence", "take", "gather_nd", "scatter_nd"),
+)
+# The first of these that an operator has stands in for a dtype. Integers wrap when they are cast back.
+_WIDER = {
+    **dict.fromkeys(dtypes.HALF, ("float32",)),
+    **dict.fromkeys(("bool", "int8", "uint8", "int16", "uint16"), ("int32", "float32")),
+    "int32": ("float64",),
+    "uint32": ("int64", "float64"),
+}
+# Reading uint64 as int64 changes nothing for these.
+_SIGN_BLIND = ("negative", "cumulative_sum", "where", "scatter_add", "sum", "prod", "pow")
+# ONNX Runtime computes these in float64, and saturates.
+_ROUNDED = ("sum", "prod", "pow")
+
+
+def _screen(t: Translation, node: Node) -> Any:
+    if node.op in _MOVES or node.op not in RULES or not node.inputs:
+        return NotImplemented
+    dtype = node.inputs[node.op == "where"].dtype
+    name, kernels = name_of(dtype), _KERNELS.get(node.op)
+    if kernels is None or name in dtypes.COMPLEX:
+        return rules.in_dtype(node, dtype, "float32") if name in dtypes.HALF else NotImplemented
+    if (name == "uint64" and node.op in _SIGN_BLIND) or (name == "int32" and node.op in _ROUNDED):
+        return rules.in_dtype(node, dtype, "int64")
+    if name not in kernels:
+        wider = [other for other in _WIDER.get(name, ()) if other in kernels]
+        if not wider:
+            raise Refusal(f"ONNX Runtime has no {name} kernel for it")
+        return rules.in_dtype(node, dtype, wider[0])
+    if name == "int64" and node.op in _ROUNDED and t.checking:
+        rules.require_small(t, node, "float64", 53)
+    return NotImplemented
+
+
+def _float32_only(op_type: str) -> Rule:
+    return lambda t, x: t.call(op_type, x) if x.dtype == np.float32 else NotImplemented
+
+
+def _minimum(t: Translation, a: Value, b: Value) -> Tensor:
+    clip = rules.clip_bounds(a, b)
+    return t.call("Min", a, b) if clip is None else t.call("Clip", *clip)
+
+
+def _matmul(t: Translation, a: Value, b: Value) -> Tensor:
+    # ONNX Runtime leaves the product of empty vectors unwritten, and clears that of empty matrices.
+    if 1 in (a.ndim, b.ndim) and t.may_be_empty(shape_of(a)[-1]):
+        product = ops.matmul(ops.expand_dims(a, 0) if a.ndim == 1 else a, ops.expand_dims(b, 1) if b.ndim == 1 else b)
+        return ops.reshape(product, shape_of(t.node.outputs[0]), allowzero=True)
+    return t.call("MatMul", a, b)
+
+
+def _find(t: Translation, x: Tensor, axis: int, keepdims: bool, largest: bool) -> Tensor:
+    return t.call("ArgMax" if largest else "ArgMin", x, axis=axis, keepdims=int(keepdims))
+
+
+def _reshape(t: Translation, x: Value, *, shape: Shape) -> Tensor:
+    pattern = rules.constant_pattern(t, x, shape, copies_empty=False)
+    return t.call("Reshape", x, vector(shape if pattern is None else pattern), allowzero=int(pattern is None))
+
+
+def _transpose(t: Translation, x: Value, *, axes: Axes) -> Tensor:
+    return t.call("Transpose", x, perm=[axis % len(axes) for axis in axes]) if len(axes) > 1 else x
+
+
+def _split(t: Translation, x: Value, *, sizes: Shape, axis: int) -> Sequence[Tensor]:
+    types = [(part.dtype, part.shape) for part in t.node.outputs]
+    return t.emit("Split", [x, vector(sizes)], {"axis": axis % len(shape_of(x))}, types)
+
+
+def _pad(t: Translation, x: Value, value: Value, *, widths: Sequence[Sequence[Size]]) -> Tensor:
+    return t.call("Pad", x, vector(_flat(widths)), value) if widths else x
+
+
+def _flat(pads: Sequence[Sequence[Any]]) -> list[Any]:
+    return [pair[side] for side in (0, 1) for pair in pads]
+
+
+def _scatter_add(t: Translation, x: Value, indices: Value, updates: Value, *, axis: int) -> Tensor:
+    elements = rules.as_elements(x, rules.wide_indices(indices), updates, axis)
+    return t.call("ScatterElements", x, *elements, axis=axis % len(shape_of(x)), reduction="add")
+
+
+def _convolution(op_type: str) -> Rule:
+    def rule(t: Translation, *inputs: Value, groups: int, pads: Pads, **geometry: Ints) -> Tensor:
+        more = geometry.get("output_padding", ())
+        if any(extra >= stride for extra, stride in zip(more, geometry["strides"], strict=False)):
+            return _extended_transpose(*inputs, groups=groups, pads=pads, **geometry)
+        return t.call(op_type, *inputs, group=groups, pads=_flat(pads), **geometry)
+
+    return rule
+
+
+def _extended_transpose(
+    x: Value, w: Value, *bias: Value, pads: Pads, strides: Ints, output_padding: Ints, **attrs: Any
+) -> Tensor:
+    """ONNX Runtime needs `output_padding` below the stride, so whole strides of it become zeros after `x`."""
+    whole, rest = zip(*map(divmod, output_padding, strides), strict=True)
+    x = ops.pad(x, [(0, 0), (0, 0), *((0, count) for count in whole)])
+    return ops.conv_transpose(x, w, *bias, pads=pads, strides=strides, output_padding=rest, **attrs)
+
+
+def _max_pool(t: Translation, x: Value, *, kernel: Ints, pads: Pads, **geometry: Ints) -> Tensor:
+    return rules.max_pool(x, lambda image: t.call("MaxPool", image, kernel_shape=kernel, pads=_flat(pads), **geometry))
+
+
+def _avg_pool(t: Translation, x: Value, *, kernel: Ints, pads: Pads, count_pads: bool, **geometry: Ints) -> Tensor:
+    return t.call(
+        "AveragePool", x, kernel_shape=kernel, pads=_flat(pads), count_include_pad=int(count_pads), **geometry
+    )
+
+
+def _batch_norm(t: Translation, x: Value, mean: Value, variance: Value, *affine: Value, epsilon: float) -> Tensor:
+    return t.call("BatchNormalization", x, *affine, mean, variance, epsilon=epsilon)
+
+
+def _layer_norm(t: Translation, x: Value, *, axis: int, epsilon: float) -> Tensor:
+    sizes = shape_of(x)[axis:]
+    # The node's epsilon is a float32, and ONNX Runtime refuses an empty row.
+    if x.dtype != np.float32 or t.may_be_empty(*sizes):
+        return NotImplemented
+    return t.call("LayerNormalization", x, ops.ones(sizes, dtype=x.dtype, like=x), axis=axis, epsilon=epsilon)
+
+
+def _layer(cell: Cell, t: Translation, *inputs: Value, given: Sequence[str], **attrs: Any) -> Sequence[Tensor]:
+    with t.trusting():
+        return lower_layer(t.emit, cell, Operands.of(inputs, given), **attrs)
+
+
+def _along_axis(op_type: str) -> Rule:
+    return lambda t, x, axis: t.call(op_type, x, axis=axis)
+
+
+def _reduction(op_type: str) -> Rule:
+    return rules.reduction(op_type, lambda keepdims: {"keepdims": int(keepdims)})
+
+
+RULES: dict[str, Rule] = {
+    **rules.SHARED,
+    **rules.division(lambda t, a, b: t.call("Div", a, b), lambda t, a, b: t.call("Mod", a, b, fmod=1)),
+    **rules.slicing(lambda t, x, starts, stops, steps, axes: t.call("Slice", x, starts, stops, axes, steps)),
+    "subtract": direct("Sub"),
+    "multiply": direct("Mul"),
+    "divide": direct("Div"),
+    "pow": direct("Pow"),
+    "maximum": direct("Max"),
+    "minimum": _minimum,
+    "negative": direct("Neg"),
+    "ceil": direct("Ceil"),
+    "round": direct("Round"),
+    "exp": direct("Exp"),
+    "relu": lambda t, x: t.call("Relu", x) if dtypes.is_inexact(x.dtype) else ops.maximum(x, 0),
+    "softplus": _float32_only("Softplus"),
+    "hard_swish": _float32_only("HardSwish"),
+    "softmax": _along_axis("Softmax"),
+    "log_softmax": _along_axis("LogSoftmax"),
+    "less_equal": direct("LessOrEqual"),
+    "greater_equal": direct("GreaterOrEqual"),
+    "logical_and": direct("And"),
+    "logical_or": direct("Or"),
+    "logical_xor": direct("Xor"),
+    "logical_not": direct("Not"),
+    "where": direct("Where"),
+    "astype": lambda t, x, dtype: t.call("Cast", x, to=dtype),
+    "matmul": _matmul,
+    "sum": _reduction("ReduceSum"),
+    "prod": _reduction("ReduceProd"),
+    "mean": _reduction("ReduceMean"),
+    "max": _reduction("ReduceMax"),
+    "min": _reduction("ReduceMin"),
+    **dict.fromkeys(("argmax", "argmin"), rules.search(_find)),
+    "cumulative_sum": lambda t, x, axis: t.call("CumSum", x, np.int64(axis)),
+    "reshape": _reshape,
+    "reshape_dynamic": lambda t, x, shape, allowzero, sizes: t.call(
+        "Reshape", x, rules.wide_indices(shape), allowzero=int(allowzero)
+    ),
+    "transpose": _transpose,
+    "broadcast_to": lambda t, x, shape: t.call("Expand", x, vector(shape)),
+    "arange": lambda t, count: t.call("Range", np.int64(0), ops.from_dims(count), np.int64(1)),
+    "split": _split,
+    "pad": _pad,
+    "take": lambda t, x, indices, axis: t.call("Gather", x, rules.wide_indices(indices), axis=axis),
+    "gather_nd": lambda t, x, indices: t.call("GatherND", x, rules.wide_indices(indices)),
+    "scatter_nd": lambda t, x, indices, updates: t.call("ScatterND", x, rules.wide_indices(indices), updates),
+    "scatter_add": _scatter_add,
+    "conv": _convolution("Conv"),
+    "conv_transpose": _convolution("ConvTranspose"),
+    "max_pool": _max_pool,
+    "avg_pool": _avg_pool,
+    "batch_norm": _batch_norm,
+    "layer_norm": _layer_norm,
+    "reverse_sequence": lambda t, x, lengths, **axes: lower_reverse_sequence(t.emit, x, lengths, **axes),
+    "gru": functools.partial(_layer, GRU_CELL),
+    "lstm": functools.partial(_layer, LSTM_CELL),
+}
+
+ONNX = Target("ONNX", RULES, _screen, dtypes.COMPLEX, ("Shape", {}))

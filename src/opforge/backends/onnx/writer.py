@@ -1,0 +1,137 @@
+"""Lowered calls as an ONNX model."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from opforge.backends.lowering import Call, Lowered, dim_name, lower, require_names, shape_of
+from opforge.backends.onnx.rules import ONNX, OPSET
+from opforge.core.files import writing
+from opforge.core.graph import Graph, Value
+from opforge.core.types import Array
+from opforge.transforms.simplify import simplify
+
+# Protobuf stops at 2 GiB. The rest is left for the nodes.
+MAX_INLINE_BYTES = 2**31 - 2**27
+# Shape inference cannot read external tensors, so small ones stay in the model.
+_MIN_EXTERNAL_BYTES = 1024
+# Offsets that are multiples of a page let a runtime map the file.
+_ALIGNMENT = 4096
+_IR_VERSION = 9
+
+
+def save_graph(graph: Graph, path: str | os.PathLike[str]) -> None:
+    graph = simplify(graph)
+    lowered = lower(graph, ONNX)
+    require_names(graph, lowered, "ONNX")
+    writer = Writer(lowered, graph.inputs, graph.outputs)
+    with writing(path) as draft:
+        writer.write(draft)
+
+
+class Writer:
+    """The model's inputs and outputs take their names and types from `inputs` and `outputs`."""
+
+    def __init__(self, lowered: Lowered, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+        self._names = {own: value.name for own, value in zip(lowered.inputs, inputs, strict=True)}
+        self._taken = {value.name for value in (*inputs, *outputs)}
+        self._numbers = itertools.count()
+        self._tensors: list[tuple[onnx.TensorProto, Array]] = []
+        self._model = onnx.ModelProto(
+            ir_version=_IR_VERSION, producer_name="opforge", opset_import=[helper.make_opsetid("", OPSET)]
+        )
+        graph = self._model.graph
+        graph.input.extend(map(_declaration, inputs))
+        graph.output.extend(map(_declaration, outputs))
+        self._fill(graph, lowered, [value.name for value in outputs])
+
+    @property
+    def is_large(self) -> bool:
+        return sum(array.nbytes for _, array in self._tensors) > MAX_INLINE_BYTES
+
+    def serialize(self) -> bytes:
+        for tensor, array in self._tensors:
+            tensor.raw_data = _little_endian(array).tobytes()
+        return self._model.SerializeToString()
+
+    def write(self, path: Path) -> None:
+        """Write the model, and past protobuf's limit its weights beside it, under its name plus ".data"."""
+        if self.is_large:
+            self._move_out(path.with_name(path.name + ".data"))
+        path.write_bytes(self.serialize())
+
+    def _move_out(self, path: Path) -> None:
+        large = [entry for entry in self._tensors if entry[1].nbytes >= _MIN_EXTERNAL_BYTES]
+        self._tensors = [entry for entry in self._tensors if entry[1].nbytes < _MIN_EXTERNAL_BYTES]
+        with path.open("wb") as stream:
+            for tensor, array in large:
+                stream.write(bytes(-stream.tell() % _ALIGNMENT))
+                tensor.data_location = onnx.TensorProto.EXTERNAL
+                for key, entry in (("location", path.name), ("offset", stream.tell()), ("length", array.nbytes)):
+                    tensor.external_data.add(key=key, value=str(entry))
+                stream.write(_little_endian(array).data)
+
+    def _fill(self, graph: onnx.GraphProto, lowered: Lowered, output_names: Sequence[str]) -> None:
+        graph.name = self._fresh("graph")
+        for value, name in zip(lowered.outputs, output_names, strict=True):
+            if value.constant is None:
+                self._names.setdefault(value, name)
+        for call in lowered.calls:
+            self._add_call(graph, call)
+        for value, name in zip(lowered.outputs, output_names, strict=True):
+            if self._name(graph, value) != name:
+                graph.node.add(
+                    op_type="Identity", name=self._fresh("Identity"), input=[self._names[value]], output=[name]
+                )
+
+    def _add_call(self, graph: onnx.GraphProto, call: Call) -> None:
+        inputs = ["" if value is None else self._name(graph, value) for value in call.inputs]
+        while not inputs[-1]:
+            inputs.pop()
+        outputs = [self._name(graph, value) for value in call.outputs]
+        node = graph.node.add(op_type=call.op_type, name=self._fresh(call.op_type), output=outputs)
+        for key, setting in call.attributes.items():
+            if isinstance(setting, Lowered):
+                # A branch has no inputs: it reads the enclosing graph's values by name.
+                self._names.update((value, inputs.pop(1)) for value in setting.inputs)
+                branch = node.attribute.add(name=key, type=onnx.AttributeProto.GRAPH).g
+                names = [self._fresh("result") for _ in setting.outputs]
+                for value, name in zip(setting.outputs, names, strict=True):
+                    branch.output.append(helper.make_tensor_value_info(name, _element_type(value.dtype), None))
+                self._fill(branch, setting, names)
+            else:
+                setting = _element_type(setting) if isinstance(setting, np.dtype) else setting
+                node.attribute.append(helper.make_attribute(key, setting))
+        node.input.extend(inputs)
+
+    def _name(self, graph: onnx.GraphProto, value: Value) -> str:
+        if value not in self._names:
+            name = self._names[value] = self._fresh("value" if value.constant is None else "constant")
+            if value.constant is not None:
+                tensor = graph.initializer.add(
+                    name=name, data_type=_element_type(value.dtype), dims=value.constant.shape
+                )
+                self._tensors.append((tensor, value.constant))
+        return self._names[value]
+
+    def _fresh(self, stem: str) -> str:
+        return next(name for number in self._numbers if (name := f"{stem}_{number}") not in self._taken)
+
+
+def _element_type(dtype: Any) -> int:
+    return onnx.TensorProto.BFLOAT16 if dtype.name == "bfloat16" else helper.np_dtype_to_tensor_dtype(dtype)
+
+
+def _little_endian(array: Array) -> Array:
+    return array.reshape(-1).view(f"u{array.itemsize}").astype(f"<u{array.itemsize}", copy=False)
+
+
+def _declaration(value: Value) -> onnx.ValueInfoProto:
+    shape = [size if isinstance(size, int) else dim_name(size) for size in shape_of(value)]
+    return helper.make_tensor_value_info(value.name, _element_type(value.dtype), shape)

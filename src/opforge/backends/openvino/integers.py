@@ -1,0 +1,89 @@
+"""Keeping integers exact on OpenVINO, which holds every wide one as an int32 and does some work on it in float32."""
+
+from typing import Any
+
+import numpy as np
+
+from opforge import ops
+from opforge.backends import rules
+from opforge.backends.lowering import Refusal, Translation
+from opforge.core import dtypes
+from opforge.core.dispatch import apply
+from opforge.core.graph import Node, Value
+from opforge.core.types import Array, Tensor
+
+_INT32 = np.iinfo(np.int32)
+# Exact in int32, but wider results are cut to it.
+_CUT = ("add", "subtract", "multiply", "negative", "abs")
+# Computed in float32.
+_ROUNDED = ("sum", "prod", "cumulative_sum", "matmul", "pow", "scatter_add", "max", "min", "argmax", "argmin")
+_DIVISIONS = ("floor_divide", "remainder")
+_FLOAT32_BITS = 24
+# An estimate in float32 below this proves that the exact value fits an int32.
+_SAFE = 2.0**31 - 2.0**12
+
+
+def is_narrowed(dtype: dtypes.DType) -> bool:
+    return dtype.kind in "iu" and dtype.itemsize >= 4 and dtype != np.int32
+
+
+def misfit(array: Array) -> int | None:
+    """A value that OpenVINO would cut, if there is one."""
+    if not is_narrowed(array.dtype) or not array.size:
+        return None
+    low, high = int(array.min()), int(array.max())
+    return low if low < _INT32.min else high if high > _INT32.max else None
+
+
+def screen(t: Translation, node: Node) -> Any:
+    for x in node.inputs:
+        if x.constant is not None and node.op != "reshape_dynamic" and (value := misfit(x.constant)) is not None:
+            raise Refusal(f"it would cut the constant {value} to 32 bits")
+    if not node.outputs[0].dtype.kind in "iu" or not node.inputs:
+        return NotImplemented
+    dtype = node.inputs[0].dtype
+    if node.op == "astype":
+        if t.checking and not np.can_cast(dtype, node.outputs[0].dtype):
+            _require_fits(t, node.inputs[0], node.outputs[0].dtype)
+    elif dtype.kind not in "iu":
+        pass
+    elif dtype.itemsize < 4:
+        if node.op in ("max", "min", "argmax", "argmin", "max_pool"):
+            return rules.in_dtype(node, dtype, "float32")
+        if node.op in (*_CUT, *_ROUNDED, *_DIVISIONS):
+            raise Refusal(f"it saturates {dtype} arithmetic, where ours wraps")
+    elif t.checking:
+        _check_wide(t, node)
+    return NotImplemented
+
+
+def _check_wide(t: Translation, node: Node) -> None:
+    dtype = node.inputs[0].dtype
+    if node.op in (*_ROUNDED, "max_pool"):
+        rules.require_small(t, node, "float32", _FLOAT32_BITS)
+    with t.trusting():
+        if node.op in _DIVISIONS:
+            for x, bits in zip(node.inputs, (30, 22), strict=True):
+                t.require(ops.abs(ops.astype(x, "float32")) < 2.0**bits, f"it would round integers from 2**{bits} up")
+        elif node.op in _CUT and is_narrowed(dtype):
+            estimate = apply(node.operator, [ops.astype(x, "float32") for x in node.inputs], {})
+            t.require(ops.abs(estimate) < _SAFE, f"it would cut the {dtype} result to 32 bits")
+            if dtype.kind == "u" and node.op in ("subtract", "negative"):
+                larger, smaller = (0, *node.inputs)[-2:]
+                t.require(ops.greater_equal(larger, smaller), f"it would not wrap {dtype} below 0")
+
+
+def _require_fits(t: Translation, x: Value, dtype: dtypes.DType) -> None:
+    limits = np.iinfo(dtype)
+    if x.dtype.kind in "iu" and dtype.kind == "i" and dtype.itemsize >= 4:
+        return
+    with t.trusting():
+        value = ops.astype(x, "float32")
+        fits = (value > max(limits.min - 1, -_SAFE)) & (value < min(limits.max + 1, _SAFE))
+        t.require(fits, f"it would saturate or cut values when it casts to {dtype}")
+
+
+def quotient(t: Translation, a: Value, b: Value) -> Tensor:
+    """OpenVINO divides in float32. Dividing what is left over once more gives back the bits that this loses."""
+    rough = t.call("Divide", a, b, m_pythondiv=True)
+    return rough + t.call("Divide", a - rough * b, b, m_pythondiv=True)

@@ -1,0 +1,93 @@
+"""Lowered calls as an OpenVINO model, and that model as IR files."""
+
+import json
+import os
+from typing import Any
+
+import numpy as np
+import openvino as ov
+from openvino.utils.node_factory import NodeFactory
+
+from opforge.backends.foreign import runtime_errors
+from opforge.backends.lowering import Call, Lowered, dim_name, lower, require_names, shape_of
+from opforge.backends.openvino.rules import OPENVINO, OPSET
+from opforge.core.dtypes import DType, name_of
+from opforge.core.files import writing
+from opforge.core.graph import Graph, Value
+from opforge.transforms.simplify import simplify
+
+
+def save_graph(graph: Graph, path: str | os.PathLike[str]) -> None:
+    graph = simplify(graph)
+    lowered = lower(graph, OPENVINO)
+    require_names(graph, lowered, "OpenVINO IR")
+    with runtime_errors("OpenVINO cannot write this graph"), writing(path) as draft:
+        model = build_model(lowered)
+        for port, value in zip((*model.inputs, *model.outputs), (*graph.inputs, *graph.outputs), strict=True):
+            port.get_tensor().set_names({value.name})
+            port.get_node().set_friendly_name(value.name)
+        # IR has no place for the names of dims but the model's own notes.
+        for role, values in (("inputs", graph.inputs), ("outputs", graph.outputs)):
+            shapes = [[size if isinstance(size, int) else dim_name(size) for size in shape_of(v)] for v in values]
+            model.set_rt_info(json.dumps(shapes), ["opforge", role])
+        # OpenVINO insists on a lower-case extension.
+        ov.save_model(model, draft.with_suffix(".xml"), compress_to_fp16=False)
+        draft.with_suffix(".xml").replace(draft)
+
+
+def build_model(lowered: Lowered) -> Any:
+    factory = NodeFactory(OPSET)
+    parameters = [
+        ov.op.Parameter(_element_type(x.dtype), ov.PartialShape([n if isinstance(n, int) else -1 for n in shape_of(x)]))
+        for x in lowered.inputs
+    ]
+    ports = {x: parameter.output(0) for x, parameter in zip(lowered.inputs, parameters, strict=True)}
+
+    def port(value: Any) -> Any:
+        if value not in ports:
+            ports[value] = _constant(value)
+        return ports[value]
+
+    for call in lowered.calls:
+        inputs = [port(value) for value in call.inputs]
+        if call.op_type == "If":
+            outputs = _conditional(call, inputs)
+        else:
+            attributes = {key: _attribute(setting) for key, setting in call.attributes.items()}
+            outputs = factory.create(call.op_type, inputs, attributes).outputs()
+        ports.update(zip(call.outputs, outputs, strict=True))
+    results, taken = [], set(lowered.inputs)
+    for value in lowered.outputs:
+        source = port(value)
+        if value in taken:
+            # A tensor of its own, which can have a name of its own.
+            source = factory.create("Convert", [source], {"destination_type": _attribute(value.dtype)}).output(0)
+        taken.add(value)
+        results.append(ov.op.Result(source))
+    return ov.Model(results, parameters, "opforge")
+
+
+def _conditional(call: Call, inputs: list[Any]) -> list[Any]:
+    node = ov.op.if_op(inputs[0])
+    if_true, if_false = (build_model(call.attributes[key]) for key in ("then_branch", "else_branch"))
+    node.set_then_body(if_true)
+    node.set_else_body(if_false)
+    pairs = [(p, None) for p in if_true.get_parameters()] + [(None, p) for p in if_false.get_parameters()]
+    for source, pair in zip(inputs[1:], pairs, strict=True):
+        node.set_input(source, *pair)
+    return [node.set_output(*pair) for pair in zip(if_true.get_results(), if_false.get_results(), strict=True)]
+
+
+def _element_type(dtype: DType) -> Any:
+    return ov.Type.bf16 if name_of(dtype) == "bfloat16" else ov.Type(dtype)
+
+
+def _attribute(setting: Any) -> Any:
+    return _element_type(setting).get_type_name() if isinstance(setting, np.dtype) else setting
+
+
+def _constant(value: Value) -> Any:
+    assert value.constant is not None
+    tensor = ov.Tensor(_element_type(value.dtype), list(value.constant.shape))
+    tensor.data.view(value.dtype)[...] = value.constant
+    return ov.op.Constant(tensor, shared_memory=True).output(0)

@@ -1,0 +1,265 @@
+"""The table from our operators to those of OpenVINO's opset 16."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opforge import ops
+from opforge.backends import rules
+from opforge.backends.lowering import Refusal, Rule, Target, Translation, shape_of
+from opforge.backends.openvino import integers
+from opforge.backends.openvino.recurrent import lower_layer
+from opforge.backends.rules import Axes, direct, may_lose_nan, vector
+from opforge.core import dims, dtypes
+from opforge.core.dims import Size
+from opforge.core.graph import Node, Value
+from opforge.core.types import Shape, Tensor, replace_axis
+from opforge.ops.gathering import flatten_coordinates
+from opforge.ops.lengths import bounded_lengths
+from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL
+from opforge.ops.windows import Ints, Pads
+
+OPSET = "opset16"
+
+_EXACT_IN_FLOAT32 = 2**24
+
+
+def _screen(t: Translation, node: Node) -> Any:
+    half = next((x.dtype for x in node.inputs if dtypes.is_half(x.dtype)), None)
+    if half is not None and node.op not in ("astype", "cond"):
+        return rules.in_dtype(node, half, "float32")
+    return integers.screen(t, node)
+
+
+def _astype(t: Translation, x: Value, *, dtype: dtypes.DType) -> Tensor:
+    # Convert makes NaN false.
+    return x != 0 if dtype.kind == "b" else t.call("Convert", x, destination_type=dtype)
+
+
+def _extreme(op_type: str, t: Translation, a: Value, b: Value) -> Tensor:
+    result = t.call(op_type, a, b)
+    for x in (a, b):
+        if may_lose_nan(x):
+            result = ops.where(ops.isnan(x), x, result)
+    return result
+
+
+def _minimum(t: Translation, a: Value, b: Value) -> Tensor:
+    clip = rules.clip_bounds(a, b)
+    if clip is None or may_lose_nan(clip[0]):
+        return _extreme("Minimum", t, a, b)
+    return t.call("Clamp", clip[0], min=float(clip[1]), max=float(clip[2]))
+
+
+def _restoring_nan(op_type: str) -> Rule:
+    return lambda t, x: ops.where(ops.isnan(x), x, t.call(op_type, x)) if may_lose_nan(x) else t.call(op_type, x)
+
+
+def _relu(t: Translation, x: Value) -> Tensor:
+    return _restoring_nan("Relu")(t, x) if dtypes.is_inexact(x.dtype) else ops.maximum(x, 0)
+
+
+def _softmax(t: Translation, x: Value, *, axis: int) -> Tensor:
+    y = t.call("Softmax", x, axis=axis % len(shape_of(x)))
+    return ops.where(ops.isnan(ops.sum(y, axis, keepdims=True)), math.nan, y) if may_lose_nan(x) else y
+
+
+def _fmod(t: Translation, a: Value, b: Value) -> Tensor:
+    return ops.where(ops.abs(a) < ops.abs(b), a, t.call("Mod", a, b))
+
+
+def _find(t: Translation, x: Tensor, axis: int, keepdims: bool, largest: bool) -> Tensor:
+    shape = replace_axis(x.shape, axis, 1)
+    attributes = {"axis": axis, "mode": "max" if largest else "min", "sort": "value", "stable": True}
+    attributes["index_element_type"] = np.dtype(np.int64)
+    _, index = t.emit("TopK", [x, np.int64(1)], attributes, [(x.dtype, shape), (np.int64, shape)])
+    return index if keepdims else ops.squeeze(index, axis)
+
+
+def _reshape(t: Translation, x: Value, *, shape: Shape) -> Tensor:
+    pattern = rules.constant_pattern(t, x, shape, copies_empty=False)
+    return t.call("Reshape", x, vector(shape if pattern is None else pattern), special_zero=pattern is not None)
+
+
+def _reshape_dynamic(t: Translation, x: Value, shape: Value, *, allowzero: bool, sizes: Any) -> Tensor:
+    y = t.call("Reshape", x, ops.astype(shape, "int64"), special_zero=not allowzero)
+    if t.checking:
+        with t.trusting():
+            count = math.prod([t.measure(y, axis) for axis in range(len(shape_of(y)))])
+            t.require(vector([dims.product(shape_of(x))]) == count, "the shape does not fit the elements of x")
+    return y
+
+
+def _split(t: Translation, x: Value, *, sizes: Shape, axis: int) -> Any:
+    if dims.symbols_of(sizes):
+        return NotImplemented
+    types = [(part.dtype, part.shape) for part in t.node.outputs]
+    return t.emit("VariadicSplit", [x, np.int64(axis % len(shape_of(x))), vector(sizes)], {}, types)
+
+
+def _pad(t: Translation, x: Value, value: Value, *, widths: Sequence[Sequence[Size]]) -> Tensor:
+    # Pad reads its value as a float32.
+    if widths and value.constant is not None and (x.dtype.kind == "f" or abs(int(value.constant)) < _EXACT_IN_FLOAT32):
+        return t.call("Pad", x, *map(vector, zip(*widths, strict=True)), value, pad_mode="constant")
+    y: Tensor = x
+    for axis, pair in enumerate(widths):
+        before, after = ([ops.full(replace_axis(y.shape, axis, size), value)] if size != 0 else [] for size in pair)
+        y = ops.concat([*before, y, *after], axis)
+    return y
+
+
+def _positions(t: Translation, indices: Tensor, size: Size) -> Tensor:
+    """Indices as int64. OpenVINO reads zeros outside an axis, so a program checks them."""
+    indices = ops.astype(indices, "int64")
+    if t.checking:
+        with t.trusting():
+            t.require(ops.less(indices, size) & ops.greater_equal(indices, -size), "an index is outside its axis")
+    return indices
+
+
+def _take(t: Translation, x: Value, indices: Value, *, axis: int) -> Tensor:
+    return t.call("Gather", x, _positions(t, indices, shape_of(x)[axis]), np.int64(axis), batch_dims=0)
+
+
+def _writable(t: Translation, indices: Tensor, size: Size) -> Tensor:
+    """Indices that are safe to write through, even in a call that the check is about to fail."""
+    indices = _positions(t, indices, size)
+    with t.trusting():
+        return ops.clip(ops.where(indices < 0, indices + size, indices), 0, size - 1)
+
+
+def _scatter_add(t: Translation, x: Value, indices: Value, updates: Value, *, axis: int) -> Tensor:
+    elements = rules.as_elements(x, _writable(t, indices, shape_of(x)[axis]), updates, axis)
+    return t.call("ScatterElementsUpdate", x, *elements, np.int64(axis), reduction="sum", use_init_val=True)
+
+
+def _scatter_nd(t: Translation, x: Value, indices: Value, updates: Value) -> Tensor:
+    merged, positions = flatten_coordinates(x, indices)
+    positions = ops.expand_dims(_writable(t, positions, merged.shape[0]), -1)
+    (result,) = t.emit("ScatterNDUpdate", [merged, positions, updates], {}, [(x.dtype, merged.shape)])
+    return ops.reshape(result, shape_of(x), allowzero=True)
+
+
+def _window(pads: Pads, **geometry: Any) -> dict[str, Any]:
+    before, after = zip(*pads, strict=True)
+    lists = {key: list(sizes) for key, sizes in (geometry | {"pads_begin": before, "pads_end": after}).items()}
+    return lists | {"auto_pad": "explicit"}
+
+
+def _convolution(op_type: str) -> Rule:
+    def rule(t: Translation, x: Value, w: Value, bias: Value | None = None, *, groups: int, **geometry: Any) -> Tensor:
+        if dims.symbols_of(w.shape):
+            raise Refusal(f"the shape of w must be known, got {w.type}")
+        # The kernels need the number of channels, which only `w` may tell.
+        channels = shape_of(w)[1] * groups if op_type == "Convolution" else shape_of(w)[0]
+        x = x if shape_of(x)[1] == channels else ops.reshape(x, replace_axis(shape_of(x), 1, channels), allowzero=True)
+        if groups > 1:
+            w = ops.reshape(w, replace_axis(shape_of(w), 0, groups, shape_of(w)[0] // groups))
+        y = t.call(op_type if groups == 1 else f"Group{op_type}", x, w, **_window(**geometry))
+        return y if bias is None else y + ops.expand_dims(bias, (0, *range(2, len(shape_of(x)))))
+
+    return rule
+
+
+def _max_pool(t: Translation, x: Value, **geometry: Any) -> Tensor:
+    shape = t.node.outputs[0].shape
+    attributes = _window(**geometry) | {"rounding_type": "floor", "index_element_type": np.dtype(np.int64), "axis": 0}
+    return rules.max_pool(
+        x, lambda image: t.emit("MaxPool", [image], attributes, [(x.dtype, shape), (np.int64, shape)])[0]
+    )
+
+
+def _avg_pool(t: Translation, x: Value, *, count_pads: bool, **geometry: Ints) -> Tensor:
+    return t.call("AvgPool", x, rounding_type="floor", **_window(**geometry), **{"exclude-pad": not count_pads})
+
+
+def _layer_norm(t: Translation, x: Value, *, axis: int, epsilon: float) -> Tensor:
+    rank = len(shape_of(x))
+    axes = vector(range(axis % rank, rank))
+    return t.call("MVN", x, axes, eps=epsilon, normalize_variance=True, eps_mode="inside_sqrt")
+
+
+def _reverse_sequence(t: Translation, x: Value, lengths: Value, *, seq_axis: int, batch_axis: int) -> Tensor:
+    if x.dtype != np.float32:
+        # ReverseSequence passes its data through float32; the decomposition's gather does not.
+        assert t.node.operator.decompose is not None
+        with t.trusting():
+            return t.node.operator.decompose(x, lengths, seq_axis=seq_axis, batch_axis=batch_axis)
+    lengths = bounded_lengths("reverse_sequence", lengths, shape_of(x)[seq_axis], x)
+    return t.call("ReverseSequence", x, lengths, seq_axis=seq_axis, batch_axis=batch_axis)
+
+
+def _reduction(op_type: str) -> Rule:
+    return rules.reduction(op_type, lambda keepdims: {"keep_dims": keepdims})
+
+
+def _transpose(t: Translation, x: Value, *, axes: Axes) -> Tensor:
+    return t.call("Transpose", x, vector([axis % len(axes) for axis in axes])) if len(axes) > 1 else x
+
+
+RULES: dict[str, Rule] = {
+    **rules.SHARED,
+    **rules.division(integers.quotient, _fmod),
+    **rules.slicing(lambda t, *inputs: t.call("Slice", *inputs)),
+    "subtract": direct("Subtract"),
+    "multiply": direct("Multiply"),
+    "divide": direct("Divide"),
+    "pow": direct("Power"),
+    "maximum": functools.partial(_extreme, "Maximum"),
+    "minimum": _minimum,
+    "negative": direct("Negative"),
+    "ceil": direct("Ceiling"),
+    "round": direct("Round", mode="half_to_even"),
+    "exp": _restoring_nan("Exp"),
+    "relu": _relu,
+    "silu": direct("Swish"),
+    "gelu": direct("Gelu", approximation_mode="erf"),
+    "softplus": direct("SoftPlus"),
+    "hard_swish": direct("HSwish"),
+    "softmax": _softmax,
+    "log_softmax": lambda t, x, axis: t.call("LogSoftmax", x, axis=axis),
+    "not_equal": direct("NotEqual"),
+    "less_equal": direct("LessEqual"),
+    "greater_equal": direct("GreaterEqual"),
+    "logical_and": direct("LogicalAnd"),
+    "logical_or": direct("LogicalOr"),
+    "logical_xor": direct("LogicalXor"),
+    "logical_not": direct("LogicalNot"),
+    "where": direct("Select"),
+    "astype": _astype,
+    "matmul": direct("MatMul", transpose_a=False, transpose_b=False),
+    "sum": _reduction("ReduceSum"),
+    "prod": _reduction("ReduceProd"),
+    "mean": _reduction("ReduceMean"),
+    "max": _reduction("ReduceMax"),
+    "min": _reduction("ReduceMin"),
+    **dict.fromkeys(("argmax", "argmin"), rules.search(_find)),
+    "cumulative_sum": lambda t, x, axis: t.call("CumSum", x, np.int64(axis), exclusive=False, reverse=False),
+    "reshape": _reshape,
+    "reshape_dynamic": _reshape_dynamic,
+    "transpose": _transpose,
+    "broadcast_to": lambda t, x, shape: t.call("Broadcast", x, vector(shape), mode="numpy") if shape else x,
+    "arange": lambda t, count: t.call(
+        "Range", np.int64(0), ops.from_dims(count), np.int64(1), output_type=np.dtype(np.int64)
+    ),
+    "split": _split,
+    "pad": _pad,
+    "take": _take,
+    "scatter_nd": _scatter_nd,
+    "scatter_add": _scatter_add,
+    "conv": _convolution("Convolution"),
+    "conv_transpose": _convolution("ConvolutionBackpropData"),
+    "max_pool": _max_pool,
+    "avg_pool": _avg_pool,
+    "layer_norm": _layer_norm,
+    "reverse_sequence": _reverse_sequence,
+    "gru": functools.partial(lower_layer, GRU_CELL),
+    "lstm": functools.partial(lower_layer, LSTM_CELL),
+}
+
+OPENVINO = Target(
+    "OpenVINO", RULES, _screen, ("float64", *dtypes.COMPLEX), ("ShapeOf", {"output_type": np.dtype(np.int64)})
+)

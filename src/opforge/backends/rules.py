@@ -1,0 +1,268 @@
+"""Rules, and parts of rules, that ONNX and OpenVINO share."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opforge import ops
+from opforge.backends.lowering import Rule, Translation, shape_of
+from opforge.core import dims, dtypes
+from opforge.core.dims import Dim, Size
+from opforge.core.dispatch import apply
+from opforge.core.dtypes import DType
+from opforge.core.graph import Graph, Node, Value
+from opforge.core.types import Shape, Tensor, replace_axis
+from opforge.ops.lengths import clamp
+
+Axes = tuple[int, ...]
+
+_INT64 = np.iinfo(np.int64)
+_LAYERS = ("conv", "conv_transpose", "matmul")
+_FUSIBLE = ("add", "subtract", "multiply", "divide", "batch_norm", "maximum", "minimum", "relu", "hard_swish", "silu")
+_FUSION_DEPTH = 6
+_GROWING = ("sum", "prod", "cumulative_sum", "matmul", "pow", "scatter_add")
+
+
+def direct(op_type: str, **attributes: Any) -> Rule:
+    """The rule of an operator that the target has as it is."""
+    return lambda t, *inputs: t.call(op_type, *inputs, **attributes)
+
+
+def vector(sizes: Sequence[Size]) -> Tensor:
+    return ops.from_dims(tuple(sizes))
+
+
+def in_dtype(node: Node, old: DType, new: Any) -> Any:
+    """A node's results, computed with its operands of one dtype cast to another, and cast back."""
+    op = node.operator
+    kept = [0] if op.name == "where" else op.host_positions(node.attrs, len(node.inputs))
+    inputs = [ops.astype(x, new) if x.dtype == old and i not in kept else x for i, x in enumerate(node.inputs)]
+    results = op.unpack(apply(op, inputs, node.attrs))
+    return op.pack([ops.astype(y, own.dtype) for y, own in zip(results, node.outputs, strict=True)])
+
+
+def require_small(t: Translation, node: Node, dtype: str, bits: int) -> None:
+    """Check integer arithmetic that the target does in floating point, by repeating it on the operands' magnitudes."""
+    with t.trusting():
+        on_host = node.operator.host_positions(node.attrs, len(node.inputs))
+        sizes = [x if i in on_host else ops.abs(ops.astype(x, dtype)) for i, x in enumerate(node.inputs)]
+        bound = apply(node.operator, sizes, node.attrs) if node.op in _GROWING else None
+        for size in [x for i, x in enumerate(sizes) if i not in on_host] if bound is None else [bound]:
+            t.require(size < 2.0**bits, f"it would round integers from 2**{bits} up")
+        if node.op == "pow" and node.inputs[1].dtype.kind == "i":
+            t.require(node.inputs[1] >= 0, "an integer cannot be raised to a negative power")
+
+
+def follows_layer(x: Value, depth: int = _FUSION_DEPTH) -> bool:
+    """Whether `x` comes from a convolution or matrix product, with which the runtime can fuse what reads it."""
+    node = x.producer
+    if node is None or node.op in _LAYERS:
+        return node is not None
+    return depth > 0 and node.op in _FUSIBLE and any(follows_layer(operand, depth - 1) for operand in node.inputs)
+
+
+def may_lose_nan(x: Value) -> bool:
+    """Whether to carry NaN past a node that drops it. After a layer, the extra nodes would undo the fusion."""
+    if x.constant is not None:
+        return x.dtype.kind == "f" and bool(np.isnan(x.constant).any())
+    return dtypes.is_inexact(x.dtype) and not follows_layer(x)
+
+
+def keeping_nan(x: Value, extreme: Callable[[Tensor], Tensor], sign: int = 1) -> Tensor:
+    """`extreme(x)`, a maximum or with `sign=-1` a minimum over windows, with NaN where a window holds one."""
+    if not may_lose_nan(x):
+        return extreme(x)
+    flags = ops.where(ops.isnan(x), x.dtype.type(sign), x.dtype.type(0))
+    return ops.where(extreme(flags) == sign, math.nan, extreme(x))
+
+
+def max_pool(x: Value, pooled: Callable[[Tensor], Tensor]) -> Tensor:
+    """Runtimes drop NaN, and start each window from the lowest finite number, so they never give minus infinity."""
+    if not may_lose_nan(x):
+        return pooled(x)
+    finite = pooled(ops.where(x == -math.inf, x.dtype.type(0), x.dtype.type(1)))
+    return ops.where(finite > 0, keeping_nan(x, pooled), -math.inf)
+
+
+def clip_bounds(x: Value, high: Value) -> tuple[Value, Any, Any] | None:
+    """For `minimum(x, high)`, the operand and constant bounds of the clip that it ends, if it does."""
+    if x.producer is None or x.producer.op != "maximum" or x.dtype != np.float32:
+        return None
+    source, low = x.producer.inputs
+    if any(bound.constant is None or bound.shape != () for bound in (low, high)):
+        return None
+    bounds: Any = low.constant, high.constant
+    return (source, *bounds) if bounds[0] <= bounds[1] else None
+
+
+def reduction(op_type: str, keep: Callable[[bool], dict[str, Any]]) -> Rule:
+    """`keep` gives the target's attribute for `keepdims`."""
+
+    def rule(t: Translation, x: Value, *, axes: Axes | None, keepdims: bool) -> Tensor:
+        shape, name = shape_of(x), t.node.op
+        axes = tuple(range(len(shape))) if axes is None else tuple(sorted(axis % len(shape) for axis in axes))
+        if not axes:
+            return x
+
+        def reduced(operand: Tensor) -> Tensor:
+            return t.call(op_type, operand, vector(axes), **keep(keepdims))
+
+        if name == "mean" and t.may_be_empty(*(shape[axis] for axis in axes)):
+            return NotImplemented  # Both runtimes give 0 for the mean of nothing.
+        if name in ("max", "min"):
+            return keeping_nan(x, reduced, 1 if name == "max" else -1)
+        return reduced(x)
+
+    return rule
+
+
+def search(find: Callable[[Translation, Tensor, int, bool, bool], Tensor]) -> Rule:
+    """`argmax` and `argmin` from `find(t, x, axis, keepdims, largest)`. As in NumPy, the first NaN wins."""
+
+    def rule(t: Translation, x: Value, *, axes: Axes, keepdims: bool) -> Tensor:
+        axis = axes[0] % len(shape_of(x))
+        index = find(t, x, axis, keepdims, t.node.op == "argmax")
+        if not may_lose_nan(x):
+            return index
+        flags = ops.where(ops.isnan(x), np.float32(1), np.float32(0))
+        return ops.where(ops.sum(flags, axis, keepdims=keepdims) > 0, find(t, flags, axis, keepdims, True), index)
+
+    return rule
+
+
+def division(quotient: Callable[..., Tensor], fmod: Callable[..., Tensor]) -> dict[str, Rule]:
+    """NumPy's `//` and `%` from an integer quotient that is rounded either way, and from C's `fmod`."""
+
+    def overshoots(rest: Tensor, b: Value) -> Tensor:
+        return ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+
+    def divide_integers(t: Translation, a: Value, b: Value) -> tuple[Tensor, Tensor]:
+        # Dividing by 0 is an error in a runtime, and the lowest integer by -1 kills the process. NumPy gives a * b.
+        special = t.lift((b == 0) | (b == -1) if b.dtype.kind == "i" else b == 0)
+        divisor = ops.where(special, 1, b)
+        whole = quotient(t, a, divisor)
+        rest = a - whole * divisor
+        step = ops.astype(overshoots(rest, divisor), a.dtype)
+        whole, rest = whole - step, rest + step * divisor
+        if special.constant is None or special.constant.any():
+            whole = ops.where(special, a * b, whole)
+        return whole, rest
+
+    def divide_floats(t: Translation, a: Value, b: Value) -> tuple[Tensor, Tensor]:
+        rest = fmod(t, a, b)
+        whole, over = ops.round((a - rest) / b), overshoots(rest, b)
+        return ops.where(b == 0, a / b, ops.where(over, whole - 1, whole)), ops.where(over, rest + b, rest)
+
+    def rule(part: int, t: Translation, a: Value, b: Value) -> Tensor:
+        with t.trusting():
+            return (divide_integers if dtypes.is_integer(a.dtype) else divide_floats)(t, a, b)[part]
+
+    return {"floor_divide": functools.partial(rule, 0), "remainder": functools.partial(rule, 1)}
+
+
+def slicing(make: Callable[[Translation, Value, Tensor, Tensor, Tensor, Tensor], Tensor]) -> dict[str, Rule]:
+    """`slice` and `reverse` from `make(t, x, starts, stops, steps, axes)`."""
+
+    def slice(t: Translation, x: Value, *, start: Size | None, stop: Size | None, step: int, axis: int) -> Tensor:
+        if step < 0:
+            # A runtime moves a start before the axis onto its first element, where Python takes nothing.
+            start, stop = (None if bound is None else -1 - bound for bound in (start, stop))
+            return ops.slice(ops.reverse(x, axis), start, stop, -step, axis=axis)
+        bounds = [0 if start is None else start, _INT64.max if stop is None else stop, step, axis % len(shape_of(x))]
+        clipped = [size if isinstance(size, Dim) else max(min(size, _INT64.max), _INT64.min) for size in bounds]
+        return make(t, x, *(vector([size]) for size in clipped))
+
+    def reverse(t: Translation, x: Value, *, axes: Axes) -> Tensor:
+        if not axes:
+            return x
+        bounds = (vector([size] * len(axes)) for size in (-1, _INT64.min, -1))
+        return make(t, x, *bounds, vector([axis % len(shape_of(x)) for axis in axes]))
+
+    return {"slice": slice, "reverse": reverse}
+
+
+def constant_pattern(t: Translation, x: Value, shape: Shape, *, copies_empty: bool) -> list[Size] | None:
+    """`shape` with 0 for a size kept in place and -1 for one other, so that nothing computes sizes at run time.
+
+    `copies_empty` says that the target can still infer the -1 when a kept size turns out 0.
+    """
+    source = shape_of(x)
+    kept = [isinstance(size, Dim) and axis < len(source) and source[axis] == size for axis, size in enumerate(shape)]
+    pattern: list[Size] = [0 if same else -1 if isinstance(n, Dim) else n for n, same in zip(shape, kept, strict=True)]
+    if 0 in shape or pattern.count(-1) > 1:
+        return None
+    copied = [size for size, same in zip(shape, kept, strict=True) if same]
+    return None if -1 in pattern and not copies_empty and t.may_be_empty(*copied) else pattern
+
+
+def wide_indices(indices: Value) -> Tensor:
+    """As int64. An unsigned index too large for that stays out of range, and does not turn negative."""
+    if indices.dtype == np.uint64:
+        indices = ops.minimum(indices, np.uint64(_INT64.max))
+    return ops.astype(indices, "int64")
+
+
+def as_elements(x: Value, indices: Tensor, updates: Value, axis: int) -> tuple[Tensor, Tensor]:
+    """`scatter_add`'s indices and updates in the form of ScatterElements, which alone adds repeats without a race."""
+    count, rank = dims.product(indices.shape), len(shape_of(x))
+    shape = replace_axis(shape_of(x), axis, count)
+    indices = ops.reshape(indices, replace_axis((1,) * rank, axis, count), allowzero=True)
+    return ops.broadcast_to(indices, shape), ops.reshape(updates, shape, allowzero=True)
+
+
+def _from_dims(t: Translation, *, sizes: Shape, shape: Shape, dtype: DType) -> Tensor:
+    def lookup(name: str) -> Tensor:
+        if name not in t.sizes:
+            source = t.source_of(name)
+            t.sizes[name] = t.measure(source, shape_of(source).index(dims.symbol(name)))
+        return t.sizes[name]
+
+    with t.trusting():
+        parts = [dims.evaluate(size, lookup, ops.maximum, lambda a, b: ops.where(a == 1, b, a)) for size in sizes]
+        joined = ops.concat([np.array([part], np.int64) if isinstance(part, int) else part for part in parts])
+        return ops.astype(joined if shape == (len(sizes),) else ops.reshape(joined, shape), dtype)
+
+
+def _size_carrier(t: Translation, size: Value) -> Tensor:
+    count = shape_of(t.node.outputs[0])[0]
+    size = ops.reshape(ops.astype(size, "int64"), (1,))
+    if t.checking:
+        t.require(size >= 0, "a size cannot be negative")
+    t.sizes[str(count)] = ops.maximum(size, 0)
+    return ops.zeros((count, 0), dtype="float32", like=size)
+
+
+def _bound_lengths(t: Translation, lengths: Value, **attrs: Any) -> Tensor:
+    with t.trusting():
+        return clamp(lengths, **attrs)
+
+
+def _cond(t: Translation, predicate: Value, *operands: Value, if_true: Graph, if_false: Graph) -> Sequence[Tensor]:
+    """The call's inputs are the predicate, those of `then_branch`, then those of `else_branch`."""
+    types = [(value.dtype, value.shape) for value in t.node.outputs]
+    branches = {"then_branch": t.branch(if_true), "else_branch": t.branch(if_false)}
+    inputs = [predicate if predicate.shape == () else ops.reshape(predicate, ()), *operands]
+    results = t.emit("If", inputs, branches, types + [(np.dtype(np.float32), ())] * t.reports)
+    if t.reports:
+        t.report(results[-1])
+    return results[: len(types)]
+
+
+def _concat(t: Translation, *parts: Value, axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else t.call("Concat", *parts, axis=axis % len(shape_of(parts[0])))
+
+
+SHARED: dict[str, Rule] = {
+    "identity": lambda t, x: x,
+    "from_dims": _from_dims,
+    "size_carrier": _size_carrier,
+    "bound_lengths": _bound_lengths,
+    "cond": _cond,
+    "concat": _concat,
+    **{name: direct(name.capitalize()) for name in ("add", "abs", "sign", "floor", "log", "sqrt", "sin", "cos")},
+    **{name: direct(name.capitalize()) for name in ("tanh", "erf", "sigmoid", "equal", "less", "greater")},
+    "isnan": direct("IsNaN"),
+}
