@@ -1,0 +1,156 @@
+"""The kinds of argument that an operator's function takes, each named by an annotation.
+
+What one generation stores as an attribute, the other may compute as a tensor or as a list of scalar tensors. A kind
+accepts all of these, so that one function serves both. An operand arrives as a list of values.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeAlias, get_args, get_origin
+
+from opforge import ops
+from opforge.core import dtypes
+from opforge.core.dims import Size
+from opforge.core.errors import ModelError
+from opforge.core.folding import entries_of
+from opforge.core.graph import Value
+from opforge.core.types import MAX_RANK, Tensor, as_size
+from opforge.readers.limits import check_result_count
+from opforge.readers.paddle.program import dtype_of_code
+
+Converter: TypeAlias = Callable[[Any], Any]
+
+
+def _is_operand(given: Any) -> bool:
+    return isinstance(given, list) and bool(given) and isinstance(given[0], Value)
+
+
+def _tensors(given: Any) -> list[Value]:
+    if not _is_operand(given):
+        raise ModelError(f"must be a tensor, got {given!r}")
+    return list(given)
+
+
+def _tensor(given: Any) -> Value:
+    if len(_tensors(given)) != 1:
+        raise ModelError(f"must be one tensor, got {len(given)}")
+    value: Value = given[0]
+    return value
+
+
+def _scalar(given: Any) -> Any:
+    if _is_operand(given):
+        value = _tensor(given)
+        return ops.reshape(value, ()) if value.constant is None else value.constant.item()
+    if not isinstance(given, int | float):
+        raise ModelError(f"must be a number, got {given!r}")
+    return given
+
+
+def _number(given: Any) -> Any:
+    number = _scalar(given)
+    if isinstance(number, Value):
+        raise ModelError("must be a constant, but is computed at run time")
+    return number
+
+
+def _int(given: Any) -> int:
+    number = _number(given)
+    if number != int(number):
+        raise ModelError(f"must be an integer, got {number}")
+    return int(number)
+
+
+def _entries(value: Value) -> list[Any]:
+    dtypes.require_dtype("it", value.dtype, dtypes.INTEGER)
+    known = entries_of(value)
+    if known is not None:
+        return list(known.flat)
+    if not isinstance(value.size, int):
+        raise ModelError(f"must have a known number of entries, got {value.type}")
+    check_result_count(value.size)
+    return list(ops.unstack(ops.reshape(ops.astype(value, "int64"), (value.size,))))
+
+
+def _sizes(given: Any) -> list[Any]:
+    if _is_operand(given):
+        return [entry for value in given for entry in _entries(value)]
+    return [as_size("it", "each entry", entry) for entry in (given if isinstance(given, list) else [given])]
+
+
+def _ints(given: Any) -> tuple[int, ...]:
+    sizes = _sizes(given)
+    if not all(isinstance(size, int) for size in sizes):
+        raise ModelError("must be constant, but is computed at run time")
+    return tuple(sizes)
+
+
+def _dims(given: Any) -> list[Size]:
+    sizes = _sizes(given)
+    if len(sizes) > 2 * MAX_RANK:
+        raise ModelError(f"has {len(sizes)} entries, too many for the rank limit of {MAX_RANK}")
+    return [ops.to_dim(size) if isinstance(size, Value) else size for size in sizes]
+
+
+def _target_shape(given: Any) -> Any:
+    return given[0] if _is_operand(given) and len(given) == 1 and given[0].ndim == 1 else _sizes(given)
+
+
+def _numbers(given: Any) -> tuple[Any, ...]:
+    if not _is_operand(given):
+        return tuple(map(_number, given if isinstance(given, list) else [given]))
+    data = _tensor(given).constant
+    if data is None:
+        raise ModelError("must be constant, but is computed at run time")
+    return tuple(data.reshape(-1).tolist())
+
+
+def _element_type(given: Any) -> dtypes.DType | None:
+    if isinstance(given, str):
+        return None if given.lower().startswith("undefined") else dtypes.as_dtype(given)
+    return None if given == -1 else dtype_of_code(given)
+
+
+def _choice(allowed: tuple[Any, ...], given: Any) -> Any:
+    if given not in allowed:
+        raise ModelError(f"{given!r} is not supported, only {' or '.join(map(repr, allowed))}")
+    return given
+
+
+# An operand that has a gradient, a list of those, and an operand that has none.
+Data: TypeAlias = Annotated[Tensor, _tensor, "gradient"]
+DataList: TypeAlias = Annotated[list[Tensor], _tensors, "gradient"]
+Operand: TypeAlias = Annotated[Tensor, _tensor]
+# A number where it is known, and else a tensor of rank 0.
+Scalar: TypeAlias = Annotated[Any, _scalar]
+# Constants.
+Ints: TypeAlias = Annotated[tuple[int, ...], _ints]
+Numbers: TypeAlias = Annotated[tuple[Any, ...], _numbers]
+# Ints and dims where they are known, and else int64 tensors of rank 0.
+Sizes: TypeAlias = Annotated[Any, _sizes]
+# `Sizes` that cannot be negative, so that those computed at run time can be symbols.
+Dims: TypeAlias = Annotated[Any, _dims]
+# `Sizes`, or the one vector that holds them, whose length may be unknown.
+TargetShape: TypeAlias = Annotated[Any, _target_shape]
+# A dtype, or None where Paddle leaves it open.
+ElementType: TypeAlias = Annotated[Any, _element_type]
+# Has no effect on the result.
+Unused: TypeAlias = Annotated[Any, None]
+
+_PLAIN: dict[Any, Converter] = {
+    int: _int,
+    float: lambda given: float(_number(given)),
+    bool: lambda given: bool(_choice((False, True), given)),
+    str: str,
+}
+
+
+def converter_of(annotation: Any) -> Converter | None:
+    if get_origin(annotation) is Literal:
+        return functools.partial(_choice, get_args(annotation))
+    converter: Converter | None = _PLAIN.get(annotation) or get_args(annotation)[1]
+    return converter
+
+
+def has_gradient(annotation: Any) -> bool:
+    return annotation in (Data, DataList)

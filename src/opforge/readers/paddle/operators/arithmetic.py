@@ -1,0 +1,170 @@
+"""Elementwise arithmetic, comparison and logic, and products."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+from opforge import ops
+from opforge.core import dims, dtypes
+from opforge.core.errors import ModelError
+from opforge.core.tracer import Tracer
+from opforge.core.types import Tensor, known_shape
+from opforge.readers.paddle.arguments import Data, DataList, ElementType, Operand, Scalar
+from opforge.readers.paddle.table import reads
+
+_BINARY_GRADIENT = "x y Out@GRAD"
+# The `axis` of `cross` that stands for "the first of size 3".
+_DEFAULT_AXIS = 9
+
+
+def as_element(value: Any, dtype: dtypes.DType) -> Any:
+    """A number or tensor converted to `dtype`. Exporters write the limits of integer types as larger floats."""
+    if isinstance(value, Tracer):
+        return ops.astype(value, dtype)
+    if dtypes.is_integer(dtype):
+        return int(min(max(value, np.iinfo(dtype).min), np.iinfo(dtype).max))
+    return value
+
+
+def _aligned(x: Tensor, y: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Operands that broadcast as in NumPy, from those whose lower rank lines up with the other from `axis` on."""
+    dtypes.require_same_dtype(x=x.dtype, y=y.dtype)
+    if axis == -1:
+        return x, y
+    ranks = [len(known_shape("axis", operand)) for operand in (x, y)]
+    missing = max(ranks) - min(ranks) - axis
+    if axis < 0 or missing < 0:
+        raise ModelError(f"axis={axis} cannot align operands of ranks {ranks[0]} and {ranks[1]}")
+    if not missing:
+        return x, y
+    trailing = range(-missing, 0)
+    return (x, ops.expand_dims(y, trailing)) if ranks[0] > ranks[1] else (ops.expand_dims(x, trailing), y)
+
+
+def _broadcasting(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    def binary(x: Data, y: Data, *, axis: int = -1) -> Tensor:
+        return function(*_aligned(x, y, axis))
+
+    return binary
+
+
+def _divide(x: Tensor, y: Tensor) -> Tensor:
+    """Integers are rounded towards 0. For sizes, whose signs are known, that folds to one floor division."""
+    return ops.where((x < 0) != (y < 0), -(-x // y), x // y) if dtypes.is_integer(x.dtype) else x / y
+
+
+def _on_truth(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, y: function(ops.astype(x, "bool"), ops.astype(y, "bool"))
+
+
+for _legacy, _pir, _function, _gradient in (
+    ("elementwise_add", "add", ops.add, _BINARY_GRADIENT),
+    ("elementwise_sub", "subtract", ops.subtract, _BINARY_GRADIENT),
+    ("elementwise_mul", "multiply", ops.multiply, _BINARY_GRADIENT),
+    ("elementwise_div", "divide", _divide, "x y Out Out@GRAD"),
+    ("elementwise_pow", "elementwise_pow", ops.pow, _BINARY_GRADIENT),
+    # Paddle's gradient at a tie is not ours, and differs between its versions.
+    ("elementwise_max", "maximum", ops.maximum, ""),
+    ("elementwise_min", "minimum", ops.minimum, ""),
+    ("elementwise_mod", "remainder", ops.remainder, ""),
+    ("elementwise_floordiv", "floor_divide", ops.floor_divide, ""),
+):
+    reads(legacy=_legacy, pir=_pir, gradient=_gradient)(_broadcasting(_function))
+
+for _name, _function in {
+    "equal": ops.equal,
+    "not_equal": ops.not_equal,
+    "less_than": ops.less,
+    "less_equal": ops.less_equal,
+    "greater_than": ops.greater,
+    "greater_equal": ops.greater_equal,
+    "logical_and": _on_truth(ops.logical_and),
+    "logical_or": _on_truth(ops.logical_or),
+    "logical_xor": _on_truth(ops.logical_xor),
+    # These are how `&`, `|` and `^` are exported, and are read for bools only.
+    "bitwise_and": ops.logical_and,
+    "bitwise_or": ops.logical_or,
+    "bitwise_xor": ops.logical_xor,
+}.items():
+    reads(_name)(_broadcasting(_function))
+
+
+@reads("logical_not")
+def logical_not(x: Operand) -> Tensor:
+    return ops.logical_not(ops.astype(x, "bool"))
+
+
+@reads("bitwise_not")
+def bitwise_not(x: Operand) -> Tensor:
+    return ops.logical_not(x)
+
+
+@reads("where", gradient="condition x y Out@GRAD")
+def where(condition: Operand, x: Data, y: Data) -> Tensor:
+    return ops.where(condition, *_aligned(x, y, -1))
+
+
+@reads(legacy="sum", pir="add_n", inputs="X")
+def add_n(inputs: DataList) -> Tensor:
+    return sum(inputs[1:], inputs[0])
+
+
+@reads("scale", scale="ScaleTensor scale")
+def scale(x: Data, scale: Scalar = 1, *, bias: Scalar = 0, bias_after_scale: bool = True) -> Tensor:
+    scale, bias = as_element(scale, x.dtype), as_element(bias, x.dtype)
+
+    def scaled(y: Tensor) -> Tensor:
+        return y * scale if isinstance(scale, Tracer) or scale != 1 else y
+
+    def shifted(y: Tensor) -> Tensor:
+        return y + bias if isinstance(bias, Tracer) or bias != 0 else y
+
+    return shifted(scaled(x)) if bias_after_scale else scaled(shifted(x))
+
+
+@reads("pow", y="FactorTensor factor", gradient="x Out@GRAD")
+def power(x: Data, *, y: Scalar = 1) -> Tensor:
+    return ops.pow(x, as_element(y, x.dtype))
+
+
+@reads("clip")
+def clip(x: Data, min: Scalar, max: Scalar) -> Tensor:
+    return ops.clip(x, as_element(min, x.dtype), as_element(max, x.dtype))
+
+
+@reads("cast", dtype="out_dtype")
+def cast(x: Data, *, dtype: ElementType) -> Tensor:
+    return ops.astype(x, dtype)
+
+
+@reads(legacy="matmul", transpose_x="transpose_X", transpose_y="transpose_Y", gradient=_BINARY_GRADIENT)
+@reads("bmm", legacy="matmul_v2", pir="matmul", transpose_x="trans_x", transpose_y="trans_y", gradient=_BINARY_GRADIENT)
+def matmul(x: Data, y: Data, *, transpose_x: bool = False, transpose_y: bool = False, alpha: float = 1) -> Tensor:
+    x, y = (ops.matrix_transpose(m) if swap and m.ndim != 1 else m for m, swap in ((x, transpose_x), (y, transpose_y)))
+    return scale(ops.matmul(*_aligned(x, y, -1)), alpha)
+
+
+@reads(legacy="mul", gradient=_BINARY_GRADIENT)
+def flattening_matmul(x: Data, y: Data, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Tensor:
+    rows, columns = known_shape("mul", x)[:x_num_col_dims], known_shape("mul", y)[y_num_col_dims:]
+    product = ops.matmul(as_matrix(x, x_num_col_dims), as_matrix(y, y_num_col_dims))
+    return ops.reshape(product, (*rows, *columns), allowzero=True)
+
+
+def as_matrix(x: Tensor, axis: int) -> Tensor:
+    """`x` with the axes before `axis` as its rows."""
+    shape = known_shape("flatten", x)
+    if not 0 <= axis <= len(shape):
+        raise ModelError(f"cannot flatten rank {len(shape)} at axis {axis}")
+    return ops.reshape(x, (dims.product(shape[:axis]), dims.product(shape[axis:])), allowzero=True)
+
+
+@reads(pir="linear_v2", gradient="x weight bias Out@GRAD")
+def linear(x: Data, weight: Data, bias: Data, *, transpose_weight: Literal[False] = False) -> Tensor:
+    return ops.matmul(x, weight) + bias
+
+
+@reads("cross", axis="dim", gradient=_BINARY_GRADIENT)
+def cross(x: Data, y: Data, *, axis: int = _DEFAULT_AXIS) -> Tensor:
+    return ops.cross(x, y, axis=None if axis == _DEFAULT_AXIS else axis)

@@ -1,0 +1,118 @@
+"""Operators that make a tensor from constants and sizes."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from opforge import ops
+from opforge.core import dims, dtypes
+from opforge.core.errors import ModelError
+from opforge.core.folding import entries_of
+from opforge.core.tracer import Tracer
+from opforge.core.types import Tensor, known_shape
+from opforge.readers.limits import check_shape
+from opforge.readers.paddle.arguments import Data, Dims, ElementType, Ints, Numbers, Operand, Scalar, Unused
+from opforge.readers.paddle.operators.arithmetic import as_element
+from opforge.readers.paddle.table import reads
+
+_FLOAT32, _INT64 = np.dtype(np.float32), np.dtype(np.int64)
+
+
+@reads("assign", legacy="share_data", pir="share_data_")
+def assign(x: Data) -> Tensor:
+    return x
+
+
+@reads(legacy="fill_constant", value="ValueTensor value", shape="ShapeTensor ShapeTensorList shape")
+@reads(pir="full full_with_tensor")
+def full(value: Scalar = 0, shape: Dims = (), *, dtype: ElementType = _FLOAT32, str_value: str = "") -> Tensor:
+    """A legacy `value` is a float32, so the exact one is also there as text."""
+    if str_value and not isinstance(value, Tracer):
+        value = int(str_value) if str_value.lstrip("-").isdigit() else float(str_value)
+    check_shape("shape", shape)
+    return ops.full(shape, as_element(value, dtype), dtype=dtype)
+
+
+@reads(legacy="fill_any_like fill_zeros_like", pir="full_like")
+def full_like(x: Operand, value: Scalar = 0, *, dtype: ElementType = None) -> Tensor:
+    dtype = x.dtype if dtype is None else dtype
+    return ops.full_like(x, as_element(value, dtype), dtype=dtype)
+
+
+@reads(legacy="fill_constant_batch_size_like", pir="full_batch_size_like", x="Input")
+def full_batch_size_like(
+    x: Operand,
+    *,
+    shape: Ints,
+    dtype: ElementType = _FLOAT32,
+    value: float = 0,
+    str_value: str = "",
+    input_dim_idx: int = 0,
+    output_dim_idx: int = 0,
+) -> Tensor:
+    sizes: list[dims.Size] = list(shape)
+    sizes[output_dim_idx] = known_shape("Input", x)[input_dim_idx]
+    return full(value, sizes, dtype=dtype, str_value=str_value)
+
+
+@reads(pir="full_int_array")
+def full_int_array(*, value: Ints, dtype: ElementType = _INT64) -> Tensor:
+    return np.array(value, dtype)
+
+
+@reads("assign_value", pir="assign_value_", output="Output")
+def assign_value(
+    output: Unused,
+    *,
+    shape: Ints,
+    dtype: ElementType,
+    values: Numbers = (),
+    bool_values: Numbers = (),
+    fp32_values: Numbers = (),
+    fp64_values: Numbers = (),
+    int32_values: Numbers = (),
+    int64_values: Numbers = (),
+) -> Tensor:
+    check_shape("shape", shape)
+    given = values or bool_values or fp32_values or fp64_values or int32_values or int64_values
+    if len(given) != math.prod(shape):
+        raise ModelError(f"{len(given)} values do not fill the shape {list(shape)}")
+    return np.array(given, dtype).reshape(shape)
+
+
+@reads("shape", x="Input")
+def shape32(x: Operand) -> Tensor:
+    return ops.astype(ops.shape_of(x), "int32")
+
+
+@reads(pir="shape64")
+def shape64(x: Operand) -> Tensor:
+    return ops.shape_of(x)
+
+
+@reads(legacy="size", pir="numel", x="Input")
+def numel(x: Operand) -> Tensor:
+    return ops.prod(ops.shape_of(x))
+
+
+@reads(legacy="range", pir="arange")
+def arange(start: Operand, end: Operand, step: Operand, *, dtype: ElementType = None) -> Tensor:
+    dtype = start.dtype if dtype is None else dtype
+    start, end, step = (ops.reshape(ops.astype(bound, dtype), ()) for bound in (start, end, step))
+    if dtypes.is_integer(dtype):
+        count: Any = -((start - end) // step)
+    else:
+        count = ops.astype(ops.ceil((end - start) / step), "int64")
+    positions = ops.astype(ops.arange(ops.to_dim(ops.maximum(count, 0)), like=start), dtype)
+    known = entries_of(start), entries_of(step)
+    return positions if [None if k is None else k.item() for k in known] == [0, 1] else positions * step + start
+
+
+@reads("sequence_mask", results="Y", max_len="MaxLenTensor maxlen")
+def sequence_mask(x: Operand, max_len: Dims = (-1,), *, out_dtype: ElementType) -> Tensor:
+    """A negative `max_len` stands for the longest length."""
+    (steps,) = max_len
+    if isinstance(steps, int) and steps < 0:
+        steps = ops.to_dim(ops.max(x))
+    return ops.astype(ops.arange(steps, like=x) < ops.expand_dims(x, -1), out_dtype)

@@ -1,0 +1,156 @@
+"""Parsing the JSON programs of Paddle 3. A value is the variable `%ID`, and a list of values is a slot of several."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from opforge.core.dtypes import as_dtype
+from opforge.core.errors import ModelError
+from opforge.core.types import TensorType
+from opforge.readers import files
+from opforge.readers.limits import check_nesting, check_node_count, check_result_count
+from opforge.readers.paddle.program import ABSENT, PIR, Operation, Program, declared_type, ragged_error
+
+GENERATION = PIR
+# Operators that describe the program and compute nothing.
+STRUCTURAL = ("combine", "data", "feed", "fetch", "p", "split")
+
+_ELEMENT_TYPES = {
+    "0.t_bool": "bool",
+    "0.t_ui8": "uint8",
+    "0.t_i8": "int8",
+    "0.t_i16": "int16",
+    "0.t_i32": "int32",
+    "0.t_i64": "int64",
+    "0.t_bf16": "bfloat16",
+    "0.t_f16": "float16",
+    "0.t_f32": "float32",
+    "0.t_f64": "float64",
+    "0.t_c64": "complex64",
+    "0.t_c128": "complex128",
+}
+_NOT_FINITE = {"INF": math.inf, "-INF": -math.inf, "NaN": math.nan}
+
+
+def read_program(path: Path) -> Program:
+    try:
+        document = json.loads(files.read_program(path))
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"this is not JSON, or it is truncated or damaged ({error})") from None
+    if not isinstance(document, dict) or document.get("base_code", {}).get("magic") != "pir":
+        raise ModelError("this is not a Paddle program: its base_code does not say 'pir'")
+    entries = document["program"]["regions"][0]["blocks"][0]["ops"]
+    check_node_count(len(entries))
+    parser = _Parser()
+    for entry in entries:
+        parser.add(entry)
+    return parser.finish()
+
+
+class _Parser:
+    def __init__(self) -> None:
+        self._operations: list[Operation] = []
+        self._inputs: dict[str, TensorType] = {}
+        self._parameters: dict[str, TensorType] = {}
+        self._fetched: list[tuple[int, str, str]] = []
+        # The variables of each value by its id, where 0 is an absent operand.
+        self._variables: dict[int, list[str]] = {0: []}
+
+    def add(self, entry: dict[str, Any]) -> None:
+        name = entry["#"]
+        if name == "p":
+            self._declare(self._parameters, entry["A"][3], entry["O"])
+            return
+        operands = [self._operand(name, operand["%"]) for operand in entry.get("I", ())]
+        results = entry.get("O", ())
+        attrs = {attr["N"]: _attribute(attr["AT"], 0) for attr in entry.get("A", ())}
+        if name in ("1.data", "1.feed"):
+            self._declare(self._inputs, attrs["name"], results[0])
+        elif name == "1.fetch":
+            self._fetched.append((attrs["col"], _text(attrs["name"]), _only(operands[0])))
+        elif name == "0.combine":
+            self._define(results[0], [_only(operand) for operand in operands])
+        elif name == "0.split":
+            for result, variable in zip(results, operands[0], strict=True):
+                self._define(result, [variable])
+        elif name == "0.slice":
+            self._define(results[0], [operands[0][attrs["index"]]])
+        else:
+            outputs = [self._define(result, _new_variables(result)) for result in results]
+            # batch_norm_ is in place only for its running statistics, which nothing after it reads.
+            in_place = name.endswith("_") and name != "1.batch_norm_"
+            self._operations.append(
+                Operation(
+                    name.removeprefix("1."),
+                    dict(enumerate(operands)),
+                    dict(enumerate(outputs)),
+                    attrs,
+                    overwrites=[variable for operand in operands for variable in operand] if in_place else (),
+                    has_blocks=bool(entry.get("regions")),
+                )
+            )
+
+    def finish(self) -> Program:
+        names = {f"%{id}": found[0] for id, found in self._variables.items() if len(found) == 1 and found != [ABSENT]}
+        names |= {name: name for name in (*self._inputs, *self._parameters)}
+        fetched: dict[str, str] = {}
+        for _, name, variable in self._fetched:
+            if fetched.setdefault(name, variable) != variable:
+                raise ModelError(f"two different outputs are named {name!r}")
+        outputs = [name for _, name, _ in sorted(self._fetched)]
+        return Program(GENERATION, self._operations, self._inputs, self._parameters, outputs, names | fetched)
+
+    def _operand(self, reader: str, id: int) -> list[str]:
+        if id not in self._variables:
+            raise ModelError(f"a {reader} operator reads the value %{id}, which nothing before it defines")
+        return self._variables[id]
+
+    def _define(self, result: dict[str, Any], variables: list[str]) -> list[str]:
+        if result["%"] in self._variables:
+            raise ModelError(f"the value %{result['%']} is defined twice")
+        self._variables[result["%"]] = variables
+        return variables
+
+    def _declare(self, declared: dict[str, TensorType], name: str, result: dict[str, Any]) -> None:
+        if result["TT"]["#"] != "0.t_dtensor":
+            raise ModelError(f"{name!r} is a {result['TT']['#']}, but only dense tensors are supported")
+        element, shape, _, lod, *_ = result["TT"]["D"]
+        if any(lod):
+            raise ragged_error([name])
+        if element["#"] not in _ELEMENT_TYPES:
+            raise ModelError(f"{name!r} has the element type {element['#']}, which is not supported")
+        # A parameter that several layers share may be listed once for each.
+        if _text(name).startswith("%") or name in self._inputs or (name in self._parameters and name not in declared):
+            raise ModelError(f"two values are named {name!r}")
+        declared[name] = declared_type(name, as_dtype(_ELEMENT_TYPES[element["#"]]), shape)
+        self._define(result, [name])
+
+
+def _new_variables(result: dict[str, Any]) -> list[str]:
+    name, type = f"%{result['%']}", result["TT"]
+    if type["#"] == "0.t_vec":
+        check_result_count(len(type["D"]))
+        return [f"{name}[{position}]" for position in range(len(type["D"]))]
+    return [ABSENT if type["#"] == "NULL" else name]
+
+
+def _only(variables: list[str]) -> str:
+    if len(variables) != 1:
+        raise ModelError(f"an operand holds {len(variables)} tensors where one is needed")
+    return variables[0]
+
+
+def _text(name: Any) -> str:
+    if not isinstance(name, str):
+        raise ModelError(f"a name must be text, got {type(name).__name__}")
+    return name
+
+
+def _attribute(tagged: dict[str, Any], depth: int) -> Any:
+    check_nesting(depth)
+    if "VD" in tagged:
+        return _NOT_FINITE[tagged["VD"]]
+    if tagged["#"] == "0.a_array":
+        return [_attribute(item, depth + 1) for item in tagged["D"]]
+    return tagged.get("D")

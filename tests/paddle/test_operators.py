@@ -1,0 +1,78 @@
+"""Every operator against real Paddle, through the programs that tools/record_paddle wrote in both generations."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import opforge as of
+from opforge.readers.paddle import OPERATORS, legacy, pir
+from opforge.readers.paddle.table import TABLES
+from opforge.testing import assert_matches
+
+DATA = Path(__file__).parents[1] / "data"
+FAMILIES = sorted(folder for folder in (DATA / "paddle").iterdir() if not folder.name.endswith("_refused"))
+
+
+def parsed(folder):
+    path = next(file for file in folder.iterdir() if file.name in ("model.json", "model.pdmodel", "__model__"))
+    return (pir if path.suffix == ".json" else legacy).read_program(path)
+
+
+def mismatches(folder, backend):
+    recorded, graph = dict(np.load(folder / "io.npz")), of.load(folder)
+    program, found = of.compile(graph, backend), {}
+    for run in range(2):
+        results = program(*[recorded[f"{run}/in/{value.name}"] for value in graph.inputs])
+        for position, (case, result) in enumerate(zip(recorded["cases"], results, strict=True)):
+            try:
+                assert_matches(result, recorded[f"{run}/out/{position}"])
+            except AssertionError as error:
+                found[str(case)] = str(error)
+    return found
+
+
+@pytest.mark.parametrize("folder", FAMILIES, ids=lambda folder: folder.name)
+def test_results_are_paddles(folder):
+    assert mismatches(folder, "native") == {}
+
+
+@pytest.mark.parametrize("name", ["legacy_networks", "pir_networks", "pir_convolutions", "legacy_recurrent"])
+def test_results_are_paddles_on_openvino(name):
+    assert mismatches(DATA / "paddle" / name, "openvino") == {}
+
+
+def test_every_operator_was_recorded():
+    used = {generation: set() for generation in TABLES}
+    for folder in (*FAMILIES, *DATA.glob("models/legacy_*"), *DATA.glob("models/pir_*")):
+        program = parsed(folder)
+        used[program.generation].update(operation.type for operation in program.operations)
+    untested = {generation: table.keys() - used[generation] for generation, table in TABLES.items()}
+    # Paddle 3.3 writes only the in-place forms of these two.
+    assert untested == {"legacy": set(), "PIR": {"assign_value", "batch_norm"}}
+
+
+def test_the_table_names_the_generations():
+    assert OPERATORS["reshape2"] == ("legacy",)
+    assert OPERATORS["data"] == ("PIR",)
+    assert OPERATORS["rnn_grad"] == ("legacy", "PIR")
+
+
+@pytest.mark.parametrize("generation", ["legacy", "pir"])
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("atan", "unsupported Paddle operator: atan$"),
+        ("cumprod", "unsupported Paddle operators: cumprod, sinh$"),
+        ("random dropout", "dropout operator .* random dropout is not supported"),
+        ("random dropout between layers", "rnn operator .* random dropout between layers"),
+        ("relu over unknown steps", "needs a fixed number of steps"),
+        ("pooling indices", "the Mask of a max_pool2d_with_index operator"),
+        ("squeeze of unknown sizes", "a symbolic size may turn out 1"),
+    ],
+)
+def test_what_is_not_implemented_is_refused(generation, case, message):
+    folder = DATA / "paddle" / f"{generation}_refused"
+    output = parsed(folder).outputs[list(np.load(folder / "io.npz")["cases"]).index(case)]
+    with pytest.raises(of.ModelError, match=message):
+        of.load(folder, outputs=[output])

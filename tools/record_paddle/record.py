@@ -1,0 +1,97 @@
+"""Record the programs in tests/data/paddle with real Paddle, which is not a dependency of the project.
+
+Run it once with Paddle 2.6.2, for legacy programs, and once with Paddle 3.3.1, for PIR:
+
+    python tools/record_paddle/record.py [FAMILY ...]
+
+A family is one program with an output per case. Its `io.npz` holds `cases`, the names of those outputs, and
+`RUN/in/NAME` and `RUN/out/POSITION` for two runs with different sizes.
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+from building import LEGACY
+from families import FAMILIES
+
+FOLDER = Path(__file__).parents[2] / "tests" / "data" / "paddle"
+# The sizes that the letters in a declared shape take in each run.
+RUNS = ({"B": 2, "T": 5, "H": 7, "W": 9}, {"B": 3, "T": 4, "H": 8, "W": 6})
+
+
+class Inputs:
+    """Declares a program's inputs, and draws their values."""
+
+    def __init__(self):
+        self.variables, self.feeds = [], [{} for _ in RUNS]
+        self.random = np.random.default_rng(0)
+
+    def __call__(self, *shape, dtype="float32", low=-4, high=4, values=None):
+        name = f"x{len(self.variables)}"
+        variable = paddle.static.data(name, [-1 if isinstance(size, str) else size for size in shape], dtype)
+        variable.stop_gradient = not dtype.startswith("float")
+        self.variables.append(variable)
+        for run, (sizes, feed) in enumerate(zip(RUNS, self.feeds, strict=True)):
+            drawn = self.random.uniform(low, high, [sizes.get(size, size) for size in shape])
+            drawn = drawn if dtype.startswith("float") else np.floor(drawn)
+            feed[name] = np.asarray(drawn if values is None else values[run], dtype)
+        return variable
+
+
+def strip_call_stacks(path):
+    """Each legacy operator carries a traceback with the paths of the machine that exported it."""
+    program = paddle.base.core.ProgramDesc(path.read_bytes())
+    for position in range(program.block(0).op_size()):
+        program.block(0).op(position).remove_attr("op_callstack")
+    path.write_bytes(program.serialize_to_string())
+
+
+def record(name, build):
+    folder = FOLDER / f"{'legacy' if LEGACY else 'pir'}_{name}"
+    shutil.rmtree(folder, ignore_errors=True)
+    paddle.seed(0)
+    inputs, main, startup = Inputs(), paddle.static.Program(), paddle.static.Program()
+    with paddle.static.program_guard(main, startup), paddle.utils.unique_name.guard():
+        cases = dict(build(inputs))
+    outputs, executor = list(cases.values()), paddle.static.Executor(paddle.CPUPlace())
+    with paddle.static.scope_guard(paddle.static.Scope()):
+        executor.run(startup)
+        save(folder, main, inputs.variables, outputs, executor, fluid=name == "fluid")
+        arrays = {"cases": np.array(list(cases))}
+        for run, feed in enumerate(inputs.feeds):
+            arrays |= {f"{run}/in/{key}": array for key, array in feed.items()}
+            results = executor.run(main, feed=feed, fetch_list=outputs)
+            arrays |= {f"{run}/out/{position}": array for position, array in enumerate(results)}
+    np.savez_compressed(folder / "io.npz", **arrays)
+    print(folder.name, len(cases), "cases")
+
+
+def save(folder, main, inputs, outputs, executor, fluid):
+    """Write the program as it is: `save_inference_model` would switch it to test mode and drop its gradients."""
+    folder.mkdir(parents=True)
+    if LEGACY:
+        program = main.clone()
+        paddle.static.io.prepend_feed_ops(program, [variable.name for variable in inputs])
+        paddle.static.io.append_fetch_ops(program, [variable.name for variable in outputs])
+        path = folder / ("__model__" if fluid else "model.pdmodel")
+        path.write_bytes(program.desc.serialize_to_string())
+        strip_call_stacks(path)
+        stored = [variable for variable in main.list_vars() if variable.persistable]
+        paddle.static.io.save_vars(executor, str(folder), main, stored, filename=None if fluid else "model.pdiparams")
+    else:
+        mapping = paddle.pir.IrMapping()
+        program = main.clone(mapping)
+        with paddle.static.program_guard(program):
+            for position, value in enumerate(outputs):
+                paddle._pir_ops.fetch(mapping.look_up(value), f"fetch_name_{position}", position)
+        paddle.base.core.serialize_pir_program(program, str(folder / "model.json"))
+        paddle.static.pir_io.save_vars_pir(str(folder), main, filename="model.pdiparams")
+
+
+if __name__ == "__main__":
+    paddle.enable_static()
+    for family in sys.argv[1:] or FAMILIES:
+        record(family, FAMILIES[family])
