@@ -10,6 +10,10 @@ from opforge.core.types import as_int
 
 MAX_THREADS = 1024
 
+# In the flags of /proc/self/stat.
+_FORKED_WITHOUT_EXEC = 0x40
+
+_importing_process = os.getpid()
 _chosen: int | None = None
 _override: ContextVar[int | None] = ContextVar("threads", default=None)
 
@@ -39,6 +43,18 @@ def using_threads(n: int) -> Iterator[None]:
         yield
     finally:
         _override.reset(token)
+
+
+def is_forked_child() -> bool:
+    """Whether this process is a copy of another, whose thread pools it has inherited without their threads."""
+    if os.getpid() != _importing_process:
+        return True
+    # The fork may have come before opforge was imported.
+    try:
+        with open("/proc/self/stat", "rb") as stat:
+            return bool(int(stat.read().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
+    except OSError:
+        return False
 
 
 def _default() -> int:

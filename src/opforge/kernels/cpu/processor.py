@@ -1,0 +1,60 @@
+"""What the kernels need to know about the processor."""
+
+import functools
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+
+class VectorUnit(NamedTuple):
+    """A matrix tile is `tile_rows` rows by one panel, a few registers wide, and its accumulators fill most registers."""
+
+    register_bytes: int
+    panel_bytes: int
+    tile_rows: int
+
+
+UNITS = {
+    "avx512": VectorUnit(64, 128, 8),
+    "avx2": VectorUnit(32, 64, 6),
+    "neon": VectorUnit(16, 64, 6),
+    "sse": VectorUnit(16, 32, 6),
+}
+
+
+class Processor(NamedTuple):
+    triple: str
+    name: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+
+@functools.cache
+def host() -> Processor:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system; the name then implies them.
+        features = ""
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+@functools.cache
+def vector_unit() -> VectorUnit:
+    processor = host()
+    if not processor.is_x86:
+        return UNITS["neon"]
+    return UNITS["avx512" if processor.has("avx512f") else "avx2" if processor.has("avx") else "sse"]
+
+
+def target_machine(processor: Processor) -> llvm.TargetMachine:
+    target = llvm.Target.from_triple(processor.triple)
+    relocation = "static" if processor.is_x86 else "default"
+    return target.create_target_machine(processor.name, processor.features, opt=3, reloc=relocation, jit=True)

@@ -1,0 +1,110 @@
+"""Rows and matrices of floats. The right operand of a product is packed into panels: [panel, depth, lanes]."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from opforge.kernels.cpu.processor import VectorUnit
+from opforge.kernels.cpu.source.blocks import byte_copier
+from opforge.kernels.cpu.source.tiles import panels_per_tile, tile_multiplier, transposer
+from opforge.kernels.cpu.source.vectors import Pointer, inline, load, routine, store, view
+
+
+class Matrices(NamedTuple):
+    lanes: int
+    copy: Callable[..., None]
+    clear: Callable[..., None]
+    add: Callable[..., None]
+    pack: Callable[..., None]
+    pack_transposed: Callable[..., None]
+
+
+@functools.cache
+def matrices(element: str, unit: VectorUnit) -> Matrices:
+    itemsize = np.dtype(element).itemsize
+    lanes, side = unit.panel_bytes // itemsize, min(unit.register_bytes, 32) // itemsize
+    as_bytes, copy_bytes = view("uint8"), byte_copier(unit.register_bytes)
+    transpose = transposer(side)
+
+    @routine
+    def copy(target: Any, source: Any, count: int) -> None:
+        copy_bytes(as_bytes(target), as_bytes(source), count * itemsize)
+
+    @routine
+    def clear(target: Any, count: int) -> None:
+        for index in range(count):
+            target[index] = 0
+
+    @routine
+    def add(target: Any, source: Any, count: int) -> None:
+        for index in range(count):
+            target[index] = target[index] + source[index]
+
+    @inline
+    def pack_edge(panel: Any, source: Any, k_pitch: int, lane_pitch: int, first: int, last: int, real: int) -> None:
+        for k in range(first, last):
+            for lane in range(real):
+                panel[k * lanes + lane] = source[k * k_pitch + lane * lane_pitch]
+            for lane in range(real, lanes):
+                panel[k * lanes + lane] = 0
+
+    @routine
+    def pack(target: Any, source: Any, pitch: int, depth: int, columns: int) -> None:
+        """Panels from a [depth, columns] matrix, with zeros past the last column."""
+        whole = columns - columns % lanes
+        # A few rows at a time, so that both the reads and the writes come in runs.
+        for first in range(0, depth, 8):
+            for column in range(0, whole, lanes):
+                for k in range(first, min(first + 8, depth)):
+                    store(target + (column * depth + k * lanes), load(source + (k * pitch + column)))
+        if whole < columns:
+            pack_edge(target + whole * depth, source + whole, pitch, 1, 0, depth, columns - whole)
+
+    @routine
+    def pack_transposed(panel: Any, source: Any, depth: int, real: int) -> None:
+        """One panel from `real` contiguous rows of `depth` elements, with zeros for the other lanes."""
+        squares = depth - depth % side if real == lanes else 0
+        for lane in range(0, lanes, side):
+            for k in range(0, squares, side):
+                transpose(panel + (k * lanes + lane), lanes, source + (lane * depth + k), depth)
+        pack_edge(panel, source, 1, depth, squares, depth, real)
+
+    return Matrices(lanes, copy, clear, add, pack, pack_transposed)
+
+
+@functools.cache
+def multiplier(element: str, unit: VectorUnit) -> Callable[..., None]:
+    lanes, copy, *_ = matrices(element, unit)
+    tile_rows, tile, span_of = unit.tile_rows, tile_multiplier(unit.tile_rows), inline(panels_per_tile)
+
+    def multiply(c: Any, start: Any, a: Any, b: Any, rows: int, panels: int, depth: int, backwards: bool) -> None:
+        """c = start + a @ b. Each matrix is a (pointer, pitch) pair, and `a` also has its step along the depth.
+
+        Going through the panels `backwards` on every other call starts with those that are still in cache.
+        """
+        if depth == 0:
+            for row in range(rows):
+                copy(c[0] + row * c[1], start[0] + row * start[1], panels * lanes)
+            return
+        tiles = (rows + tile_rows - 1) // tile_rows
+        short, taller = rows // tiles, rows % tiles
+        span = span_of(rows) if tiles == 1 else 1
+        done = 0
+        while done < panels:
+            count = span if done + span <= panels else 1
+            panel = panels - done - count if backwards else done
+            row, column, weights = 0, panel * lanes, b[0] + panel * b[1]
+            for index in range(tiles):
+                height = short + (index < taller)
+                into, onto = c[0] + (row * c[1] + column), start[0] + (row * start[1] + column)
+                tile(height, count > 1, into, c[1], onto, start[1], a[0] + row * a[1], a[1], a[2], weights, b[1], depth)
+                row += height
+            done += count
+
+    # Without a signature, Numba would compile the tiles again for each constant that a caller passes.
+    pointer, n = Pointer(element, lanes), types.int64
+    matrix = types.Tuple((pointer, n))
+    return routine(multiply, types.none(matrix, matrix, types.Tuple((pointer, n, n)), matrix, n, n, n, types.boolean))

@@ -1,0 +1,178 @@
+"""Register tiles: the inner loop of a matrix product, and a transpose. They are unrolled for each shape as LLVM IR."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from opforge.kernels.cpu.source.vectors import (
+    BYTES,
+    I64,
+    advance,
+    builtin,
+    emit_prefetch,
+    read,
+    shuffle,
+    splat,
+    write,
+)
+
+_CACHE_LINE = 64
+_PANEL_ROWS_AHEAD = 16
+_TILE_ARGUMENTS = [BYTES, I64, BYTES, I64, BYTES, I64, I64, BYTES, I64, I64]
+
+
+def panels_per_tile(rows: int) -> int:
+    """A tile of few rows spans several panels, to have enough independent sums to hide the latency of each."""
+    return 4 if rows == 1 else 2 if rows <= 3 else 1
+
+
+def _tile_function(module: Any, scalar: Any, lanes: int, itemsize: int, rows: int, panels: int) -> Any:
+    name = f"tile_{scalar}_{lanes}_{rows}x{panels}"
+    function = cgutils.get_or_insert_function(module, ir.FunctionType(ir.VoidType(), _TILE_ARGUMENTS), name)
+    if not function.is_declaration:
+        return function
+    # Inlined, LLVM unrolls the loop and spills the sums, which costs two thirds of the speed.
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    c, c_pitch, start, start_pitch, a, a_pitch, a_step, b, b_pitch, depth = function.args
+    entry, loop, done = (function.append_basic_block(label) for label in ("entry", "loop", "done"))
+    builder, vector = ir.IRBuilder(entry), ir.VectorType(scalar, lanes)
+    cells = [(row, panel) for row in range(rows) for panel in range(panels)]
+    panel_bytes = lanes * itemsize
+
+    def corner(base: Any, pitch: Any, row: int, panel: int) -> Any:
+        return advance(builder, base, builder.add(builder.mul(pitch, I64(row)), I64(panel * lanes)), itemsize)
+
+    a_rows = [corner(a, a_pitch, row, 0) for row in range(rows)]
+    b_panels = [corner(b, b_pitch, panel, 0) for panel in range(panels)]
+    for cell in cells:
+        for offset in range(0, panel_bytes, _CACHE_LINE):
+            emit_prefetch(builder, builder.gep(corner(c, c_pitch, *cell), [I64(offset)]))
+    builder.branch(loop)
+
+    builder.position_at_end(loop)
+    k, before = builder.phi(I64), {cell: builder.phi(vector) for cell in cells}
+    at_k = [advance(builder, panel, k, panel_bytes) for panel in b_panels]
+    along_a = builder.mul(k, a_step)
+
+    def weights(panel: int) -> Any:
+        return read(builder, at_k[panel], vector)
+
+    def factor(row: int) -> Any:
+        return splat(builder, read(builder, advance(builder, a_rows[row], along_a, itemsize), scalar), lanes)
+
+    # Whichever operand has fewer registers stays loaded; the other passes through one register.
+    held_weights = [weights(0)] if panels == 1 else []
+    held_factors = [] if panels == 1 else [factor(row) for row in range(rows)]
+    sums = {}
+    for panel in range(panels):
+        column = held_weights[0] if held_weights else weights(panel)
+        for row in range(rows):
+            product = builder.fmul(held_factors[row] if held_factors else factor(row), column, flags=["contract"])
+            sums[row, panel] = builder.fadd(before[row, panel], product, flags=["contract"])
+    if panels == 1:
+        for offset in range(0, panel_bytes, _CACHE_LINE):
+            emit_prefetch(builder, builder.gep(at_k[0], [I64(_PANEL_ROWS_AHEAD * panel_bytes + offset)]))
+    following = builder.add(k, I64(1))
+    k.add_incoming(I64(0), entry)
+    k.add_incoming(following, loop)
+    for cell in cells:
+        before[cell].add_incoming(ir.Constant(vector, None), entry)
+        before[cell].add_incoming(sums[cell], loop)
+    repeat = builder.cbranch(builder.icmp_signed("<", following, depth), loop, done)
+    _forbid_unrolling(module, repeat)
+
+    builder.position_at_end(done)
+    for cell in cells:
+        total = builder.fadd(sums[cell], read(builder, corner(start, start_pitch, *cell), vector))
+        write(builder, corner(c, c_pitch, *cell), total)
+    builder.ret_void()
+    return function
+
+
+def _forbid_unrolling(module: Any, branch: Any) -> None:
+    # A loop's metadata must name itself first, which llvmlite can only express after the fact.
+    node = ir.MDValue(module, [], name=str(len(module.metadata)))
+    node.operands = (node, module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")]))
+    branch.set_metadata("llvm.loop", node)
+
+
+def tile_multiplier(tile_rows: int) -> Callable[..., Any]:
+    """`tile(rows, wide, c, c_pitch, start, start_pitch, a, a_pitch, a_step, b, b_pitch, depth)`: c = start + a @ b.
+
+    It covers `rows` rows, at most `tile_rows`, and one panel of b, or `panels_per_tile(rows)` of them if `wide`. Element
+    (row, k) of a is at `row * a_pitch + k * a_step`. A panel is `depth` vectors, at least one, back to back.
+    """
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> None:
+        pointer, (rows, wide, *operands) = sig.args[2], args
+        scalar, after = context.get_value_type(pointer.scalar), builder.append_basic_block("after_tile")
+        choice = builder.switch(builder.select(wide, builder.neg(rows), rows), after)
+        for count in range(1, tile_rows + 1):
+            for key, panels in ((count, 1), (-count, panels_per_tile(count))):
+                case = builder.append_basic_block("tile")
+                choice.add_case(I64(key), case)
+                builder.position_at_end(case)
+                function = _tile_function(builder.module, scalar, pointer.lanes, pointer.itemsize, count, panels)
+                builder.call(function, operands)
+                builder.branch(after)
+        builder.position_at_end(after)
+
+    def definition(
+        typing: Any,
+        rows: Any,
+        wide: Any,
+        c: Any,
+        c_pitch: Any,
+        start: Any,
+        start_pitch: Any,
+        a: Any,
+        a_pitch: Any,
+        a_step: Any,
+        b: Any,
+        b_pitch: Any,
+        depth: Any,
+    ) -> Any:
+        n = types.int64
+        return types.none(n, types.boolean, c, n, start, n, a, n, n, b, n, n), emit
+
+    return builtin(definition)
+
+
+def transposer(side: int) -> Callable[..., Any]:
+    """`transpose(target, target_pitch, source, source_pitch)` for a square of `side` by `side` elements."""
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> None:
+        pointer, (target, target_pitch, source, source_pitch) = sig.args[0], args
+        # Shuffles within 16 bytes are cheap, so the 16-byte pieces are put in place by the loads.
+        piece = 16 // pointer.itemsize
+        piece_type = ir.VectorType(context.get_value_type(pointer.scalar), piece)
+
+        def at(base: Any, pitch: Any, row: int, column: int) -> Any:
+            return advance(builder, base, builder.add(builder.mul(pitch, I64(row)), I64(column)), pointer.itemsize)
+
+        def gathered(row: int, column: int) -> Any:
+            parts = [read(builder, at(source, source_pitch, r, column), piece_type) for r in range(row, side, piece)]
+            while len(parts) > 1:
+                order = range(2 * parts[0].type.count)
+                parts = [shuffle(builder, low, high, order) for low, high in zip(parts[::2], parts[1::2], strict=True)]
+            return parts[0]
+
+        def zipped(first: Any, second: Any, half: int) -> Any:
+            starts = [base + half * piece // 2 + i for base in range(0, side, piece) for i in range(piece // 2)]
+            return shuffle(builder, first, second, [lane for start in starts for lane in (start, start + side)])
+
+        for column in range(0, side, piece):
+            rows = [gathered(row, column) for row in range(piece)]
+            for _ in range(piece.bit_length() - 1):
+                rows = [zipped(rows[i], rows[i + piece // 2], half) for i in range(piece // 2) for half in (0, 1)]
+            for offset, row in enumerate(rows):
+                write(builder, at(target, target_pitch, column + offset, 0), row)
+
+    def definition(typing: Any, target: Any, target_pitch: Any, source: Any, source_pitch: Any) -> Any:
+        return types.none(target, types.int64, source, types.int64), emit
+
+    return builtin(definition)
