@@ -1,4 +1,4 @@
-# Every target creates .venv and installs what it needs.
+# Every target but gpu-check creates .venv and installs what it needs.
 PYTHON ?= python3
 BIN := .venv/bin
 
@@ -6,7 +6,7 @@ BIN := .venv/bin
 export CI := true
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -35,3 +35,7 @@ lint: .venv/dev
 # make bench SUITES="reversals cross"
 bench: .venv/dev
 	$(BIN)/python -m benchmarks $(SUITES)
+
+# make gpu-check PYTHON=/path/to/python, for an environment that holds a CUDA build of PyTorch, and Triton
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check

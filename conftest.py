@@ -1,5 +1,6 @@
 """Settings for the tests and the doctests."""
 
+import importlib.util
 import os
 from pathlib import Path
 
@@ -9,6 +10,9 @@ from hypothesis import settings
 # OpenVINO and ONNX Runtime send usage events unless these are set.
 os.environ["CI"] = "true"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+# Collecting doctests imports every module.
+collect_ignore = [] if importlib.util.find_spec("triton") else ["src/opforge/kernels/gpu"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")

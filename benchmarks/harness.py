@@ -73,7 +73,9 @@ def check_agreement(row: Row) -> None:
             np.testing.assert_allclose(theirs, ours, rtol=0, atol=limit, err_msg=f"{row.name}: {name} disagrees")
 
 
-def measure(row: Row, rounds: int, announce: Callable[[str], None]) -> dict[str, float]:
+def measure(
+    row: Row, rounds: int, announce: Callable[[str], None], timer: Callable[[Callable[[], Any]], float] | None = None
+) -> dict[str, float]:
     """Seconds per call of each contender: the median over rounds of each turn's median."""
     contenders = {OURS: row.ours, **row.peers, **row.baselines}
     turns: dict[str, list[float]] = {name: [] for name in contenders}
@@ -83,7 +85,7 @@ def measure(row: Row, rounds: int, announce: Callable[[str], None]) -> dict[str,
         for name in list(contenders)[:: -1 if index % 2 else 1]:
             if not index or name in needed or min(turns[name]) < _HOPELESS * best:
                 announce(f"{row.name}: {name}, round {index + 1}")
-                turns[name].append(time_turn(contenders[name].run))
+                turns[name].append((timer or time_turn)(contenders[name].run))
     return {name: statistics.median(times) for name, times in turns.items()}
 
 

@@ -1,0 +1,68 @@
+"""`make gpu-check`: the GPU tests, then the GPU benchmark, in whichever environment holds PyTorch and Triton."""
+
+import importlib
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+OUTPUT = ROOT / "build" / "gpu-check"
+# What the tests need besides. Missing ones are fetched once into the build folder, never into the environment.
+TEST_PACKAGES = ("pytest", "ml_dtypes")
+
+
+def main() -> int | str:
+    if problem := why_not():
+        return f"gpu-check: {problem}. Without a GPU, `make test` runs the kernels in Triton's interpreter."
+    sys.path.insert(0, str(ROOT / "src"))
+    import torch
+    import triton
+
+    from benchmarks import gpu
+
+    absent = _fetch_test_packages()
+    if not absent and importlib.import_module("pytest").main(_test_arguments()):
+        return "gpu-check: tests failed, so nothing was timed"
+    machine = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}"
+    text = f"{machine}\n\n{gpu.run(torch.device('cuda'))}\n"
+    OUTPUT.mkdir(parents=True, exist_ok=True)
+    (OUTPUT / "results.md").write_text(text, encoding="utf-8")
+    print(text)
+    return f"gpu-check: only the benchmark's own checks ran; the tests need {' and '.join(absent)}" if absent else 0
+
+
+def why_not() -> str | None:
+    if missing := _missing("numpy", "torch", "triton"):
+        return f"{sys.executable} lacks {' and '.join(missing)}; name another with `make gpu-check PYTHON=...`"
+    import torch
+
+    if not torch.cuda.is_available():
+        return f"PyTorch {torch.__version__} finds no GPU"
+    if torch.cuda.get_device_capability() < (8, 0):
+        return f"Triton needs compute capability 8.0, which the {torch.cuda.get_device_name()} lacks"
+    return None
+
+
+def _test_arguments() -> list[str]:
+    folder = str(ROOT / "tests" / "gpu")
+    # The project's own conftest.py needs the development packages.
+    return ["-q", f"--confcutdir={folder}", folder]
+
+
+def _fetch_test_packages() -> list[str]:
+    """The packages that are still missing afterwards."""
+    target = OUTPUT / f"packages-{sys.implementation.cache_tag}"
+    sys.path.append(str(target))
+    if missing := _missing(*TEST_PACKAGES):
+        subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--retries=0", f"--target={target}", *missing])
+        importlib.invalidate_caches()
+    return _missing(*TEST_PACKAGES)
+
+
+def _missing(*packages: str) -> list[str]:
+    return [name for name in packages if importlib.util.find_spec(name) is None]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,66 @@
+"""What every launch shares: which tensors qualify, their device, and where the result goes."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+
+from opforge.core.operator import Attrs
+from opforge.core.types import Tensor
+
+# The widest access of one thread, in bytes.
+VECTOR = 16
+
+# A product fused with a subtraction is rounded differently from its twin, and `a x a` would not be 0.
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def accepts(x: Tensor) -> bool:
+    """Subclasses, such as the fake tensors of `torch.compile`, may have no memory behind them."""
+    if type(x) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return bool(triton.knobs.runtime.interpret) if x.is_cpu else x.is_cuda and _is_supported(x.device)
+
+
+@functools.cache
+def _is_supported(device: torch.device) -> bool:
+    """Triton's own requirement of an NVIDIA card."""
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def run(function: Callable[..., Tensor], inputs: Sequence[Tensor], attrs: Attrs, out: Tensor) -> Tensor:
+    """`function(allocate, *tensors, **attrs)` fills and returns `allocate(shape)`, which is contiguous and aligned."""
+    like = inputs[0]
+    tensors = [x.resolve_conj().resolve_neg() for x in inputs]
+
+    def allocate(shape: Sequence[int]) -> Tensor:
+        if out is not None and _can_write(out, tensors):
+            return out
+        return torch.empty(tuple(shape), dtype=like.dtype, device=like.device)
+
+    # Triton launches on the current stream of the current device.
+    with torch.cuda.device(like.device) if like.is_cuda else contextlib.nullcontext():
+        result = function(allocate, *tensors, **attrs)
+    return result if out is None or result is out else out.copy_(result)
+
+
+def pointer(x: Tensor, dtype: torch.dtype) -> Any:
+    """The memory of `x` as elements of another type, whatever its shape and strides."""
+    return triton.reinterpret(x, dtype)
+
+
+def _can_write(out: Tensor, inputs: Sequence[Tensor]) -> bool:
+    if not out.is_contiguous() or out.data_ptr() % VECTOR or out.is_conj() or out.is_neg():
+        return False
+    start, end = _extent(out)
+    return all(high <= start or end <= low for low, high in map(_extent, inputs))
+
+
+def _extent(x: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()

@@ -1,0 +1,42 @@
+"""The logic of `make gpu-check`, on tiny tensors."""
+
+import time
+
+import pytest
+import torch
+
+from benchmarks import gpu, gpu_check
+
+TINY = gpu.Workloads(
+    {"time-major": ((5, 2, 4), torch.float32, 0), "audio": ((2, 9), torch.int16, 1)},
+    {"planes": ((2, 3, 4), 1)},
+    {"tagger": (2, 4, 3, 2)},
+)
+
+
+class HostEvent:
+    def __init__(self, enable_timing):
+        self.synchronize = lambda: None
+
+    def record(self):
+        self.seconds = time.perf_counter()
+
+    def elapsed_time(self, later):
+        return (later.seconds - self.seconds) * 1e3
+
+
+@pytest.mark.triton
+def test_the_benchmark_checks_and_times_every_row(triton_device, as_on_a_gpu, monkeypatch):
+    if triton_device.type == "cpu":
+        monkeypatch.setattr(torch.cuda, "Event", HostEvent)
+    lines = gpu.run(triton_device, TINY, rounds=1).splitlines()[2:]
+    assert len(lines) == 7
+    assert "copy (0.85x" in lines[0] and "torch.gather (2x" in lines[0] and "packed (1x" in lines[-1]
+    monkeypatch.setattr("opforge.reverse_sequence", lambda x, lengths, **axes: x + 1)
+    with pytest.raises(AssertionError, match=r"torch\.gather disagrees"):
+        gpu.run(triton_device, TINY, rounds=1)
+
+
+def test_without_a_gpu_it_says_so(kernel_modules, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "finds no GPU" in gpu_check.main()
