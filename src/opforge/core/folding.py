@@ -18,13 +18,21 @@ from opforge.core.types import Array, TensorType
 MAX_ENTRIES = 128
 # A result may outgrow its inputs by this many elements and still be folded.
 MAX_GROWTH = 1 << 20
-# Elements folded in one trace. Past it, nodes are left for run time.
+# Elements folded in one trace: a base, more for each element of the constants that it is given, and a cap. Past that,
+# nodes are left for run time, so that a small file cannot fill the memory.
+BASE_TOTAL = 1 << 24
+TOTAL_PER_ELEMENT = 8
 MAX_TOTAL = 1 << 28
 
 
 class Budget:
     def __init__(self) -> None:
-        self.elements = MAX_TOTAL
+        self.given = self.spent = 0
+
+    @property
+    def left(self) -> int:
+        """Small results are always folded, because readers need their values."""
+        return max(min(BASE_TOTAL + TOTAL_PER_ELEMENT * self.given, MAX_TOTAL) - self.spent, MAX_ENTRIES)
 
 
 def entries_of(x: Any) -> Array | None:
@@ -44,9 +52,9 @@ def fold_constants(
     if len(arrays) < len(inputs) or dims.symbols_of(tuple(attrs.values())):
         return None
     counts = [_count(type) for type in types]
-    if sum(counts) > min(budget.elements, sum(array.size for array in arrays) + MAX_GROWTH):
+    if sum(counts) > min(budget.left, sum(array.size for array in arrays) + MAX_GROWTH):
         return None
-    budget.elements -= int(sum(counts))
+    budget.spent += int(sum(counts))
     with np.errstate(all="ignore"):
         return op.unpack(plans.run_reference(op, arrays, attrs))
 

@@ -73,7 +73,13 @@ class Trace:
 
     def constant(self, data: Any, *, copy: bool = True) -> Value:
         """A constant holding a snapshot of `data`. With `copy=False` the caller promises never to change it."""
-        array = as_host_array(data)
+        array, known = as_host_array(data), len(self._constants)
+        value = self._constant(array, copy)
+        if self.parent is None and len(self._constants) > known:
+            self.fold_budget.given += array.size
+        return value
+
+    def _constant(self, array: Array, copy: bool) -> Value:
         small = array.size <= folding.MAX_ENTRIES
         key = (array.dtype, array.shape, array.tobytes()) if small else id(array)
         known = self._constants.get(key)
@@ -137,7 +143,7 @@ class Trace:
         folding.check_constant_lengths(op, values, attrs)
         arrays = folding.fold_constants(op, values, attrs, types, self.fold_budget)
         if arrays is not None:
-            return op.pack([self.constant(array, copy=False) for array in arrays])
+            return op.pack([self._constant(as_host_array(array), copy=False) for array in arrays])
         entries = folding.fold_entries(op, values, attrs, types)
         if entries is not None:
             return self._from_entries(entries, types[0])

@@ -10,6 +10,8 @@ from pathlib import Path, PureWindowsPath
 from opforge.core.errors import ModelError
 from opforge.readers.limits import MAX_PROGRAM_BYTES, MAX_REREADS
 
+_LFS_POINTER = b"version https://git-lfs"
+
 _found: ContextVar[set[Path] | None] = ContextVar("model_files", default=None)
 
 
@@ -90,6 +92,9 @@ def _regular_file(path: Path) -> Path:
     # Reading a pipe or a device could block, or never end.
     if not path.is_file():
         raise ModelError(f"{path.name} is {'not a regular file' if path.exists() else 'missing'}")
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ModelError(f"{path.name} is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`")
     files = _found.get()
     if files is not None:
         files.add(path)

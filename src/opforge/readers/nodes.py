@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from opforge.core.errors import MissingExtraError, ModelError, OpforgeError
-from opforge.core.types import printable
+from opforge.core.tracing import Trace
+from opforge.core.types import Tensor, printable
 
 
 @contextmanager
@@ -25,6 +26,11 @@ def converting(where: str) -> Iterator[None]:
         raise ModelError(printable(f"{where}: cannot be read ({error})")) from error
     except Exception as error:
         raise ModelError(printable(f"{where}: damaged or unsupported ({type(error).__name__}: {error})")) from error
+
+
+def traced() -> Tensor:
+    """The `like` for `ops.full`, `ops.arange` and their kin, which without it allocate whatever size a file names."""
+    return Trace.active().constant(False)
 
 
 def require_supported(format: str, used: Iterable[str], supported: Container[str]) -> None:

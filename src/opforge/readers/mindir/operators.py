@@ -23,6 +23,7 @@ from opforge.core.types import Tensor, as_int, as_size, check_axis, format_shape
 from opforge.readers import limits
 from opforge.readers.mindir import control
 from opforge.readers.mindir.schema import argument_dtype
+from opforge.readers.nodes import traced
 
 # What `Cross` holds when no axis was given.
 _DEFAULT_AXIS = -65530
@@ -157,8 +158,8 @@ def _strided_slice(
 def _range(start: Any, end: Any, step: Any, maxlen: int = 0) -> Tensor:
     """`maxlen` only sizes MindSpore's own buffer."""
     if isinstance(start, Value):
-        return ops.arange(_known(start), _known(end), _known(step), dtype=start.dtype)
-    return ops.arange(start, end, step, dtype="float32" if isinstance(start, float) else "int64")
+        return ops.arange(_known(start), _known(end), _known(step), dtype=start.dtype, like=start)
+    return ops.arange(start, end, step, dtype="float32" if isinstance(start, float) else "int64", like=traced())
 
 
 def _matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
@@ -220,7 +221,8 @@ def _text(*parts: Any) -> str:
     return "".join(str(part) for part in parts if isinstance(part, str | int | float | Dim))[:500]
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+# Those whose first argument need not be a tensor.
+_GENERAL: dict[str, Callable[..., Any]] = {
     # Structure
     "MakeTuple": lambda *items: items,
     "make_list": lambda *items: items,
@@ -250,11 +252,14 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "TupleToTensor": _as_tensor,
     # Making tensors
     "Cast": lambda x, dtype: _as_tensor(x, dtype),
-    "Ones": lambda shape, dtype: ops.ones(_known(shape), dtype=argument_dtype(dtype)),
-    "Zeros": lambda shape, dtype: ops.zeros(_known(shape), dtype=argument_dtype(dtype)),
+    "Ones": lambda shape, dtype: ops.ones(_known(shape), dtype=argument_dtype(dtype), like=traced()),
+    "Zeros": lambda shape, dtype: ops.zeros(_known(shape), dtype=argument_dtype(dtype), like=traced()),
+    "Range": _range,
+}
+
+ON_TENSORS: dict[str, Callable[..., Any]] = {
     "OnesLike": _unary(ops.ones_like),
     "ZerosLike": _unary(ops.zeros_like),
-    "Range": _range,
     # Moving data
     "ReverseSequence": lambda x, lengths, seq_dim, batch_dim=0: ops.reverse_sequence(
         x, lengths, seq_axis=seq_dim, batch_axis=batch_dim
@@ -315,6 +320,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Sigmoid": _unary(ops.sigmoid),
     "Tanh": _unary(ops.tanh),
 }
+
+OPERATORS = _GENERAL | ON_TENSORS
 
 IGNORED_ATTRIBUTES = frozenset(
     {

@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+import itertools
 from collections import ChainMap
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from opforge.core.types import Tensor
 from opforge.readers import files, limits
 from opforge.readers.mindir import schema
 from opforge.readers.mindir.control import Raised
-from opforge.readers.mindir.operators import IGNORED_ATTRIBUTES, OPERATORS
+from opforge.readers.mindir.operators import IGNORED_ATTRIBUTES, ON_TENSORS, OPERATORS
 from opforge.readers.nodes import Attributes, converting, require_supported
 from opforge.readers.outputs import choose_outputs, finish_graph
 from opforge.readers.schemas import parse
@@ -63,8 +64,10 @@ def read(path: Path, outputs: Sequence[str] | None) -> Graph:
             raise ModelError(f"the model raises an exception for every input: {raised.message}")
         results = [_lookup(scope, name) for name in roots]
         if names is None:
-            results = _flattened(results[0], [])
+            results = _flattened(results[0])
             names = [f"output_{position}" for position in range(len(results))]
+        if not results:
+            raise ModelError("the model returns nothing")
         tensors = [_as_output(name, result) for name, result in zip(names, results, strict=True)]
         return finish_graph(trace, names, tensors, drop_unused_inputs=outputs is not None)
 
@@ -75,7 +78,7 @@ class _Reader:
         self._primitives = {_REFERENCE + primitive.name: primitive for primitive in model.primitives}
         self._attributes: dict[str, dict[str, Any]] = {}
         self._called: set[str] = set()
-        self._depth = 0
+        self._depth = self._items = 0
 
     def require_supported(self, nodes: Sequence[Any], needed: set[str]) -> None:
         functions = self._model.functions
@@ -124,6 +127,8 @@ class _Reader:
         if node.op_type not in self._primitives:
             return _lookup(scope, node.op_type.removeprefix(_REFERENCE))(*arguments)
         converter = OPERATORS[self._operator(node)]
+        if self._operator(node) in ON_TENSORS and not all(isinstance(x, Value) for x in _flattened(arguments[0])):
+            raise ModelError("its first input is not a tensor")
         attrs = Attributes(self._attributes_of(node.op_type))
         keywords = {name: attrs[name] for name in _parameters(converter)[len(arguments) :] if name in attrs}
         attrs.require_all_read()
@@ -140,8 +145,18 @@ class _Reader:
             return tuple([self._lifted(item) for item in value])
         return self._trace.constant(value, copy=False) if isinstance(value, np.ndarray) else value
 
+    def _count_items(self, sequence: tuple[Any, ...]) -> None:
+        """A tuple of tuples doubles in size with each short node, and a split is as cheap to write."""
+        count = sum(1 for _ in itertools.islice(_within(sequence), 1, limits.MAX_RESULTS + 2))
+        limits.check_result_count(count)
+        self._items += count
+        if self._items > limits.MAX_NODES:
+            raise ModelError(f"the model's tuples hold more items than the limit of {limits.MAX_NODES}")
+
     def _checked(self, result: Any, node: Any) -> Any:
         """A node's result, which must have the dtype that MindSpore found: its promotion rules are not NumPy's."""
+        if isinstance(result, tuple):
+            self._count_items(result)
         result = self._lifted(result) if isinstance(result, np.ndarray) else result
         declared = schema.declared_dtype(node) if isinstance(result, Value) else None
         if declared is not None and declared != result.dtype:
@@ -176,15 +191,16 @@ def _parameters(converter: Callable[..., Any]) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
 
 
-def _flattened(result: Any, leaves: list[Any], depth: int = 0) -> list[Any]:
+def _flattened(result: Any) -> list[Any]:
+    return [item for item in _within(result) if not isinstance(item, tuple)]
+
+
+def _within(result: Any, depth: int = 0) -> Iterator[Any]:
+    """A result and everything nested in it."""
     limits.check_nesting(depth)
-    for item in result if isinstance(result, tuple) else (result,):
-        if isinstance(item, tuple) and item:
-            _flattened(item, leaves, depth + 1)
-        else:
-            leaves.append(item)
-            limits.check_result_count(len(leaves))
-    return leaves
+    yield result
+    for item in result if isinstance(result, tuple) else ():
+        yield from _within(item, depth + 1)
 
 
 def _as_output(name: str, result: Any) -> Tensor:

@@ -14,6 +14,7 @@ from opforge.core.graph import Value
 from opforge.core.operator import Operator
 from opforge.core.types import Array, Tensor, TensorType, check_axes, check_axis, known_shape
 from opforge.ops.operands import widened
+from opforge.readers.nodes import traced
 from opforge.readers.onnx.site import Converter, Site, axes_of, entries, fixed_ints, sizes
 
 
@@ -59,7 +60,7 @@ def _slice_axis(x: Value, axis: int, start: Any, stop: Any, step: int) -> Any:
 
 def _coordinates(shape: Sequence[dims.Size], axis: int) -> Tensor:
     """Each position's index along `axis`, as a tensor of this shape."""
-    return ops.broadcast_to(ops.expand_dims(ops.arange(shape[axis]), range(1, len(shape) - axis)), shape)
+    return ops.broadcast_to(ops.expand_dims(ops.arange(shape[axis], like=traced()), range(1, len(shape) - axis)), shape)
 
 
 def _element_indices(x: Value, indices: Value, axis: int) -> Tensor:

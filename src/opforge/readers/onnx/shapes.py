@@ -13,6 +13,7 @@ from opforge.core.errors import ModelError
 from opforge.core.graph import Value
 from opforge.core.tracing import Trace
 from opforge.core.types import MAX_RANK, Tensor, broadcast_shapes, check_axes, check_axis, known_shape
+from opforge.readers.nodes import traced
 from opforge.readers.onnx.site import (
     Converter,
     Site,
@@ -55,12 +56,13 @@ def _range(site: Site, *bounds: Value) -> Tensor:
     else:
         start, limit, delta = (ops.astype(as_scalar(b), "float32" if dtypes.is_half(dtype) else dtype) for b in bounds)
     if isinstance(delta, int) and not isinstance(start, Value) and not isinstance(limit, Value):
-        return ops.arange(start, limit, delta, dtype=dtype)
+        return ops.arange(start, limit, delta, dtype=dtype, like=traced())
     if dtypes.is_integer(dtype):
         count = -ops.floor_divide(ops.subtract(start, limit), delta)
     else:
         count = ops.astype(ops.ceil((limit - start) / delta), "int64")
-    steps = ops.arange(ops.to_dim(ops.maximum(count, 0)), dtype=None if dtypes.is_integer(dtype) else delta.dtype)
+    size = ops.to_dim(ops.maximum(count, 0))
+    steps = ops.arange(size, dtype=None if dtypes.is_integer(dtype) else delta.dtype, like=traced())
     return ops.astype(ops.add(ops.multiply(steps, delta), start), dtype)
 
 
@@ -95,7 +97,7 @@ def _unsqueeze(site: Site, x: Value, axes_input: Value | None = None) -> Tensor:
 def _expand(x: Value, shape: Value) -> Tensor:
     wanted = tuple(sizes("the shape", shape))
     if x.shape is None:
-        return ops.where(ops.ones(wanted, dtype="bool"), x, x)
+        return ops.where(ops.ones(wanted, dtype="bool", like=x), x, x)
     return ops.broadcast_to(x, broadcast_shapes(x.shape, wanted))
 
 

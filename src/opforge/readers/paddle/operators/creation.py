@@ -12,6 +12,7 @@ from opforge.core.folding import entries_of
 from opforge.core.tracer import Tracer
 from opforge.core.types import Tensor, known_shape
 from opforge.readers.limits import check_shape
+from opforge.readers.nodes import traced
 from opforge.readers.paddle.arguments import Data, Dims, ElementType, Ints, Numbers, Operand, Scalar, Unused
 from opforge.readers.paddle.operators.arithmetic import as_element
 from opforge.readers.paddle.table import reads
@@ -31,7 +32,7 @@ def full(value: Scalar = 0, shape: Dims = (), *, dtype: ElementType = _FLOAT32, 
     if str_value and not isinstance(value, Tracer):
         value = int(str_value) if str_value.lstrip("-").isdigit() else float(str_value)
     check_shape("shape", shape)
-    return ops.full(shape, as_element(value, dtype), dtype=dtype)
+    return ops.full(shape, as_element(value, dtype), dtype=dtype, like=traced())
 
 
 @reads(legacy="fill_any_like fill_zeros_like", pir="full_like")

@@ -1,0 +1,2 @@
+# It runs under MindSpore, which is no dependency of ours.
+collect_ignore = ["record_mindir.py"]
