@@ -1,5 +1,6 @@
 """Choosing values for a graph's symbolic input dims that satisfy its conditions."""
 
+import bisect
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
@@ -76,14 +77,18 @@ def _search(names: Sequence[str], conditions: Sequence[Condition], preferred: di
 
 
 def _candidates(name: str, preferred: int, due: Sequence[Condition], known: dict[str, int]) -> Iterator[int]:
-    # Where a condition is close to linear in this symbol, its root is worth a try however far away it lies.
-    roots: list[int] = []
-    for condition in due:
-        at_zero, far = (dims.substitute(condition.size, {**known, name: size}) for size in (0, _MAX_SIZE))
-        if far != at_zero:
-            root = -at_zero * _MAX_SIZE // (far - at_zero)
-            roots += [root, root + 1]
+    roots = [_sign_change(condition, name, preferred, known) for condition in due]
     # 1 comes last: it satisfies any broadcast, and so would hide mistakes.
     nearby = itertools.chain(range(preferred, preferred + _NEARBY), range(preferred - 1, 1, -1))
-    ordered = dict.fromkeys([preferred, *known.values(), *[root for root in roots if root > preferred], *nearby, 1])
+    ordered = dict.fromkeys([preferred, *known.values(), *roots, *nearby, 1])
     return (size for size in ordered if 0 < size <= _MAX_SIZE)
+
+
+def _sign_change(condition: Condition, name: str, start: int, known: dict[str, int]) -> int:
+    """A size from `start` up at which the condition's expression reaches or crosses zero, however far away it lies."""
+
+    def value(size: int) -> int:
+        return int(dims.substitute(condition.size, {**known, name: size}))
+
+    first = value(start)
+    return start + bisect.bisect_left(range(start, _MAX_SIZE + 1), True, key=lambda size: value(size) * first <= 0)
