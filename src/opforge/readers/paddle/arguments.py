@@ -12,7 +12,7 @@ from opforge import ops
 from opforge.core import dtypes
 from opforge.core.dims import Size
 from opforge.core.errors import ModelError
-from opforge.core.folding import entries_of
+from opforge.core.folding import MAX_ENTRIES, entries_of
 from opforge.core.graph import Value
 from opforge.core.types import MAX_RANK, Tensor, as_size
 from opforge.readers.limits import check_result_count
@@ -63,12 +63,12 @@ def _int(given: Any) -> int:
 
 def _entries(value: Value) -> list[Any]:
     dtypes.require_dtype("it", value.dtype, dtypes.INTEGER)
-    known = entries_of(value)
+    known = entries_of(value) if value.constant is None else value.constant
     if known is not None:
-        return list(known.flat)
-    if not isinstance(value.size, int):
-        raise ModelError(f"must have a known number of entries, got {value.type}")
-    check_result_count(value.size)
+        check_result_count(known.size)
+        return list(known.reshape(-1).tolist())
+    if not isinstance(value.size, int) or value.size > MAX_ENTRIES:
+        raise ModelError(f"must have a fixed number of entries, {MAX_ENTRIES} at most, got {value.type}")
     return list(ops.unstack(ops.reshape(ops.astype(value, "int64"), (value.size,))))
 
 

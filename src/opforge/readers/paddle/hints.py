@@ -8,7 +8,7 @@ IGNORED = frozenset(
         *("exhaustive_search", "force_cpu", "inplace", "mkldnn_data_type", "onednn_data_type", "place", "place_type"),
         *("use_addto", "use_cudnn", "use_mkldnn", "use_onednn", "workspace_size_MB", "x_data_format", "y_data_format"),
         # Notes for Paddle's own passes.
-        *("in_dtype", "infer_flags", "is_test", "persistable", "stop_gradient", "struct_name"),
+        *("chunk_id", "in_dtype", "infer_flags", "is_test", "op_role", "persistable", "stop_gradient", "struct_name"),
         # Ranges measured for a later quantisation, and the scales of int8 kernels, which `use_quantizer` turns on.
         *("out_threshold", "with_quant_attr", "force_fp32_output", "Scale_in", "Scale_in_eltwise", "Scale_out"),
         *("Scale_weights", "Scale_x", "Scale_y", "scale_out", "scale_x", "scale_y"),

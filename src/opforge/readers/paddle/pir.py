@@ -70,7 +70,7 @@ class _Parser:
         elif name == "1.fetch":
             self._fetched.append((attrs["col"], _text(attrs["name"]), _only(operands[0])))
         elif name == "0.combine":
-            self._define(results[0], [_only(operand) for operand in operands])
+            self._define(results[0], [_only(operand or [ABSENT]) for operand in operands])
         elif name == "0.split":
             for result, variable in zip(results, operands[0], strict=True):
                 self._define(result, [variable])

@@ -89,7 +89,8 @@ def named_slots(slots: Slots, names: Sequence[str]) -> dict[str, Sequence[str]]:
 
 def bind(rule: Rule, operands: Mapping[str, list[Value]], attrs: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of the rule's function. An operand or attribute that none of them takes is refused."""
-    attributes, unread, arguments = Attributes(attrs, hints.IGNORED), set(operands), {}
+    attributes, unread = Attributes(attrs, hints.IGNORED), set(operands)
+    arguments: dict[str, Any] = {}
     for parameter in rule.parameters:
         found = [source for source in parameter.sources if source in operands or source in attrs]
         unread.difference_update(found)

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-import ml_dtypes
+import numpy as np
 
 from opforge import ops
 from opforge.core import dims
@@ -44,7 +44,7 @@ def pool(
             largest = ops.max_pool(x, kernel_size, **window)
             if padding_algorithm == "SAME" or not _may_miss_data(pads, kernel_size, strides, ceil):
                 return largest
-            return ops.maximum(largest, -float(ml_dtypes.finfo(x.dtype).max))
+            return ops.maximum(largest, float(np.finfo(x.dtype).min))
         if exclusive or (padding_algorithm != "SAME" and all(before == after for before, after in pads)):
             return ops.avg_pool(x, kernel_size, count_pads=not exclusive, **window)
         return _uneven_inclusive_average(x, kernel_size, strides, pads, ceil)

@@ -6,7 +6,8 @@ from typing import Literal
 from opforge import ops
 from opforge.core.conditions import require_equal
 from opforge.core.errors import ModelError
-from opforge.core.types import Tensor, known_shape
+from opforge.core.graph import Value
+from opforge.core.types import Shape, Tensor, known_shape
 from opforge.ops.recurrent.composed import step_by_step
 from opforge.ops.recurrent.signature import Operands, infer_sizes
 from opforge.ops.recurrent.simple import RELU_CELL, tanh_as_gru
@@ -57,13 +58,24 @@ def rnn(
     if mode == "RNN_RELU":
         _check_unrolling(x, cells)
     by_role = weights[: 2 * cells : 2], weights[1 : 2 * cells : 2], weights[2 * cells :: 2], weights[2 * cells + 1 :: 2]
-    initial = [ops.split(state, [directions] * num_layers) if num_layers > 1 else [state] for state in states]
+    shape = cells, known_shape("rnn", x)[1], hidden_size
+    initial = [
+        [None] * num_layers if _is_zeros(state, shape) else ops.split(state, [directions] * num_layers)
+        for state in states
+    ]
     finals = []
     for layer, layer_states in enumerate(zip(*initial, strict=True)):
         stacked = [ops.stack(role[layer * directions : (layer + 1) * directions]) for role in by_role]
         x, *final = _layer(mode, Operands(x, lengths, *stacked, *layer_states))
         finals.append(final)
     return x, None, [ops.concat(parts) if num_layers > 1 else parts[0] for parts in zip(*finals, strict=True)]
+
+
+def _is_zeros(state: Tensor, shape: Shape) -> bool:
+    """Exporters spell out the default state. Left out, it costs no nodes at run time."""
+    node = state.producer if isinstance(state, Value) and state.shape == shape else None
+    fill = node.inputs[0].constant if node is not None and node.op == "full" else None
+    return fill is not None and not fill.any()
 
 
 def _check_unrolling(x: Tensor, cells: int) -> None:
