@@ -15,7 +15,7 @@ from opforge.core.dynamo import in_dynamo, record_function
 from opforge.core.errors import DTypeError, ShapeError
 from opforge.core.folding import entries_of
 from opforge.core.graph import Value
-from opforge.core.kinds import as_host_array, as_tensor, type_of
+from opforge.core.kinds import as_host_array, as_tensor, kind_of, type_of
 from opforge.core.operator import Attrs, Backward, Gradient, Operator, Sample, register
 from opforge.core.types import MAX_RANK, Array, Shape, Tensor, TensorType, as_size, format_shape, require_rank
 from opforge.ops.sampling import ints, strided, values
@@ -42,7 +42,7 @@ def reshape(x: Tensor, shape: Any, *, allowzero: bool = False) -> Tensor:
             tensor = as_tensor(shape)
             attrs = {"allowzero": bool(allowzero), "sizes": None}
             RESHAPE_DYNAMIC.output_types([type_of(as_tensor(x)), type_of(tensor)], attrs)
-            known = entries_of(tensor) if isinstance(tensor, Value) else as_host_array(tensor)
+            known = _sizes_in(tensor)
             if known is None:
                 return apply(RESHAPE_DYNAMIC, (x, tensor), attrs)
             shape = known.tolist()
@@ -50,6 +50,15 @@ def reshape(x: Tensor, shape: Any, *, allowzero: bool = False) -> Tensor:
     if Value in map(type, entries):
         return _reshape_by_scalars(as_tensor(x), entries, bool(allowzero))
     return apply(RESHAPE, (x,), {"shape": tuple(entries) if allowzero else _copying_zeros(entries)})
+
+
+def _sizes_in(shape: Tensor) -> Array | None:
+    """The contents of a shape tensor, unless they arrive only at run time."""
+    if isinstance(shape, Value):
+        return entries_of(shape)
+    # PyTorch can trace sizes that depend on data. Other libraries refuse here.
+    is_traced = getattr(kind_of(shape), "is_traced", None)
+    return None if is_traced is not None and is_traced(shape) else as_host_array(shape)
 
 
 def _entry(entry: Any) -> Size | Value:

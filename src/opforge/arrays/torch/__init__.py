@@ -1,6 +1,6 @@
 """Operators on PyTorch tensors. `routing` chooses how a call runs; the other modules are the ways it can."""
 
-from opforge.arrays.torch.buffers import constant, dtype_of, to_host
+from opforge.arrays.torch.buffers import constant, dtype_of, is_traced, to_host
 from opforge.arrays.torch.routing import call, call_into
 
-__all__ = ["call", "call_into", "constant", "dtype_of", "to_host"]
+__all__ = ["call", "call_into", "constant", "dtype_of", "is_traced", "to_host"]

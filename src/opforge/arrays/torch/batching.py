@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from opforge.arrays.torch import buffers, checks
-from opforge.arrays.torch.execution import LAYERS, Tensors
+from opforge.arrays.torch.execution import Tensors, is_layer
 from opforge.arrays.torch.gradients import Task
 from opforge.ops.cross import CROSS, axis_from_end
 from opforge.ops.reverse import REVERSE
@@ -52,7 +52,7 @@ def _merged(task: Task, inputs: Tensors, mapped: Sequence[bool], step: Step) -> 
             return step(merged, [x, inputs[1][0]])
         (y,) = step(merged, [_into_rows(x, batch_axis), inputs[1].flatten()])
         return [_out_of_rows(y, batch_axis, x.shape[0])]
-    if op in LAYERS and op is LAYERS[op].forward and not task.reserve:
+    if is_layer(op) and not task.reserve:
         return _merged_layer(task, inputs, mapped, step)
     return None
 

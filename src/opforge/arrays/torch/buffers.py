@@ -6,7 +6,7 @@ import torch
 from opforge.arrays.torch import modes
 from opforge.core import dtypes
 from opforge.core.dtypes import DType
-from opforge.core.errors import DTypeError, TracingError
+from opforge.core.errors import ArgumentError, DTypeError, TracingError
 from opforge.core.types import Array, Tensor, TensorType
 
 _NAMES: dict[torch.dtype, str] = {getattr(torch, name): name for name in dtypes.ALL}
@@ -57,6 +57,10 @@ def host_tensor(x: Array | torch.SymInt) -> torch.Tensor:
     return torch.full((), x, dtype=torch.int64, device="cpu") if isinstance(x, torch.SymInt) else constant(x, None)
 
 
+def is_traced(x: torch.Tensor) -> bool:
+    return modes.readable(x) is None
+
+
 def to_host(x: Tensor) -> Array:
     if not isinstance(x, torch.Tensor):
         raise TracingError(f"the size {x} is symbolic, so it cannot be used as data")
@@ -64,7 +68,7 @@ def to_host(x: Tensor) -> Array:
     if data is None:
         raise TracingError("this needs the values of a tensor that is being traced or batched, or has none")
     if not data.is_cpu:
-        raise DTypeError(f"this needs data on the host, but the tensor is on {x.device}; call .cpu() on it")
+        raise ArgumentError(f"a tensor on {x.device} is needed on the host; opforge does not move it for you")
     type_of(data)
     # Under a transform or a tracer, even a plain tensor would be wrapped by the calls that take the view.
     with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():

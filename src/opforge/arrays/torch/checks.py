@@ -37,7 +37,14 @@ def infer(op: Operator, tensors: Sequence[torch.Tensor], attrs: Attrs) -> tuple[
             types.append(buffers.type_of(x))
         except DTypeError as error:
             raise DTypeError(f"{op.label}: {op.input_names(attrs, len(tensors))[position]}: {error}") from None
-    return op.output_types(types, attrs)
+    outputs = op.output_types(types, attrs)
+    if any(output.shape is None for output in outputs):
+        # The size of a shape tensor is the result's rank, which cannot stay symbolic.
+        fixed = [
+            TensorType(t.dtype, map(int, x.shape)) if x.ndim == 1 else t for t, x in zip(types, tensors, strict=True)
+        ]
+        return op.output_types(fixed, attrs)
+    return outputs
 
 
 def infer_cached(op: Operator, tensors: Sequence[torch.Tensor], attrs: Attrs) -> tuple[TensorType, ...]:

@@ -1,19 +1,18 @@
 """Computing an operator: by a kernel, or from other calls on the same device."""
 
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from opforge import ops
-from opforge.arrays.torch import buffers, checks, modes, native
+from opforge.arrays.torch import buffers, checks, modes, native, vendor_recurrent
 from opforge.core.dispatch import apply
 from opforge.core.errors import DTypeError
 from opforge.core.operator import Attrs, Operator
 from opforge.core.threads import using_threads
 from opforge.core.types import TensorType
+from opforge.kernels import gpu
 from opforge.ops.lengths import BOUND_LENGTHS, clamp
 from opforge.ops.recurrent.composed import step_by_step
 from opforge.ops.recurrent.layers import GRU, LSTM, backward_by_steps
@@ -34,7 +33,9 @@ def compute(op: Operator, tensors: Tensors, attrs: Attrs) -> tuple[torch.Tensor,
     if on_host and op.check_values is not None:
         op.check_values(*map(buffers.view_of, tensors), **attrs)
     tensors = tensors if on_host else upload(op, tensors, attrs, device)
-    result = NotImplemented if on_host else on_gpu(op, tensors, attrs)
+    result = NotImplemented if on_host else gpu.run(op, tensors, attrs)
+    if result is NotImplemented and op in LAYERS and op is LAYERS[op].backward:
+        result = _vendor_backward(op, tensors, attrs, device)
     if result is NotImplemented:
         result = compose(op, tensors, attrs, types, device)
     if result is not NotImplemented:
@@ -59,13 +60,6 @@ def on_cpu(op: Operator, tensors: Tensors, attrs: Attrs) -> tuple[torch.Tensor, 
     return tuple([buffers.adopt(y) for y in results])
 
 
-def on_gpu(op: Operator, tensors: Tensors, attrs: Attrs, out: torch.Tensor | None = None) -> Any:
-    """The GPU kernel's result, or NotImplemented."""
-    if op.kernel is None:
-        return NotImplemented
-    return importlib.import_module("opforge.kernels.gpu").run(op, tensors, attrs, out=out)
-
-
 def compose(op: Operator, tensors: Tensors, attrs: Attrs, types: Sequence[TensorType], device: torch.device) -> Any:
     """The result from calls that PyTorch can differentiate, or NotImplemented. All inputs are on `device`."""
     if op in LAYERS:
@@ -82,15 +76,29 @@ def _compose_layer(op: Operator, tensors: Tensors, attrs: Attrs, types: Sequence
     if op is layer.backward:
         return backward_by_steps(layer.cell, tensors, **attrs)
     options = {name: value for name, value in attrs.items() if name not in ("given", "padded")}
-    operands = Operands.of(tensors, attrs["given"])
-    results: Any = NotImplemented
-    if not modes.is_host(device) and modes.is_eager(tensors):
-        results = importlib.import_module("opforge.arrays.torch.vendor_recurrent").run(layer.cell, operands, **options)
-    if results is NotImplemented:
-        results = step_by_step(layer.cell, operands, **options)
+    run = step_by_step if modes.is_host(device) or modes.needs_own_operators(tensors) else vendor_recurrent.run
+    results = run(layer.cell, Operands.of(tensors, attrs["given"]), **options)
     if op is layer.forward:
         return results
     return *results, tensors[0].new_zeros(types[-1].shape if attrs.get("padded") else 0)
+
+
+def _vendor_backward(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -> Any:
+    """A layer's backward operator, by running the vendor's layer again under autograd."""
+    count = len(attrs["given"])
+    with modes.with_autograd():
+        operands = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors[:count]]
+        results = _compose_layer(LAYERS[op].forward, operands, attrs, (), device)
+        # With no steps at all, some results depend on nothing.
+        pairs = [(y, g) for y, g in zip(results, tensors[count + 1 :], strict=True) if y.requires_grad]
+        leaves = [x for x in operands if x.requires_grad]
+        if not pairs:
+            return [torch.zeros_like(x) for x in leaves]
+        return torch.autograd.grad([y for y, _ in pairs], leaves, [g for _, g in pairs], materialize_grads=True)
+
+
+def is_layer(op: Operator) -> bool:
+    return op in LAYERS and op is LAYERS[op].forward
 
 
 def upload(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -> Tensors:
@@ -118,4 +126,8 @@ def no_implementation(op: Operator, tensors: Tensors, attrs: Attrs, device: torc
 
 def _unshared(y: torch.Tensor, tensors: Tensors) -> torch.Tensor:
     """A decomposition may hand back a view, which neither autograd nor the compiler expects of an opaque call."""
-    return ops.copy(y) if y._is_view() or any(y is x for x in tensors) else y  # type: ignore[no-any-return]
+    return y.clone(memory_format=torch.contiguous_format) if y._is_view() or any(_shares(x, y) for x in tensors) else y
+
+
+def _shares(x: torch.Tensor, y: torch.Tensor) -> bool:
+    return x.untyped_storage() is y.untyped_storage()

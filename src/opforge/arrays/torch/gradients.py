@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opforge.arrays.torch import buffers, execution
+from opforge.arrays.torch import buffers, execution, modes
 from opforge.arrays.torch.execution import LAYERS, Tensors
 from opforge.core.dispatch import apply
 from opforge.core.errors import GradientError
@@ -48,8 +48,9 @@ def save(ctx: Any, task: Task, inputs: Tensors, outputs: Tensors) -> None:
     read = [all_inputs or position in (gradient.inputs or ()) for position in range(len(inputs))]
     read += [gradient.outputs is None or position in gradient.outputs for position in range(len(outputs))]
     read[-1] |= task.reserve
-    ctx.stand_ins = [None if keep else Unsaved(buffers.dtype_of(x), x.shape) for x, keep in zip(tensors, read)]  # noqa: B905
-    ctx.save_for_backward(*[x for x, keep in zip(tensors, read, strict=True) if keep])
+    pairs = list(zip(tensors, read, strict=True))
+    ctx.stand_ins = [None if keep else Unsaved(buffers.dtype_of(x), x.shape) for x, keep in pairs]
+    ctx.save_for_backward(*[x for x, keep in pairs if keep])
 
 
 def pull(ctx: Any, cotangents: Sequence[torch.Tensor | None], wanted: Sequence[bool]) -> list[torch.Tensor | None]:
@@ -66,11 +67,19 @@ def pull(ctx: Any, cotangents: Sequence[torch.Tensor | None], wanted: Sequence[b
     inputs, outputs = tensors[: ctx.input_count], tensors[ctx.input_count :]
     visible = len(outputs) - task.reserve
     if gradient.forward is not None and not task.reserve:
-        op, attrs = Task(task.op, task.attrs, reserve=True).to_run(padded=True)
-        outputs += (apply(op, [x.detach() for x in inputs], attrs)[-1],)
+        outputs += (_late_reserve(task, inputs),)
     filled = [zeros_for(outputs[i], like) if g is None else _conjugate(g) for i, g in enumerate(cotangents[:visible])]
     parts = gradient.rule(Backward(tuple(filled), inputs, outputs, tuple(wanted)), **task.attrs)
     return [_conjugate(part) if want and part is not None else None for part, want in zip(parts, wanted, strict=True)]
+
+
+def _late_reserve(task: Task, inputs: Tensors) -> Any:
+    if task.op in LAYERS and not modes.is_host(inputs[0].device):
+        # Only the CPU kernels read a layer's reserve.
+        return inputs[0].new_empty(0)
+    op, attrs = Task(task.op, task.attrs, reserve=True).to_run(padded=True)
+    with torch.no_grad():
+        return apply(op, inputs, attrs)[-1]
 
 
 def _conjugate(x: torch.Tensor) -> torch.Tensor:
@@ -81,14 +90,12 @@ class EagerStep(torch.autograd.Function):
     """The node for plain tensors. It has no `setup_context`, with which `apply` would bind a signature on each call."""
 
     @staticmethod
-    def forward(ctx: Any, task: Task, outputs: Tensors | None, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """`outputs` are given where a kernel has been tried already."""
-        if outputs is None:
-            op, attrs = task.to_run(padded=False)
-            outputs = execution.compute(op, inputs, attrs)
+    def forward(ctx: Any, task: Task, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        op, attrs = task.to_run(padded=False)
+        outputs = execution.compute(op, inputs, attrs)
         save(ctx, task, inputs, outputs)
-        return tuple(outputs)
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, None, *pull(ctx, cotangents, ctx.needs_input_grad[2:])
+        return None, *pull(ctx, cotangents, ctx.needs_input_grad[1:])

@@ -1,7 +1,8 @@
 """What PyTorch is doing around a call. PyTorch has no public test for most of it, so the private ones are kept here."""
 
+import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch.autograd import forward_ad
@@ -42,6 +43,20 @@ def wants_gradient(tensors: Sequence[torch.Tensor]) -> bool:
             if x.requires_grad:
                 return True
     return False
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Record gradients inside a custom operator, where the dispatcher has switched autograd off."""
+    exclude, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
+    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False), torch.enable_grad():
+        yield
+
+
+def is_batching() -> bool:
+    """Whether the innermost transform of `torch.func` is `vmap`."""
+    functorch = torch._C._functorch
+    return in_functorch() and functorch.peek_interpreter_stack().key() == functorch.TransformType.Vmap
 
 
 def is_exporting() -> bool:

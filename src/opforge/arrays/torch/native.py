@@ -14,6 +14,7 @@ from torch.nn import functional
 from opforge.arrays.torch import windows
 from opforge.arrays.torch.buffers import torch_dtype
 from opforge.core.operator import Attrs, Operator
+from opforge.ops.cross import CROSS
 from opforge.ops.slicing import slice_span
 
 Axes = tuple[int, ...] | None
@@ -113,6 +114,12 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
     return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2, dtype=a.dtype)
 
 
+def _cross(a: Tensor, b: Tensor, result: Any, axis: int | None) -> Any:
+    """The decomposition, listed here for the unsigned types. PyTorch's own call loses accuracy in half precision."""
+    assert CROSS.decompose is not None
+    return CROSS.decompose(a, b, axis=axis)
+
+
 def _slice(x: Tensor, result: Any, start: Any, stop: Any, step: int, axis: int) -> Tensor:
     if step > 0:
         # PyTorch's bounds are 64 bits wide, and so are its strides.
@@ -186,6 +193,7 @@ TABLE: dict[str, Callable[..., Any]] = {
     "astype": _astype,
     "identity": _plain(_copy),
     "reverse": lambda x, result, axes: x.flip(axes).contiguous(),
+    "cross": _cross,
     "reshape": _reshape,
     "expand_dims": _expand_dims,
     "squeeze": lambda x, result, axes: x.squeeze(axes),

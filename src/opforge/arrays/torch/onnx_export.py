@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opforge.arrays.torch.buffers import torch_dtype
-from opforge.arrays.torch.execution import LAYERS, Tensors
+from opforge.arrays.torch.execution import LAYERS, Tensors, is_layer
 from opforge.core.operator import Attrs, Operator
 from opforge.ops.recurrent.signature import Operands
 from opforge.ops.reverse_sequence import REVERSE_SEQUENCE
@@ -19,7 +19,7 @@ def lower(op: Operator, tensors: Tensors, attrs: Attrs) -> Any:
     if op is REVERSE_SEQUENCE:
         reversal = importlib.import_module("opforge.backends.onnx.reversal")
         return reversal.lower_reverse_sequence(_emit, *tensors, **attrs)
-    if op in LAYERS and op is LAYERS[op].forward:
+    if is_layer(op):
         recurrent = importlib.import_module("opforge.backends.onnx.recurrent")
         options = {name: value for name, value in attrs.items() if name != "given"}
         return recurrent.lower_layer(_emit, LAYERS[op].cell, Operands.of(tensors, attrs["given"]), **options)

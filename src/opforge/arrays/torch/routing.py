@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from opforge.arrays.torch import buffers, checks, execution, library, modes, native, onnx_export
-from opforge.arrays.torch.execution import LAYERS, Tensors
+from opforge.arrays.torch.execution import Tensors
 from opforge.arrays.torch.gradients import EagerStep, Task
 from opforge.core import plans
 from opforge.core.errors import DTypeError
 from opforge.core.operator import Attrs, Operator
 from opforge.core.threads import using_threads
 from opforge.core.types import Tensor
+from opforge.kernels import gpu
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -60,33 +61,31 @@ def call_into(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, out: Tensor)
 
 def _ran_into_on_gpu(op: Operator, tensors: Tensors, attrs: Attrs, out: torch.Tensor) -> bool:
     plans.check_out(op, checks.infer_cached(op, tensors, attrs)[0], buffers.type_of(out))
-    return execution.on_gpu(op, execution.upload(op, tensors, attrs, out.device), attrs, out) is not NotImplemented
+    return gpu.run(op, execution.upload(op, tensors, attrs, out.device), attrs, out) is not NotImplemented
 
 
 def _route(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -> Any:
-    eager = modes.is_eager(tensors)
-    if eager and op.kernel is not None and modes.is_host(device):
+    eager, on_host = modes.is_eager(tensors), modes.is_host(device)
+    if eager and on_host and op.kernel is not None and op.gradient is not None:
         # The NumPy plan runs inference and the value check.
-        if op.gradient is not None or not modes.wants_gradient(tensors):
-            return _eager_step(op, tensors, attrs)
+        return _eager_step(op, tensors, attrs)
     types = checks.infer_cached(op, tensors, attrs) if eager else checks.infer(op, tensors, attrs)
     exporting_onnx = not eager and modes.is_exporting_onnx()
     if exporting_onnx and (result := onnx_export.lower(op, tensors, attrs)) is not NotImplemented:
         return result
-    if eager and op in LAYERS and op is LAYERS[op].forward:
-        return _layer_on_device(op, execution.upload(op, tensors, attrs, device), attrs, device)
     if exporting_onnx or _is_composed(op, tensors, eager):
-        if op.check_values is not None:
-            tensors = _checked(op, tensors, attrs, device)
-        elif op.host_inputs:
+        if op.host_inputs:
             tensors = execution.upload(op, tensors, attrs, device)
+        elif on_host and op.check_values is not None:
+            checks.check_host_values(op, tensors, attrs, range(len(tensors)))
         result = execution.compose(op, tensors, attrs, types, device)
         if result is not NotImplemented:
             return result
     if eager:
         return _eager_step(op, tensors, attrs)
-    # An exported graph is mostly for inference, so it keeps no reserve; its backward pass would make one.
-    keeps = modes.wants_gradient(tensors) and not modes.is_exporting()
+    # Without a reserve, a backward pass makes one. That suits an exported graph, which is mostly for inference, and
+    # vmap, which can then merge its calls.
+    keeps = on_host and modes.wants_gradient(tensors) and not (modes.is_exporting() or modes.is_batching())
     task = Task.for_gradient(op, attrs) if keeps else Task(op, attrs)
     return op.pack(_visible(task, (library.run_transformed if modes.in_functorch() else library.run)(task, tensors)))
 
@@ -98,38 +97,20 @@ def _is_composed(op: Operator, tensors: Tensors, eager: bool) -> bool:
     if not eager and modes.needs_own_operators(tensors):
         return True
     if op.gradient is not None:
-        return False
+        # Off the host, the vendor's layer brings its own gradient. Traced, it would be unrolled over a fixed length.
+        return eager and execution.is_layer(op)
     return op.decompose is not None and (op.kernel is None or not eager or modes.wants_gradient(tensors))
 
 
-def _checked(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -> Tensors:
-    """The inputs on `device`, after as much of the value check as can run."""
-    if op.host_inputs:
-        return execution.upload(op, tensors, attrs, device)
-    if modes.is_host(device):
-        checks.check_host_values(op, tensors, attrs, range(len(tensors)))
-    return tensors
-
-
-def _eager_step(op: Operator, tensors: Tensors, attrs: Attrs, task: Task | None = None, outputs: Any = None) -> Any:
+def _eager_step(op: Operator, tensors: Tensors, attrs: Attrs) -> Any:
     if not modes.wants_gradient(tensors):
-        return op.pack(execution.compute(op, tensors, attrs) if outputs is None else outputs)
-    task = task or Task.for_gradient(op, attrs)
+        return op.pack(execution.compute(op, tensors, attrs))
     if op.host_inputs:
         # Lengths are small, and a loader may refill their buffer before the backward pass.
         on_host = op.host_positions(attrs, len(tensors))
         tensors = [x.clone() if position in on_host else x for position, x in enumerate(tensors)]
-    return op.pack(_visible(task, EagerStep.apply(task, outputs, *tensors)))  # type: ignore[no-untyped-call]
-
-
-def _layer_on_device(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -> Any:
-    """Our kernel where it accepts the call. Otherwise the vendor's layer, which brings its own gradient."""
-    task = Task(op, attrs, reserve=modes.wants_gradient(tensors))
-    with torch.no_grad():
-        outputs = execution.on_gpu(task.to_run(padded=False)[0], tensors, attrs)
-    if outputs is NotImplemented:
-        return execution.compose(op, tensors, attrs, (), device)
-    return _eager_step(op, tensors, attrs, task, outputs)
+    task = Task.for_gradient(op, attrs)
+    return op.pack(_visible(task, EagerStep.apply(task, *tensors)))  # type: ignore[no-untyped-call]
 
 
 def _visible(task: Task, outputs: Tensors) -> Tensors:

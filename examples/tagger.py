@@ -1,0 +1,205 @@
+"""Train a bidirectional GRU part-of-speech tagger, with opforge's layer or with PyTorch's.
+
+The file is UTF-8 text with a word, a tab and its tag on each line, and a blank line after each sentence. From one seed,
+both layers give the same losses. It needs `pip install 'opforge[torch]'`.
+"""
+
+import argparse
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import track
+
+from opforge import MissingExtraError
+from opforge.core.extras import import_extra
+from opforge.core.files import writing
+
+try:
+    from opforge.torch import GRU
+except MissingExtraError as error:
+    sys.exit(f"tagger: {error}")
+
+import torch
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
+
+Sentence = list[tuple[str, str]]
+# Words [B, T], tags [B, T] and lengths [B].
+Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+UNKNOWN_WORD = 0
+PADDING_TAG = -100  # what cross_entropy ignores
+UNSEEN_TAG = -1
+SIZE = 128
+BATCH_SIZE = 32
+
+
+class FileError(Exception):
+    """A file that cannot be used, and why."""
+
+
+class Tagger(torch.nn.Module):
+    def __init__(self, words: int, tags: int, layer: str = "opforge") -> None:
+        super().__init__()
+        self.embedding = torch.nn.Embedding(words, SIZE)
+        self.gru = (GRU if layer == "opforge" else torch.nn.GRU)(SIZE, SIZE, batch_first=True, bidirectional=True)
+        self.scores = torch.nn.Linear(2 * SIZE, tags)
+
+    def forward(self, words: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+        x = self.embedding(words)
+        if isinstance(self.gru, GRU):
+            y, _ = self.gru(x, lengths=lengths)
+        else:
+            y, _ = self.gru(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
+            y, _ = pad_packed_sequence(y, batch_first=True)
+        return self.scores(y)
+
+
+class Vocabulary:
+    """Numbers for words and tags. A word seen once counts as unknown, which teaches the model what to do with one."""
+
+    def __init__(self, sentences: Sequence[Sentence]) -> None:
+        counts = Counter(word.lower() for sentence in sentences for word, _ in sentence)
+        self.words = {word: number for number, word in enumerate((w for w, n in counts.items() if n > 1), 1)}
+        self.tags = {tag: number for number, tag in enumerate(sorted({tag for s in sentences for _, tag in s}))}
+
+    def encode(self, sentences: Sequence[Sentence]) -> list[torch.Tensor]:
+        """Each sentence as [T, 2]: a word and its tag per step."""
+        return [
+            torch.tensor([(self.words.get(w.lower(), UNKNOWN_WORD), self.tags.get(t, UNSEEN_TAG)) for w, t in sentence])
+            for sentence in sentences
+        ]
+
+
+def read_sentences(path: Path) -> list[Sentence]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise FileError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    sentences: list[Sentence] = [[]]
+    for number, line in enumerate(text.split("\n"), 1):
+        line = line.strip()
+        fields = [field.strip() for field in line.split("\t" if "\t" in line else None)]
+        if not line:
+            sentences.append([])
+        elif len(fields) == 2 and "\0" not in line:
+            sentences[-1].append((fields[0], fields[1]))
+        else:
+            raise FileError(f"{path}, line {number}: expected a word, a tab and a tag, got {line[:60]!r}")
+    if not any(sentences):
+        raise FileError(f"{path} holds no sentences")
+    return [sentence for sentence in sentences if sentence]
+
+
+def make_batches(sentences: Sequence[torch.Tensor], shuffle: bool = False) -> list[Batch]:
+    batches = []
+    for numbers in (torch.randperm if shuffle else torch.arange)(len(sentences)).split(BATCH_SIZE):
+        chosen = [sentences[number] for number in numbers.tolist()]
+        words, tags = pad_sequence(chosen, batch_first=True, padding_value=PADDING_TAG).unbind(2)
+        batches.append((words.clamp(min=UNKNOWN_WORD), tags, torch.tensor([len(sentence) for sentence in chosen])))
+    return batches
+
+
+def make_optimizer(model: Tagger) -> torch.optim.Optimizer:
+    return torch.optim.Adam(model.parameters(), lr=3e-3, fused=True)
+
+
+def train_epoch(model: Tagger, optimizer: torch.optim.Optimizer, batches: Iterable[Batch]) -> float:
+    """Take a step on each batch, and return the mean of their losses."""
+    losses = []
+    for words, tags, lengths in batches:
+        loss = torch.nn.functional.cross_entropy(model(words, lengths).flatten(0, 1), tags.flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return sum(losses) / len(losses)
+
+
+@torch.inference_mode()
+def accuracy(model: Tagger, batches: Sequence[Batch]) -> float:
+    right = sum(int((model(words, lengths).argmax(2) == tags).sum()) for words, tags, lengths in batches)
+    return right / sum(int(lengths.sum()) for _, _, lengths in batches)
+
+
+def export(model: Tagger, path: Path) -> None:
+    """Write a file that takes any batch size and any length."""
+    example = torch.zeros(2, 3, dtype=torch.int64), torch.tensor([3, 1])
+    batch, length = torch.export.dims("batch", "length")
+    with writing(path) as target:
+        if path.suffix.lower() == ".onnx":
+            shapes = {0: batch, 1: length}, {0: torch.export.Dim.DYNAMIC}
+            options = {"output_names": ["scores"], "external_data": False, "verbose": False}
+            torch.onnx.export(model.eval(), example, target, dynamic_shapes=shapes, **options)
+        else:
+            program = torch.export.export(model.eval(), example, dynamic_shapes=({0: batch, 1: length}, {0: batch}))
+            with target.open("wb") as stream:
+                torch.export.save(program, stream)
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="tagger", description=__doc__)
+    parser.add_argument("file", type=Path, help="the tagged sentences to train on")
+    parser.add_argument("--test", type=Path, metavar="FILE", help="tagged sentences to measure accuracy on")
+    parser.add_argument("--layer", choices=("opforge", "torch"), default="opforge", help="whose GRU to use")
+    parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--export", type=Path, metavar="FILE", help="where to save the model: .onnx or .pt2")
+    arguments = parser.parse_args(argv)
+    if arguments.epochs < 1:
+        parser.error(f"--epochs must be at least 1, got {arguments.epochs}")
+    if not 0 <= arguments.seed < 2**64:
+        parser.error(f"--seed must be in [0, 2**64), got {arguments.seed}")
+    if arguments.export is not None:
+        if arguments.layer == "torch":
+            parser.error("--export needs --layer opforge: PyTorch cannot export a packed layer")
+        if arguments.export.suffix.lower() not in (".onnx", ".pt2"):
+            parser.error(f"--export must end in .onnx or .pt2, got {arguments.export}")
+        if not arguments.export.parent.is_dir():
+            parser.error(f"--export: the folder {arguments.export.parent} does not exist")
+    return arguments
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.export is not None and arguments.export.suffix.lower() == ".onnx":
+        import_extra("onnxscript", "torch-onnx", "exporting to ONNX")
+    sentences = read_sentences(arguments.file)
+    vocabulary = Vocabulary(sentences)
+    encoded = vocabulary.encode(sentences)
+    held_out = make_batches(vocabulary.encode(read_sentences(arguments.test))) if arguments.test else []
+    print(f"{len(sentences)} sentences, {sum(map(len, sentences))} words, {len(vocabulary.tags)} tags")
+
+    torch.manual_seed(arguments.seed)
+    model = Tagger(len(vocabulary.words) + 1, len(vocabulary.tags), arguments.layer)
+    optimizer, console = make_optimizer(model), Console(stderr=True)
+    with console.status("preparing the layer, which compiles its kernels on first use"):
+        words, _, lengths = make_batches(encoded[:BATCH_SIZE])[0]
+        model(words, lengths).sum().backward()
+    for epoch in range(1, arguments.epochs + 1):
+        start = time.perf_counter()
+        batches = track(make_batches(encoded, shuffle=True), f"epoch {epoch}", console=console, transient=True)
+        report = f"epoch {epoch}: loss {train_epoch(model, optimizer, batches):.4f}"
+        report += f" in {time.perf_counter() - start:.2f} s"
+        print(report + (f", test accuracy {accuracy(model, held_out):.1%}" if held_out else ""), flush=True)
+    if arguments.export is not None:
+        with console.status("exporting"):
+            export(model, arguments.export)
+        print(f"wrote {arguments.export}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        run(parse_arguments(argv))
+    except (FileError, MissingExtraError, OSError) as error:
+        sys.exit(f"tagger: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

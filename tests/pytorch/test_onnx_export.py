@@ -1,0 +1,60 @@
+"""`torch.onnx.export`, checked on ONNX Runtime and OpenVINO."""
+
+import onnx
+import onnxruntime
+import openvino
+import pytest
+import torch
+from torch.testing import assert_close
+
+import opforge as of
+import opforge.torch
+
+# Raised inside PyTorch's exporter, for any model.
+pytestmark = pytest.mark.filterwarnings(r"ignore:`isinstance\(treespec, LeafSpec\)` is deprecated")
+
+
+class Model(torch.nn.Module):
+    def __init__(self, cell, ragged=True, **options):
+        super().__init__()
+        self.layer, self.ragged = getattr(opforge.torch, cell)(3, 4, **options), ragged
+        self.seq_axis = int(self.layer.batch_first)
+        self.flip = opforge.torch.ReverseSequence(self.seq_axis, 1 - self.seq_axis)
+        count = self.layer.num_layers * (1 + self.layer.bidirectional)
+        self.start, self.axis = torch.nn.Parameter(torch.randn(count, 1, 4)), torch.nn.Parameter(torch.randn(3))
+
+    def forward(self, x, lengths):
+        x = of.cross(of.reverse(self.flip(x, lengths), -1), self.axis)
+        start = self.start.expand(-1, lengths.shape[0], -1)
+        hx = start if self.layer.mode == "GRU" else (start[..., : self.layer.proj_size or 4], -start)
+        y, states = self.layer(x, hx, lengths if self.ragged else None)
+        return y, *(states if isinstance(states, tuple) else [states])
+
+    def inputs(self, lengths, steps):
+        shape = (len(lengths), steps) if self.seq_axis else (steps, len(lengths))
+        return torch.randn(*shape, 3), torch.tensor(lengths)
+
+
+@pytest.mark.parametrize(
+    ("cell", "options"),
+    [
+        ("GRU", {"bidirectional": True, "batch_first": True}),
+        ("LSTM", {"bidirectional": True, "num_layers": 2}),
+        ("LSTM", {"proj_size": 2, "bias": False, "batch_first": True}),
+        ("GRU", {"ragged": False, "bidirectional": True}),
+    ],
+    ids=str,
+)
+def test_the_file_is_right_on_new_shapes_and_ragged_rows(cell, options, tmp_path):
+    model, path, dynamic = Model(cell, **options).eval(), tmp_path / "model.onnx", torch.export.Dim.DYNAMIC
+    shapes = {0: dynamic, 1: dynamic}, {0: dynamic}
+    torch.onnx.export(model, model.inputs([5, 2], 5), path, dynamic_shapes=shapes, verbose=False)
+    onnx.checker.check_model(path, full_check=True)
+    assert {cell, "ReverseSequence"} <= {node.op_type for node in onnx.load(path).graph.node}
+    session = onnxruntime.InferenceSession(path)
+    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    for lengths, steps in (([3, 0, 7, 1], 7), ([1], 1), ([0, 0, 2], 3)):
+        x, lengths = model.inputs(lengths, steps)
+        feed, expected = {"x": x.numpy(), "lengths": lengths.numpy()}, model(x, lengths)
+        for results in (session.run(None, feed), compiled(feed).to_tuple()):
+            assert_close(tuple(map(torch.from_numpy, results)), expected)
