@@ -22,12 +22,14 @@ _anonymous_ids = itertools.count()
 class Atom:
     """An indivisible factor: a "symbol", a "floordiv", the "positive" part of a dim, or a "broadcast" of dims."""
 
-    __slots__ = ("_hash", "args", "kind", "symbols", "text")
+    __slots__ = ("_hash", "args", "bounds", "kind", "symbols", "text")
 
     def __init__(self, kind: str, args: tuple[Any, ...], text: str) -> None:
         self.kind, self.args, self.text = kind, args, text
         self.symbols: frozenset[str] = frozenset(args[:1]) if kind == "symbol" else symbols_of(args)
         self._hash = hash(text)
+        # Found once: terms share atoms, so asking recursively would take exponential time.
+        self.bounds = _atom_bounds(self)
 
     def __hash__(self) -> int:
         return self._hash
@@ -142,7 +144,7 @@ def is_anonymous(name: str) -> bool:
 
 
 def is_foreign(size: object) -> bool:
-    """Whether this is one of PyTorch's symbolic sizes. It computes and compares like an int, so rules treat it as one."""
+    """Whether this is one of PyTorch's symbolic sizes. It computes and compares like an int, as rules expect."""
     return type(size).__name__ == "SymInt"
 
 
@@ -200,7 +202,7 @@ def bounds(size: Size, splits: int = _CASE_SPLITS) -> tuple[float, float]:
     for monomial, coefficient in size.terms.items():
         span: tuple[float, float] = (coefficient, coefficient)
         for atom in monomial:
-            corners = [x * y if x and y else 0 for x in span for y in _atom_bounds(atom)]
+            corners = [x * y if x and y else 0 for x in span for y in atom.bounds]
             span = min(corners), max(corners)
         low, high = low + span[0], high + span[1]
     for monomial, coefficient in size.terms.items():
@@ -250,9 +252,9 @@ def evaluate(
             first = unless_one(first, other)
         return first
 
-    total = None
+    total: Any = None
     for monomial, coefficient in size.terms.items():
-        term = None if coefficient == 1 and monomial else coefficient
+        term: Any = None if coefficient == 1 and monomial else coefficient
         for atom in monomial:
             term = atom_value(atom) if term is None else term * atom_value(atom)
         total = term if total is None else total + term

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -68,7 +68,7 @@ def _as_type_dim(size: Any) -> Size:
         size = as_size("TensorType", "a dim", size)
     if size < 0:
         raise ShapeError(f"a size cannot be negative, got {size}; use None or a name for an unknown size")
-    return size
+    return cast(Size, size)
 
 
 def format_shape(shape: Sequence[Any] | None) -> str:

@@ -32,7 +32,8 @@ def cond(predicate: Tensor, if_true: Callable[[], Any], if_false: Callable[[], A
     known = predicate.constant if isinstance(predicate, Value) else as_host_array(predicate)
     if known is not None:
         return tuple(as_outputs(if_true() if known.item() else if_false()))
-    branches, operands = [], []
+    branches: list[Graph] = []
+    operands: list[Value] = []
     for function in (if_true, if_false):
         with Trace(parent=Trace.active()) as branch:
             branches.append(branch.finish(as_outputs(function())))

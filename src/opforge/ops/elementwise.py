@@ -98,4 +98,5 @@ def no_slope(g: Tensor, *unused: Tensor) -> None:
 
 def per_entry(function: Callable[..., Any], arity: int = 2) -> Callable[..., Any]:
     """A `fold` rule from a function on dims."""
-    return np.frompyfunc(function, arity, 1)
+    rule: Callable[..., Any] = np.frompyfunc(function, arity, 1)
+    return rule

@@ -103,7 +103,7 @@ def _take_infer(x: TensorType, indices: TensorType, *, axis: int) -> TensorType:
 
 def _take_reference(x: Array, indices: Array, *, axis: int) -> Array:
     if indices.size == 0:
-        return np.empty(replace_axis(x.shape, axis, *indices.shape), x.dtype)  # type: ignore[arg-type]
+        return np.empty(replace_axis(x.shape, axis, *indices.shape), x.dtype)
     return np.asarray(x.take(indices.astype(np.intp, copy=False), axis), x.dtype)
 
 
@@ -159,7 +159,8 @@ def _require_updates(
 
 def _scatter_reference(x: Array, indices: Array, updates: Array, *, axis: int) -> Array:
     result = np.array(x, order="C")
-    np.add.at(result, (slice(None),) * (axis % x.ndim) + (indices.astype(np.intp, copy=False),), updates)
+    places: Any = (slice(None),) * (axis % x.ndim) + (indices.astype(np.intp, copy=False),)
+    np.add.at(result, places, updates)
     return result
 
 

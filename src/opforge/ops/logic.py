@@ -51,7 +51,7 @@ isnan: Unary = elementwise("isnan", "Whether each element is NaN.", np.isnan, dt
 
 
 def where(condition: Tensor, x1: Any, x2: Any) -> Tensor:
-    """`x1` where `condition` is true and `x2` elsewhere. What is not selected never reaches the result, NaN included."""
+    """`x1` where `condition` is true and `x2` elsewhere. What is not selected has no effect, NaN included."""
     condition = as_tensor(condition)
     return apply(WHERE, (condition, *promote("where", x1, x2, like=condition)), {})
 

@@ -123,7 +123,7 @@ def _prod_vjp(back: Backward, *, axes: Axes, keepdims: bool) -> list[Tensor]:
 
 
 def _mean_reference(x: Array, *, axes: Axes, keepdims: bool) -> Array:
-    total = np.add.reduce(widened(x), axes, keepdims=keepdims)
+    total = widened(x).sum(axes, keepdims=keepdims)
     if x.size == 0:
         return np.full(total.shape, np.nan, x.dtype)
     return np.asarray(total / (x.size // total.size), x.dtype)
@@ -180,7 +180,7 @@ def _reduction(
         if needs_elements:
             yield Sample(values(0, 3), axis=0, error=ShapeError, match="cannot be empty")
             yield Sample(values(3, dtype="complex64"), error=DTypeError, match="complex64")
-        elif function is not mean:
+        elif function.__name__ != "mean":
             yield Sample(values(0, 3), axis=0)
         yield Sample(values(2, 3), axis=2, error=ShapeError, match="out of range")
 

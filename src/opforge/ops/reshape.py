@@ -80,7 +80,8 @@ def _copying_zeros(entries: Sequence[Any]) -> Pattern:
 def _reshape_by_scalars(x: Tensor, entries: Sequence[Any], allowzero: bool) -> Tensor:
     """Some entries arrive at run time. Zeros are resolved here, so that a dim that turns out 0 stays a size."""
     copies = not allowzero and x.shape is not None
-    parts, sizes = [], []
+    parts: list[Tensor] = []
+    sizes: list[Size | None] = []
     for position, entry in enumerate(entries):
         fallback = x.shape[position] if copies and position < len(x.shape) else 0
         if isinstance(entry, Value):
@@ -141,7 +142,7 @@ def _settle(inputs: Sequence[TensorType], outputs: Sequence[TensorType], attrs: 
 def _reference(x: Array, *, shape: tuple[int | None, ...]) -> Array:
     if None in shape:
         return x.reshape([x.shape[position] if size is None else size for position, size in enumerate(shape)])
-    return x.reshape(shape)  # type: ignore[arg-type]
+    return x.reshape(shape)
 
 
 def reshape_back(back: Backward, **attrs: Any) -> list[Tensor]:

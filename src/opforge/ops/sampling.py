@@ -27,7 +27,8 @@ def ints(data: Any, dtype: str = "int64") -> Array:
 def strided(x: Array) -> Array:
     """The same values in a read-only array with gaps, Fortran order and negative strides."""
     backing = np.zeros([2 * size for size in x.shape], x.dtype, order="F")
-    view: Array = backing[(..., *[slice(None, None, -2)] * x.ndim)]
+    every_other: tuple[Any, ...] = (..., *[slice(None, None, -2)] * x.ndim)
+    view: Array = backing[every_other]
     view[...] = x
     view.flags.writeable = False
     return view

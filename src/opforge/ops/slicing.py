@@ -159,7 +159,8 @@ def _pad_infer(x: TensorType, value: TensorType, *, widths: Widths) -> TensorTyp
 def _pad_reference(x: Array, value: Array, *, widths: tuple[tuple[int, int], ...]) -> Array:
     spans = [(before, before + size, after) for size, (before, after) in zip(x.shape, widths, strict=True)]
     result = np.full([end + after for _, end, after in spans], value)
-    result[(..., *[builtins.slice(begin, end) for begin, end, _ in spans])] = x
+    inner: tuple[Any, ...] = (..., *[builtins.slice(begin, end) for begin, end, _ in spans])
+    result[inner] = x
     return result
 
 

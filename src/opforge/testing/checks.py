@@ -173,7 +173,7 @@ def _by_references(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
 
 def _fits(type: TensorType, array: Array, sizes: dict[str, dims.Size]) -> bool:
     if type.shape is None or type.dtype != array.dtype:
-        return type.dtype == array.dtype
+        return bool(type.dtype == array.dtype)
     shape = dims.substitute(type.shape, sizes)
     return len(shape) == array.ndim and all(
         isinstance(m, dims.Dim) or m == n for m, n in zip(shape, array.shape, strict=True)

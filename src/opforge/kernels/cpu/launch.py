@@ -42,7 +42,7 @@ class Kernel:
     def run(self, arrays: tuple[Array, ...], parts: int, team: int) -> None:
         """Run all `parts` on a team of this many threads.
 
-        Callers pass the full thread count even for few parts: OpenMP ends and restarts threads when a team's size changes.
+        Callers pass the full count even for few parts: OpenMP ends and restarts threads when a team changes size.
         """
         fork = _openmp_entry() if team > 1 and parts > 1 else None
         if fork is not None or team == 1 or parts == 1:
@@ -98,8 +98,8 @@ def workspace(purpose: str, size: int) -> Array:
 def _openmp_entry() -> int | None:
     """The address of `GOMP_parallel`, or None where OpenMP is missing or unsafe.
 
-    PyTorch's workers spin after each of its operators, so threads of our own would compete with them. Using its runtime,
-    whether or not it is imported yet, makes them our workers too. GNU OpenMP hangs in a forked child.
+    PyTorch's workers spin after each of its operators, so threads of our own would compete with them. Using its
+    runtime, whether or not it is imported yet, makes them ours too. GNU OpenMP hangs in a forked child.
     """
     if threads.is_forked_child():
         return None

@@ -89,7 +89,7 @@ class Recurrence(NamedTuple):
     """The sizes of a recurrent call. Strides and pitches are in elements; a padded size is a whole number of panels.
 
     Rows are dealt into `groups` that run independently, shared among `workers` per direction. Each real step of a row
-    has a record: its input, then slots of `hidden_padded` for each gate, for one more value, and for the previous state.
+    has a record: its input, then slots of `hidden_padded` for each gate, one more value and the previous state.
     """
 
     directions: int

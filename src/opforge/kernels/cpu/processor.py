@@ -7,7 +7,7 @@ import llvmlite.binding as llvm
 
 
 class VectorUnit(NamedTuple):
-    """A matrix tile is `tile_rows` rows by one panel, a few registers wide, and its accumulators fill most registers."""
+    """A matrix tile is `tile_rows` rows by one panel, a few registers wide. Its sums fill most registers."""
 
     register_bytes: int
     panel_bytes: int

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -48,7 +49,7 @@ def measure(
 
     def pitch(elements: int) -> int:
         """An odd number of cache lines spreads the rows of a matrix over all cache sets."""
-        return (_round_up(elements, line) // line | 1) * line
+        return int((_round_up(elements, line) // line | 1) * line)
 
     def row_and_step(strides: Sequence[int] | None, inner: int) -> Sequence[int]:
         outer = [x.shape[1] * inner, inner] if strides is None else [stride // x.itemsize for stride in strides[:2]]
@@ -68,14 +69,40 @@ def measure(
         packed = gates * hidden * (width + size)
         per_record = slope_pitch + widest + lanes + 8 // x.itemsize
         scratch = packed + (gates + 2) * size + widest + states + (chunk + group_rows) * per_record
+    x_row, x_step = row_and_step(x.strides, features)
+    y_row, y_step = row_and_step(y_strides, directions * hidden)
+    dx_row, dx_step = row_and_step(None, features)
     return Recurrence(
-        *(directions, rows, steps, features, hidden, gates, width, size, attrs["reverse"]),
-        *(operand is not None for operand in (operands.b_ih, operands.b_hh, operands.h0, operands.c0)),
-        *(attrs.get("reset_after", False), saving, groups, workers, group_rows, chunk),
-        *row_and_step(x.strides, features),
-        *row_and_step(y_strides, directions * hidden),
-        *row_and_step(None, features),
-        *(record_pitch, state_pitch, slope_pitch, _round_up(packed, line), _round_up(scratch, line)),
+        directions=directions,
+        rows=rows,
+        steps=steps,
+        features=features,
+        hidden=hidden,
+        gates=gates,
+        features_padded=width,
+        hidden_padded=size,
+        reverse=attrs["reverse"],
+        has_b_ih=operands.b_ih is not None,
+        has_b_hh=operands.b_hh is not None,
+        has_h0=operands.h0 is not None,
+        has_c0=operands.c0 is not None,
+        split_bias=attrs.get("reset_after", False),
+        saving=saving,
+        groups=groups,
+        workers=workers,
+        group_rows=group_rows,
+        chunk=chunk,
+        x_row=x_row,
+        x_step=x_step,
+        y_row=y_row,
+        y_step=y_step,
+        dx_row=dx_row,
+        dx_step=dx_step,
+        record_pitch=record_pitch,
+        state_pitch=state_pitch,
+        slope_pitch=slope_pitch,
+        packed_size=_round_up(packed, line),
+        scratch_size=_round_up(scratch, line),
     )
 
 
@@ -93,7 +120,12 @@ class Scheduler:
         group = np.where(lap % 2, sizes.groups - 1 - seat, seat)
         self._dealt = np.argsort(group, kind="stable")
         bounds = list(itertools.accumulate(np.bincount(group).tolist(), initial=0))
-        full = [self._dealt, np.full(sizes.rows, sizes.steps), np.arange(sizes.rows + 1) * sizes.steps, bounds]
+        full: list[Any] = [
+            self._dealt,
+            np.full(sizes.rows, sizes.steps),
+            np.arange(sizes.rows + 1) * sizes.steps,
+            bounds,
+        ]
         self._full = np.concatenate(full, dtype=np.int64)
 
     def __call__(self, lengths: Array | None) -> tuple[Array, int]:

@@ -40,6 +40,8 @@ def plan_reverse(call: Call) -> Runner | str:
         method, lengths = layouts.SHUFFLED, np.array([line.size], np.int64)
         start, line = start + (line.size - 1) * line.first, forwards
     move, allocate = _mover(x, method, outer, rows, line, block, start), allocator(x.shape, x.dtype)
+    if call.out is not None:
+        return "it cannot reverse in place" if call.in_place else lambda x, out: move(x, lengths, out)
     return lambda x: move(x, lengths, allocate())
 
 
@@ -59,7 +61,8 @@ def plan_reverse_sequence(call: Call) -> Runner | str:
     elif seq_axis < batch_axis and batch.size > 1 and not call.in_place:
         method, outer, rows, line = layouts.ACROSS_LINES, before + between + after, steps, batch
     else:
-        (*outer, rows), line = [*before, *after, batch, *between], steps
+        outer, line = [*before, *after, batch, *between], steps
+        rows = outer.pop()
         method = layouts.SHUFFLED if _fits_a_shuffle(rows, line, block) else layouts.ALONG_LINES
         method = layouts.SWAPPED if call.in_place else method
     move = _mover(x, method, outer, rows, line, block)

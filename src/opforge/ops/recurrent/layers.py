@@ -91,7 +91,7 @@ def lstm(
 
 
 class Layer(NamedTuple):
-    """The operators of one cell. All take the attributes `given`, `seq_axis` (0 or 1), `reverse` and the cell's options.
+    """The operators of one cell. Their attributes are `given`, `seq_axis` (0 or 1), `reverse` and the cell's options.
 
     `training` adds a last output, the reserve: a vector that only the CPU kernels interpret, and that may be empty. Its
     size follows the real steps, unless the attribute `padded=True` asks for one that follows from the shapes alone.
@@ -228,6 +228,7 @@ def _define(cell: Cell, function: Callable[..., Any]) -> Layer:
                 check_values=check_values,
                 kernel=f"opforge.kernels.cpu.recurrent:plan_{cell.name}{suffix}",
                 multiple=True,
+                costly=True,
                 host_inputs=("lengths",),
                 lengths=lengths_of,
                 title=None if extra else cell.name,

@@ -1,5 +1,6 @@
 """Copying and swapping blocks of bytes. A block of any size is a few moves of fixed size, the last one overlapping."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from opforge.kernels.cpu.source.vectors import address, inline, load, store, vie
 Move = Callable[..., None]
 
 
+@functools.cache
 def byte_copier(register: int) -> Move:
     """`copy(target, source, size)` for any number of bytes."""
     whole, by_16, by_8, by_4 = (view("uint8", lanes) for lanes in (register, 16, 8, 4))
@@ -43,6 +45,7 @@ def byte_copier(register: int) -> Move:
     return copy
 
 
+@functools.cache
 def block_movers(kind: str, unit: int, register: int) -> tuple[Move, Move]:
     """`copy(target, source, block)` and `swap(a, b, block)`, where `block` is (width, source stride, target stride).
 

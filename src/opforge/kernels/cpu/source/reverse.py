@@ -33,8 +33,8 @@ _ROWS_AHEAD = 8
 
 
 @inline
-def _length(lengths: Any, index: int, steps: int) -> int:
-    return min(max(lengths[index], 0), steps)  # type: ignore[no-any-return]
+def _length(lengths: Any, index: int, steps: int) -> Any:
+    return min(max(lengths[index], 0), steps)
 
 
 def reversal(method: int, kind: str, unit: int, register: int) -> Callable[..., None]:

@@ -103,8 +103,8 @@ def _forbid_unrolling(module: Any, branch: Any) -> None:
 def tile_multiplier(tile_rows: int) -> Callable[..., Any]:
     """`tile(rows, wide, c, c_pitch, start, start_pitch, a, a_pitch, a_step, b, b_pitch, depth)`: c = start + a @ b.
 
-    It covers `rows` rows, at most `tile_rows`, and one panel of b, or `panels_per_tile(rows)` of them if `wide`. Element
-    (row, k) of a is at `row * a_pitch + k * a_step`. A panel is `depth` vectors, at least one, back to back.
+    It covers `rows` rows, up to `tile_rows`, and one panel of b, or `panels_per_tile(rows)` of them if `wide`.
+    Element (row, k) of a is at `row * a_pitch + k * a_step`. A panel is `depth` vectors, at least one, back to back.
     """
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> None:

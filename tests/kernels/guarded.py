@@ -1,0 +1,72 @@
+"""Arrays that touch an inaccessible page, so that any access outside them ends the process."""
+
+import contextlib
+import ctypes
+import mmap
+from unittest import mock
+
+import numpy as np
+
+from opforge.core import dispatch, plans
+from opforge.kernels.cpu import processor, recurrent
+
+PAGE = mmap.PAGESIZE
+PROT_NONE = 0
+
+
+def guarded_empty(shape, dtype, at_end):
+    """Full of 0xFF, which is NaN, so that reading what was never written shows too."""
+    size = int(np.prod(shape, dtype=np.int64)) * np.dtype(dtype).itemsize
+    inner = -(-max(size, 1) // PAGE) * PAGE
+    pages = np.frombuffer(mmap.mmap(-1, inner + 2 * PAGE), np.uint8)
+    pages[PAGE:-PAGE] = 0xFF
+    for start in (0, PAGE + inner):
+        assert (
+            ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + start), ctypes.c_size_t(PAGE), PROT_NONE)
+            == 0
+        )
+    start = PAGE + inner - size if at_end else PAGE
+    return pages[start : start + size].view(dtype).reshape(shape)
+
+
+def guarded(x, at_end):
+    """A copy of `x` with the same strides, whose first or last byte is next to a guard page."""
+    if x.size == 0:
+        return x
+    below = sum(stride * (size - 1) for stride, size in zip(x.strides, x.shape, strict=True) if stride < 0)
+    span = sum(abs(stride) * (size - 1) for stride, size in zip(x.strides, x.shape, strict=True)) + x.itemsize
+    copy = np.ndarray(x.shape, x.dtype, guarded_empty(span, np.uint8, at_end), -below, x.strides)
+    copy[...] = x
+    return copy
+
+
+def forget_plans():
+    for cache in (dispatch._plans, plans._plans_into, recurrent._plans_into):
+        cache.clear()
+
+
+@contextlib.contextmanager
+def patched(**replacements):
+    """Replace these names in every planner that has them, with no plan surviving from before or after."""
+    from opforge.kernels.cpu import cross, recurrent_sizes, reverse
+
+    forget_plans()
+    with contextlib.ExitStack() as stack:
+        stack.callback(forget_plans)
+        for name, value in replacements.items():
+            owners = [m for m in (cross, processor, recurrent, recurrent_sizes, reverse) if hasattr(m, name)]
+            assert owners, name
+            for module in owners:
+                stack.enter_context(mock.patch.object(module, name, value))
+        yield
+
+
+def guarded_kernels(at_end):
+    """Results, reserves and workspaces of exactly the size asked for, and threads even for small calls."""
+    return patched(
+        allocator=lambda shape, dtype: lambda: guarded_empty(shape, dtype, at_end),
+        workspace=lambda purpose, size: guarded_empty(size, np.uint8, at_end),
+        aligned_bytes=lambda size, *_: guarded_empty(size, np.uint8, at_end),
+        _BYTES_PER_PART=16,
+        _WORK_PER_PART=1,
+    )

@@ -1,0 +1,186 @@
+"""The kernels in processes that are threaded, forked, confined or badly provisioned."""
+
+import concurrent.futures
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+import opforge as of
+from opforge.ops.recurrent.cells import GRU_CELL
+from opforge.ops.recurrent.samples import random_operands
+
+PRELUDE = """
+import numpy as np, sys, os
+def check():
+    import opforge as of
+    x = np.arange(600_000, dtype=np.int32).reshape(300, 2000)
+    assert (of.reverse(x, 1) == x[:, ::-1]).all()
+    return True
+"""
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses fork, affinity or /proc")
+
+
+def start(script, **environment):
+    variables = {k: v for k, v in {**os.environ, **environment}.items() if v is not None}
+    command = [sys.executable, "-W", "ignore", "-c", PRELUDE + textwrap.dedent(script)]
+    return subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def finish(process):
+    try:
+        output, errors = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == 0, errors
+    return output.strip()
+
+
+def run(script, **environment):
+    return finish(start(script, **environment))
+
+
+def test_import_loads_only_numpy():
+    loaded = run("import opforge; print(*sys.modules)").split()
+    third_party = {name.partition(".")[0] for name in loaded} - set(sys.stdlib_module_names)
+    assert {name for name in third_party if not name.startswith("_")} == {"numpy", "opforge"}
+
+
+def test_eight_threads_at_once():
+    operands = random_operands(GRU_CELL, list(range(24)), 24, 48, 48)
+    program = of.compile(of.trace(lambda x: of.gru(x, *operands[1:7]), of.TensorType("float32", operands.x.shape)))
+
+    def work(seed):
+        x, wide = operands.x * (seed % 4), np.full((300, 2000), seed, np.int32).cumsum(1, np.int32)
+        results, pullback = of.vjp(lambda x: of.gru(x, *operands[1:7]), x)
+        return results, pullback(results), program(x), of.reverse(wide, 1)[:, 0]
+
+    expected = [work(seed) for seed in range(24)]
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        np.testing.assert_equal(list(pool.map(work, range(24))), expected)
+
+
+@linux_only
+def test_dataloader_workers_after_the_parent_used_kernels(tmp_path):
+    script = tmp_path / "loader.py"
+    script.write_text(
+        PRELUDE
+        + textwrap.dedent("""
+        from torch.utils.data import DataLoader, Dataset
+        class Checks(Dataset):
+            def __len__(self): return 2
+            def __getitem__(self, index): return check()
+        if __name__ == "__main__":
+            check()
+            for method in ("fork", "spawn"):
+                loader = DataLoader(Checks(), num_workers=1, multiprocessing_context=method, timeout=120)
+                assert all(loader)
+        """)
+    )
+    subprocess.run([sys.executable, script], check=True, timeout=300, env={**os.environ, "OMP_NUM_THREADS": "2"})
+
+
+@linux_only
+def test_first_import_in_a_child_forked_after_pytorch_used_its_threads():
+    script = """
+    import signal, torch
+    torch.ones(1 << 22).exp()
+    if (child := os.fork()) == 0:
+        signal.alarm(120)
+        os._exit(0 if check() else 1)
+    print(os.waitpid(child, 0)[1])
+    """
+    assert run(script, OMP_NUM_THREADS="2") == "0"
+
+
+def test_cache_is_shared_survives_damage_and_spares_numba(tmp_path):
+    script, cache = "check(); print('numba' in sys.modules)", {"OPFORGE_CACHE_DIR": str(tmp_path)}
+    assert "True" in [finish(process) for process in [start(script, **cache), start(script, **cache)]]
+    (stored,) = tmp_path.iterdir()
+    assert run(script, **cache) == "False"
+    stored.write_bytes(stored.read_bytes()[:-100])
+    assert run(script, **cache) == "True"
+    assert run(script, **cache) == "False"
+
+
+def test_cache_of_another_processor_or_version_is_not_used(tmp_path, monkeypatch):
+    from opforge.kernels.cpu import cache
+
+    monkeypatch.setenv("OPFORGE_CACHE_DIR", str(tmp_path))
+    sources, processor, *rest = cache._environment()
+    others = [("older sources", processor, *rest), (sources, processor._replace(name="another"), *rest)]
+    for number, environment in enumerate([(sources, processor, *rest), *others]):
+        monkeypatch.setattr(cache, "_environment", lambda environment=environment: environment)
+        monkeypatch.setattr("opforge.kernels.cpu.source.compiler.compile_kernel", lambda *_, n=number: bytes([n]))
+        assert cache.object_code("some.kernel", ()) == bytes([number])
+
+
+def test_no_writable_folder(tmp_path):
+    (tmp_path / "file").touch()
+    nowhere = str(tmp_path / "file" / "home")
+    assert run("print(check())", HOME=nowhere, XDG_CACHE_HOME=nowhere, OPFORGE_CACHE_DIR=None) == "True"
+
+
+def test_no_openmp_runtime():
+    script = """
+    import ctypes, threading
+    class Library(ctypes.CDLL):
+        def __init__(self, name, *args, **keywords):
+            if "gomp" in str(name):
+                raise OSError(name)
+            super().__init__(name, *args, **keywords)
+    ctypes.CDLL = Library
+    check()
+    print(threading.active_count())
+    """
+    assert int(run(script, OMP_NUM_THREADS="3")) > 1
+
+
+@linux_only
+@pytest.mark.parametrize(("variable", "expected"), [(None, "1"), ("3", "3"), ("4,2", "4"), ("many", "1")])
+def test_thread_count_follows_affinity_and_the_environment(variable, expected):
+    script = """
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    import opforge
+    before = len(os.listdir("/proc/self/task"))
+    check()
+    print(opforge.get_num_threads(), 1 + len(os.listdir("/proc/self/task")) - before)
+    """
+    assert run(script, OMP_NUM_THREADS=variable).split() == [expected, expected]
+
+
+def test_set_num_threads():
+    before = of.get_num_threads()
+    try:
+        of.set_num_threads(5)
+        assert of.get_num_threads() == 5
+        for bad, error in ((0, ValueError), (1.5, TypeError)):
+            with pytest.raises(error, match="set_num_threads"):
+                of.set_num_threads(bad)
+    finally:
+        of.set_num_threads(before)
+
+
+@linux_only
+def test_memory_stays_flat_over_changing_shapes():
+    script = """
+    import opforge as of
+    def resident():
+        return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    program = of.compile(of.trace(lambda x: of.reverse(x, 1), of.TensorType("float32", ("B", "T"))))
+    data, w = np.zeros(1 << 20, np.float32), np.zeros((1, 3, 1), np.float32)
+    def calls(first, last):
+        for i in range(first, last):
+            x = data[: (i % 211 + 1) * (i // 211 + 40)].reshape(i % 211 + 1, -1)
+            of.reverse_sequence(x, np.zeros(len(x), np.int64)), of.reshape(x, (-1,)), program(x), of.reverse(x, 1)
+            if i % 5 == 0:
+                of.gru(x[..., None], np.zeros(len(x), np.int64), w, w)
+    calls(0, 4000)
+    before = resident()
+    calls(4000, 28_000)
+    print(resident() - before)
+    """
+    assert int(run(script, OMP_NUM_THREADS="1")) < 8 << 20

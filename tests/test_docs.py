@@ -1,0 +1,49 @@
+"""The manual's Python examples run, and print what the manual says they do."""
+
+import contextlib
+import io
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from opforge.core import operator
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# A `text` block right after an example is its output.
+EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture
+def elsewhere(tmp_path, monkeypatch):
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests" / "data").symlink_to(ROOT / "tests" / "data")
+    monkeypatch.chdir(tmp_path)
+    registered = dict(operator._operators)
+    yield
+    operator._operators.clear()
+    operator._operators.update(registered)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_and_links(page, elsewhere):
+    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
+    for code, expected in EXAMPLE.findall(text):
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            exec(compile(code, str(page), "exec"), namespace)
+        assert not expected or printed.getvalue() == expected
+    for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+
+
+@pytest.mark.parametrize("text", [None, b"\xef\xbb\xbfone\r\n\r\n\x1b[31m[bold]caf\xc3\xa9\r\n"])
+def test_demo(text, elsewhere, monkeypatch, capsys):
+    Path("my text.txt").write_bytes(text or b"")
+    monkeypatch.setattr("sys.argv", ["demo.py", *["my text.txt"] * bool(text)])
+    runpy.run_path(str(ROOT / "examples" / "demo.py"), run_name="__main__")
+    output = capsys.readouterr().out
+    assert all(name in output for name in ("reverse_sequence", "cross", "reshape", "gru", "lstm"))
+    assert "\x1b[31m" not in output
+    assert text is None or "[bold]café" in output
