@@ -8,7 +8,6 @@ import numpy as np
 
 from opforge.arrays import sliding
 from opforge.arrays.places import Place
-
 from opforge.core.dtypes import DType, is_half
 from opforge.core.graph import Graph
 from opforge.core.kinds import as_host_array, dtype_of

@@ -4,6 +4,7 @@ It runs on any device, and autograd differentiates it piece by piece.
 """
 
 import functools
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ from opforge.ops.recurrent.composed import from_one_way_layers, step_by_step
 from opforge.ops.recurrent.signature import Operands
 
 
-def run(cell: Cell, operands: Operands, *, seq_axis: int, reverse: bool, **options: bool) -> tuple[Tensor, ...]:
+def run(cell: Cell, operands: Operands, *, seq_axis: int, reverse: bool, **options: Any) -> tuple[Tensor, ...]:
     """The results of a call that inference has accepted, in float32 or float64 and with autocast off.
 
     In float16 the weights that freeze LSTM's cell state would overflow.
@@ -50,5 +51,5 @@ def _one_way(cell: Cell, seq_axis: int, layer: Operands) -> tuple[Tensor, ...]:
 
 def _in_one_buffer(weights: list[Tensor]) -> list[Tensor]:
     """cuDNN reads a layer's weights and both biases from one buffer; otherwise PyTorch warns, and makes one."""
-    parts = torch.cat([weight.reshape(-1) for weight in weights]).split([weight.numel() for weight in weights])
+    parts = torch.split(torch.cat([weight.reshape(-1) for weight in weights]), [weight.numel() for weight in weights])
     return [part.view(weight.shape) for part, weight in zip(parts, weights, strict=True)]

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="untyped-decorator"
 """`cross`: one kernel for contiguous points, and one for any other layout."""
 
 from collections.abc import Callable
@@ -32,7 +33,7 @@ _USED = _TILE - _TILE % (3 * VECTOR)
 def cross(allocate: Callable[..., Tensor], a: Tensor, b: Tensor, *, axis: int | None) -> Tensor:
     axis = axis_from_end(a.shape, b.shape, axis)
     if a.shape != b.shape:
-        a, b = torch.broadcast_tensors(a, b)
+        a, b = torch.broadcast_tensors(a, b)  # type: ignore[no-untyped-call]
     out = allocate(a.shape)
     count, width, parts = out.numel(), out.element_size(), 1 + out.is_complex()
     if not count:

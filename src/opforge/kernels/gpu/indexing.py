@@ -1,3 +1,4 @@
+# mypy: disable-error-code="untyped-decorator"
 """From a position in a contiguous result to offsets in strided inputs, on the host and in a kernel.
 
 Triton compiles a variant of a kernel for each integer argument that is 1, is a multiple of 16, or needs 64 bits, and

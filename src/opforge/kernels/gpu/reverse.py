@@ -1,3 +1,4 @@
+# mypy: disable-error-code="untyped-decorator"
 """`reverse` and `reverse_sequence`: each position of the result is copied from a position computed on the spot.
 
 A reversed axis is a negative stride, and a sequence axis is mirrored up to each row's length. The kernels see only

@@ -1,0 +1,293 @@
+"""Every operator on JAX arrays, eagerly and under its transformations."""
+
+import dataclasses
+import math
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import opforge as of
+from opforge import ops
+from opforge.arrays.jax import routes
+from opforge.core.dtypes import is_half, is_inexact
+from opforge.core.operator import registry
+from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL
+from opforge.ops.recurrent.samples import random_operands
+from opforge.ops.sampling import values
+from opforge.testing import assert_matches
+from opforge.testing.checks import reference_results, sample_function
+
+OPERATORS = dict(registry)
+# A shape or a branch depends on the data of these.
+NEED_VALUES = {"cond", "reshape_dynamic", "size_carrier", "sum_to_shape"}
+# The gradient of a recurrent layer runs these.
+PRIVATE = {name for name in OPERATORS if name.endswith(("_training", "_backward"))}
+TRACEABLE = [name for name in OPERATORS if name not in NEED_VALUES | PRIVATE]
+CELLS = pytest.mark.parametrize("cell", [GRU_CELL, LSTM_CELL], ids=lambda cell: cell.name)
+
+
+def quickly(function, *inputs):
+    """`jax.jit(function)(*inputs)`, without the machine-code optimisation that takes most of a test's time."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(*inputs)
+
+
+def valid_samples(op):
+    return [sample for sample in op.samples() if sample.error is None and sample.inputs]
+
+
+def narrowed(arrays):
+    return [np.asarray(x, jax.dtypes.canonicalize_dtype(x.dtype)) for x in arrays]
+
+
+def with_gradients(function, inputs, seeds):
+    """The results, then the gradients of the floating-point inputs for these cotangents."""
+    results, pullback = jax.vjp(function, *inputs)
+    gradients = pullback(type(results)(seeds))
+    return [*results, *[g for g, x in zip(gradients, inputs, strict=True) if is_inexact(x.dtype)]]
+
+
+def expected_with_gradients(function, inputs):
+    results, pullback = of.vjp(function, *inputs)
+    seeds = [values(*y.shape, dtype=y.dtype, seed=5) for y in results]
+    return seeds, [*results, *[g for g in pullback(seeds) if g is not None]]
+
+
+@pytest.fixture(params=["kernel", "composed"])
+def route(request, monkeypatch):
+    for op in routes.KERNEL_FROM:
+        monkeypatch.setitem(
+            routes.KERNEL_FROM, op, routes.Threshold(*[0 if request.param == "kernel" else math.inf] * 2)
+        )
+    if request.param == "composed":
+        monkeypatch.setattr(routes.devices, "on_cpu", lambda inputs: False)
+    return request.param
+
+
+@pytest.mark.parametrize("name", TRACEABLE)
+def test_samples_under_jit(name):
+    op = OPERATORS[name]
+    samples = valid_samples(op)
+
+    def everything(inputs):
+        return [sample_function(op, sample)(*arrays) for sample, arrays in zip(samples, inputs, strict=True)]
+
+    with jax.enable_x64():
+        results = quickly(everything, [sample.inputs for sample in samples])
+    assert_matches(results, [reference_results(op, sample) for sample in samples])
+
+
+@pytest.mark.parametrize("name", TRACEABLE)
+def test_grad_and_vmap_without_x64(name):
+    op = OPERATORS[name]
+    samples = [s for s in valid_samples(op) if not any(is_half(x.dtype) for x in s.inputs)]
+    for sample in sorted(samples, key=lambda sample: sample.inputs[0].dtype != np.float32)[:1]:
+        function, expected = sample_function(op, sample), reference_results(op, sample)
+        stacked = [np.stack([x, np.array(np.flip(x)) if is_inexact(x.dtype) else x]) for x in sample.inputs]
+        rows = [function(*[x[row, ...] for x in stacked]) for row in range(2)]
+        assert_matches(quickly(jax.vmap(function), *stacked), narrowed(map(np.stack, zip(*rows, strict=True))))
+        if (op.gradient or op.decompose) and all(is_inexact(x.dtype) for x in (sample.inputs[0], *expected)):
+            seeds, expected = expected_with_gradients(function, sample.inputs)
+            found = quickly(lambda *xs: with_gradients(function, xs, narrowed(seeds)), *sample.inputs)  # noqa: B023
+            assert_matches(found, narrowed(expected))
+
+
+@pytest.mark.parametrize("name", sorted(OPERATORS.keys() - PRIVATE))
+def test_bad_samples(name):
+    op = OPERATORS[name]
+    for sample in op.samples():
+        if sample.error is not None:
+            with jax.enable_x64(), pytest.raises(sample.error) as caught:
+                sample_function(op, sample)(*map(jax.device_put, sample.inputs))
+            assert sample.match in str(caught.value)
+
+
+@pytest.mark.parametrize("name", sorted(NEED_VALUES))
+def test_operators_that_need_values_run_eagerly_and_refuse_tracers(name):
+    op = OPERATORS[name]
+    sample = valid_samples(op)[0]
+    function = sample_function(op, sample)
+    assert_matches(function(*map(jnp.asarray, sample.inputs)), reference_results(op, sample))
+    with pytest.raises(of.TracingError, match="JAX is tracing"):
+        jax.jit(function)(*sample.inputs)
+
+
+@pytest.mark.parametrize("name", ["reverse", "reverse_sequence", "cross", "gru", "lstm"])
+def test_both_routes_with_gradients(name, route):
+    op = OPERATORS[name]
+    samples = [s for s in valid_samples(op) if s.inputs[0].dtype in (np.float32, np.complex128)]
+    # For a layer: time-major, with NaN in the padding, and the last, which has no steps or resets before the product.
+    samples = [samples[i] for i in (6, 8, -1)] if name in ("gru", "lstm") else samples[::3]
+    functions = [sample_function(op, sample) for sample in samples]
+    seeds, expected = zip(*map(expected_with_gradients, functions, [s.inputs for s in samples]), strict=True)
+
+    def everything(inputs):
+        return list(map(with_gradients, functions, inputs, seeds))
+
+    with jax.enable_x64():
+        inputs = [sample.inputs for sample in samples]
+        assert ("buffer_callback" in str(jax.make_jaxpr(everything)(inputs))) == (route == "kernel")
+        assert_matches(quickly(everything, inputs), expected)
+
+
+def test_eager_calls_and_gradients(route):
+    x, lengths = values(3, 4, 3), [4, 0, 2]
+
+    def function(x):
+        return [of.cross(of.reverse_sequence(x, lengths), of.reverse(x, 0))]
+
+    seeds, expected = expected_with_gradients(function, [x])
+    assert isinstance(function(jnp.asarray(x))[0], jax.Array)
+    assert_matches(with_gradients(function, [x], seeds), expected)
+
+
+def test_our_own_vjp_takes_jax_arrays(route):
+    operands = random_operands(GRU_CELL, [4, 0, 2], directions=1).present
+    seeds, expected = expected_with_gradients(of.gru, operands)
+
+    def differentiate(operands, seeds):
+        results, pullback = of.vjp(of.gru, *operands)
+        return [*results, *[g for g in pullback(seeds) if g is not None]]
+
+    assert_matches(quickly(differentiate, operands, seeds), expected)
+
+
+def test_second_derivatives_agree_with_jax(route):
+    a, b = jnp.asarray(values(3)), jnp.asarray(values(3, seed=1))
+
+    def hessian(cross):
+        return quickly(jax.jacrev(jax.grad(lambda a: jnp.sum(cross(a, a * b) ** 2))), a)
+
+    assert_matches(hessian(of.cross), hessian(jnp.cross))
+
+
+def test_second_derivatives_of_a_layer(route):
+    x, lengths, w_ih, w_hh = random_operands(GRU_CELL, [2, 1], steps=2, directions=1)[:4]
+
+    def slope(w, grad, sum):
+        inner = grad(lambda x: sum(of.gru(x, lengths, like(w_ih, w), w)[1] ** 2), like(x, w))
+        return sum(inner * inner)
+
+    def like(data, w):
+        return jnp.asarray(data) if isinstance(w, jax.Array) else data
+
+    def by_tape(function, x):
+        return of.vjp(function, x)[1](1.0)[0]
+
+    found = quickly(jax.grad(lambda w: slope(w, lambda f, x: jax.grad(f)(x), jnp.sum)), w_hh)
+    assert_matches(found, by_tape(lambda w: slope(w, by_tape, ops.sum), w_hh))
+
+
+def test_gradients_at_kinks_follow_our_rules():
+    assert jax.grad(ops.softplus)(0.0) == 0.5 and jax.grad(ops.relu)(0.0) == 0
+
+
+def test_concrete_lengths_are_checked_and_traced_ones_clamped(route):
+    x = jnp.arange(6).reshape(2, 3)
+    for lengths in ([1, 2**32 + 2], np.array([1, 4]), jnp.array([1, -1])):
+        with pytest.raises(of.LengthError, match="row 1"):
+            of.reverse_sequence(x, lengths)
+        with pytest.raises(of.LengthError, match="row 1"):
+            jax.jit(lambda x, lengths=lengths: of.reverse_sequence(x, lengths))(x)
+    for lengths in (np.array([9, -1], np.int8), np.array([2**32 - 1, 0], np.uint32)):
+        assert quickly(of.reverse_sequence, x, lengths).tolist() == [[2, 1, 0], [3, 4, 5]]
+
+
+@CELLS
+def test_traced_lengths_of_a_layer_are_clamped(cell, route):
+    operands, layer = random_operands(cell, [4, 0, 2]), getattr(of, cell.name)
+    assert_matches(quickly(layer, *operands._replace(lengths=np.array([99, -3, 2])).present), layer(*operands.present))
+
+
+def test_host_indices_are_checked_under_jit():
+    with pytest.raises(of.BoundsError, match="index 3"):
+        jax.jit(lambda x: ops.take(x, [3], axis=0))(jnp.ones(3))
+    assert ops.take(jnp.arange(300), np.array([-1], np.int8), axis=0).tolist() == [299]
+
+
+def test_refusals():
+    x = jnp.ones(3)
+    with pytest.raises(of.DTypeError, match="immutable"):
+        of.cross(x, x, out=x)
+    with pytest.raises(of.DTypeError, match="one array library"):
+        of.cross(x, np.ones(3, np.float32))
+    with pytest.raises(of.ArgumentError, match="does not fit int32"):
+        ops.full((1,), 2**40, like=x)
+
+
+# A user's operator with nothing but a reference, and a rule that is not the true derivative, so that its use shows.
+CUBE = of.Operator(
+    "cube",
+    lambda x, factor: x,
+    lambda x, factor: x**3 * factor,
+    gradient=of.Gradient(lambda back, factor: [back.cotangent * back.inputs[0] * factor], outputs=()),
+)
+
+
+@pytest.mark.parametrize("op", [CUBE, dataclasses.replace(CUBE, decompose=lambda x, factor: x * x * x * factor)])
+def test_an_operator_of_the_users(op):
+    x = jnp.array([1.0, 2.0])
+    assert op(x, factor=2).tolist() == [2, 16]
+    found = jax.jit(jax.vmap(jax.value_and_grad(lambda x: op(x, factor=2))))(x)
+    assert [part.tolist() for part in found] == [[2, 16], [2, 4]]
+
+
+def test_users_operators_with_several_outputs_unknown_sizes_or_no_gradient():
+    ranked = of.Operator(
+        "ranked",
+        lambda x: (x, of.TensorType("int64", x.shape)),
+        lambda x: (np.sort(x), np.argsort(x)),
+        gradient=of.Gradient(lambda back: [ops.scatter_add(back.cotangent * 0, back.outputs[1], back.cotangent)]),
+        multiple=True,
+    )
+    x = jnp.array([3.0, 1.0, 2.0])
+    assert jax.jit(jax.grad(lambda x: ranked(x)[0] @ jnp.array([10.0, 20.0, 30.0])))(x).tolist() == [30, 10, 20]
+    with pytest.raises(of.GradientError, match="ranked has no gradient"):
+        jax.grad(lambda x: dataclasses.replace(ranked, gradient=None)(x)[0].sum())(x)
+    unique = of.Operator("unique", lambda x: of.TensorType(x.dtype, (None,)), np.unique)
+    assert unique(jnp.array([2, 1, 2])).tolist() == [1, 2]
+    with pytest.raises(of.TracingError, match="sizes depend on the data"):
+        jax.jit(unique)(x)
+
+
+def test_an_operator_without_a_decomposition_does_not_leave_its_device(monkeypatch):
+    monkeypatch.setattr(routes.devices, "platform_of", lambda x: "gpu")
+    with pytest.raises(of.ArgumentError, match=r"no decomposition.* on gpu"):
+        CUBE(jnp.ones(2), factor=1)
+
+
+SEVERAL_DEVICES = """
+import jax, jax.numpy as jnp, numpy as np, pytest
+from jax.sharding import PartitionSpec as P
+import opforge as of
+from opforge.ops.recurrent.cells import GRU_CELL
+from opforge.ops.recurrent.samples import random_operands
+from opforge.testing import assert_matches
+
+first, second = jax.devices()
+x = jax.device_put(np.ones((2, 3), np.float32), second)
+assert of.reverse_sequence(x, jax.device_put(np.array([1, 2]), first)).device == second
+assert of.ops.zeros((2,), like=x).device == second
+with pytest.raises(of.ArgumentError, match="one device"):
+    of.cross(x, jax.device_put(x, first))
+
+x, lengths, w_ih, w_hh = random_operands(GRU_CELL, [4, 0, 2, 3])[:4]
+y, pullback = of.vjp(lambda w: of.gru(x, lengths, w_ih, w)[0], w_hh)
+mesh = jax.make_mesh((2,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
+rows = P("rows")
+split = jax.shard_map(lambda *xs: of.gru(*xs)[0], mesh=mesh, in_specs=(rows, rows, P(), P()), out_specs=rows)
+assert_matches(jax.jit(jax.grad(lambda w: (split(x, lengths, w_ih, w) * y).sum()))(w_hh), pullback(y)[0])
+
+# The process must end cleanly with a kernel still queued.
+jax.jit(lambda x, w: of.gru(jnp.sin(x @ x.T @ x)[None], None, w, w)[0])(jnp.ones((900, 64)), jnp.ones((1, 192, 64)))
+"""
+
+
+def test_several_devices():
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
+    done = subprocess.run([sys.executable, "-c", SEVERAL_DEVICES], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
