@@ -218,6 +218,20 @@ def test_folding_cannot_multiply_a_small_file(tmp_path):
     assert peak_memory(lambda: of.load(tmp_path)) < 80 * MEGABYTE
 
 
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Conv<strides=[9000,9000], pads=[4500,4500,4500,4500]>(v, v)",
+        "AveragePool<kernel_shape=[9000,9000], pads=[4500,4500,4500,4500]>(v)",
+        "MaxPool<kernel_shape=[9000,9000], pads=[4500,4500,4500,4500]>(v)",
+    ],
+)
+def test_a_costly_operator_does_not_run_while_loading(node, tmp_path):
+    write_onnx_text(tmp_path, f"s = Constant<value_ints=[1,1,1,1]>() v = ConstantOfShape(s) y = {node}")
+    assert of.load(tmp_path).outputs[0].shape == (1, 1, 2, 2)
+    assert peak_memory(lambda: of.load(tmp_path)) < MEGABYTE
+
+
 def test_tuples_cannot_multiply_a_small_file(tmp_path):
     for use in (lambda file, x: x, lambda file, x: file.node("Ones", x, 43), lambda file, x: file.node("Neg", x)):
         file = MindIR()

@@ -49,7 +49,7 @@ def fold_constants(
     op: Operator, inputs: Sequence[Value], attrs: Attrs, types: Sequence[TensorType], budget: Budget
 ) -> tuple[Array, ...] | None:
     arrays = [value.constant for value in inputs if value.constant is not None]
-    if len(arrays) < len(inputs) or dims.symbols_of(tuple(attrs.values())):
+    if op.costly or len(arrays) < len(inputs) or dims.symbols_of(tuple(attrs.values())):
         return None
     counts = [_count(type) for type in types]
     if sum(counts) > min(budget.left, sum(array.size for array in arrays) + MAX_GROWTH):

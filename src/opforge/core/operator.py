@@ -97,6 +97,8 @@ class Operator:
     multiple: bool = False
     # Whether the result may share memory with an input.
     view: bool = False
+    # Whether its time or scratch memory can far exceed the size of its tensors. Such a node is never folded.
+    costly: bool = False
     # Names of inputs that may be host arrays whatever library the others come from: lengths and indices.
     host_inputs: tuple[str, ...] = ()
     # `(inputs, attrs)` to `(lengths, size of their axis)` or None, so that passes and backends can keep the check.

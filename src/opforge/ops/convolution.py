@@ -299,7 +299,9 @@ def _transpose_samples() -> Iterator[Sample]:
     yield from _bad_samples()
 
 
-CONV = register(Operator("conv", _infer, _reference, inputs=("x", "w", "bias"), samples=_samples, function=conv))
+CONV = register(
+    Operator("conv", _infer, _reference, inputs=("x", "w", "bias"), samples=_samples, function=conv, costly=True)
+)
 CONV_TRANSPOSE = register(
     Operator(
         "conv_transpose",
@@ -308,5 +310,6 @@ CONV_TRANSPOSE = register(
         inputs=("x", "w", "bias"),
         samples=_transpose_samples,
         function=conv_transpose,
+        costly=True,
     )
 )

@@ -213,7 +213,9 @@ def _samples(**more: Any) -> Iterator[Sample]:
 
 
 MAX_POOL = register(
-    Operator("max_pool", _infer(dtypes.REAL), _max_reference, inputs=("x",), samples=_samples, function=max_pool)
+    Operator(
+        "max_pool", _infer(dtypes.REAL), _max_reference, inputs=("x",), samples=_samples, function=max_pool, costly=True
+    )
 )
 AVG_POOL = register(
     Operator(
@@ -223,5 +225,6 @@ AVG_POOL = register(
         inputs=("x",),
         samples=lambda: [*_samples(), *[sample for sample in _samples(count_pads=True) if "pads" in sample.keywords]],
         function=avg_pool,
+        costly=True,
     )
 )
