@@ -25,12 +25,15 @@ def bind_sizes(graph: Graph, shapes: Sequence[Shape | None]) -> dict[str, Size]:
     return sizes
 
 
-def replay(graph: Graph, inputs: Sequence[Tensor], rewrite: Rewrite = apply) -> list[Tensor]:
-    """The graph's outputs for these inputs, which may be arrays of any library or traced values."""
+def replay(graph: Graph, inputs: Sequence[Tensor], rewrite: Rewrite = apply, *, traced: bool = False) -> list[Tensor]:
+    """The graph's outputs for these inputs, which may be arrays of any library or traced values.
+
+    `traced` adds to the active trace even if the graph has no inputs to show it.
+    """
     sizes = bind_sizes(graph, [x.shape for x in inputs])
     tensors: dict[Value, Tensor] = dict(zip(graph.inputs, inputs, strict=True))
     like = inputs[0] if inputs else None
-    traced = any(isinstance(innermost(x), Value) for x in inputs)
+    traced = traced or any(isinstance(innermost(x), Value) for x in inputs)
 
     def lookup(value: Value) -> Tensor:
         if value not in tensors:
@@ -44,6 +47,9 @@ def replay(graph: Graph, inputs: Sequence[Tensor], rewrite: Rewrite = apply) -> 
         attrs = {key: dims.substitute(attr, sizes) for key, attr in node.attrs.items()}
         if op.name == "identity":
             result = operands[0]
+        elif traced and not operands and not node.symbols:
+            # It was too large to fold, and with no traced operand `apply` would compute it here.
+            result = Trace.active().record(op, (), attrs)
         else:
             result = rewrite(op, operands, attrs) if operands or traced else create(op, attrs, like)
         for value, tensor in zip(node.outputs, op.unpack(result), strict=True):
@@ -60,7 +66,7 @@ def rebuild(graph: Graph, rewrite: Rewrite = apply, types: Sequence[TensorType] 
     with Trace() as builder:
         types = [value.type for value in graph.inputs] if types is None else types
         inputs = [builder.input(value.name, type) for value, type in zip(graph.inputs, types, strict=True)]
-        return builder.finish(replay(graph, inputs, rewrite), [value.name for value in graph.outputs])
+        return builder.finish(replay(graph, inputs, rewrite, traced=True), [value.name for value in graph.outputs])
 
 
 def _require_bound(pending: Sequence[conditions.Condition], sizes: dict[str, Size]) -> list[conditions.Condition]:
