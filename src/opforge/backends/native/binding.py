@@ -4,6 +4,7 @@ On small tensors a reference spends longer on its attributes, on constant indice
 binder does that once. It is given the node's checked input shapes and its constants, and may decline with None.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -74,7 +75,7 @@ def _pad(x: Operand, value: Operand, *, widths: tuple[tuple[int, int], ...]) -> 
     if value.constant is None or any(value.constant.tobytes()):
         return None
     shape = tuple([before + size + after for size, (before, after) in zip(x.shape, widths, strict=True)])
-    inner = (..., *[slice(before, before + size) for size, (before, _) in zip(x.shape, widths, strict=True)])
+    inner: Any = (..., *[slice(before, before + size) for size, (before, _) in zip(x.shape, widths, strict=True)])
 
     def run(x: Array, value: Array) -> Array:
         result = np.zeros(shape, x.dtype)
@@ -88,7 +89,8 @@ def _mean(x: Operand, *, axes: tuple[int, ...] | None, keepdims: bool) -> Runner
     if is_half(x.dtype) or not axes or 0 in x.shape or (len(axes) == len(x.shape) and not keepdims):
         return None
     count = np.array(math.prod(x.shape[axis] for axis in axes), x.dtype)
-    return lambda x: np.add.reduce(x, axes, None, None, keepdims) / count
+    total: Runner = functools.partial(np.add.reduce, axis=axes, keepdims=keepdims)
+    return lambda x: total(x) / count
 
 
 def _sigmoid(x: Operand) -> Runner | None:
@@ -98,7 +100,7 @@ def _sigmoid(x: Operand) -> Runner | None:
 
     def run(x: Array) -> Array:
         y: Array = np.negative(x)
-        return np.reciprocal(np.add(np.exp(y, y), one, y), y)  # type: ignore[no-any-return]
+        return np.reciprocal(np.add(np.exp(y, y), one, y), y)
 
     return run
 

@@ -97,7 +97,8 @@ def _scatter_elements(site: Site, x: Value, indices: Value, updates: Value) -> T
 def _order_reference(x: Array, *, descending: bool) -> Array:
     if not descending:
         return np.argsort(widened(x), kind="stable").astype(np.int64, copy=False)
-    return x.shape[-1] - 1 - _order_reference(x[..., ::-1], descending=False)[..., ::-1]
+    last: int = x.shape[-1] - 1
+    return last - _order_reference(x[..., ::-1], descending=False)[..., ::-1]
 
 
 def _order_decompose(x: Tensor, *, descending: bool) -> Tensor:

@@ -10,6 +10,7 @@ from opforge.core.errors import ModelError, ShapeError
 from opforge.core.graph import Value
 from opforge.core.types import Shape, Tensor, check_axis, known_shape, require_rank
 from opforge.ops import windows
+from opforge.ops.broadcasting import BROADCAST_TO
 from opforge.readers.onnx.site import Converter, Site, plain
 
 
@@ -21,7 +22,7 @@ def _gemm(site: Site, a: Value, b: Value, c: Value | None) -> Tensor:
     y = y if alpha == 1 else y * alpha
     if c is not None and beta != 0:
         if y.shape is not None:
-            ops.broadcast_to(c, y.shape)  # Only as a check: C may not enlarge the result.
+            BROADCAST_TO.output_types([c.type], {"shape": y.shape})  # C may not enlarge the result.
         y = y + (c if beta == 1 else c * beta)
     return ops.astype(y, dtype)
 

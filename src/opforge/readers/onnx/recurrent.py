@@ -9,8 +9,9 @@ from opforge.core.errors import ModelError
 from opforge.core.graph import Value
 from opforge.core.types import Tensor, require_rank
 from opforge.ops.recurrent.signature import Operands
+from opforge.ops.recurrent.simple import tanh_as_gru
 from opforge.readers.onnx.site import Converter, Site
-from opforge.readers.onnx.stepwise import GATES, Activation, Variant, run_stepwise
+from opforge.readers.onnx.stepwise import Activation, Variant, run_stepwise
 
 _USUAL = {"GRU": ("Sigmoid", "Tanh"), "LSTM": ("Sigmoid", "Tanh", "Tanh"), "RNN": ("Tanh",)}
 # The defaults of alpha, then beta, for each activation. They are those of the operators with the same names.
@@ -23,8 +24,6 @@ _PARAMETERS: dict[str, tuple[float, ...]] = {
 }
 # Where our gates stand among ONNX's (update, reset, new) and (input, output, forget, cell).
 _GATE_ORDER = {"GRU": (1, 0, 2), "LSTM": (0, 2, 3, 1), "RNN": (0,)}
-# A sigmoid of this is 1 in float64, and its exponential still fits float32.
-_SATURATING = 60.0
 
 
 def _layer(kind: str) -> Converter:
@@ -103,22 +102,7 @@ def _fused(variant: Variant, operands: Operands, how: dict[str, Any]) -> Sequenc
         return ops.lstm(*operands, **how)
     if variant.kind == "GRU":
         return ops.gru(*operands[:-1], reset_after=variant.reset_after, **how)
-    return ops.gru(*_rnn_as_gru(operands)[:-1], **how)
-
-
-def _rnn_as_gru(rnn: Operands) -> Operands:
-    """A GRU whose reset gate is always open and whose update gate is always shut is a plain tanh RNN."""
-    directions, hidden, _ = rnn.w_hh.shape
-    idle = (GATES["GRU"] - 1) * hidden
-
-    def as_last_gate(part: Tensor) -> Tensor:
-        return None if part is None else ops.pad(part, [(0, 0), (idle, 0), (0, 0)][: part.ndim])
-
-    gates = [ops.full((directions, hidden), level, dtype=rnn.x.dtype) for level in (_SATURATING, -_SATURATING, 0)]
-    b_ih = ops.concat([*gates[:2], gates[2] if rnn.b_ih is None else rnn.b_ih], 1)
-    return rnn._replace(
-        w_ih=as_last_gate(rnn.w_ih), w_hh=as_last_gate(rnn.w_hh), b_ih=b_ih, b_hh=as_last_gate(rnn.b_hh)
-    )
+    return ops.gru(*tanh_as_gru(operands)[:-1], **how)
 
 
 CONVERTERS: dict[str, Converter] = {kind: _layer(kind) for kind in _USUAL}

@@ -14,6 +14,7 @@ from opforge.readers.onnx.tensors import Storage, type_string
 
 # Before it, broadcasting and several attributes had other rules.
 _OLDEST_OPSET = 7
+_OPTIONAL = defs.OpSchema.FormalParameterOption.Optional
 
 
 class _Formal(NamedTuple):
@@ -27,12 +28,12 @@ class _Formal(NamedTuple):
 class Signature:
     def __init__(self, schema: defs.OpSchema) -> None:
         self._inputs = [
-            _Formal(formal.name, formal.type_str, frozenset(formal.types), formal.option.name == "Optional")
+            _Formal(formal.name, formal.type_str, frozenset(formal.types), formal.option == _OPTIONAL)
             for formal in schema.inputs
         ]
         self._input_counts = range(schema.min_input, schema.max_input + 1)
         self._output_counts = range(schema.min_output, schema.max_output + 1)
-        self._kinds = {name: int(attribute.type) for name, attribute in schema.attributes.items()}
+        self._kinds = {name: int(spec.type) for name, spec in schema.attributes.items()}  # type: ignore[call-overload]
         defaults = {name: attribute.default_value for name, attribute in schema.attributes.items()}
         self._defaults = {name: _decoded(default) for name, default in defaults.items() if default.type}
 

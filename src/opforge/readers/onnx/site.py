@@ -7,7 +7,7 @@ from opforge import ops
 from opforge.core import dims
 from opforge.core.dims import Size
 from opforge.core.errors import ModelError
-from opforge.core.folding import entries_of
+from opforge.core.folding import MAX_ENTRIES, entries_of
 from opforge.core.graph import Value
 from opforge.core.types import Tensor
 from opforge.readers.limits import check_result_count
@@ -50,13 +50,19 @@ def entries(what: str, tensor: Value) -> list[Any]:
     if tensor.shape is None or len(tensor.shape) > 1 or dims.symbols_of(tensor.shape):
         raise ModelError(f"{what} must be a vector of known length, got {tensor.type}")
     check_result_count(int(tensor.size))
-    known = entries_of(tensor) if tensor.constant is None else tensor.constant
-    if known is not None:
-        return list(known.reshape(-1).tolist())
-    if tensor.producer is not None and tensor.producer.op == "concat":
-        # One size that depends on data must not hide those beside it.
-        return [entry for part in tensor.producer.inputs for entry in entries(what, part)]
-    return list(ops.unstack(ops.reshape(ops.astype(tensor, "int64"), (-1,))))
+    if tensor.constant is not None:
+        return list(tensor.constant.reshape(-1).tolist())
+    if tensor.size > MAX_ENTRIES:
+        raise ModelError(f"{what} is computed at run time, so it may have at most {MAX_ENTRIES} entries")
+    # One size that depends on data must not hide those that it is joined to.
+    parts = tensor.producer.inputs if tensor.producer is not None and tensor.producer.op == "concat" else (tensor,)
+    found: list[Any] = []
+    for part in parts:
+        known = entries_of(part)
+        found += (
+            ops.unstack(ops.reshape(ops.astype(part, "int64"), (-1,))) if known is None else known.flatten().tolist()
+        )
+    return found
 
 
 def sizes(what: str, tensor: Value) -> list[Size]:

@@ -20,7 +20,7 @@ from opforge.ops.recurrent.layers import GRU
 from opforge.ops.recurrent.signature import Operands, result_types
 from opforge.readers.onnx.elementwise import ACTIVATIONS
 
-GATES = {"GRU": 3, "LSTM": 4, "RNN": 1}
+_GATES = {"GRU": 3, "LSTM": 4, "RNN": 1}
 
 
 class Activation(NamedTuple):
@@ -90,7 +90,7 @@ def _lstm_step(
 def _cell(variant: Variant) -> Cell:
     step: Any = {"GRU": _gru_step, "LSTM": _lstm_step, "RNN": _rnn_step}[variant.kind]
     states = ("h0", "c0") if variant.kind == "LSTM" else ("h0",)
-    return Cell(variant.kind.lower(), GATES[variant.kind], states, functools.partial(step, variant), saved=0)
+    return Cell(variant.kind.lower(), _GATES[variant.kind], states, functools.partial(step, variant), saved=0)
 
 
 def _infer(*types: TensorType, given: tuple[str, ...], variant: Variant, seq_axis: int, reverse: bool) -> Any:

@@ -1,0 +1,114 @@
+"""ONNX's own node tests, natively, at their own tolerances. The counts are those in docs/onnx.md."""
+
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.loader import load_model_tests
+
+import opforge as of
+from opforge.readers.onnx import OPERATORS
+from opforge.testing import assert_matches
+from tests.readers.onnx.building import saved
+
+HEADLINE = {"ReverseSequence", "Reshape", "GRU", "LSTM", "RNN"}
+# Each release of onnx adds tests, so exact counts hold for this one only.
+COUNTED_WITH = "1.24"
+COUNTS = {"passed": 606, "passed with constant axes": 99, "refused": 127}
+EXPANDED_COUNTS = {"passed": 429, "passed with constant axes": 35, "refused": 48}
+ONLY_TO_ROUNDING = 19
+
+
+def operators_of(graph):
+    for node in graph.node:
+        yield f"{node.domain}{node.op_type}"
+        for attribute in node.attribute:
+            yield from operators_of(attribute.g)
+
+
+def as_array(x):
+    return onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
+
+
+def assert_within_case_tolerance(case, results, expected):
+    for actual, wanted in zip(results, expected, strict=True):
+        assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
+        if wanted.dtype.kind in "biu":
+            np.testing.assert_array_equal(actual, wanted)
+        else:
+            # ONNX's own runner allows bfloat16 two units in the last place.
+            rtol = max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol
+            np.testing.assert_allclose(actual.astype(np.float64), wanted.astype(np.float64), rtol, case.atol)
+
+
+def run(model, inputs, folder):
+    try:
+        graph = of.load(saved(folder, model))
+    except of.ModelError as error:
+        assert "damaged or unsupported" not in str(error), "a refusal must give its reason"
+        return None
+    return of.compile(graph)(*map(as_array, inputs))
+
+
+def with_constant_axes(model, inputs):
+    """The tests pass axes, steps and flags as inputs of the model, where exporters write constants."""
+    frozen, remaining = onnx.ModelProto.FromString(model.SerializeToString()), []
+    for position, (info, x) in enumerate(zip(model.graph.input, inputs, strict=True)):
+        if position and isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "ib" and x.ndim < 2:
+            frozen.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(x), info.name))
+        else:
+            remaining.append(x)
+    return frozen, remaining
+
+
+def outcome(case, folder, compare=assert_within_case_tolerance):
+    ((inputs, outputs),) = case.data_sets
+    for label in ("passed", "passed with constant axes"):
+        results = run(*((case.model, inputs) if label == "passed" else with_constant_axes(case.model, inputs)), folder)
+        if results is not None:
+            try:
+                compare(case, results, [as_array(y) for y in outputs])
+            except AssertionError as error:
+                error.add_note(f"in {case.name}")
+                raise
+            return label
+    return "refused"
+
+
+# One test, because building the cases takes longer than running them, and every worker would do it again.
+def test_every_node_test_of_a_claimed_operator_passes_or_is_refused(tmp_path):
+    with warnings.catch_warnings(action="ignore"):
+        cases = [case for case in load_model_tests(kind="node") if set(operators_of(case.model.graph)) <= {*OPERATORS}]
+    own = [case for case in cases if "_expanded" not in case.name]
+    outcomes = {case.name: outcome(case, tmp_path) for case in own}
+
+    headline = [case.name for case in own if set(operators_of(case.model.graph)) <= HEADLINE]
+    assert len(headline) >= 31
+    assert {outcomes[name] for name in headline} == {"passed"}
+    working = {name for case in own if outcomes[case.name] != "refused" for name in operators_of(case.model.graph)}
+    assert working == set(OPERATORS)
+
+    # These spell out one operator in simpler ones but expect its unrounded result, which a few cannot reach.
+    def to_rounding(case, results, expected):
+        try:
+            assert_within_case_tolerance(case, results, expected)
+        except AssertionError:
+            assert_matches(results, expected)
+            rounded.append(case.name)
+
+    rounded = []
+    expanded = Counter(outcome(case, tmp_path, to_rounding) for case in cases if "_expanded" in case.name)
+    if not onnx.__version__.startswith(COUNTED_WITH):
+        pytest.skip(f"no test gave a wrong answer, but the counts are those of onnx {COUNTED_WITH}")
+    assert (Counter(outcomes.values()), len(headline)) == (COUNTS, 31)
+    assert (expanded, len(rounded)) == (EXPANDED_COUNTS, ONLY_TO_ROUNDING)
+
+
+def test_the_manual_lists_the_operators():
+    manual = (Path(__file__).parents[3] / "docs" / "onnx.md").read_text(encoding="utf-8")
+    table = manual.partition("## Operators")[2].partition("\n## ")[0]
+    rows = [line.split("|")[2] for line in table.splitlines() if line.startswith("|")][2:]
+    assert sorted(name.strip() for row in rows for name in row.split(",")) == sorted(OPERATORS)
