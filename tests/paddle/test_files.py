@@ -222,3 +222,10 @@ def test_work_grows_linearly_with_the_program(tmp_path):
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls(2000) < 11 * calls(200)
+
+
+def test_a_parameter_that_is_not_stored_cannot_be_read(edited):
+    def forget(ops):
+        first(ops, "p")["OA"][0] = 0
+
+    assert "'w' is read before anything writes it" in refusal(edited("models/pir_reshape_train", forget))

@@ -37,7 +37,7 @@ def test_results_are_paddles(folder):
     assert mismatches(folder, "native") == {}
 
 
-@pytest.mark.parametrize("name", ["legacy_networks", "pir_networks", "pir_convolutions", "legacy_recurrent"])
+@pytest.mark.parametrize("name", ["legacy_networks", "pir_networks", "pir_exported", "pir_arithmetic"])
 def test_results_are_paddles_on_openvino(name):
     assert mismatches(DATA / "paddle" / name, "openvino") == {}
 

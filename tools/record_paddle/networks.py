@@ -1,4 +1,4 @@
-"""Tiny networks with the structure of PaddleOCR's direction classifier, SVTR recogniser and DB detector."""
+"""Tiny networks like PaddleOCR's direction classifier, SVTR recogniser and DB detector, and a speech model."""
 
 import paddle
 import paddle.nn.functional as F
@@ -48,3 +48,18 @@ class Detector(nn.Layer):
     def forward(self, x):
         fine = self.fine(x)
         return F.sigmoid(self.head(fine + F.upsample(self.coarse(fine), scale_factor=2, align_mode=1)))
+
+
+class Speech(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.subsample, self.recurrent = nn.Conv2D(1, 2, 3, 2), nn.GRU(4, 2, 2, "bidirect")
+        self.encoder, self.head = nn.TransformerEncoderLayer(4, 2, 4), nn.Linear(4, 3)
+        self.register_buffer("gain", paddle.linspace(0.5, 2, 5), persistable=False)
+
+    def forward(self, x):
+        x = F.relu(self.subsample((x * self.gain).unsqueeze(1)))
+        rows, steps = paddle.shape(x)[0], paddle.shape(x)[2]
+        lengths = paddle.full([rows], 1, "int64") * ((steps + 1) // 2).astype("int64")
+        y, _ = self.recurrent(x.transpose([0, 2, 1, 3]).reshape([rows, steps, 4]), None, lengths)
+        return F.log_softmax(self.head(F.glu(paddle.concat([self.encoder(y), y], -1))))

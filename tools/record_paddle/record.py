@@ -13,9 +13,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import numpy.random  # Importing it after Paddle 2.6 can fail in zlib.
 import paddle
 from building import LEGACY
 from families import FAMILIES
+from networks import Speech
 
 FOLDER = Path(__file__).parents[2] / "tests" / "data" / "paddle"
 # The sizes that the letters in a declared shape take in each run.
@@ -49,9 +51,15 @@ def strip_call_stacks(path):
     path.write_bytes(program.serialize_to_string())
 
 
-def record(name, build):
+def new_folder(name):
     folder = FOLDER / f"{'legacy' if LEGACY else 'pir'}_{name}"
     shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder
+
+
+def record(name, build):
+    folder = new_folder(name)
     paddle.seed(0)
     inputs, main, startup = Inputs(), paddle.static.Program(), paddle.static.Program()
     with paddle.static.program_guard(main, startup), paddle.utils.unique_name.guard():
@@ -71,7 +79,6 @@ def record(name, build):
 
 def save(folder, main, inputs, outputs, executor, fluid):
     """Write the program as it is: `save_inference_model` would switch it to test mode and drop its gradients."""
-    folder.mkdir(parents=True)
     if LEGACY:
         program = main.clone()
         paddle.static.io.prepend_feed_ops(program, [variable.name for variable in inputs])
@@ -91,7 +98,28 @@ def save(folder, main, inputs, outputs, executor, fluid):
         paddle.static.pir_io.save_vars_pir(str(folder), main, filename="model.pdiparams")
 
 
+def record_exported():
+    """A layer saved as users save theirs, which stores other parameters than a static program does."""
+    folder = new_folder("exported")
+    with paddle.base.dygraph.guard(), paddle.utils.unique_name.guard():
+        paddle.seed(0)
+        layer, arrays = Speech(), {"cases": np.array(["Speech"])}
+        layer.eval()
+        for run, sizes in enumerate(RUNS):
+            x = np.random.default_rng(run).standard_normal((sizes["B"], sizes["W"], 5), np.float32)
+            arrays |= {f"{run}/in/x": x, f"{run}/out/0": layer(paddle.to_tensor(x)).numpy()}
+        signature = [paddle.static.InputSpec([None, None, 5], "float32", "x")]
+        paddle.jit.save(paddle.jit.to_static(layer, signature, full_graph=True), str(folder / "model"))
+    (folder / "model.pdiparams.info").unlink(missing_ok=True)
+    if LEGACY:
+        strip_call_stacks(folder / "model.pdmodel")
+    np.savez_compressed(folder / "io.npz", **arrays)
+
+
 if __name__ == "__main__":
-    paddle.enable_static()
-    for family in sys.argv[1:] or FAMILIES:
-        record(family, FAMILIES[family])
+    for family in sys.argv[1:] or ["exported", *FAMILIES]:
+        if family == "exported":
+            record_exported()
+        else:
+            paddle.enable_static()
+            record(family, FAMILIES[family])

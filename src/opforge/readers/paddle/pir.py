@@ -60,7 +60,11 @@ class _Parser:
     def add(self, entry: dict[str, Any]) -> None:
         name = entry["#"]
         if name == "p":
-            self._declare(self._parameters, entry["A"][3], entry["O"])
+            # The first flag is `persistable`. Without it there is no record: so for a recurrent layer's dropout state.
+            if entry.get("OA", [True])[0]:
+                self._declare(self._parameters, entry["A"][3], entry["O"])
+            else:
+                self._define(entry["O"], [_text(entry["A"][3])])
             return
         operands = [self._operand(name, operand["%"]) for operand in entry.get("I", ())]
         results = entry.get("O", ())

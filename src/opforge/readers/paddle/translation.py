@@ -85,7 +85,12 @@ class _Translator:
             self._values[operation.overwrites[0]] = self.read(operation.writes[0])
 
     def _arguments(self, operation: Operation, rule: Rule, slots: Mapping[str, Sequence[str]]) -> dict[str, Tensor]:
-        operands = {slot: [self.read(name) for name in names] for slot, names in slots.items() if names != [ABSENT]}
+        unused = {source for parameter in rule.parameters if parameter.convert is None for source in parameter.sources}
+        operands = {
+            slot: [self.read(name) for name in names]
+            for slot, names in slots.items()
+            if slot not in unused and names != [ABSENT]
+        }
         return bind(rule, operands, operation.attrs)
 
     def _forward_results(self, operation: Operation) -> list[str]:

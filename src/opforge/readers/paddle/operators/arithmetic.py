@@ -130,7 +130,12 @@ def power(x: Data, *, y: Scalar = 1) -> Tensor:
 
 @reads("clip")
 def clip(x: Data, min: Scalar, max: Scalar) -> Tensor:
-    return ops.clip(x, as_element(min, x.dtype), as_element(max, x.dtype))
+    low, high = as_element(min, x.dtype), as_element(max, x.dtype)
+    if dtypes.is_integer(x.dtype):
+        # An open side is written as a limit of the type, which backends that narrow int64 could not hold.
+        low = None if isinstance(low, int) and low == np.iinfo(x.dtype).min else low
+        high = None if isinstance(high, int) and high == np.iinfo(x.dtype).max else high
+    return ops.clip(x, low, high)
 
 
 @reads("cast", dtype="out_dtype")
