@@ -22,11 +22,14 @@ from opforge.core.operator import Attrs, Operator, registry
 from opforge.core.replay import replay
 from opforge.core.tracing import Trace
 from opforge.core.types import Tensor, TensorType, printable
+from opforge.ops.recurrent.layers import GRU, LSTM
 from opforge.transforms.simplify import simplify
 
 # `rule(translation, *inputs, **attrs)` gives the node's results, or NotImplemented to have it decomposed.
 Rule: TypeAlias = Callable[..., Any]
 
+# Their spatial output axes are never empty.
+_WINDOWED = ("conv", "conv_transpose", "max_pool", "avg_pool")
 _MAKERS = ("full", "broadcast_to", "identity", "size_carrier", "cond")
 
 
@@ -102,6 +105,8 @@ class Translation(Trace):
         self._results: dict[Value, Value] = {}
         self._outermost: Node | None = None
         self._trusted = False
+        self._positive: set[Size] = set()
+        self._filled: set[Size] = set()
 
     def translate(self, graph: Graph, *, is_branch: bool = False) -> Lowered:
         def exchanged(dtype: DType) -> Any:
@@ -113,6 +118,10 @@ class Translation(Trace):
                     self.problems[f"{role} '{printable(value.name)}': {reason}"] = None
         with self:
             inputs = [self.input(value.name, TensorType(exchanged(value.dtype), value.shape)) for value in graph.inputs]
+            if self.reports and not is_branch:
+                # A program answers calls with an empty input without the runtime.
+                self._filled.update(size for x in inputs for size in x.shape or () if isinstance(size, Dim))
+                self._positive |= self._filled
             operands = [ops.astype(x, value.dtype) for x, value in zip(inputs, graph.inputs, strict=True)]
             operands = [ops.zeros_like(x) if 0 in (x.shape or ()) else x for x in operands]
             outputs = [ops.astype(y, exchanged(y.dtype)) for y in replay(graph, operands)]
@@ -152,22 +161,30 @@ class Translation(Trace):
         (result,) = self.node.outputs
         return self.emit(op_type, inputs, attributes, [(result.dtype, result.shape)])[0]
 
-    def measure(self, x: Value, axis: int) -> Tensor:
-        """The size that an axis has at run time, as an int64 vector of one element."""
+    def measure(self, x: Value, axes: Any) -> Tensor:
+        """The sizes that one axis or several have at run time, as int64."""
         op_type, attributes = self.target.shape
         (shape,) = self.emit(op_type, [x], attributes, [(np.int64, (x.ndim,))])
         with self.trusting():
-            return ops.gather(shape, np.array([axis], np.int64))
+            return ops.gather(shape, axes)
 
     def may_be_empty(self, *sizes: Size) -> bool:
         """Whether one of these sizes can be 0 for inputs that the graph accepts."""
-        known = [0, *(condition.size for condition in self._conditions.values())]
+        known = [
+            0,
+            *(size - 1 for size in self._positive),
+            *(condition.size for condition in self._conditions.values()),
+        ]
 
         def is_positive(size: Size) -> bool:
             related = [other for other in known if dims.symbols_of(other) <= dims.symbols_of(size)]
             return any(dims.bounds(size - other)[0] >= 1 for other in related)
 
-        return not all(map(is_positive, sizes))
+        return not all(is_positive(size) for size in sizes if isinstance(size, Dim)) or 0 in sizes
+
+    def may_arrive_empty(self, size: Size) -> bool:
+        """Whether a size can be 0 for any inputs at all, those that the graph would refuse included."""
+        return size not in self._filled
 
     @property
     def checking(self) -> bool:
@@ -214,6 +231,8 @@ class Translation(Trace):
         outputs = super()._add_node(op, inputs, attrs, types)
         node, enclosing = self._nodes.pop(), self._outermost and self.node
         self.node, self._outermost = node, self._outermost or node
+        if op.name in _WINDOWED:
+            self._positive.update(size for size in (outputs[0].shape or ())[2:] if isinstance(size, Dim))
         try:
             for output, result in zip(outputs, op.unpack(self._lower(node)), strict=True):
                 self._results[output] = self._resolved(result)
@@ -243,7 +262,8 @@ class Translation(Trace):
         if result is NotImplemented and node.operator.decompose is not None:
             result = node.operator.decompose(*node.inputs, **node.attrs)
         if result is NotImplemented:
-            raise Refusal("it has no such operator")
+            is_backward = node.operator in (GRU.backward, LSTM.backward)
+            raise Refusal("a recurrent layer's gradient runs only natively" if is_backward else "no such operator")
         return result
 
 

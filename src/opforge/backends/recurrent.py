@@ -30,6 +30,7 @@ Emit: TypeAlias = Callable[
 # `fused(operands, direction)` takes x of [T, B, I], and gives y of [T, D, B, H] and the final states. `direction` is
 # "forward", "reverse" or "bidirectional". It may ignore the lengths, which are at least 1.
 Fused: TypeAlias = Callable[[Operands, str], Sequence[Tensor]]
+Emptiness: TypeAlias = Callable[[Any], bool] | None
 
 
 def reorder_gates(weights: Tensor, order: Sequence[int]) -> Tensor:
@@ -48,21 +49,24 @@ def biases(operands: Operands) -> list[Tensor]:
 
 
 def around_fused(
-    cell: Cell, operands: Operands, fused: Fused, *, seq_axis: int, reverse: bool, takes_empty: bool = False
+    cell: Cell, operands: Operands, fused: Fused, *, seq_axis: int, reverse: bool, may_be_empty: Emptiness = None
 ) -> tuple[Tensor, ...]:
-    """A layer's results. With `takes_empty`, `fused` survives B = 0 and T = 0, whatever it then returns."""
+    """A layer's results. `may_be_empty` can rule out 0 for a symbolic size, which saves padding that axis."""
     for operand in operands.present:
         known_shape(cell.name, operand)
     if isinstance(operands.w_hh.shape[2], Dim):
         raise ShapeError(f"the hidden size must be known, got {operands.w_hh.shape[2]}")
-    if operands.lengths is None:
-        return _full_rows(cell, operands, fused, seq_axis % 3, reverse, takes_empty)
-    return _ragged_rows(cell, operands, fused, seq_axis % 3, reverse)
 
+    def shortfall(size: Any) -> Any:
+        """What an axis lacks to hold one element. PyTorch's symbolic sizes are positive, as PyTorch assumes."""
+        if not isinstance(size, int | Dim) or (may_be_empty is not None and not may_be_empty(size)):
+            return 0
+        return dims.maximum(1 - size, 0)
 
-def _shortfall(size: Any) -> Any:
-    """What an axis lacks to hold one element. PyTorch's symbolic sizes are taken to be positive, as PyTorch does."""
-    return dims.maximum(1 - size, 0) if isinstance(size, int | Dim) else 0
+    seq_axis %= 3
+    more_steps, more_rows = shortfall(operands.x.shape[seq_axis]), shortfall(operands.x.shape[1 - seq_axis])
+    run = _full_rows if operands.lengths is None else _ragged_rows
+    return run(cell, operands, fused, seq_axis, reverse, more_steps, more_rows)
 
 
 def _extended(x: Tensor | None, *extra: Any) -> Tensor:
@@ -70,7 +74,7 @@ def _extended(x: Tensor | None, *extra: Any) -> Tensor:
 
 
 def _cut(x: Tensor, axis: int, size: Any, extra: Any) -> Tensor:
-    return x if extra == 0 else ops.split(x, (size, extra), axis)[0]
+    return x if extra == 0 else ops.slice(x, 0, size, axis=axis)
 
 
 def _or_initial(cell: Cell, operands: Operands, ran: Tensor, finals: Sequence[Tensor]) -> list[Tensor]:
@@ -79,28 +83,28 @@ def _or_initial(cell: Cell, operands: Operands, ran: Tensor, finals: Sequence[Te
 
 
 def _full_rows(
-    cell: Cell, operands: Operands, fused: Fused, seq_axis: int, reverse: bool, takes_empty: bool
+    cell: Cell, operands: Operands, fused: Fused, seq_axis: int, reverse: bool, more_steps: Any, more_rows: Any
 ) -> tuple[Tensor, ...]:
     x = ops.moveaxis(operands.x, seq_axis, 0)
     (steps, rows, _), hidden, directions = x.shape, operands.w_hh.shape[2], direction_count(cell.name, operands.w_hh)
-    more_steps, more_rows = (0 if takes_empty and isinstance(size, Dim) else _shortfall(size) for size in (steps, rows))
     states = {name: _extended(getattr(operands, name), 0, more_rows, 0) for name in cell.states}
     direction = "bidirectional" if directions == 2 else "reverse" if reverse else "forward"
     y, *finals = fused(operands._replace(x=_extended(x, more_steps, more_rows, 0), **states), direction)
     y = _cut(_cut(y, 0, steps, more_steps), 2, rows, more_rows)
     y = ops.transpose(y, (2, 0, 1, 3) if seq_axis else (0, 2, 1, 3))
     finals = [_cut(final, 1, rows, more_rows) for final in finals]
-    if _shortfall(steps) != 0:
+    if more_steps != 0:
         finals = _or_initial(cell, operands, ops.from_dims(steps, like=x) > 0, finals)
     return ops.reshape(y, (*operands.x.shape[:2], directions * hidden), allowzero=True), *finals
 
 
-def _ragged_rows(cell: Cell, operands: Operands, fused: Fused, seq_axis: int, reverse: bool) -> tuple[Tensor, ...]:
+def _ragged_rows(
+    cell: Cell, operands: Operands, fused: Fused, seq_axis: int, reverse: bool, more_steps: Any, more_rows: Any
+) -> tuple[Tensor, ...]:
     """Each step is a row of a table whose row 0 is padding, so that one gather transposes, reverses and masks."""
     x, dtype = operands.x, dtype_of(operands.x)
     rows, steps, features = x.shape[1 - seq_axis], x.shape[seq_axis], x.shape[2]
     hidden, directions = operands.w_hh.shape[2], direction_count(cell.name, operands.w_hh)
-    more_steps, more_rows = _shortfall(steps), _shortfall(rows)
     all_steps, all_rows = steps + more_steps, rows + more_rows
     given_lengths = bounded_lengths(cell.name, operands.lengths, steps, x)
     lengths = _extended(given_lengths, more_rows)
@@ -132,13 +136,14 @@ def _ragged_rows(cell: Cell, operands: Operands, fused: Fused, seq_axis: int, re
         results.append(fused(Operands(ops.take(table, ops.gather(read, d), axis=0), layer.lengths, *own), "forward"))
     outputs, _, *cells = zip(*results, strict=True)
 
-    count = all_steps * all_rows
-    flat = [ops.reshape(output, (count, hidden), allowzero=True) for output in outputs]
+    flat = [ops.reshape(output, (all_steps * all_rows, hidden), allowzero=True) for output in outputs]
     table = ops.concat([ops.zeros((1, hidden), dtype=dtype, like=x), *flat])
-    first = per_direction(0, 1) * count + (row + 1)  # [D, 1, B]: where each row's first step is
-    write = _cut(_cut((source * all_rows + first) * real, 1, steps, more_steps), 2, rows, more_rows)
-    y = ops.take(table, ops.transpose(write, (2, 1, 0) if seq_axis else (1, 2, 0)), axis=0)
-    ends = ops.reshape((layer.lengths - 1) * all_rows + first, (directions, all_rows), allowzero=True)
+    first = per_direction(0, 1) * all_steps  # The steps of the directions before this one.
+    write = ((source + first) * all_rows + (row + 1)) * real
+    # Transposed before it is cut, because OpenVINO mistranslates some transposes of an empty tensor.
+    write = ops.transpose(write, (2, 1, 0) if seq_axis else (1, 2, 0))
+    y = ops.take(table, _cut(_cut(write, seq_axis, steps, more_steps), 1 - seq_axis, rows, more_rows), axis=0)
+    ends = ops.squeeze((ops.maximum(last, 0) + first) * all_rows + (row + 1), 1)
     finals = [ops.take(table, ends, axis=0), *map(ops.concat, cells)]
     finals = [_cut(final, 1, rows, more_rows) for final in finals]
     y = ops.reshape(y, (*x.shape[:2], directions * hidden), allowzero=True)

@@ -9,6 +9,7 @@ import numpy as np
 
 from opforge import ops
 from opforge.backends.lowering import Rule, Translation, shape_of
+from opforge.backends.sizes import from_dims, size_carrier
 from opforge.core import dims, dtypes
 from opforge.core.dims import Dim, Size
 from opforge.core.dispatch import apply
@@ -184,18 +185,27 @@ def slicing(make: Callable[[Translation, Value, Tensor, Tensor, Tensor, Tensor],
     return {"slice": slice, "reverse": reverse}
 
 
-def constant_pattern(t: Translation, x: Value, shape: Shape, *, copies_empty: bool) -> list[Size] | None:
-    """`shape` with 0 for a size kept in place and -1 for one other, so that nothing computes sizes at run time.
+def reshaping(flag: Callable[[bool], dict[str, Any]]) -> Rule:
+    """`flag` gives the target's attribute for whether 0 copies a size."""
 
-    `copies_empty` says that the target can still infer the -1 when a kept size turns out 0.
-    """
+    def rule(t: Translation, x: Value, *, shape: Shape) -> Tensor:
+        if x.shape == shape:
+            return x
+        pattern = _constant_pattern(t, x, shape)
+        return t.call("Reshape", x, vector(shape if pattern is None else pattern), **flag(pattern is not None))
+
+    return rule
+
+
+def _constant_pattern(t: Translation, x: Value, shape: Shape) -> list[Size] | None:
+    """`shape` with 0 for a size kept in place and -1 for one other, so that nothing computes sizes at run time."""
     source = shape_of(x)
     kept = [isinstance(size, Dim) and axis < len(source) and source[axis] == size for axis, size in enumerate(shape)]
     pattern: list[Size] = [0 if same else -1 if isinstance(n, Dim) else n for n, same in zip(shape, kept, strict=True)]
     if 0 in shape or pattern.count(-1) > 1:
         return None
     copied = [size for size, same in zip(shape, kept, strict=True) if same]
-    return None if -1 in pattern and not copies_empty and t.may_be_empty(*copied) else pattern
+    return None if -1 in pattern and t.may_be_empty(*copied) else pattern
 
 
 def wide_indices(indices: Value) -> Tensor:
@@ -211,28 +221,6 @@ def as_elements(x: Value, indices: Tensor, updates: Value, axis: int) -> tuple[T
     shape = replace_axis(shape_of(x), axis, count)
     indices = ops.reshape(indices, replace_axis((1,) * rank, axis, count), allowzero=True)
     return ops.broadcast_to(indices, shape), ops.reshape(updates, shape, allowzero=True)
-
-
-def _from_dims(t: Translation, *, sizes: Shape, shape: Shape, dtype: DType) -> Tensor:
-    def lookup(name: str) -> Tensor:
-        if name not in t.sizes:
-            source = t.source_of(name)
-            t.sizes[name] = t.measure(source, shape_of(source).index(dims.symbol(name)))
-        return t.sizes[name]
-
-    with t.trusting():
-        parts = [dims.evaluate(size, lookup, ops.maximum, lambda a, b: ops.where(a == 1, b, a)) for size in sizes]
-        joined = ops.concat([np.array([part], np.int64) if isinstance(part, int) else part for part in parts])
-        return ops.astype(joined if shape == (len(sizes),) else ops.reshape(joined, shape), dtype)
-
-
-def _size_carrier(t: Translation, size: Value) -> Tensor:
-    count = shape_of(t.node.outputs[0])[0]
-    size = ops.reshape(ops.astype(size, "int64"), (1,))
-    if t.checking:
-        t.require(size >= 0, "a size cannot be negative")
-    t.sizes[str(count)] = ops.maximum(size, 0)
-    return ops.zeros((count, 0), dtype="float32", like=size)
 
 
 def _bound_lengths(t: Translation, lengths: Value, **attrs: Any) -> Tensor:
@@ -257,12 +245,13 @@ def _concat(t: Translation, *parts: Value, axis: int) -> Tensor:
 
 SHARED: dict[str, Rule] = {
     "identity": lambda t, x: x,
-    "from_dims": _from_dims,
-    "size_carrier": _size_carrier,
+    "from_dims": from_dims,
+    "size_carrier": size_carrier,
     "bound_lengths": _bound_lengths,
     "cond": _cond,
     "concat": _concat,
     **{name: direct(name.capitalize()) for name in ("add", "abs", "sign", "floor", "log", "sqrt", "sin", "cos")},
     **{name: direct(name.capitalize()) for name in ("tanh", "erf", "sigmoid", "equal", "less", "greater")},
-    "isnan": direct("IsNaN"),
+    # In OpenVINO 2026.5, IsNaN overwrites its operand when it is fused with a cast from a narrower dtype.
+    "isnan": lambda t, x: x != x,
 }

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opforge import ops
-from opforge.backends.recurrent import Emit, around_fused, biases, reorder_gates
+from opforge.backends.recurrent import Emit, Emptiness, around_fused, biases, reorder_gates
 from opforge.core.kinds import dtype_of
 from opforge.core.types import Tensor
 from opforge.ops.recurrent.cells import Cell
@@ -15,7 +15,14 @@ _GATE_ORDER = {"gru": (1, 0, 2), "lstm": (0, 3, 1, 2)}
 
 
 def lower_layer(
-    emit: Emit, cell: Cell, operands: Operands, *, seq_axis: int, reverse: bool, reset_after: bool = True
+    emit: Emit,
+    cell: Cell,
+    operands: Operands,
+    *,
+    seq_axis: int,
+    reverse: bool,
+    reset_after: bool = True,
+    may_be_empty: Emptiness = None,
 ) -> tuple[Tensor, ...]:
     """The outputs of one layer: `y`, then the final states. Lengths outside the axis are clamped."""
     order = _GATE_ORDER[cell.name]
@@ -37,4 +44,4 @@ def lower_layer(
             [(dtype, (steps, directions, rows, hidden)), *[(dtype, (directions, rows, hidden))] * len(cell.states)],
         )
 
-    return around_fused(cell, operands, fused, seq_axis=seq_axis, reverse=reverse)
+    return around_fused(cell, operands, fused, seq_axis=seq_axis, reverse=reverse, may_be_empty=may_be_empty)

@@ -93,11 +93,6 @@ def _find(t: Translation, x: Tensor, axis: int, keepdims: bool, largest: bool) -
     return t.call("ArgMax" if largest else "ArgMin", x, axis=axis, keepdims=int(keepdims))
 
 
-def _reshape(t: Translation, x: Value, *, shape: Shape) -> Tensor:
-    pattern = rules.constant_pattern(t, x, shape, copies_empty=False)
-    return t.call("Reshape", x, vector(shape if pattern is None else pattern), allowzero=int(pattern is None))
-
-
 def _transpose(t: Translation, x: Value, *, axes: Axes) -> Tensor:
     return t.call("Transpose", x, perm=[axis % len(axes) for axis in axes]) if len(axes) > 1 else x
 
@@ -163,7 +158,7 @@ def _layer_norm(t: Translation, x: Value, *, axis: int, epsilon: float) -> Tenso
 
 def _layer(cell: Cell, t: Translation, *inputs: Value, given: Sequence[str], **attrs: Any) -> Sequence[Tensor]:
     with t.trusting():
-        return lower_layer(t.emit, cell, Operands.of(inputs, given), **attrs)
+        return lower_layer(t.emit, cell, Operands.of(inputs, given), may_be_empty=t.may_arrive_empty, **attrs)
 
 
 def _along_axis(op_type: str) -> Rule:
@@ -209,7 +204,7 @@ RULES: dict[str, Rule] = {
     "min": _reduction("ReduceMin"),
     **dict.fromkeys(("argmax", "argmin"), rules.search(_find)),
     "cumulative_sum": lambda t, x, axis: t.call("CumSum", x, np.int64(axis)),
-    "reshape": _reshape,
+    "reshape": rules.reshaping(lambda copies: {"allowzero": int(not copies)}),
     "reshape_dynamic": lambda t, x, shape, allowzero, sizes: t.call(
         "Reshape", x, rules.wide_indices(shape), allowzero=int(allowzero)
     ),

@@ -39,7 +39,7 @@ def screen(t: Translation, node: Node) -> Any:
     for x in node.inputs:
         if x.constant is not None and node.op != "reshape_dynamic" and (value := misfit(x.constant)) is not None:
             raise Refusal(f"it would cut the constant {value} to 32 bits")
-    if not node.outputs[0].dtype.kind in "iu" or not node.inputs:
+    if node.outputs[0].dtype.kind not in "iu" or not node.inputs:
         return NotImplemented
     dtype = node.inputs[0].dtype
     if node.op == "astype":

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from opforge import ops
-from opforge.backends.lowering import Translation
+from opforge.backends.lowering import Translation, shape_of
 from opforge.backends.recurrent import around_fused, biases, reorder_gates
+from opforge.core.dims import Size
 from opforge.core.graph import Value
 from opforge.core.types import Tensor
 from opforge.ops.recurrent.cells import Cell
@@ -47,5 +48,12 @@ def lower_layer(
         )
         return ops.transpose(y, (2, 1, 0, 3)), *(ops.transpose(final, (1, 0, 2)) for final in finals)
 
+    operands = Operands.of(inputs, given)
+    # Only OpenVINO's kernel, which needs constant weights, survives an empty batch. The loop that replaces it does not.
+    takes_no_rows = operands.lengths is None and all(w is None or w.constant is not None for w in operands[2:6])
+
+    def needs_padding(size: Size) -> bool:
+        return (not takes_no_rows or size == shape_of(operands.x)[attrs["seq_axis"]]) and t.may_be_empty(size)
+
     with t.trusting():
-        return around_fused(cell, Operands.of(inputs, given), fused, **attrs)
+        return around_fused(cell, operands, fused, may_be_empty=needs_padding, **attrs)

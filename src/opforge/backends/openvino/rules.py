@@ -16,7 +16,7 @@ from opforge.backends.rules import Axes, direct, may_lose_nan, vector
 from opforge.core import dims, dtypes
 from opforge.core.dims import Size
 from opforge.core.graph import Node, Value
-from opforge.core.types import Shape, Tensor, replace_axis
+from opforge.core.types import Array, Shape, Tensor, replace_axis
 from opforge.ops.gathering import flatten_coordinates
 from opforge.ops.lengths import bounded_lengths
 from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL
@@ -24,7 +24,10 @@ from opforge.ops.windows import Ints, Pads
 
 OPSET = "opset16"
 
-_EXACT_IN_FLOAT32 = 2**24
+
+def _is_exact(data: Array) -> bool:
+    """Whether these integers pass through float32 unchanged."""
+    return bool(np.array_equal(data.astype(np.float32).astype(np.float64), data))
 
 
 def _screen(t: Translation, node: Node) -> Any:
@@ -39,7 +42,18 @@ def _astype(t: Translation, x: Value, *, dtype: dtypes.DType) -> Tensor:
     return x != 0 if dtype.kind == "b" else t.call("Convert", x, destination_type=dtype)
 
 
+def _where(t: Translation, condition: Value, a: Value, b: Value) -> Tensor:
+    source = condition.producer
+    if a.dtype.kind in "iu" and source is not None and source.inputs and source.inputs[0].dtype.kind not in "iu":
+        # Fused with a comparison of floats, Select would round its integers. A cast keeps the two apart.
+        condition = ops.astype(condition, "int32") != 0
+    return t.call("Select", condition, a, b)
+
+
 def _extreme(op_type: str, t: Translation, a: Value, b: Value) -> Tensor:
+    if a.dtype.kind in "iu" and not all(x.constant is None or _is_exact(x.constant) for x in (a, b)):
+        # OpenVINO would merge a maximum and a minimum into a Clamp, whose bounds are float32.
+        return ops.where(a < b, *((b, a) if op_type == "Maximum" else (a, b)))
     result = t.call(op_type, a, b)
     for x in (a, b):
         if may_lose_nan(x):
@@ -62,8 +76,9 @@ def _relu(t: Translation, x: Value) -> Tensor:
     return _restoring_nan("Relu")(t, x) if dtypes.is_inexact(x.dtype) else ops.maximum(x, 0)
 
 
-def _softmax(t: Translation, x: Value, *, axis: int) -> Tensor:
-    y = t.call("Softmax", x, axis=axis % len(shape_of(x)))
+def _softmax(op_type: str, t: Translation, x: Value, *, axis: int) -> Tensor:
+    """A NaN or an infinity spoils its whole row, where OpenVINO spoils only its own place."""
+    y = t.call(op_type, x, axis=axis % len(shape_of(x)))
     return ops.where(ops.isnan(ops.sum(y, axis, keepdims=True)), math.nan, y) if may_lose_nan(x) else y
 
 
@@ -79,17 +94,12 @@ def _find(t: Translation, x: Tensor, axis: int, keepdims: bool, largest: bool) -
     return index if keepdims else ops.squeeze(index, axis)
 
 
-def _reshape(t: Translation, x: Value, *, shape: Shape) -> Tensor:
-    pattern = rules.constant_pattern(t, x, shape, copies_empty=False)
-    return t.call("Reshape", x, vector(shape if pattern is None else pattern), special_zero=pattern is not None)
-
-
 def _reshape_dynamic(t: Translation, x: Value, shape: Value, *, allowzero: bool, sizes: Any) -> Tensor:
     y = t.call("Reshape", x, ops.astype(shape, "int64"), special_zero=not allowzero)
     if t.checking:
         with t.trusting():
             count = math.prod([t.measure(y, axis) for axis in range(len(shape_of(y)))])
-            t.require(vector([dims.product(shape_of(x))]) == count, "the shape does not fit the elements of x")
+            t.require(ops.from_dims(dims.product(shape_of(x))) == count, "the shape does not fit the elements of x")
     return y
 
 
@@ -102,7 +112,7 @@ def _split(t: Translation, x: Value, *, sizes: Shape, axis: int) -> Any:
 
 def _pad(t: Translation, x: Value, value: Value, *, widths: Sequence[Sequence[Size]]) -> Tensor:
     # Pad reads its value as a float32.
-    if widths and value.constant is not None and (x.dtype.kind == "f" or abs(int(value.constant)) < _EXACT_IN_FLOAT32):
+    if widths and value.constant is not None and (x.dtype.kind == "f" or _is_exact(value.constant)):
         return t.call("Pad", x, *map(vector, zip(*widths, strict=True)), value, pad_mode="constant")
     y: Tensor = x
     for axis, pair in enumerate(widths):
@@ -137,6 +147,8 @@ def _scatter_add(t: Translation, x: Value, indices: Value, updates: Value, *, ax
 
 
 def _scatter_nd(t: Translation, x: Value, indices: Value, updates: Value) -> Tensor:
+    if dims.symbols_of(shape_of(indices)[-1]):
+        raise Refusal(f"the last size of indices must be known, got {indices.type}")
     merged, positions = flatten_coordinates(x, indices)
     positions = ops.expand_dims(_writable(t, positions, merged.shape[0]), -1)
     (result,) = t.emit("ScatterNDUpdate", [merged, positions, updates], {}, [(x.dtype, merged.shape)])
@@ -219,8 +231,8 @@ RULES: dict[str, Rule] = {
     "gelu": direct("Gelu", approximation_mode="erf"),
     "softplus": direct("SoftPlus"),
     "hard_swish": direct("HSwish"),
-    "softmax": _softmax,
-    "log_softmax": lambda t, x, axis: t.call("LogSoftmax", x, axis=axis),
+    "softmax": functools.partial(_softmax, "Softmax"),
+    "log_softmax": functools.partial(_softmax, "LogSoftmax"),
     "not_equal": direct("NotEqual"),
     "less_equal": direct("LessEqual"),
     "greater_equal": direct("GreaterEqual"),
@@ -228,7 +240,7 @@ RULES: dict[str, Rule] = {
     "logical_or": direct("LogicalOr"),
     "logical_xor": direct("LogicalXor"),
     "logical_not": direct("LogicalNot"),
-    "where": direct("Select"),
+    "where": _where,
     "astype": _astype,
     "matmul": direct("MatMul", transpose_a=False, transpose_b=False),
     "sum": _reduction("ReduceSum"),
@@ -238,7 +250,7 @@ RULES: dict[str, Rule] = {
     "min": _reduction("ReduceMin"),
     **dict.fromkeys(("argmax", "argmin"), rules.search(_find)),
     "cumulative_sum": lambda t, x, axis: t.call("CumSum", x, np.int64(axis), exclusive=False, reverse=False),
-    "reshape": _reshape,
+    "reshape": rules.reshaping(lambda copies: {"special_zero": copies}),
     "reshape_dynamic": _reshape_dynamic,
     "transpose": _transpose,
     "broadcast_to": lambda t, x, shape: t.call("Broadcast", x, vector(shape), mode="numpy") if shape else x,

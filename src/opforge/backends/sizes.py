@@ -1,0 +1,79 @@
+"""Symbolic sizes as nodes that compute them at run time."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from opforge import ops
+from opforge.backends.lowering import Translation, shape_of
+from opforge.core import dims
+from opforge.core.dtypes import DType
+from opforge.core.graph import Value
+from opforge.core.types import Shape, Tensor
+
+
+class _Shifted(NamedTuple):
+    """`base + offset`. Holding the constant back makes one node of `max(T, 1)`, which as a dim is `max(T - 1, 0) + 1`."""
+
+    base: Tensor
+    offset: int = 0
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.base + self.offset if self.offset else self.base
+
+    def __add__(self, other: _Shifted | int) -> _Shifted:  # type: ignore[override]
+        if isinstance(other, int):
+            return _Shifted(self.base, self.offset + other)
+        return _Shifted(self.base + other.base, self.offset + other.offset)
+
+    def __mul__(self, other: _Shifted | int) -> _Shifted:  # type: ignore[override]
+        if isinstance(other, int):
+            return _Shifted(self.base * other, self.offset * other)
+        return _Shifted(self.tensor * other.tensor)
+
+    __rmul__ = __mul__  # type: ignore[assignment]
+
+    def __floordiv__(self, other: _Shifted | int) -> _Shifted:
+        return _Shifted(self.tensor // _tensor(other))
+
+    def __rfloordiv__(self, other: int) -> _Shifted:
+        return _Shifted(other // self.tensor)
+
+
+def _tensor(size: _Shifted | int) -> Tensor:
+    return size if isinstance(size, int) else size.tensor
+
+
+def _at_least(size: _Shifted, least: int) -> _Shifted:
+    return _Shifted(ops.maximum(size.base, least - size.offset), size.offset)
+
+
+def _unless_one(a: _Shifted, b: _Shifted) -> _Shifted:
+    return _Shifted(ops.where(a.tensor == 1, b.tensor, a.tensor))
+
+
+def from_dims(t: Translation, *, sizes: Shape, shape: Shape, dtype: DType) -> Tensor:
+    each = (1,) if shape else ()
+
+    def lookup(name: str) -> _Shifted:
+        if name in t.sizes:
+            return _Shifted(ops.reshape(t.sizes[name], each))
+        source = t.source_of(name)
+        return _Shifted(t.measure(source, np.full(each, shape_of(source).index(dims.symbol(name)), np.int64)))
+
+    with t.trusting():
+        parts = [_tensor(dims.evaluate(size, lookup, _at_least, _unless_one)) for size in sizes]
+        parts = [np.full(each, part, np.int64) if isinstance(part, int) else part for part in parts]
+        return ops.astype(ops.reshape(ops.concat(parts), shape) if shape else parts[0], dtype)
+
+
+def size_carrier(t: Translation, size: Value) -> Tensor:
+    count = shape_of(t.node.outputs[0])[0]
+    size = ops.astype(size, "int64")
+    if t.checking:
+        t.require(size >= 0, "a size cannot be negative")
+    t.sizes[str(count)] = ops.maximum(size, 0)
+    return ops.zeros((count, 0), dtype="float32", like=size)

@@ -1,0 +1,110 @@
+"""Every operator's samples, at known and at symbolic sizes, match the reference on both backends or are refused."""
+
+import functools
+import re
+
+import pytest
+
+import opforge as of
+from opforge.backends import onnx, openvino
+from opforge.core.operator import registry
+from opforge.core.replay import replay
+from opforge.testing import assert_matches
+from opforge.testing.checks import reference_results, sample_function, sample_graph
+from tests.backends.routes import runner, typed
+
+BACKENDS = {"openvino": (openvino, "xml"), "onnxruntime": (onnx, "onnx")}
+NAMES = sorted(name for name, op in registry.items() if op.infer.__module__.startswith("opforge."))
+
+# Reasons for a refusal while compiling, each with the operators whose samples may meet it.
+EITHER = {
+    "does not compute in complex": ".*",
+    "gradient runs only natively": "(gru|lstm)_.*",
+    "no such operator": "sum_to_shape",
+}
+REFUSALS = {
+    "openvino": EITHER
+    | {
+        "does not compute in float64": ".*",
+        "saturates u?int(8|16) arithmetic": "add|subtract|multiply|negative|abs|pow|floor_divide|remainder|cross",
+        "last size of indices must be known": "scatter_nd",
+    },
+    "onnxruntime": EITHER | {"no float64 kernel": "erf|gelu|gru|lstm|conv|conv_transpose|avg_pool"},
+}
+# Samples whose values a program refuses, by the dtype of their first input.
+REFUSED_VALUES = {
+    ("openvino", "pow", "int32"): "round integers",
+    ("openvino", "pow", "int64"): "round integers",
+    ("openvino", "cross", "uint32"): "below 0",
+    ("openvino", "cross", "uint64"): "below 0",
+}
+NEVER = {"gru_backward", "lstm_backward", "sum_to_shape"}
+
+
+def symbolic_graph(op, sample):
+    """Weights keep their sizes, which a fused node needs."""
+    types = typed(*sample.inputs, symbolic=True)
+    roles = sample.keywords.get("given") or op.input_names({}, len(types))
+    for position, (role, x) in enumerate(zip(roles, sample.inputs, strict=True)):
+        if role in ("w", "w_ih", "w_hh", "b_ih", "b_hh"):
+            (types[position],) = typed(x)
+    try:
+        graph = of.trace(sample_function(op, sample), *types)
+    except of.ShapeError:
+        return sample_graph(op, sample, symbolic=True)
+    return graph if all(y.shape is not None for y in graph.outputs) else sample_graph(op, sample, symbolic=True)
+
+
+@functools.lru_cache(maxsize=1)
+def cases(name):
+    op, found = registry[name], []
+    for sample in op.samples():
+        if sample.error is None:
+            expected = reference_results(op, sample)
+            found += [
+                (graph, sample.inputs, expected) for graph in (sample_graph(op, sample), symbolic_graph(op, sample))
+            ]
+    return found
+
+
+def check_together(batch, route):
+    """As one graph, because compiling takes far longer than running."""
+
+    def run_all(*inputs):
+        operands = iter(inputs)
+        return [y for graph, _, _ in batch for y in replay(graph, [next(operands) for _ in graph.inputs])]
+
+    if batch:
+        graph = of.trace(run_all, *[value.type for graph, _, _ in batch for value in graph.inputs])
+        results = runner(graph, route)(*[x for _, inputs, _ in batch for x in inputs])
+        assert_matches(results, [y for _, _, expected in batch for y in expected])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", NAMES)
+def test_samples(name, backend):
+    module, file = BACKENDS[backend]
+    allowed = [reason for reason, names in REFUSALS[backend].items() if re.fullmatch(names, name)]
+    filled, empty = [], []
+    for graph, inputs, expected in cases(name):
+        problems = module.unsupported(graph)
+        bad_values = REFUSED_VALUES.get((backend, name, inputs[0].dtype.name)) if inputs else None
+        if problems:
+            assert all(any(re.search(reason, problem) for reason in allowed) for problem in problems), problems
+            with pytest.raises(of.ModelError, match=re.escape(problems[0])):
+                of.compile(graph, backend)
+        elif bad_values:
+            with pytest.raises(of.ModelError, match=bad_values):
+                of.compile(graph, backend)(*inputs)
+        else:
+            (filled if all(x.size for x in inputs) else empty).append((graph, inputs, expected))
+    # The training operators' samples are gradient calls.
+    assert bool(filled) == (name not in NEVER and not name.endswith("_training"))
+    assert (module.support(name) == "no") == (name in NEVER)
+    check_together(filled, backend)
+    # A program answers empty inputs itself, so only a file shows what the runtime does with them.
+    if file == "xml" and name in ("avg_pool", "max_pool"):
+        with pytest.raises(RuntimeError, match="Batch size is zero"):
+            check_together(empty, file)
+    else:
+        check_together(empty, file)

@@ -1,0 +1,169 @@
+"""Values at which a runtime departs from NumPy: the result is right, or the call is refused."""
+
+import numpy as np
+import pytest
+
+import opforge as of
+from opforge import ops
+from opforge.backends import onnx, openvino
+from opforge.testing import assert_matches
+from tests.backends.routes import PROGRAMS, runner, typed
+
+BIG = 2**24 + 1
+
+
+def check(function, route, *inputs):
+    with np.errstate(all="ignore"):
+        expected = function(*inputs)
+    for symbolic in (False, True):
+        assert_matches(runner(of.trace(function, *typed(*inputs, symbolic=symbolic)), route)(*inputs), expected)
+
+
+def call(function, backend, *inputs):
+    return of.compile(of.trace(function, *typed(*inputs, symbolic=True)), backend)(*inputs)
+
+
+@pytest.mark.parametrize("backend", PROGRAMS)
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_integers_beyond_float32_stay_exact(backend, dtype):
+    def function(a, b, x):
+        return (
+            *(a + b, a - b, a * 3, -a, abs(a), a // b, a % b, a // 7, a % -7, a == BIG, a > b, ops.relu(a)),
+            *(ops.clip(a, -3, BIG + 2), ops.where(x < 0.3, a, b) + 2, ops.pad(a, [(1, 2)], value=BIG)),
+        )
+
+    a = np.array([BIG, -BIG - 2, 2**29 + 1, 7, -7, 7, -7, 5, 5, BIG - 1], dtype)
+    b = np.array([2**21 + 1, 3, 3, 2, 2, -2, -2, 0, -1, 1], dtype)
+    check(function, backend, a, b, np.linspace(0, 1, 10, dtype=np.float32))
+
+
+def test_onnx_runtime_wraps_integers_and_survives_dividing_the_lowest_by_minus_1():
+    for dtype in ("int8", "uint16", "int32", "uint32", "int64", "uint64"):
+        limits = np.iinfo(dtype)
+        a, b = np.array([limits.min, limits.max, 100], dtype), np.array([-1, 3, 0]).astype(dtype)
+        check(lambda a, b: (a // b, a % b, -a, a * b, ops.maximum(a, b), ops.where(a < b, a, b)), "onnxruntime", a, b)
+    check(lambda a: (ops.sum(a, dtype="int32"),), "onnxruntime", np.array([2**31 - 1, 5], np.int32))
+
+
+@pytest.mark.parametrize(
+    ("backend", "function", "data", "reason"),
+    [
+        ("openvino", lambda x: of.reverse(x, 0), [1, 2**32 + 2], "input 'x' holds 4294967298"),
+        ("openvino", lambda x: x * x, [1, 2**16], "multiply: it would cut the int64 result"),
+        ("openvino", ops.sum, [2**24 - 1, 2], "sum: it would round"),
+        ("openvino", ops.max, [BIG, 2], "max: it would round"),
+        ("openvino", lambda x: x @ x, [2**12, 1], "matmul: it would round"),
+        ("openvino", lambda x: x // 3, [2**30 + 1, 1], "floor_divide: it would round"),
+        ("openvino", lambda x: ops.astype(x + 1, "uint8"), [300, 1], "astype: it would saturate"),
+        ("openvino", lambda x: ops.astype(x, "int64"), np.float32([3e9, 1]), "astype: it would saturate or cut"),
+        ("onnxruntime", ops.sum, [2**60, 1], "sum: it would round"),
+        ("onnxruntime", lambda x: x**x, [2, -1], "negative power"),
+    ],
+)
+def test_values_that_would_change_are_refused_and_others_are_not(backend, function, data, reason):
+    data = np.asarray(data)
+    program = of.compile(of.trace(function, *typed(data, symbolic=True)), backend)
+    with pytest.raises(of.ModelError, match=reason):
+        program(data)
+    small = np.array([3, 2], data.dtype)
+    assert_matches(program(small), [function(small)])
+
+
+def test_every_problem_is_listed_before_anything_runs():
+    def function(x, pixels, ids):
+        return x + 1, pixels * pixels, ids + 2**40, of.reverse(pixels, 0)
+
+    graph = of.trace(function, *[of.TensorType(dtype, (3,)) for dtype in ("float64", "uint8", "int64")])
+    assert onnx.unsupported(graph) == []
+    problems = openvino.unsupported(graph)
+    assert problems == [
+        "input 'x': it does not compute in float64",
+        "output 'output_0': it does not compute in float64",
+        "add: it does not compute in float64",
+        "multiply: it saturates uint8 arithmetic, where ours wraps",
+        "add: it would cut the constant 1099511627776 to 32 bits",
+    ]
+    with pytest.raises(of.ModelError) as caught:
+        of.compile(graph, "openvino")
+    assert all(problem in str(caught.value) for problem in problems)
+
+
+@pytest.mark.parametrize("module", [onnx, openvino])
+def test_sizes_that_a_node_needs_must_be_known(module):
+    assert "unknown rank" in module.unsupported(of.trace(ops.exp, of.TensorType("float32", None)))[0]
+    types = [of.TensorType("float32", shape) for shape in ((2, 4, 3), (1, "G", 3), (1, "G", "H"))]
+    graph = of.trace(lambda x, w_ih, w_hh: of.gru(x, None, w_ih, w_hh), *types)
+    assert module.unsupported(graph) == ["gru: the hidden size must be known, got H"]
+
+
+@pytest.mark.parametrize("backend", PROGRAMS)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_nan_and_infinity(backend, dtype):
+    def function(x):
+        y = of.reverse(x, 1)
+        return (
+            *(ops.maximum(x, y), ops.minimum(x, y), ops.relu(x), ops.clip(x, 0, 1), ops.exp(x), ops.sign(x)),
+            *(ops.max(x, 1), ops.min(x, 1), ops.argmax(x, 1), ops.argmin(x, 1), ops.softmax(x), ops.log_softmax(x)),
+            *(ops.astype(x, "bool"), ops.isnan(x), ops.tanh(x), ops.sigmoid(x), ops.softplus(x), x // y, x % y),
+            ops.max_pool(ops.expand_dims(x, 0), 2),
+        )
+
+    rows = [[1, np.nan, -2, 0], [-np.inf, -np.inf, 3, 3], [np.inf, 2, -0.5, 1], [np.nan, 4, 1.5, np.nan], [0, 1, 2, 3]]
+    check(function, backend, np.array(rows, dtype))
+
+
+@pytest.mark.parametrize("backend", PROGRAMS)
+def test_reductions_and_products_over_a_computed_empty_axis(backend):
+    def function(x):
+        none = x[:, 3:]
+        return ops.sum(none, 1), ops.prod(none, 1), ops.mean(none, 1), none @ none.T, none @ none[0], none[0] @ none[1]
+
+    check(function, backend, np.ones((2, 3), np.float32))
+
+
+@pytest.mark.parametrize("backend", PROGRAMS)
+@pytest.mark.parametrize("index", [3, -4, 2**31 - 1, 2**32])
+def test_indices_out_of_range(backend, index):
+    x, indices = np.ones((3, 2), np.float32), np.array([0, index])
+    for function in (
+        ops.gather,
+        lambda x, indices: ops.scatter_add(x, indices, x[:2]),
+        lambda x, indices: ops.gather_nd(x, indices[:, None]),
+        lambda x, indices: ops.scatter_nd(x, indices[:, None], x[:2]),
+    ):
+        with pytest.raises(of.OpforgeError, match=f"index {index} is outside axis 0"):
+            call(function, backend, x, indices)
+
+
+@pytest.mark.parametrize("backend", PROGRAMS)
+def test_repeated_indices_accumulate(backend):
+    indices = np.arange(20_000) % 3 - 1
+    check(
+        lambda *inputs: (ops.scatter_add(*inputs),), backend, np.zeros((3, 8), "f"), indices, np.ones((20_000, 8), "f")
+    )
+
+
+@pytest.mark.parametrize("backend", PROGRAMS)
+def test_sizes_that_are_data(backend):
+    def function(x, shape, count):
+        return of.reshape(x, shape), ops.arange(ops.to_dim(count), like=x) + x.shape[0]
+
+    x = np.ones((2, 3), np.float32)
+    program = of.compile(of.trace(function, *typed(x, np.array([3, 2]), np.array(1))), backend)
+    for shape, count in (([3, 2], 4), ([0, -1], 0)):
+        assert_matches(program(x, shape, count), function(x, np.array(shape), np.array(count)))
+    for shape, count in (([0, 2], 1), ([4, -1], 1), ([-2, 3], 1), ([3, 2], -1)):
+        with pytest.raises(of.ShapeError):
+            program(x, shape, count)
+
+
+@pytest.mark.parametrize("backend", PROGRAMS)
+def test_slices_with_symbolic_bounds(backend):
+    def function(x, y):
+        n = y.shape[0]
+        return x[n:], x[:-n], x[n::-2], x[-n::-1], x[: n - 4 : -1], x[(n - 5) // 2 :], x[-(2**40) : 2**40]
+
+    program = of.compile(of.trace(function, *[of.TensorType("float32", (name,)) for name in "TN"]), backend)
+    for n in (1, 3, 9):
+        x, y = np.arange(5, dtype=np.float32), np.ones(n, np.float32)
+        assert_matches(program(x, y), function(x, y))
