@@ -74,6 +74,11 @@ class Vocabulary:
         ]
 
 
+def unquoted(field: str) -> str:
+    """A field without the quotes that a spreadsheet adds. A lone quotation mark is a word."""
+    return field[1:-1].replace('""', '"') if len(field) > 2 and field[0] == field[-1] == '"' else field
+
+
 def read_sentences(path: Path) -> list[Sentence]:
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -84,7 +89,7 @@ def read_sentences(path: Path) -> list[Sentence]:
     sentences: list[Sentence] = [[]]
     for number, line in enumerate(text.split("\n"), 1):
         line = line.strip()
-        fields = [field.strip() for field in line.split("\t" if "\t" in line else None)]
+        fields = [unquoted(field.strip()) for field in line.split("\t" if "\t" in line else None)]
         if not line:
             sentences.append([])
         elif len(fields) == 2 and "\0" not in line:
@@ -93,6 +98,9 @@ def read_sentences(path: Path) -> list[Sentence]:
             raise FileError(f"{path}, line {number}: expected a word, a tab and a tag, got {line[:60]!r}")
     if not any(sentences):
         raise FileError(f"{path} holds no sentences")
+    words, tags = ({pair[column] for sentence in sentences for pair in sentence} for column in (0, 1))
+    if len(tags) > 2 * len(words):
+        raise FileError(f"{path} has {len(words)} different words and {len(tags)} tags; put the word first")
     return [sentence for sentence in sentences if sentence]
 
 

@@ -11,9 +11,6 @@ from opforge.arrays.torch import constant
 from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL
 from opforge.ops.recurrent.samples import random_operands
 
-# PyTorch's forward mode and compiler import modules that use its own deprecated decorators.
-pytestmark = pytest.mark.filterwarnings(r"ignore:`torch\.jit\.script\w*` is deprecated")
-
 LENGTHS = torch.tensor([3, 0, 2])
 
 

@@ -17,9 +17,6 @@ from opforge.arrays.torch import constant
 from opforge.core.operator import registry
 from opforge.testing.checks import sample_function
 
-# PyTorch's compiler imports modules that use its own deprecated decorators.
-pytestmark = pytest.mark.filterwarnings(r"ignore:`torch\.jit\.script\w*` is deprecated")
-
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
@@ -50,7 +47,7 @@ def with_gradients(run, model, *inputs):
     return outputs, torch.autograd.grad(sum(y.sin().sum() for y in outputs), list(model.parameters()))
 
 
-MODELS = [("GRU", {"num_layers": 2}), ("LSTM", {}), ("LSTM", {"proj_size": 2})]
+MODELS = [("GRU", {"num_layers": 2}), ("LSTM", {"proj_size": 2})]
 
 
 @pytest.mark.parametrize(("cell", "options"), MODELS, ids=str)

@@ -58,7 +58,6 @@ def test_the_gpu_kernel_comes_first_in_both_passes(leave_host, monkeypatch):
 
 @pytest.mark.parametrize("cell", ["GRU", "LSTM"])
 @pytest.mark.parametrize("mode", ["eager", "compiled", "func.grad"])
-@pytest.mark.filterwarnings(r"ignore:`torch\.jit\.script\w*` is deprecated")
 def test_layers_train_through_the_vendors_layer(cell, mode, leave_host, monkeypatch):
     layer, calls = getattr(opforge.torch, cell)(3, 4, bidirectional=True), []
     x, lengths = torch.randn(5, 3, 3, requires_grad=True), torch.tensor([5, 0, 2])

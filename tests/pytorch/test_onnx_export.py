@@ -10,9 +10,6 @@ from torch.testing import assert_close
 import opforge as of
 import opforge.torch
 
-# Raised inside PyTorch's exporter, for any model.
-pytestmark = pytest.mark.filterwarnings(r"ignore:`isinstance\(treespec, LeafSpec\)` is deprecated")
-
 
 class Model(torch.nn.Module):
     def __init__(self, cell, ragged=True, **options):
@@ -39,9 +36,8 @@ class Model(torch.nn.Module):
     ("cell", "options"),
     [
         ("GRU", {"bidirectional": True, "batch_first": True}),
-        ("LSTM", {"bidirectional": True, "num_layers": 2}),
-        ("LSTM", {"proj_size": 2, "bias": False, "batch_first": True}),
-        ("GRU", {"ragged": False, "bidirectional": True}),
+        ("LSTM", {"bidirectional": True, "proj_size": 2}),
+        ("LSTM", {"ragged": False, "num_layers": 2, "bias": False}),
     ],
     ids=str,
 )

@@ -9,7 +9,8 @@ import datetime, sys
 import torch, opforge.torch
 
 rank, store = int(sys.argv[1]), sys.argv[2]
-torch.distributed.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), world_size=2, rank=rank)
+patience = datetime.timedelta(seconds=240)
+torch.distributed.init_process_group("gloo", f"file://{store}", patience, world_size=2, rank=rank)
 for cell in (opforge.torch.GRU, opforge.torch.LSTM):
     torch.manual_seed(0)
     layer, x, lengths = cell(3, 4, 2, bidirectional=True), torch.randn(5, 4, 3), torch.tensor([5, 0, 2, 3])

@@ -48,6 +48,7 @@ def test_the_exported_model_takes_other_shapes(tmp_path):
     [
         "\ufeff" + TEXT.replace("\n", "\r\n"),
         TEXT.rstrip(),
+        re.sub(r"[^\t\n]+", r'"\g<0>"', TEXT.replace('"', '""')),
         "\n\n" + TEXT.replace("\n\n", "\n\t\n \n"),
         TEXT.replace("\t", " \t "),
     ],
@@ -64,6 +65,7 @@ def test_other_ways_of_saving_a_file(text, corpus):
         (None, "cannot read"),
         (b"\n\n", "no sentences"),
         (b"The\tDET\ndog\n", "line 2: expected a word, a tab and a tag, got 'dog'"),
+        (b"X\ta\nX\tb\nX\tc\n", "put the word first"),
         (b"1\tThe\tDET\n", "line 1"),
         (TEXT.encode("utf-16"), "not UTF-8"),
     ],

@@ -8,7 +8,7 @@ from numpy import ndarray
 
 from opforge.core import dims, plans
 from opforge.core.errors import DTypeError, OpforgeError, TracingError
-from opforge.core.kinds import Kind, as_host_array, as_tensor, kind_of
+from opforge.core.kinds import Kind, as_host_array, as_tensor, kind_of, shared_kind
 from opforge.core.operator import Attrs, Operator
 from opforge.core.tracer import Tracer
 from opforge.core.tracing import Trace
@@ -71,6 +71,8 @@ def apply_into(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, out: Tensor
 
 
 def _apply_to_others(op: Operator, inputs: Sequence[Tensor], attrs: Attrs) -> Any:
+    if (kind := shared_kind(inputs)) is not None:
+        return kind.call(op, inputs, attrs, inputs[op.leading_position(attrs, len(inputs))])
     handler = None
     for x in inputs:
         if isinstance(x, Tracer) and (handler is None or x.level > handler.level):
@@ -95,7 +97,7 @@ def _as_tensors(op: Operator, inputs: Sequence[Any], attrs: Attrs) -> list[Tenso
 def _of_one_kind(op: Operator, inputs: list[Tensor], attrs: Attrs) -> tuple[list[Tensor], Kind | None, Tensor]:
     """The inputs with foreign lengths and indices brought to the host, their kind, and the input that decided it."""
     on_host = op.host_positions(attrs, len(inputs))
-    leader = next((position for position in range(len(inputs)) if position not in on_host), 0)
+    leader = op.leading_position(attrs, len(inputs))
     kind = kind_of(inputs[leader])
     tensors = []
     for position, x in enumerate(inputs):

@@ -49,6 +49,15 @@ def kind_of(x: Any) -> Kind | None:
     return _kinds[cls]
 
 
+def shared_kind(inputs: Sequence[Any]) -> Kind | None:
+    """The adapter of all these arrays, where `kind_of` has met their types before. It is the quick test."""
+    kind = _kinds.get(type(inputs[0]))
+    for x in inputs:
+        if _kinds.get(type(x)) is not kind:
+            return None
+    return kind
+
+
 def as_host_array(x: Any) -> Array:
     """Plain data, a NumPy array or a host array of another library, as a base-class NumPy array."""
     if type(x) is np.ndarray:

@@ -132,6 +132,15 @@ class Operator:
         names = self.input_names(attrs, count) if self.host_inputs else ()
         return [position for position, name in enumerate(names) if name in self.host_inputs]
 
+    def leading_position(self, attrs: Attrs, count: int) -> int:
+        """The first input that is not lengths or indices. It decides the library and the device."""
+        if self.host_inputs:
+            names = self.inputs(attrs) if callable(self.inputs) else self.inputs
+            for position in range(count):
+                if position >= len(names) or names[position] not in self.host_inputs:
+                    return position
+        return 0
+
     def pack(self, outputs: Sequence[Any]) -> Any:
         """A sequence of outputs in the form that this operator's rules return."""
         return tuple(outputs) if self.multiple else outputs[0]

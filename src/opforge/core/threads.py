@@ -1,8 +1,6 @@
 """How many threads the CPU kernels use."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from contextvars import ContextVar
 
 from opforge.core.errors import ArgumentError
@@ -35,14 +33,19 @@ def get_num_threads() -> int:
     return _override.get() or _chosen
 
 
-@contextlib.contextmanager
-def using_threads(n: int) -> Iterator[None]:
-    """Use `n` threads for kernels called from this thread, as a host framework asks."""
-    token = _override.set(n)
-    try:
-        yield
-    finally:
-        _override.reset(token)
+class using_threads:
+    """Use `n` threads for kernels called from this thread, as a host framework asks. A generator would cost more."""
+
+    __slots__ = ("_n", "_token")
+
+    def __init__(self, n: int) -> None:
+        self._n = n
+
+    def __enter__(self) -> None:
+        self._token = _override.set(self._n)
+
+    def __exit__(self, *exception: object) -> None:
+        _override.reset(self._token)
 
 
 def is_forked_child() -> bool:

@@ -115,7 +115,7 @@ def _spread(data: Tensor, positions: Tensor, steps: int, rows: int) -> Tensor:
 class GRU(_Recurrent):
     """`torch.nn.GRU`, which also takes a padded batch with `lengths`, one per row.
 
-    Padded outputs are 0, the final state is that of each row's last real step, and an empty row keeps its initial state.
+    Padded outputs are 0, a final state is that of the row's last real step, and an empty row keeps its initial state.
 
     >>> output, h = GRU(3, 4, batch_first=True, bidirectional=True)(torch.ones(2, 5, 3), lengths=[5, 2])
     >>> output.shape, h.shape

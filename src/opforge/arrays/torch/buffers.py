@@ -52,9 +52,9 @@ def constant(data: Array, like: Tensor) -> torch.Tensor:
     return torch.from_numpy(np.array(data, wide, order="C")).to(device, dtype)
 
 
-def host_tensor(x: Array | torch.SymInt) -> torch.Tensor:
+def host_tensor(x: Tensor) -> torch.Tensor:
     """A copy of an array, or a symbolic size, as a CPU tensor."""
-    return torch.full((), x, dtype=torch.int64, device="cpu") if isinstance(x, torch.SymInt) else constant(x, None)
+    return constant(x, None) if isinstance(x, np.ndarray) else torch.full((), x, dtype=torch.int64, device="cpu")
 
 
 def is_traced(x: torch.Tensor) -> bool:
@@ -90,6 +90,6 @@ def adopt(array: Array) -> torch.Tensor:
     """A result of ours as a tensor, copied only where PyTorch cannot describe its memory."""
     if not array.flags.carray:
         array = np.array(array, order="C")
-    if array.dtype.kind == "V":
+    if dtypes.name_of(array.dtype) == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

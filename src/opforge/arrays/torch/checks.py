@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opforge.arrays.torch import buffers, modes
+from opforge.arrays.torch import buffers
 from opforge.core.errors import DTypeError
 from opforge.core.operator import Attrs, Operator
 from opforge.core.plans import PlanCache
@@ -58,9 +58,9 @@ def infer_cached(op: Operator, tensors: Sequence[torch.Tensor], attrs: Attrs) ->
 
 def check_host_values(op: Operator, tensors: Sequence[torch.Tensor], attrs: Attrs, on_host: Sequence[int]) -> None:
     """Run the value check on the lengths or indices at `on_host`, if they can be read. It sees zeros for the rest."""
-    if op.check_values is None or not on_host or modes.is_in_torch_dispatch_mode():
+    if op.check_values is None or not on_host or any(buffers.is_traced(tensors[position]) for position in on_host):
         return
-    if any(modes.readable(tensors[position]) is None for position in on_host):
+    if any(isinstance(size, torch.SymInt) for x in tensors for size in x.shape):
         return
     arrays = [
         buffers.to_host(x) if position in on_host else np.broadcast_to(np.zeros((), buffers.dtype_of(x)), x.shape)

@@ -16,16 +16,16 @@ Keywords = dict[str, Any]
 
 
 def call_function(name: str, arguments: Arguments, keywords: Keywords) -> Any:
-    if name == "cond" and _holds_tensor(arguments[:1] or keywords["predicate"]):
+    if name == "cond" and _is_for_torch(arguments, keywords):
         return _cond(*arguments, **keywords)
     if name == "to_dim" or not _is_for_torch(arguments, keywords):
-        return _uncompiled(name, None, arguments, keywords)
+        return _uncompiled(name, arguments, keywords)
     return _recorded_function(name, arguments, keywords)
 
 
 def call_operator(op: Operator, inputs: Arguments, attrs: Keywords) -> Any:
     if not _is_for_torch(inputs, {}):
-        return _uncompiled(None, op, inputs, attrs)
+        return _uncompiled(op, inputs, attrs)
     # Taking the id makes Dynamo guard on which operator this is.
     return _recorded_operator(_key_of(op, id(op)), inputs, attrs)
 
@@ -78,6 +78,9 @@ def _key_of(op: Operator, identity: int) -> str:
     return library.key_of(op)
 
 
-@torch.compiler.disable(reason="opforge runs on NumPy arrays, and reads sizes from tensors, outside the graph")  # type: ignore[untyped-decorator]
-def _uncompiled(name: str | None, op: Operator | None, arguments: Arguments, keywords: Keywords) -> Any:
-    return (getattr(ops, name) if op is None and name else op)(*arguments, **keywords)  # type: ignore[misc]
+_WHY_UNCOMPILED = "opforge runs on NumPy arrays, and reads sizes from tensors, outside the graph"
+
+
+@torch.compiler.disable(reason=_WHY_UNCOMPILED)  # type: ignore[untyped-decorator, no-untyped-call]
+def _uncompiled(callee: str | Operator, arguments: Arguments, keywords: Keywords) -> Any:
+    return (getattr(ops, callee) if isinstance(callee, str) else callee)(*arguments, **keywords)

@@ -1,6 +1,6 @@
 """Computing an operator: by a kernel, or from other calls on the same device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from opforge.ops.recurrent.layers import GRU, LSTM, backward_by_steps
 from opforge.ops.recurrent.signature import Operands
 
 Tensors = Sequence[torch.Tensor]
+Compute = Callable[[Operator, Tensors, Attrs], tuple[torch.Tensor, ...]]
 
 LAYERS = {op: layer for layer in (GRU, LSTM) for op in (layer.forward, layer.training, layer.backward)}
 
@@ -113,10 +114,7 @@ def upload(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -
 
 
 def leading_device(op: Operator, tensors: Tensors, attrs: Attrs) -> torch.device:
-    """The device of the first input that is not lengths or indices."""
-    on_host = op.host_positions(attrs, len(tensors)) if op not in LAYERS else ()
-    leader = next((x for position, x in enumerate(tensors) if position not in on_host), None)
-    return buffers.device_of(tensors[0] if leader is None and tensors else leader)
+    return buffers.device_of(tensors[op.leading_position(attrs, len(tensors))] if tensors else None)
 
 
 def no_implementation(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -> DTypeError:

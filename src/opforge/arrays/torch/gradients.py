@@ -1,16 +1,17 @@
 """An operator's `Gradient` rule as a node of `torch.autograd`."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from opforge.arrays.torch import buffers, execution, modes
-from opforge.arrays.torch.execution import LAYERS, Tensors
+from opforge.arrays.torch import buffers, modes
+from opforge.arrays.torch.execution import LAYERS, Compute, Tensors
 from opforge.core.dispatch import apply
 from opforge.core.errors import GradientError
-from opforge.core.operator import Attrs, Backward, Operator
+from opforge.core.operator import Attrs, Backward, Gradient, Operator
 from opforge.core.tape import Unsaved, zeros_for
 
 
@@ -36,21 +37,31 @@ class Task:
 
 def save(ctx: Any, task: Task, inputs: Tensors, outputs: Tensors) -> None:
     """Keep what the rule reads, and the types of the rest."""
-    gradient, tensors = task.op.gradient, (*inputs, *outputs)
     ctx.task, ctx.input_count = task, len(inputs)
     ctx.set_materialize_grads(False)
     if task.reserve:
         ctx.mark_non_differentiable(outputs[-1])
-    if gradient is None:
+    if task.op.gradient is None:
         return
+    ctx.stand_ins, kept = [], []
+    for x, read in zip(
+        (*inputs, *outputs), _reads(task.op.gradient, len(inputs), len(outputs), task.reserve), strict=True
+    ):
+        ctx.stand_ins.append(None if read else Unsaved(buffers.dtype_of(x), x.shape))
+        if read:
+            kept.append(x)
+    ctx.save_for_backward(*kept)
+
+
+@functools.lru_cache(maxsize=256)
+def _reads(gradient: Gradient, inputs: int, outputs: int, reserve: bool) -> tuple[bool, ...]:
+    """For each input and then each output, whether the backward pass needs its data."""
     # Without its reserve, the rule needs every input in order to make one.
-    all_inputs = gradient.inputs is None or (gradient.forward is not None and not task.reserve)
-    read = [all_inputs or position in (gradient.inputs or ()) for position in range(len(inputs))]
-    read += [gradient.outputs is None or position in gradient.outputs for position in range(len(outputs))]
-    read[-1] |= task.reserve
-    pairs = list(zip(tensors, read, strict=True))
-    ctx.stand_ins = [None if keep else Unsaved(buffers.dtype_of(x), x.shape) for x, keep in pairs]
-    ctx.save_for_backward(*[x for x, keep in pairs if keep])
+    all_inputs = gradient.inputs is None or (gradient.forward is not None and not reserve)
+    read = [all_inputs or position in (gradient.inputs or ()) for position in range(inputs)]
+    read += [gradient.outputs is None or position in gradient.outputs for position in range(outputs)]
+    read[-1] |= reserve
+    return tuple(read)
 
 
 def pull(ctx: Any, cotangents: Sequence[torch.Tensor | None], wanted: Sequence[bool]) -> list[torch.Tensor | None]:
@@ -90,12 +101,12 @@ class EagerStep(torch.autograd.Function):
     """The node for plain tensors. It has no `setup_context`, with which `apply` would bind a signature on each call."""
 
     @staticmethod
-    def forward(ctx: Any, task: Task, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, task: Task, compute: Compute, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         op, attrs = task.to_run(padded=False)
-        outputs = execution.compute(op, inputs, attrs)
+        outputs = compute(op, inputs, attrs)
         save(ctx, task, inputs, outputs)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, *pull(ctx, cotangents, ctx.needs_input_grad[1:])
+        return None, None, *pull(ctx, cotangents, ctx.needs_input_grad[2:])

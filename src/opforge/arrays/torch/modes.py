@@ -3,11 +3,13 @@
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+_CPU = torch.device("cpu")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _has_storage = torch._C._has_storage
 _jit_state = torch._C._get_tracing_state
@@ -21,7 +23,19 @@ def is_eager(tensors: Sequence[torch.Tensor]) -> bool:
     for x in tensors:
         if type(x) not in _PLAIN or not _has_storage(x) or x.is_meta or x.is_nested:
             return False
-    return not (in_functorch() or is_in_torch_dispatch_mode() or forward_ad._current_level >= 0 or _jit_state())
+    return not _is_watched()
+
+
+def is_eager_on_host(inputs: Sequence[Any]) -> bool:
+    """`is_eager`, for inputs that are all CPU tensors, outside autocast."""
+    for x in inputs:
+        if type(x) not in _PLAIN or not x.is_cpu or not _has_storage(x) or x.is_nested:
+            return False
+    return is_host(_CPU) and not (in_any_autocast() or _is_watched())
+
+
+def _is_watched() -> bool:
+    return bool(in_functorch() or is_in_torch_dispatch_mode() or forward_ad._current_level >= 0 or _jit_state())
 
 
 def readable(x: torch.Tensor) -> torch.Tensor | None:
@@ -70,6 +84,3 @@ def is_exporting_onnx() -> bool:
 
 def is_host(device: torch.device) -> bool:
     return device == _CPU
-
-
-_CPU = torch.device("cpu")

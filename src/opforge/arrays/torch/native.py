@@ -24,8 +24,8 @@ _WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})
 _VIEWS = frozenset({"reshape", "expand_dims", "squeeze", "transpose", "broadcast_to", "split", "astype", "identity"})
 # Where the upper half of uint64 would pass for negative numbers.
 _READS_SIGN = frozenset(
-    "abs sign relu pow floor_divide remainder maximum minimum max min max_pool argmax argmin "
-    "less less_equal greater greater_equal".split()
+    {"abs", "sign", "relu", "pow", "floor_divide", "remainder", "less", "less_equal", "greater", "greater_equal"}
+    | {"maximum", "minimum", "max", "min", "max_pool", "argmax", "argmin"}
 )
 
 
@@ -126,8 +126,9 @@ def _slice(x: Tensor, result: Any, start: Any, stop: Any, step: int, axis: int) 
         start, stop = (max(-(2**62), min(n, 2**62)) if type(n) is int else n for n in (start, stop))
         view: Tensor = torch.ops.aten.slice(x, axis, start, stop, min(step, 2**31))
         return view
-    first, count = slice_span(x.shape[axis], start, stop, step)
-    return x.index_select(axis, torch.arange(count, device=x.device) * step + first)  # type: ignore[call-overload]
+    span: tuple[Any, Any] = slice_span(x.shape[axis], start, stop, step)
+    first, count = span
+    return x.index_select(axis, torch.arange(count, device=x.device) * step + first)
 
 
 def _pad(x: Tensor, value: Tensor, result: Any, widths: Sequence[Sequence[int]]) -> Tensor:
@@ -138,7 +139,8 @@ def _pad(x: Tensor, value: Tensor, result: Any, widths: Sequence[Sequence[int]])
 
 def _positions(indices: Tensor, size: int) -> Tensor:
     flat = indices.reshape(-1).long()
-    return torch.where(flat < 0, flat + size, flat)
+    # Not `where`: in an exported file, OpenVINO would select through float32 and round large positions.
+    return flat + (flat < 0).long() * size
 
 
 def _take(x: Tensor, indices: Tensor, result: Any, axis: int) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from opforge.arrays.torch import buffers, checks, execution, library, modes, native, onnx_export
-from opforge.arrays.torch.execution import Tensors
+from opforge.arrays.torch.execution import Compute, Tensors
 from opforge.arrays.torch.gradients import EagerStep, Task
 from opforge.core import plans
 from opforge.core.errors import DTypeError
@@ -25,6 +25,9 @@ _HALVES = (torch.float16, torch.bfloat16)
 def call(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, like: Tensor) -> Any:
     if torch.compiler.is_dynamo_compiling():
         return _outside_dynamo(call, op, inputs, attrs, like)
+    if op.kernel is not None and op.gradient is not None and modes.is_eager_on_host(inputs):
+        # The usual call. The NumPy plan runs inference and the value check.
+        return _eager_step(op, inputs, attrs, execution.on_cpu)
     tensors = _as_tensors(op, inputs, attrs)
     device = checks.common_device(op, tensors, attrs, like)
     if modes.in_any_autocast() and _is_autocasting(device):
@@ -66,14 +69,11 @@ def _ran_into_on_gpu(op: Operator, tensors: Tensors, attrs: Attrs, out: torch.Te
 
 def _route(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -> Any:
     eager, on_host = modes.is_eager(tensors), modes.is_host(device)
-    if eager and on_host and op.kernel is not None and op.gradient is not None:
-        # The NumPy plan runs inference and the value check.
-        return _eager_step(op, tensors, attrs)
     types = checks.infer_cached(op, tensors, attrs) if eager else checks.infer(op, tensors, attrs)
     exporting_onnx = not eager and modes.is_exporting_onnx()
     if exporting_onnx and (result := onnx_export.lower(op, tensors, attrs)) is not NotImplemented:
         return result
-    if exporting_onnx or _is_composed(op, tensors, eager):
+    if exporting_onnx or _is_composed(op, tensors, eager, on_host):
         if op.host_inputs:
             tensors = execution.upload(op, tensors, attrs, device)
         elif on_host and op.check_values is not None:
@@ -82,7 +82,7 @@ def _route(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -
         if result is not NotImplemented:
             return result
     if eager:
-        return _eager_step(op, tensors, attrs)
+        return _eager_step(op, tensors, attrs, execution.compute)
     # Without a reserve, a backward pass makes one. That suits an exported graph, which is mostly for inference, and
     # vmap, which can then merge its calls.
     keeps = on_host and modes.wants_gradient(tensors) and not (modes.is_exporting() or modes.is_batching())
@@ -90,7 +90,7 @@ def _route(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -
     return op.pack(_visible(task, (library.run_transformed if modes.in_functorch() else library.run)(task, tensors)))
 
 
-def _is_composed(op: Operator, tensors: Tensors, eager: bool) -> bool:
+def _is_composed(op: Operator, tensors: Tensors, eager: bool, on_host: bool) -> bool:
     """Whether PyTorch should see the calls that make up the operator, and differentiate them."""
     if op.kernel is None and op.name in native.TABLE:
         return True
@@ -98,19 +98,20 @@ def _is_composed(op: Operator, tensors: Tensors, eager: bool) -> bool:
         return True
     if op.gradient is not None:
         # Off the host, the vendor's layer brings its own gradient. Traced, it would be unrolled over a fixed length.
-        return eager and execution.is_layer(op)
+        return eager and not on_host and execution.is_layer(op)
     return op.decompose is not None and (op.kernel is None or not eager or modes.wants_gradient(tensors))
 
 
-def _eager_step(op: Operator, tensors: Tensors, attrs: Attrs) -> Any:
+def _eager_step(op: Operator, tensors: Tensors, attrs: Attrs, compute: Compute) -> Any:
     if not modes.wants_gradient(tensors):
-        return op.pack(execution.compute(op, tensors, attrs))
+        return op.pack(compute(op, tensors, attrs))
     if op.host_inputs:
         # Lengths are small, and a loader may refill their buffer before the backward pass.
-        on_host = op.host_positions(attrs, len(tensors))
-        tensors = [x.clone() if position in on_host else x for position, x in enumerate(tensors)]
+        tensors = list(tensors)
+        for position in op.host_positions(attrs, len(tensors)):
+            tensors[position] = tensors[position].clone()
     task = Task.for_gradient(op, attrs)
-    return op.pack(_visible(task, EagerStep.apply(task, *tensors)))  # type: ignore[no-untyped-call]
+    return op.pack(_visible(task, EagerStep.apply(task, compute, *tensors)))  # type: ignore[no-untyped-call]
 
 
 def _visible(task: Task, outputs: Tensors) -> Tensors:
@@ -134,4 +135,4 @@ def _is_autocasting(device: torch.device) -> bool:
 
 def _outside_dynamo(function: Any, *arguments: Any) -> Any:
     """Dynamo reached this frame by itself, after a graph break. It must not trace the kernels' NumPy code."""
-    return torch.compiler.disable(function)(*arguments)
+    return torch.compiler.disable(function)(*arguments)  # type: ignore[no-untyped-call]
