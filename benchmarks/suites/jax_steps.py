@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import opforge as of
 from benchmarks.harness import Contender, Row, Target
+from benchmarks.recurrent_peers import scan_layer
+from benchmarks.runtimes import random_lengths
 from opforge.arrays import jax as adapter
 from opforge.ops.cross import CROSS
 from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL, Cell
@@ -38,16 +39,12 @@ def rows() -> Iterator[Row]:
         for cell in (GRU_CELL, LSTM_CELL):
             yield _training(name, cell, *sizes)
     for name, (shape, dtype, seq_axis) in SEQUENCES.items():
-        x, lengths = values(*shape, dtype=dtype), _lengths(shape[1 - seq_axis], shape[seq_axis])
+        x, lengths = values(*shape, dtype=dtype), random_lengths(shape[1 - seq_axis], shape[seq_axis])
         yield from _routes(name, REVERSE_SEQUENCE, [x, lengths], {"seq_axis": seq_axis, "batch_axis": 1 - seq_axis})
         if name in ("small", "time-major", "audio"):
             yield from _routes(name, REVERSE, [x], {"axes": (seq_axis,)})
     for name, (shape, axis) in VECTORS.items():
         yield from _routes(name, CROSS, [values(*shape), values(*shape, seed=1)], {"axis": axis})
-
-
-def _lengths(rows: int, steps: int) -> np.ndarray[Any, Any]:
-    return np.random.default_rng(0).integers(steps // 4, steps + 1, rows, np.int32)
 
 
 def _contender(function: Callable[..., Any], *inputs: Any) -> Contender:
@@ -68,9 +65,9 @@ def _routes(name: str, op: of.Operator, data: list[Any], attrs: dict[str, Any]) 
 
 
 def _training(name: str, cell: Cell, rows: int, steps: int, features: int, hidden: int) -> Row:
-    operands = random_operands(cell, _lengths(rows, steps).tolist(), steps, features, hidden)
+    operands = random_operands(cell, random_lengths(rows, steps).tolist(), steps, features, hidden, seq_axis=0)
     x, lengths, *weights = map(jnp.asarray, operands[:6])
-    target = jnp.asarray(values(rows, steps, 2 * hidden))
+    target = jnp.asarray(values(steps, rows, 2 * hidden))
 
     def step(layer: Callable[..., Any]) -> Contender:
         def loss(x: Any, weights: Any, lengths: Any, target: Any) -> Any:
@@ -78,32 +75,6 @@ def _training(name: str, cell: Cell, rows: int, steps: int, features: int, hidde
 
         return _contender(jax.jit(jax.value_and_grad(loss, (0, 1))), x, weights, lengths, target)
 
-    ours = step(lambda *operands: getattr(of, cell.name)(*operands)[0])
-    peers = {"lax.scan": step(functools.partial(_masked_scan, cell.name))}
+    ours = step(lambda *operands: getattr(of, cell.name)(*operands, seq_axis=0)[0])
+    peers = {"lax.scan": step(functools.partial(scan_layer, cell.name))}
     return Row(f"JAX {cell.name} step: {name}", ours, peers, [Target("lax.scan", 1.7)], tolerance=1e-4)
-
-
-def _masked_scan(kind: str, x: Any, lengths: Any, w_ih: Any, w_hh: Any, b_ih: Any, b_hh: Any) -> Any:
-    """The bidirectional layer as it is written in plain JAX, with the input projection outside the loop."""
-    x = x.swapaxes(0, 1)
-    real = (jnp.arange(len(x))[:, None] < lengths)[..., None]
-
-    def step(d: int, states: Any, inputs: Any) -> Any:
-        (h, c), (projected, keep) = states, inputs
-        recurrent = h @ w_hh[d].T + b_hh[d]
-        if kind == "gru":
-            (x_r, x_z, x_n), (h_r, h_z, h_n) = jnp.split(projected, 3, -1), jnp.split(recurrent, 3, -1)
-            z = jax.nn.sigmoid(x_z + h_z)
-            new = (1 - z) * jnp.tanh(x_n + jax.nn.sigmoid(x_r + h_r) * h_n) + z * h
-        else:
-            i, f, g, o = jnp.split(projected + recurrent, 4, -1)
-            cell = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
-            new, c = jax.nn.sigmoid(o) * jnp.tanh(cell), jnp.where(keep, cell, c)
-        return (jnp.where(keep, new, h), c), jnp.where(keep, new, 0)
-
-    zeros = jnp.zeros((x.shape[1], w_hh.shape[2]), x.dtype)
-    halves = [
-        jax.lax.scan(functools.partial(step, d), (zeros, zeros), (x @ w_ih[d].T + b_ih[d], real), reverse=d == 1)[1]
-        for d in range(2)
-    ]
-    return jnp.concatenate(halves, -1).swapaxes(0, 1)

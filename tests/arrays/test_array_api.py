@@ -45,7 +45,8 @@ def standard_samples(op):
             yield sample
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+# A layer's training operator has the samples of its backward one, and they run both.
+@pytest.mark.parametrize("name", [name for name in OPERATORS if not name.endswith("_training")])
 def test_samples_match_the_reference_and_stay_on_their_device(name):
     op = OPERATORS[name]
     device = HOST if name in NEED_HOST_DATA else DEVICE

@@ -17,7 +17,9 @@ from opforge.arrays.jax import routes
 from opforge.core.dtypes import is_half, is_inexact
 from opforge.core.operator import registry
 from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL
+from opforge.ops.recurrent.layers import GRU
 from opforge.ops.recurrent.samples import random_operands
+from opforge.ops.recurrent.signature import Operands
 from opforge.ops.sampling import values
 from opforge.testing import assert_matches
 from opforge.testing.checks import reference_results, sample_function
@@ -193,7 +195,7 @@ def test_concrete_lengths_are_checked_and_traced_ones_clamped(route):
             of.reverse_sequence(x, lengths)
         with pytest.raises(of.LengthError, match="row 1"):
             jax.jit(lambda x, lengths=lengths: of.reverse_sequence(x, lengths))(x)
-    for lengths in (np.array([9, -1], np.int8), np.array([2**32 - 1, 0], np.uint32)):
+    for lengths in ([9, -1], np.array([9, -1], np.int8), np.array([2**32 - 1, 0], np.uint32)):
         assert quickly(of.reverse_sequence, x, lengths).tolist() == [[2, 1, 0], [3, 4, 5]]
 
 
@@ -201,6 +203,15 @@ def test_concrete_lengths_are_checked_and_traced_ones_clamped(route):
 def test_traced_lengths_of_a_layer_are_clamped(cell, route):
     operands, layer = random_operands(cell, [4, 0, 2]), getattr(of, cell.name)
     assert_matches(quickly(layer, *operands._replace(lengths=np.array([99, -3, 2])).present), layer(*operands.present))
+
+
+def test_jax_finds_no_nan_in_the_reserve():
+    x, *others = map(jnp.asarray, random_operands(GRU_CELL, [4, 0], directions=1).present)
+    with jax.debug_nans():
+        *_, reserve = GRU.training(x, *others, given=Operands._fields[:7], seq_axis=1, reverse=False, reset_after=True)
+        found = jax.grad(lambda x: of.gru(x, *others)[0].sum())(x)
+    assert reserve.size == 0
+    assert_matches(found, of.vjp(lambda x: of.gru(x, *map(np.asarray, others))[0].sum(), np.asarray(x))[1](1.0)[0])
 
 
 def test_host_indices_are_checked_under_jit():

@@ -11,7 +11,7 @@ from opforge.core.conditions import require_equal
 from opforge.core.dims import Size, is_foreign
 from opforge.core.dispatch import apply, constant, innermost
 from opforge.core.errors import DTypeError, LengthError
-from opforge.core.kinds import dtype_of
+from opforge.core.kinds import dtype_of, kind_of
 from opforge.core.lengths import check_lengths
 from opforge.core.operator import Operator, Sample, register
 from opforge.core.types import Array, Tensor, TensorType, require_rank
@@ -24,7 +24,10 @@ def as_lengths(op: str, lengths: Any) -> Tensor:
         return lengths
     if not all(isinstance(length, int | np.integer) and not isinstance(length, bool) for length in lengths):
         # `torch.compile` makes the entries of a list symbolic once they have changed.
-        return ops.from_dims(lengths) if any(map(is_foreign, lengths)) else lengths
+        if any(map(is_foreign, lengths)):
+            return ops.from_dims(lengths)
+        # `jax.jit` turns a list argument into a list of traced scalars.
+        return ops.stack(lengths) if all(map(kind_of, lengths)) else lengths
     for row, length in enumerate(lengths):
         if not -(2**63) <= int(length) < 2**63:
             raise LengthError(f"{op}: lengths[{row}] is {length}, but the length of row {row} must fit its axis")

@@ -59,7 +59,7 @@ def choose(
 ) -> Route:
     traced = not all(map(devices.is_concrete, inputs))
     if kernel is None:
-        kernel = op.kernel is not None and _kernel_pays(op, outputs[0], traced) and not devices.spread_out(inputs)
+        kernel = op.kernel is not None and _wants_kernel(op, outputs[0], traced) and not devices.spread_out(inputs)
     if kernel and devices.on_cpu(inputs):
         # XLA needs every size beforehand, that of the reserve too.
         attrs = {**attrs, "padded": True} if op in _TRAINING else attrs
@@ -72,7 +72,10 @@ def choose(
     return Route(functools.partial(run, op, tuple(attrs.items())), needs_rule)
 
 
-def _kernel_pays(op: Operator, result: TensorType, traced: bool) -> bool:
+def _wants_kernel(op: Operator, result: TensorType, traced: bool) -> bool:
+    if op in _TRAINING and (jax.debug_nans.value or jax.debug_infs.value):
+        # JAX would inspect the reserve, whose unused part holds whatever was in memory.
+        return False
     if op in KERNEL_FROM:
         return math.prod(map(int, result.shape or ())) * result.dtype.itemsize >= KERNEL_FROM[op][traced]
     return not traced or op.gradient is not None or op.decompose is None
