@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 # OpenVINO and ONNX Runtime send usage events unless these are set.
 os.environ["CI"] = "true"
@@ -14,7 +14,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Collecting doctests imports every module.
 collect_ignore = [] if importlib.util.find_spec("triton") else ["src/opforge/kernels/gpu"]
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+# Shrinking a failure would compile kernels for minutes.
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 settings.load_profile("seeded")
 
 

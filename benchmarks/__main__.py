@@ -14,8 +14,8 @@ from benchmarks import harness, report, suites
 
 
 def main() -> None:
-    # Importing OpenVINO sends a usage event unless this is set.
-    os.environ["CI"] = "true"
+    # OpenVINO and ONNX Runtime send usage events unless these are set.
+    os.environ.update(CI="true", ORT_DISABLE_TELEMETRY="1")
     available = [module.name for module in pkgutil.iter_modules(suites.__path__)]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(available)}; all by default")

@@ -137,7 +137,8 @@ def reversal(method: int, kind: str, unit: int, register: int) -> Callable[..., 
     def staged(plan: Any, target: Any, source: Any, lengths: Any, stage: Any, span: Any, block: Any) -> None:
         """Reading each element where it lies would fetch a cache line per element, often from one cache set."""
         width, pitch = block[0], plan.stage_pitch
-        for start in range(span[2], span[3], plan.batch):
+        for index in range((span[3] - span[2] + plan.batch - 1) // plan.batch):
+            start = span[2] + index * plan.batch
             columns = min(plan.batch, span[3] - start)
             into, out_of, size = target + start * width, source + start * width, columns * width
             for step in range(plan.rows):
