@@ -27,7 +27,6 @@ REFUSALS = {
     | {
         "does not compute in float64": ".*",
         "saturates u?int(8|16) arithmetic": "add|subtract|multiply|negative|abs|pow|floor_divide|remainder|cross",
-        "last size of indices must be known": "scatter_nd",
     },
     "onnxruntime": EITHER | {"no float64 kernel": "erf|gelu|gru|lstm|conv|conv_transpose|avg_pool"},
 }
@@ -42,11 +41,11 @@ NEVER = {"gru_backward", "lstm_backward", "sum_to_shape"}
 
 
 def symbolic_graph(op, sample):
-    """Weights keep their sizes, which a fused node needs."""
+    """Weights keep their sizes, which a fused node needs, and so do coordinates."""
     types = typed(*sample.inputs, symbolic=True)
     roles = sample.keywords.get("given") or op.input_names({}, len(types))
     for position, (role, x) in enumerate(zip(roles, sample.inputs, strict=True)):
-        if role in ("w", "w_ih", "w_hh", "b_ih", "b_hh"):
+        if role in ("w", "w_ih", "w_hh", "b_ih", "b_hh") or (role == "indices" and op.name.endswith("_nd")):
             (types[position],) = typed(x)
     try:
         graph = of.trace(sample_function(op, sample), *types)

@@ -94,6 +94,10 @@ def test_sizes_that_a_node_needs_must_be_known(module):
     types = [of.TensorType("float32", shape) for shape in ((2, 4, 3), (1, "G", 3), (1, "G", "H"))]
     graph = of.trace(lambda x, w_ih, w_hh: of.gru(x, None, w_ih, w_hh), *types)
     assert module.unsupported(graph) == ["gru: the hidden size must be known, got H"]
+    image, filters = of.TensorType("float32", (1, 2, 5)), of.TensorType("float32", (3, 2, "K"))
+    update = of.trace(ops.scatter_nd, image, of.TensorType("int64", ("K",)), of.TensorType("float32", (5,)))
+    for graph in (of.trace(ops.conv, image, filters), update):
+        assert ["must be known" in problem for problem in module.unsupported(graph)] == [True] * (module is openvino)
 
 
 @pytest.mark.parametrize("backend", PROGRAMS)

@@ -56,7 +56,7 @@ class ForeignProgram(Program):
         if not all(x.size for x in inputs):
             # Runtimes treat empty tensors unevenly, down to aborting the process, and there is little to compute.
             return self._native(*inputs)
-        arrays = [np.require(x, dtype, "CA") for x, dtype in zip(inputs, self._passed_as, strict=True)]
+        arrays = [np.require(x, dtype, ("C", "A")) for x, dtype in zip(inputs, self._passed_as, strict=True)]
         try:
             results = self._run(arrays)
         except MemoryError:

@@ -30,6 +30,7 @@ Rule: TypeAlias = Callable[..., Any]
 
 # Their spatial output axes are never empty.
 _WINDOWED = ("conv", "conv_transpose", "max_pool", "avg_pool")
+# These make an empty tensor, or have an effect beyond it.
 _MAKERS = ("full", "broadcast_to", "identity", "size_carrier", "cond")
 
 
@@ -98,6 +99,7 @@ class Translation(Trace):
     def __init__(self, target: Target, checks: list[str] | None, problems: dict[str, None]) -> None:
         super().__init__()
         self.target, self.problems = target, problems
+        # Symbols whose value is a scalar in the graph, and need not be read from a shape.
         self.sizes: dict[str, Tensor] = {}
         self._checks = checks
         self._outcome: Tensor = None
@@ -105,6 +107,7 @@ class Translation(Trace):
         self._results: dict[Value, Value] = {}
         self._outermost: Node | None = None
         self._trusted = False
+        # Sizes known to be positive: for valid inputs, and for any that reach the runtime.
         self._positive: set[Size] = set()
         self._filled: set[Size] = set()
 
@@ -193,6 +196,7 @@ class Translation(Trace):
 
     @property
     def reports(self) -> bool:
+        """Whether this is for a program, which can fail a call."""
         return self._checks is not None
 
     @contextlib.contextmanager
@@ -239,7 +243,7 @@ class Translation(Trace):
         except (Refusal, OpforgeError) as reason:
             if enclosing is not None:
                 raise
-            self.problems[f"{op.label if op.title is None else op.name}: {reason}"] = None
+            self.problems[f"{op.name}: {reason}"] = None
         finally:
             if enclosing is None:
                 self._outermost = None

@@ -96,7 +96,7 @@ def clip_bounds(x: Value, high: Value) -> tuple[Value, Any, Any] | None:
     if any(bound.constant is None or bound.shape != () for bound in (low, high)):
         return None
     bounds: Any = low.constant, high.constant
-    return (source, *bounds) if bounds[0] <= bounds[1] else None
+    return (source, bounds[0], bounds[1]) if bounds[0] <= bounds[1] else None
 
 
 def reduction(op_type: str, keep: Callable[[bool], dict[str, Any]]) -> Rule:
@@ -164,7 +164,7 @@ def division(quotient: Callable[..., Tensor], fmod: Callable[..., Tensor]) -> di
     return {"floor_divide": functools.partial(rule, 0), "remainder": functools.partial(rule, 1)}
 
 
-def slicing(make: Callable[[Translation, Value, Tensor, Tensor, Tensor, Tensor], Tensor]) -> dict[str, Rule]:
+def slicing(make: Callable[..., Tensor]) -> dict[str, Rule]:
     """`slice` and `reverse` from `make(t, x, starts, stops, steps, axes)`."""
 
     def slice(t: Translation, x: Value, *, start: Size | None, stop: Size | None, step: int, axis: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,8 +14,9 @@ from opforge.core.graph import Value
 from opforge.core.types import Shape, Tensor
 
 
-class _Shifted(NamedTuple):
-    """`base + offset`. Holding the constant back makes one node of `max(T, 1)`, which as a dim is `max(T - 1, 0) + 1`."""
+@dataclass(frozen=True, eq=False)
+class _Shifted:
+    """`base + offset`. With the constant held back, the dim `max(T - 1, 0) + 1` becomes one node, `max(T, 1)`."""
 
     base: Tensor
     offset: int = 0
@@ -24,17 +25,17 @@ class _Shifted(NamedTuple):
     def tensor(self) -> Tensor:
         return self.base + self.offset if self.offset else self.base
 
-    def __add__(self, other: _Shifted | int) -> _Shifted:  # type: ignore[override]
+    def __add__(self, other: _Shifted | int) -> _Shifted:
         if isinstance(other, int):
             return _Shifted(self.base, self.offset + other)
         return _Shifted(self.base + other.base, self.offset + other.offset)
 
-    def __mul__(self, other: _Shifted | int) -> _Shifted:  # type: ignore[override]
+    def __mul__(self, other: _Shifted | int) -> _Shifted:
         if isinstance(other, int):
             return _Shifted(self.base * other, self.offset * other)
         return _Shifted(self.tensor * other.tensor)
 
-    __rmul__ = __mul__  # type: ignore[assignment]
+    __rmul__ = __mul__
 
     def __floordiv__(self, other: _Shifted | int) -> _Shifted:
         return _Shifted(self.tensor // _tensor(other))

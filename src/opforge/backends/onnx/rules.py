@@ -116,7 +116,7 @@ def _scatter_add(t: Translation, x: Value, indices: Value, updates: Value, *, ax
 
 
 def _convolution(op_type: str) -> Rule:
-    def rule(t: Translation, *inputs: Value, groups: int, pads: Pads, **geometry: Ints) -> Tensor:
+    def rule(t: Translation, *inputs: Value, groups: int, pads: Pads, **geometry: Any) -> Tensor:
         more = geometry.get("output_padding", ())
         if any(extra >= stride for extra, stride in zip(more, geometry["strides"], strict=False)):
             return _extended_transpose(*inputs, groups=groups, pads=pads, **geometry)

@@ -37,7 +37,7 @@ def misfit(array: Array) -> int | None:
 
 def screen(t: Translation, node: Node) -> Any:
     for x in node.inputs:
-        if x.constant is not None and node.op != "reshape_dynamic" and (value := misfit(x.constant)) is not None:
+        if x.constant is not None and (value := misfit(x.constant)) is not None:
             raise Refusal(f"it would cut the constant {value} to 32 bits")
     if node.outputs[0].dtype.kind not in "iu" or not node.inputs:
         return NotImplemented
@@ -45,14 +45,12 @@ def screen(t: Translation, node: Node) -> Any:
     if node.op == "astype":
         if t.checking and not np.can_cast(dtype, node.outputs[0].dtype):
             _require_fits(t, node.inputs[0], node.outputs[0].dtype)
-    elif dtype.kind not in "iu":
-        pass
-    elif dtype.itemsize < 4:
+    elif dtype.kind in "iu" and dtype.itemsize < 4:
         if node.op in ("max", "min", "argmax", "argmin", "max_pool"):
             return rules.in_dtype(node, dtype, "float32")
         if node.op in (*_CUT, *_ROUNDED, *_DIVISIONS):
             raise Refusal(f"it saturates {dtype} arithmetic, where ours wraps")
-    elif t.checking:
+    elif dtype.kind in "iu" and t.checking:
         _check_wide(t, node)
     return NotImplemented
 

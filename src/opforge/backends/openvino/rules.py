@@ -20,7 +20,7 @@ from opforge.core.types import Array, Shape, Tensor, replace_axis
 from opforge.ops.gathering import flatten_coordinates
 from opforge.ops.lengths import bounded_lengths
 from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL
-from opforge.ops.windows import Ints, Pads
+from opforge.ops.windows import Pads
 
 OPSET = "opset16"
 
@@ -88,8 +88,8 @@ def _fmod(t: Translation, a: Value, b: Value) -> Tensor:
 
 def _find(t: Translation, x: Tensor, axis: int, keepdims: bool, largest: bool) -> Tensor:
     shape = replace_axis(x.shape, axis, 1)
-    attributes = {"axis": axis, "mode": "max" if largest else "min", "sort": "value", "stable": True}
-    attributes["index_element_type"] = np.dtype(np.int64)
+    order = {"axis": axis, "mode": "max" if largest else "min", "sort": "value", "stable": True}
+    attributes = order | {"index_element_type": np.dtype(np.int64)}
     _, index = t.emit("TopK", [x, np.int64(1)], attributes, [(x.dtype, shape), (np.int64, shape)])
     return index if keepdims else ops.squeeze(index, axis)
 
@@ -184,7 +184,7 @@ def _max_pool(t: Translation, x: Value, **geometry: Any) -> Tensor:
     )
 
 
-def _avg_pool(t: Translation, x: Value, *, count_pads: bool, **geometry: Ints) -> Tensor:
+def _avg_pool(t: Translation, x: Value, *, count_pads: bool, **geometry: Any) -> Tensor:
     return t.call("AvgPool", x, rounding_type="floor", **_window(**geometry), **{"exclude-pad": not count_pads})
 
 
