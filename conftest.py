@@ -24,4 +24,4 @@ def external_data():
     """The folder of third-party models and text, which is not part of the project."""
     if "OPFORGE_TEST_DATA" not in os.environ:
         pytest.skip("OPFORGE_TEST_DATA does not name a folder with models/real and data")
-    return Path(os.environ["OPFORGE_TEST_DATA"])
+    return Path(os.environ["OPFORGE_TEST_DATA"]).resolve()

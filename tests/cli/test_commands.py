@@ -115,6 +115,11 @@ def test_convert_checks_on_generated_inputs(opforge, folder, extension):
     assert check["checked"] and check["generated"] and check["samples"] == 2 and check["largest_difference"] < 1e-4
 
 
+@pytest.mark.parametrize(("name", "result"), [("ppocr_v5_rec_pir", "m.xml"), ("silero_vad_onnx", "m.onnx")])
+def test_convert_checks_real_models(opforge, external_data, name, result):
+    assert opforge("convert", external_data / "models/real" / name, result, "--json").json["check"]["checked"]
+
+
 def test_convert_fixes_and_names_dims_and_checks_on_given_inputs(opforge):
     shapes = ["--shape", "a=3,steps,_", "--shape", "b=3,steps,3", "--shape", "lengths=3"]
     result = opforge("convert", CROSS, "m.onnx", *shapes, "-i", save_inputs(CROSS), "-i", "in.npz")

@@ -10,6 +10,7 @@ import shutil
 import time
 from pathlib import Path
 
+import onnx.parser
 import pytest
 
 import opforge as of
@@ -37,15 +38,44 @@ def load_damaged(folder, outputs):
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda path: path.name)
 def test_a_damaged_model_loads_or_is_refused(model, tmp_path):
-    folder = shutil.copytree(model, tmp_path / model.name, ignore=shutil.ignore_patterns("meta.json"))
-    (program,) = (file for file in folder.iterdir() if file.suffix in (".json", *MESSAGE_CLASSES))
-    targets = [program] * 9 + list(folder.glob("*.pdiparams"))
     meta = model / "meta.json"
     outputs = json.loads(meta.read_text()).get("load_outputs") if meta.exists() else None
+    fuzz(shutil.copytree(model, tmp_path / model.name, ignore=shutil.ignore_patterns(meta.name)), outputs, ROUNDS)
+
+
+def test_damaged_onnx_branches_and_shape_arithmetic(tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18]>
+        net (float[B, 1, T] x, bool quiet) => (float[B, N] y)
+        <float[2, 1, 3] w = {1, 2, 3, 4, 5, 6}, int64[1] zero = {0}, int64[1] one = {1}, int64[1] rest = {-1},
+         int64[6] pads = {0, 0, 2, 0, 0, 1}, int64[3] repeats = {1, 2, 1}>
+        {
+            padded = Pad<mode="reflect">(x, pads)
+            filtered = Conv<strides=[2], dilations=[1], group=1>(padded, w)
+            chosen = If(quiet) <
+                then_branch = a () => (float[] z) { z = MaxPool<kernel_shape=[2], strides=[2]>(filtered) },
+                else_branch = b () => (float[] z) { z = Tile(filtered, repeats) }
+            >
+            sizes = Shape(chosen)
+            rows = Slice(sizes, zero, one)
+            shape = Concat<axis=0>(rows, rest)
+            flat = Reshape(chosen, shape)
+            fill = ConstantOfShape(one)
+            y = Add(flat, fill)
+        }
+    """)
+    (tmp_path / "branches").mkdir()
+    onnx.save(model, tmp_path / "branches" / "model.onnx")
+    fuzz(tmp_path / "branches", None, 10 * ROUNDS)
+
+
+def fuzz(folder, outputs, rounds):
+    (program,) = (file for file in folder.iterdir() if file.suffix in (".json", *MESSAGE_CLASSES))
+    targets = [program] * 9 + list(folder.glob("*.pdiparams"))
     assert load_damaged(folder, outputs) == "loaded"
     outcomes = set()
-    for seed in range(ROUNDS):
-        generator = random.Random(f"{model.name} {seed}")
+    for seed in range(rounds):
+        generator = random.Random(f"{folder.name} {seed}")
         file = generator.choice(targets)
         original = file.read_bytes()
         file.write_bytes(mutated(original, file.suffix, generator))

@@ -232,6 +232,14 @@ def test_a_costly_operator_does_not_run_while_loading(node, tmp_path):
     assert peak_memory(lambda: of.load(tmp_path)) < MEGABYTE
 
 
+def test_nested_size_arithmetic_stops_at_a_limit(tmp_path):
+    file = MindIR()
+    size = file.node("TupleGetItem", file.node("Shape", file.input("x", [-1])), 0)
+    for divisor in range(3, 60):
+        size = file.node("ScalarFloorDiv", file.node("ScalarMul", size, size), divisor)
+    assert_refused_cheaply(file.save(tmp_path, size), "a symbolic size grew past")
+
+
 def test_tuples_cannot_multiply_a_small_file(tmp_path):
     for use in (lambda file, x: x, lambda file, x: file.node("Ones", x, 43), lambda file, x: file.node("Neg", x)):
         file = MindIR()

@@ -111,7 +111,11 @@ def convert(
     check: Annotated[bool, Option(help="Run the written file and compare it with the native program.")] = True,
     tolerance: Annotated[
         float | None,
-        Option(min=0, help="The difference to allow, as a share of an output's largest magnitude (at least 1)."),
+        Option(
+            min=0,
+            metavar="SHARE",
+            help="The difference to allow, as a share of an output's largest magnitude (at least 1).",
+        ),
     ] = None,
     json: Json = False,
 ) -> None:
@@ -134,7 +138,7 @@ def bench(
     backend: Annotated[
         list[Backend] | None, Option("--backend", "-b", help="Time only this backend. Repeatable.")
     ] = None,
-    seconds: Annotated[float, Option(min=0, max=3600, help="How long to time each backend.")] = 1.0,
+    seconds: Annotated[float, Option(min=0, max=3600, metavar="S", help="How long to time each backend.")] = 1.0,
     json: Json = False,
 ) -> None:
     """Time a model on each installed backend, on given or generated inputs."""

@@ -128,8 +128,10 @@ def _integers(
     for node in uses:
         first, *others = node.inputs
         if node.op == "reshape_dynamic" and _origin(others[0]) is value and first.shape is not None and count:
-            source = [*_known(first.shape, sizes), *[1] * count]
-            return np.array([math.prod(source[:-count][count - 1 :]), *source[: count - 1]]).reshape(shape)
+            # The tensor's own sizes in another order, merged or padded with ones to the rank that is asked for.
+            source = _known(first.shape, sizes)
+            kept = [*source, *[1] * count][: count - 1]
+            return np.array([math.prod(source[count - 1 :]), *kept]).reshape(shape)
         if node.op == "equal" and count == 1:
             # A switch such as a sample rate: the value that the model tests for is one that it supports.
             for other in (x.constant for x in node.inputs if x.constant is not None and x.constant.size == 1):

@@ -99,7 +99,7 @@ def _only_model_in(folder: Path) -> Path:
     programs = programs or [file for file in models if file.stem in weights]
     if not programs:
         raise ModelError(f"the folder holds no model: {_EXPECTED}")
-    # Paddle 3 models are often published with the same program in both generations' formats.
+    # One Paddle model may come with its program in both generations' formats.
     if len(programs) == 2 and programs[0].stem == programs[1].stem:
         kinds = {_kind(file): file for file in programs}
         if kinds.keys() == {".json", ".pdmodel"}:
