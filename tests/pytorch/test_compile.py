@@ -109,6 +109,16 @@ def test_out_and_cond_and_shape_tensors():
         assert_close((compiled(ours, *others), ours), (function(theirs, *others), theirs))
 
 
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_sizes_that_depend_on_data(fullgraph):
+    def function(x, shape):
+        return of.reshape(x, shape), of.reshape(x, (shape[0], -1, 1))
+
+    compiled, x = torch.compile(function, backend="aot_eager", fullgraph=fullgraph), torch.randn(3, 4)
+    for shape in (torch.tensor([2, -1]), torch.tensor([0, 4])):
+        assert_close(compiled(x, shape), function(x, shape))
+
+
 def test_numpy_calls_stay_numpy_calls():
     def function(x):
         table = of.reverse(np.arange(3.0), 0)
@@ -169,7 +179,7 @@ def test_export_with_dynamic_batch_and_time(cell, options, strict):
 
 
 def test_opcheck_accepts_each_step_of_training():
-    model, calls = Encoder("LSTM").double(), []
+    model, calls = Encoder("LSTM"), []
 
     class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
@@ -179,16 +189,12 @@ def test_opcheck_accepts_each_step_of_training():
 
     x, lengths = batch(3, 2)
     with Recorder():
-        with_gradients(model, model, x.double().requires_grad_(), lengths)
+        with_gradients(model, model, x.requires_grad_(), lengths)
     steps = {arguments[0]: arguments for arguments in calls}
     assert set(steps) == {"reverse", "reverse_sequence", "cross", "lstm", "lstm_backward"}
     for name, (_, inputs, attrs, sizes, reserve) in steps.items():
-        # What a reserve holds past the real steps is unspecified, so the check compares a call without one.
         tensors = [x.detach().requires_grad_(x.is_floating_point() and name != "lstm_backward") for x in inputs]
-        torch.library.opcheck(torch.ops.opforge.apply, (name, tensors, attrs, sizes, False))
-        if reserve:
-            checks = ("test_schema", "test_faketensor", "test_autograd_registration")
-            torch.library.opcheck(torch.ops.opforge.apply, (name, tensors, attrs, sizes, True), test_utils=checks)
+        torch.library.opcheck(torch.ops.opforge.apply, (name, tensors, attrs, sizes, reserve))
 
 
 FIRST_CALL = """

@@ -15,13 +15,15 @@ from opforge.core.dynamo import in_dynamo, record_function
 from opforge.core.errors import DTypeError, ShapeError
 from opforge.core.folding import entries_of
 from opforge.core.graph import Value
-from opforge.core.kinds import as_host_array, as_tensor, kind_of, type_of
+from opforge.core.kinds import as_host_array, as_tensor, dtype_of, kind_of, type_of
 from opforge.core.operator import Attrs, Backward, Gradient, Operator, Sample, register
 from opforge.core.types import MAX_RANK, Array, Shape, Tensor, TensorType, as_size, format_shape, require_rank
 from opforge.ops.sampling import ints, strided, values
 
 # An entry is a size, -1 for what is left, or None for the input's size at that position.
 Pattern = tuple[Size | None, ...]
+
+_ONLY_INT = frozenset({int})
 
 
 def reshape(x: Tensor, shape: Any, *, allowzero: bool = False) -> Tensor:
@@ -47,7 +49,7 @@ def reshape(x: Tensor, shape: Any, *, allowzero: bool = False) -> Tensor:
                 return apply(RESHAPE_DYNAMIC, (x, tensor), attrs)
             shape = known.tolist()
     entries = [entry if type(entry) is int else _entry(entry) for entry in shape]
-    if Value in map(type, entries):
+    if not _ONLY_INT.issuperset(map(type, entries)) and any(map(_is_traced, entries)):
         return _reshape_by_scalars(as_tensor(x), entries, bool(allowzero))
     return apply(RESHAPE, (x,), {"shape": tuple(entries) if allowzero else _copying_zeros(entries)})
 
@@ -56,19 +58,25 @@ def _sizes_in(shape: Tensor) -> Array | None:
     """The contents of a shape tensor, unless they arrive only at run time."""
     if isinstance(shape, Value):
         return entries_of(shape)
-    # PyTorch can trace sizes that depend on data. Other libraries refuse here.
-    is_traced = getattr(kind_of(shape), "is_traced", None)
-    return None if is_traced is not None and is_traced(shape) else as_host_array(shape)
+    return None if _is_traced(shape) else as_host_array(shape)
 
 
-def _entry(entry: Any) -> Size | Value:
+def _is_traced(sizes: Any) -> bool:
+    """Whether these are a graph's value, or a tensor that PyTorch is tracing. No other library traces such sizes."""
+    if type(sizes) is int or dims.is_foreign(sizes):
+        return False
+    is_traced = getattr(kind_of(sizes), "is_traced", None)
+    return isinstance(sizes, Value) or (is_traced is not None and is_traced(sizes))
+
+
+def _entry(entry: Any) -> Any:
     if getattr(entry, "shape", ()) == (1,):
         # Paddle mixes tensors of shape [] and [1] in one list.
         entry = reshape(entry, ())
-    if not isinstance(entry, Value):
+    if not _is_traced(entry):
         return as_size("reshape", "each entry of shape", entry)
-    if entry.shape != () or not dtypes.is_integer(entry.dtype):
-        raise DTypeError(f"reshape: each entry of shape must be an integer, got a traced {entry.type}")
+    if entry.shape != () or not dtypes.is_integer(dtype_of(entry)):
+        raise DTypeError(f"reshape: each entry of shape must be an integer, got a traced {type_of(entry)}")
     known = entries_of(entry)
     return entry if known is None else known.item()
 
@@ -80,17 +88,18 @@ def _copying_zeros(entries: Sequence[Any]) -> Pattern:
 def _reshape_by_scalars(x: Tensor, entries: Sequence[Any], allowzero: bool) -> Tensor:
     """Some entries arrive at run time. Zeros are resolved here, so that a dim that turns out 0 stays a size."""
     copies = not allowzero and x.shape is not None
+    like = next(filter(_is_traced, entries))
     parts: list[Tensor] = []
     sizes: list[Size | None] = []
     for position, entry in enumerate(entries):
         fallback = x.shape[position] if copies and position < len(x.shape) else 0
-        if isinstance(entry, Value):
+        if _is_traced(entry):
             wide = ops.astype(entry, "int64")
             parts.append(ops.where(wide == 0, fallback, wide) if copies else wide)
             sizes.append(None)
         else:
             size = fallback if entry == 0 else entry
-            parts.append(ops.from_dims(size))
+            parts.append(ops.from_dims(size, like=like))
             sizes.append(None if size == -1 or (size == 0 and not (allowzero or copies)) else size)
     return apply(RESHAPE_DYNAMIC, (x, ops.stack(parts)), {"allowzero": allowzero or copies, "sizes": tuple(sizes)})
 

@@ -63,12 +63,17 @@ def _with_plain_numbers(arguments: Arguments, keywords: Keywords) -> tuple[Argum
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _recorded_function(name: str, arguments: Arguments, keywords: Keywords) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        # Dynamo could not record the call, broke the graph there, and now tries to compile this frame.
+        return _uncompiled(name, arguments, keywords)
     arguments, keywords = _with_plain_numbers(arguments, keywords)
     return getattr(ops, name)(*arguments, **keywords)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _recorded_operator(key: str, inputs: Arguments, attrs: Keywords) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        return _uncompiled(library.operator_named(key), inputs, attrs)
     inputs, attrs = _with_plain_numbers(inputs, attrs)
     return library.operator_named(key)(*inputs, **attrs)
 
