@@ -40,7 +40,8 @@ def ours(name, operands, **options):
 
 
 def exact(name, operands, **options):
-    dtype, options = operands.x.dtype, {"seq_axis": 1, "reverse": False, **options}
+    defaults = {"seq_axis": 1, "reverse": False} | ({"reset_after": True} if name == "gru" else {})
+    dtype, options = operands.x.dtype, defaults | options
     wide = Operands(*(o if o is None or o.dtype.kind == "i" else o.astype(np.float64) for o in operands))
     results = run_reference(CELLS[name], wide, **options)
     seeds = [g.astype(np.float64) for g in cotangents_for([y.astype(dtype) for y in results])]

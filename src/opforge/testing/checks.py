@@ -47,20 +47,21 @@ def sample_function(op: Operator, sample: Sample) -> Callable[..., list[Tensor]]
 def sample_graph(op: Operator, sample: Sample, *, symbolic: bool = False) -> Graph:
     """The sample's call as a graph. With `symbolic`, sizes are named wherever the call can be traced that way."""
     function = sample_function(op, sample)
-    shapes: list[list[Any]] = [list(x.shape) for x in sample.inputs]
 
-    def traced() -> Graph:
+    def traced(named: set[int]) -> Graph:
+        shapes = [[f"n{size}" if size in named else size for size in x.shape] for x in sample.inputs]
         return trace(function, *[TensorType(x.dtype, shape) for x, shape in zip(sample.inputs, shapes, strict=True)])
 
-    for shape in shapes if symbolic else ():
-        for axis, size in enumerate(shape):
-            shape[axis] = f"n{size}"
-            try:
-                if any(value.shape is None for value in decompose(traced()).outputs):
-                    shape[axis] = size
-            except ShapeError:
-                shape[axis] = size
-    return traced()
+    def can_name(named: set[int]) -> bool:
+        try:
+            return all(value.shape is not None for value in decompose(traced(named)).outputs)
+        except ShapeError:
+            return False
+
+    named = {size for x in sample.inputs for size in x.shape} if symbolic else set()
+    if named and not can_name(named):
+        named = {size for size in named if can_name({size})}
+    return traced(named)
 
 
 def reference_results(op: Operator, sample: Sample) -> list[Array]:

@@ -78,7 +78,7 @@ def matrices(element: str, unit: VectorUnit) -> Matrices:
 @functools.cache
 def multiplier(element: str, unit: VectorUnit) -> Callable[..., None]:
     lanes, copy, *_ = matrices(element, unit)
-    tile_rows, tile, span_of = unit.tile_rows, tile_multiplier(unit.tile_rows), inline(panels_per_tile)
+    tile_rows, tile, span_of = unit.tile_rows, tile_multiplier(unit), inline(panels_per_tile)
 
     def multiply(c: Any, start: Any, a: Any, b: Any, rows: int, panels: int, depth: int, backwards: bool) -> None:
         """c = start + a @ b. Each matrix is a (pointer, pitch) pair, and `a` also has its step along the depth.

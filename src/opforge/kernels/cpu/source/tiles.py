@@ -1,5 +1,6 @@
 """Register tiles: the inner loop of a matrix product, and a transpose. They are unrolled for each shape as LLVM IR."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from opforge.kernels.cpu.processor import VectorUnit
 from opforge.kernels.cpu.source.vectors import (
     BYTES,
     I64,
@@ -29,8 +31,8 @@ def panels_per_tile(rows: int) -> int:
     return 4 if rows == 1 else 2 if rows <= 3 else 1
 
 
-def _tile_function(module: Any, scalar: Any, lanes: int, itemsize: int, rows: int, panels: int) -> Any:
-    name = f"tile_{scalar}_{lanes}_{rows}x{panels}"
+def _tile_function(module: Any, scalar: Any, itemsize: int, unit: VectorUnit, rows: int, panels: int) -> Any:
+    name = f"tile_{scalar}_{unit.register_bytes}_{unit.panel_bytes}_{rows}x{panels}"
     function = cgutils.get_or_insert_function(module, ir.FunctionType(ir.VoidType(), _TILE_ARGUMENTS), name)
     if not function.is_declaration:
         return function
@@ -39,51 +41,48 @@ def _tile_function(module: Any, scalar: Any, lanes: int, itemsize: int, rows: in
     function.attributes.add("noinline")
     c, c_pitch, start, start_pitch, a, a_pitch, a_step, b, b_pitch, depth = function.args
     entry, loop, done = (function.append_basic_block(label) for label in ("entry", "loop", "done"))
-    builder, vector = ir.IRBuilder(entry), ir.VectorType(scalar, lanes)
-    cells = [(row, panel) for row in range(rows) for panel in range(panels)]
-    panel_bytes = lanes * itemsize
+    builder, vector = ir.IRBuilder(entry), ir.VectorType(scalar, unit.register_bytes // itemsize)
+    # A column is one register wide, and is named by its offset in bytes.
+    columns = range(0, panels * unit.panel_bytes, unit.register_bytes)
+    cells = [(row, column) for row in range(rows) for column in columns]
 
-    def corner(base: Any, pitch: Any, row: int, panel: int) -> Any:
-        return advance(builder, base, builder.add(builder.mul(pitch, I64(row)), I64(panel * lanes)), itemsize)
+    def corner(base: Any, pitch: Any, row: int, column: int = 0) -> Any:
+        return builder.gep(advance(builder, base, builder.mul(pitch, I64(row)), itemsize), [I64(column)])
 
-    a_rows = [corner(a, a_pitch, row, 0) for row in range(rows)]
-    b_panels = [corner(b, b_pitch, panel, 0) for panel in range(panels)]
-    for cell in cells:
-        for offset in range(0, panel_bytes, _CACHE_LINE):
-            emit_prefetch(builder, builder.gep(corner(c, c_pitch, *cell), [I64(offset)]))
+    a_rows = [corner(a, a_pitch, row) for row in range(rows)]
+    b_panels = [corner(b, b_pitch, panel) for panel in range(panels)]
+    for row, column in cells:
+        if column % _CACHE_LINE == 0:
+            emit_prefetch(builder, corner(c, c_pitch, row, column))
     builder.branch(loop)
 
     builder.position_at_end(loop)
     k, before = builder.phi(I64), {cell: builder.phi(vector) for cell in cells}
-    at_k = [advance(builder, panel, k, panel_bytes) for panel in b_panels]
-    along_a = builder.mul(k, a_step)
+    at_k, along_a = [advance(builder, panel, k, unit.panel_bytes) for panel in b_panels], builder.mul(k, a_step)
 
-    def weights(panel: int) -> Any:
-        return read(builder, at_k[panel], vector)
+    @functools.cache
+    def weights(column: int) -> Any:
+        return read(builder, builder.gep(at_k[column // unit.panel_bytes], [I64(column % unit.panel_bytes)]), vector)
 
+    @functools.cache
     def factor(row: int) -> Any:
-        return splat(builder, read(builder, advance(builder, a_rows[row], along_a, itemsize), scalar), lanes)
+        return splat(builder, read(builder, advance(builder, a_rows[row], along_a, itemsize), scalar), vector.count)
 
-    # Whichever operand has fewer registers stays loaded; the other passes through one register.
-    held_weights = [weights(0)] if panels == 1 else []
-    held_factors = [] if panels == 1 else [factor(row) for row in range(rows)]
+    # Whichever operand needs fewer registers stays loaded; the other passes through one register.
     sums = {}
-    for panel in range(panels):
-        column = held_weights[0] if held_weights else weights(panel)
-        for row in range(rows):
-            product = builder.fmul(held_factors[row] if held_factors else factor(row), column, flags=["contract"])
-            sums[row, panel] = builder.fadd(before[row, panel], product, flags=["contract"])
+    for row, column in cells if len(columns) <= rows else sorted(cells, key=lambda cell: cell[1]):
+        product = builder.fmul(factor(row), weights(column), flags=["contract"])
+        sums[row, column] = builder.fadd(before[row, column], product, flags=["contract"])
     if panels == 1:
-        for offset in range(0, panel_bytes, _CACHE_LINE):
-            emit_prefetch(builder, builder.gep(at_k[0], [I64(_PANEL_ROWS_AHEAD * panel_bytes + offset)]))
+        for column in range(0, unit.panel_bytes, _CACHE_LINE):
+            emit_prefetch(builder, builder.gep(at_k[0], [I64(_PANEL_ROWS_AHEAD * unit.panel_bytes + column)]))
     following = builder.add(k, I64(1))
     k.add_incoming(I64(0), entry)
     k.add_incoming(following, loop)
     for cell in cells:
         before[cell].add_incoming(ir.Constant(vector, None), entry)
         before[cell].add_incoming(sums[cell], loop)
-    repeat = builder.cbranch(builder.icmp_signed("<", following, depth), loop, done)
-    _forbid_unrolling(module, repeat)
+    _forbid_unrolling(module, builder.cbranch(builder.icmp_signed("<", following, depth), loop, done))
 
     builder.position_at_end(done)
     for cell in cells:
@@ -100,7 +99,7 @@ def _forbid_unrolling(module: Any, branch: Any) -> None:
     branch.set_metadata("llvm.loop", node)
 
 
-def tile_multiplier(tile_rows: int) -> Callable[..., Any]:
+def tile_multiplier(unit: VectorUnit) -> Callable[..., Any]:
     """`tile(rows, wide, c, c_pitch, start, start_pitch, a, a_pitch, a_step, b, b_pitch, depth)`: c = start + a @ b.
 
     It covers `rows` rows, up to `tile_rows`, and one panel of b, or `panels_per_tile(rows)` of them if `wide`.
@@ -111,12 +110,12 @@ def tile_multiplier(tile_rows: int) -> Callable[..., Any]:
         pointer, (rows, wide, *operands) = sig.args[2], args
         scalar, after = context.get_value_type(pointer.scalar), builder.append_basic_block("after_tile")
         choice = builder.switch(builder.select(wide, builder.neg(rows), rows), after)
-        for count in range(1, tile_rows + 1):
+        for count in range(1, unit.tile_rows + 1):
             for key, panels in ((count, 1), (-count, panels_per_tile(count))):
                 case = builder.append_basic_block("tile")
                 choice.add_case(I64(key), case)
                 builder.position_at_end(case)
-                function = _tile_function(builder.module, scalar, pointer.lanes, pointer.itemsize, count, panels)
+                function = _tile_function(builder.module, scalar, pointer.itemsize, unit, count, panels)
                 builder.call(function, operands)
                 builder.branch(after)
         builder.position_at_end(after)
