@@ -76,7 +76,7 @@ def check_agreement(row: Row) -> None:
 def measure(
     row: Row, rounds: int, announce: Callable[[str], None], timer: Callable[[Callable[[], Any]], float] | None = None
 ) -> dict[str, float]:
-    """Seconds per call of each contender: the median over rounds of each turn's median."""
+    """Seconds per call of each contender: the median of its best turn. Other tenants of a shared host only add time."""
     contenders = {OURS: row.ours, **row.peers, **row.baselines}
     turns: dict[str, list[float]] = {name: [] for name in contenders}
     needed = {OURS, *row.baselines, *(target.against for target in row.targets)}
@@ -86,7 +86,7 @@ def measure(
             if not index or name in needed or min(turns[name]) < _HOPELESS * best:
                 announce(f"{row.name}: {name}, round {index + 1}")
                 turns[name].append((timer or time_turn)(contenders[name].run))
-    return {name: statistics.median(times) for name, times in turns.items()}
+    return {name: min(times) for name, times in turns.items()}
 
 
 def time_turn(run: Callable[[], Any]) -> float:

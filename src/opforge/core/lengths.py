@@ -17,6 +17,10 @@ def check_lengths(op: str, lengths: Array, steps: int, argument: str = "lengths"
                 break
         else:
             return
+    elif lengths.dtype == np.int64:
+        # Read as unsigned, a negative length is huge, so one pass finds both faults.
+        if int(np.maximum.reduce(lengths.view(np.uint64))) <= steps:
+            return
     elif int(np.minimum.reduce(lengths)) >= 0 and int(np.maximum.reduce(lengths)) <= steps:
         return
     for row, length in enumerate(lengths.tolist()):

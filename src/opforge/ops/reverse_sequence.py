@@ -29,10 +29,10 @@ def reverse_sequence(x: Tensor, lengths: Any, *, seq_axis: int = 1, batch_axis: 
     """
     if in_dynamo():
         return record_function("reverse_sequence", x, lengths, seq_axis=seq_axis, batch_axis=batch_axis, out=out)
-    attrs = {
-        "seq_axis": as_int("reverse_sequence", "seq_axis", seq_axis),
-        "batch_axis": as_int("reverse_sequence", "batch_axis", batch_axis),
-    }
+    if type(seq_axis) is not int or type(batch_axis) is not int:
+        seq_axis = as_int("reverse_sequence", "seq_axis", seq_axis)
+        batch_axis = as_int("reverse_sequence", "batch_axis", batch_axis)
+    attrs = {"seq_axis": seq_axis, "batch_axis": batch_axis}
     inputs = x, lengths if type(lengths) is np.ndarray else as_lengths("reverse_sequence", lengths)
     return apply(REVERSE_SEQUENCE, inputs, attrs) if out is None else apply_into(REVERSE_SEQUENCE, inputs, attrs, out)
 

@@ -38,7 +38,8 @@ ALONG_LINES = 1  # each line is a sequence
 ACROSS_LINES = 2  # each column is a sequence
 STAGED = 3  # the same, through a compact copy of a few columns at a time
 SHUFFLED = 4  # lines fit in 16 bytes, and one byte shuffle does each, or several
-SWAPPED = 5  # each line is a sequence, reversed in place
+BLENDED = 5  # short lines, without a branch on their lengths
+SWAPPED = 6  # each line is a sequence, reversed in place
 SHUFFLE_BYTES = 16
 
 

@@ -1,8 +1,6 @@
 """Planning `reverse` and `reverse_sequence`: any rank and strides become planes of rows by lines of blocks."""
 
-import functools
 import math
-from collections.abc import Callable
 
 import numpy as np
 
@@ -16,7 +14,11 @@ from opforge.kernels.cpu.results import allocator, contiguous_strides
 
 # Below this many bytes per thread, waking a thread costs more than it saves.
 _BYTES_PER_PART = 128 << 10
-LONG_BLOCK = 64
+LONG_BLOCK = 256
+_TILE_BYTES = 128 << 10
+MIRRORED_UNITS = (1, 2, 4, 8, 16)
+# Up to this many bytes, a mispredicted branch on a row's length costs more than loading the row both ways.
+_SHORT_LINE = 1024
 _STAGE_BYTES = 192 << 10
 _STAGE_LIMIT = 2 << 20
 _WIDEST_STAGE = 512
@@ -28,6 +30,8 @@ def plan_reverse(call: Call) -> Runner | str:
     (x,) = call.inputs
     if x.size == 0:
         return "there is nothing to move"
+    if call.in_place:
+        return "it cannot reverse in place"
     flipped = {axis % x.ndim for axis in call.attrs["axes"]}
     axes, start = _axes(call), 0
     for axis in flipped:
@@ -36,13 +40,11 @@ def plan_reverse(call: Call) -> Runner | str:
     outer, block = _split_block(merge_axes(axes), x.itemsize, strided=False)
     *outer, rows, line = [_ONCE, _ONCE, *outer]
     method, lengths = layouts.PLAIN, _NOTHING
-    if line.first < 0 and _fits_a_shuffle(rows, forwards := line._replace(first=-line.first), block):
-        method, lengths = layouts.SHUFFLED, np.array([line.size], np.int64)
+    if line.first < 0 and (short := _short_method(rows, forwards := line._replace(first=-line.first), block)):
+        method, lengths = short, np.array([line.size], np.int64)
         start, line = start + (line.size - 1) * line.first, forwards
-    move, allocate = _mover(x, method, outer, rows, line, block, start), allocator(x.shape, x.dtype)
-    if call.out is not None:
-        return "it cannot reverse in place" if call.in_place else lambda x, out: move(x, lengths, out)
-    return lambda x: move(x, lengths, allocate())
+    move = _mover(x, method, outer, rows, line, block, start)
+    return lambda x, out=None: move(x, lengths, out)
 
 
 def plan_reverse_sequence(call: Call) -> Runner | str:
@@ -55,7 +57,7 @@ def plan_reverse_sequence(call: Call) -> Runner | str:
     first, last = sorted((seq_axis, batch_axis))
     before, between = merge_axes(axes[:first]), merge_axes(axes[first + 1 : last])
     after, block = _split_block(merge_axes(axes[last + 1 :]), x.itemsize, strided=True)
-    narrow = block.first == 0 and batch.first == batch.second == block.size < LONG_BLOCK
+    narrow = block.first == 0 and batch.first == batch.second == block.size < CACHE_LINE
     if seq_axis < batch_axis and narrow and _stage_columns(steps.size, batch):
         method, outer, rows, line = layouts.STAGED, before + between + after, steps, batch
     elif seq_axis < batch_axis and batch.size > 1 and not call.in_place:
@@ -63,19 +65,11 @@ def plan_reverse_sequence(call: Call) -> Runner | str:
     else:
         outer, line = [*before, *after, batch, *between], steps
         rows = outer.pop()
-        method = layouts.SHUFFLED if _fits_a_shuffle(rows, line, block) else layouts.ALONG_LINES
-        method = layouts.SWAPPED if call.in_place else method
+        method = layouts.SWAPPED if call.in_place else _short_method(rows, line, block) or layouts.ALONG_LINES
     move = _mover(x, method, outer, rows, line, block)
-    if lengths.dtype != np.int64 or not lengths.flags.c_contiguous:
-        move = functools.partial(_with_plain_lengths, move)
-    if call.out is not None:
+    if lengths.dtype == np.int64 and lengths.flags.c_contiguous:
         return move
-    allocate = allocator(x.shape, x.dtype)
-    return lambda x, lengths: move(x, lengths, allocate())
-
-
-def _with_plain_lengths(move: Callable[..., Array], x: Array, lengths: Array, out: Array) -> Array:
-    return move(x, lengths.astype(np.int64, order="C"), out)
+    return lambda x, lengths, out=None: move(x, lengths.astype(np.int64, order="C"), out)
 
 
 def _axes(call: Call) -> list[Axis]:
@@ -93,9 +87,14 @@ def _split_block(axes: list[Axis], itemsize: int, strided: bool) -> tuple[list[A
     return axes, Axis(itemsize, 0, 0, 0)
 
 
-def _fits_a_shuffle(rows: Axis, line: Axis, block: Axis) -> bool:
-    dense = block.first == 0 and line.first == line.second == block.size
-    return dense and rows.first == rows.second == line.size * block.size <= SHUFFLE_BYTES
+def _short_method(rows: Axis, line: Axis, block: Axis) -> int | None:
+    """The method for a contiguous plane of short lines, if this is one."""
+    size = line.size * block.size
+    if block.first or not (line.first == line.second == block.size and rows.first == rows.second == size):
+        return None
+    if size <= SHUFFLE_BYTES:
+        return layouts.SHUFFLED
+    return layouts.BLENDED if size <= _SHORT_LINE and block.size in MIRRORED_UNITS and rows.size > 1 else None
 
 
 def _stage_columns(steps: int, batch: Axis) -> int:
@@ -113,43 +112,59 @@ def _shuffle_orders(steps: int, width: int, lines: int) -> Array:
     return orders
 
 
+def _mirror_order(width: int) -> Array:
+    """The byte order that brings the last whole blocks of a shuffle to its front, reversed."""
+    count = SHUFFLE_BYTES // width
+    order = [SHUFFLE_BYTES - (index + 1) * width + byte for index in range(count) for byte in range(width)]
+    return np.array([*order, *[0] * (SHUFFLE_BYTES - len(order))], np.uint8)
+
+
 def block_variant(width: int) -> tuple[str, int]:
     """The kind and unit of the kernel for solid blocks of this many bytes."""
     unit = 1 << (width.bit_length() - 1)
     return ("long", 1) if width >= LONG_BLOCK else ("exact" if unit == width else "pair", unit)
 
 
-def _mover(
-    x: Array, method: int, outer: list[Axis], rows: Axis, line: Axis, block: Axis, start: int = 0
-) -> Callable[[Array, Array, Array], Array]:
+def _mover(x: Array, method: int, outer: list[Axis], rows: Axis, line: Axis, block: Axis, start: int = 0) -> Runner:
     outer = [axis for axis in outer if axis.size != 1]
     kind, unit = ("strided", x.itemsize) if block.first else block_variant(block.size)
-    batch, stage_pitch, extra = 0, 0, _NOTHING
+    batch, stage_pitch, extra, register = 0, 0, _NOTHING, processor.vector_unit().register_bytes
     if method == layouts.SHUFFLED:
         kind, unit, batch = "exact", 1, 1 if rows.third else SHUFFLE_BYTES // rows.first
         extra = _shuffle_orders(line.size, block.size, batch)
+    elif method == layouts.BLENDED:
+        extra = np.repeat(np.array([0xFF, 0], np.uint8), rows.first)
+        register = register if rows.first >= register else SHUFFLE_BYTES
+    elif method == layouts.ACROSS_LINES:
+        dense = kind != "strided" and line.first == block.size < _WIDEST_STAGE
+        batch = max(_TILE_BYTES // rows.size, _WIDEST_STAGE) // block.size if dense else line.size
     elif method == layouts.STAGED:
         batch = _stage_columns(rows.size, line)
         # An odd number of cache lines spreads a column over all cache sets.
         stage_pitch = (-(-batch * block.size // CACHE_LINE) | 1) * CACHE_LINE
+    elif kind == "pair" and 2 * block.size <= SHUFFLE_BYTES:
+        extra = _mirror_order(block.size)
     planes = math.prod(axis.size for axis in outer)
     sizes = Movement(len(outer), planes, start, *rows, *line[:3], block.size, *block[2:], batch, stage_pitch)
     plan = layouts.as_array(sizes, *outer)
-    code = kernel("reverse.reversal", method, kind, unit, processor.vector_unit().register_bytes)
+    code = kernel("reverse.reversal", method, kind, unit, register)
     most_parts, serial = max(x.nbytes // _BYTES_PER_PART, 1), code.serial
 
-    def small(x: Array, lengths: Array, out: Array) -> Array:
-        serial((plan, x, out, lengths, extra))
+    allocate = allocator(x.shape, x.dtype)
+    stage_bytes = rows.size * stage_pitch
+    if stage_bytes:
+        most_parts = min(most_parts, line.size // (4 * batch))
+
+    def move(x: Array, lengths: Array, out: Array | None = None) -> Array:
+        if out is None:
+            out = allocate()
+        if most_parts == 1 and not stage_bytes:
+            serial((plan, x, out, lengths, extra))
+        else:
+            team = threads.get_num_threads()
+            parts = min(team, most_parts)
+            space = workspace("scratch", parts * stage_bytes) if stage_bytes else extra
+            code.run((plan, x, out, lengths, space), parts, team)
         return out
 
-    def large(x: Array, lengths: Array, out: Array) -> Array:
-        code.spread((plan, x, out, lengths, extra), most_parts)
-        return out
-
-    def staged(x: Array, lengths: Array, out: Array) -> Array:
-        team = threads.get_num_threads()
-        parts = min(team, most_parts, line.size // (4 * batch))
-        code.run((plan, x, out, lengths, workspace("scratch", parts * rows.size * stage_pitch)), parts, team)
-        return out
-
-    return staged if method == layouts.STAGED else small if most_parts == 1 else large
+    return move

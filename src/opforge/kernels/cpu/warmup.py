@@ -6,7 +6,7 @@ from typing import Any
 
 from opforge.core import dtypes
 from opforge.kernels.cpu import cross, layouts, processor, reverse
-from opforge.kernels.cpu.launch import kernel
+from opforge.kernels.cpu.launch import CACHE_LINE, kernel
 
 
 def variants() -> Iterator[tuple[Any, ...]]:
@@ -25,11 +25,14 @@ def variants() -> Iterator[tuple[Any, ...]]:
         (layouts.ALONG_LINES, solid + strided),
         (layouts.ACROSS_LINES, solid + strided),
         (layouts.SWAPPED, solid + strided),
-        (layouts.STAGED, [block for block in solid if block[0] != "long"]),
+        (layouts.STAGED, sorted(set(map(reverse.block_variant, range(1, CACHE_LINE))))),
         (layouts.SHUFFLED, [("exact", 1)]),
     ):
         for block in blocks:
             yield "reverse.reversal", method, *block, unit.register_bytes
+    for size in reverse.MIRRORED_UNITS:
+        for register in sorted({layouts.SHUFFLE_BYTES, unit.register_bytes}):
+            yield "reverse.reversal", layouts.BLENDED, "exact", size, register
     elements = {cross.element_name(dtypes.as_dtype(name)) for name in dtypes.NUMERIC}
     for element in sorted(filter(cross.can_convert, elements)):
         for steps in (None, *cross.PLANAR, *cross.INTERLEAVED):

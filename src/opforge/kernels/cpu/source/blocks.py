@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from opforge.kernels.cpu.source.vectors import address, inline, load, store, view
+from opforge.kernels.cpu.source.vectors import address, inline, keep_rolled, load, store, view
 
 Move = Callable[..., None]
 
@@ -29,10 +29,11 @@ def byte_copier(register: int) -> Move:
             while done < size - 2 * register:
                 copy_ends(into + done, out_of + done, register)
                 done += 2 * register
-            if done < size - register:
-                store(into + done, load(out_of + done))
+                keep_rolled()
+            done = min(done, size - register)
+            store(into + done, load(out_of + done))
         elif size >= 16:
-            for done in range(0, size - 16, 16):
+            for done in range(0, min(size, register) - 16, 16):
                 store(by_16(target + done), load(by_16(source + done)))
             store(by_16(target + (size - 16)), load(by_16(source + (size - 16))))
         elif size >= 8:
@@ -47,7 +48,7 @@ def byte_copier(register: int) -> Move:
 
 @functools.cache
 def block_movers(kind: str, unit: int, register: int) -> tuple[Move, Move]:
-    """`copy(target, source, block)` and `swap(a, b, block)`, where `block` is (width, source stride, target stride).
+    """`copy(target, source, block)` and `swap(a, b, block)`, with `block` as (width, source stride, target stride).
 
     A block is "exact"ly `unit` bytes, a "pair" of overlapping units, "long", or "strided" elements of `unit` bytes.
     """

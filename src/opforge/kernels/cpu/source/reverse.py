@@ -13,10 +13,12 @@ from opforge.kernels.cpu.source.loops import offsets, share, share_lines
 from opforge.kernels.cpu.source.vectors import (
     address,
     argument,
+    blend,
+    choose,
     fields,
-    first_lanes_from,
     inline,
     integers,
+    keep_rolled,
     load,
     mirror,
     permute,
@@ -27,8 +29,8 @@ from opforge.kernels.cpu.source.vectors import (
 
 _read_plan, _bytes = fields(Movement), argument("uint8")
 _PLAN_FIELDS = len(Movement._fields)
-# Up to this many bytes, a mispredicted branch on a row's length costs more than computing the row both ways.
-_SHORT_LINE = 512
+_FETCHED_LINE = 8192
+_BYTES_AHEAD = 1024
 _ROWS_AHEAD = 8
 
 
@@ -42,6 +44,7 @@ def reversal(method: int, kind: str, unit: int, register: int) -> Callable[..., 
     copy_bytes, mirrored = byte_copier(register), mirror(unit)
     whole, by_16 = view("uint8", register), view("uint8", SHUFFLE_BYTES)
     mirrors, solid = kind == "exact" and unit <= 16, kind != "strided"
+    permutes = kind == "pair" and 4 * unit <= SHUFFLE_BYTES
 
     @inline
     def mirror_bytes(target: Any, source: Any, size: int) -> None:
@@ -50,9 +53,13 @@ def reversal(method: int, kind: str, unit: int, register: int) -> Callable[..., 
             into, last = whole(target), whole(source + (size - register))
             store(into, mirrored(load(last)))
             done = register - (address(target) & (register - 1) & -unit)
-            while done < size - register:
+            while done < size - 2 * register:
                 store(into + done, mirrored(load(last + -done)))
-                done += register
+                store(into + (done + register), mirrored(load(last + -(done + register))))
+                done += 2 * register
+                keep_rolled()
+            done = min(done, size - register)
+            store(into + done, mirrored(load(last + -done)))
             store(into + (size - register), mirrored(load(whole(source))))
         else:
             for done in range(0, size - 16, 16):
@@ -62,6 +69,12 @@ def reversal(method: int, kind: str, unit: int, register: int) -> Callable[..., 
     @inline
     def copy_run(target: Any, source: Any, count: int, target_step: int, source_step: int, block: Any) -> None:
         width = block[0]
+        if permutes and target_step == width and source_step == -width and count * width >= SHUFFLE_BYTES:
+            # Several blocks per shuffle. What a store puts past them, the next one overwrites.
+            order, blocks = load(by_16(block[3])), SHUFFLE_BYTES // width
+            while count * width >= SHUFFLE_BYTES:
+                store(by_16(target), permute(load(by_16(source + (width - SHUFFLE_BYTES))), order))
+                target, source, count = target + blocks * width, source + -blocks * width, count - blocks
         if solid and target_step == width and source_step == width:
             copy_bytes(target, source, count * width)
         elif mirrors and target_step == unit and source_step == -unit and count * unit >= 16:
@@ -85,15 +98,6 @@ def reversal(method: int, kind: str, unit: int, register: int) -> Callable[..., 
             swap_block(low, high, block)
             low, high = low + step, high + -step
 
-    @inline
-    def blend_line(target: Any, source: Any, real: int, size: int) -> None:
-        """A short contiguous line without a branch on its length. It reads up to one register before the line."""
-        for start in range(0, size, register):
-            done = min(start, size - register)
-            left = max(real - done, 0)
-            backwards = mirrored(load(whole(source + (left - register))))
-            store(whole(target + done), first_lanes_from(min(left, register), backwards, load(whole(source + done))))
-
     # Each method does rows [first, last) of one plane, and positions [begin, end) of their lines.
 
     @inline
@@ -107,16 +111,17 @@ def reversal(method: int, kind: str, unit: int, register: int) -> Callable[..., 
     @inline
     def along_lines(plan: Any, target: Any, source: Any, lengths: Any, extra: Any, span: Any, block: Any) -> None:
         first, last, begin, end = span
-        size, target_step, source_step = plan.line * unit, plan.line_target, plan.line_source
-        dense = target_step == unit and source_step == unit and plan.row_source == size and end - begin == plan.line
-        blends = mirrors and dense and register <= size <= _SHORT_LINE
+        size, target_step, source_step = plan.line * block[0], plan.line_target, plan.line_source
+        fetches = source_step == block[0] and plan.row_source == size <= _FETCHED_LINE
         for row in range(first, last):
             into, out_of = target + row * plan.row_target, source + row * plan.row_source
             length = _length(lengths, row * plan.row_lengths, plan.line)
-            if blends and row > 0:
-                blend_line(into, out_of, length * unit, size)
-                continue
             split = min(max(length, begin), end)
+            if fetches:
+                # Reading backwards, then forwards, defeats the processor's own prefetching.
+                for ahead in range(0, size, 64):
+                    prefetch(out_of + (size + ahead))
+                    keep_rolled()
             mirrored_start = out_of + (length - 1 - begin) * source_step
             copy_run(into + begin * target_step, mirrored_start, split - begin, target_step, -source_step, block)
             copy_run(
@@ -125,13 +130,23 @@ def reversal(method: int, kind: str, unit: int, register: int) -> Callable[..., 
 
     @inline
     def across_lines(plan: Any, target: Any, source: Any, lengths: Any, extra: Any, span: Any, block: Any) -> None:
-        first, last, begin, end = span
-        for step in range(first, last):
-            into = target + step * plan.row_target
-            for column in range(begin, end):
-                other = _length(lengths, column, plan.rows) - 1 - step
-                out_of = source + (step if other < 0 else other) * plan.row_source
-                copy_block(into + column * plan.line_target, out_of + column * plan.line_source, block)
+        """A few columns at a time, so that the rows they read stay in cache. The next few are fetched meanwhile."""
+        (first, last, begin, end), fetches = span, plan.batch < plan.line
+        for index in range((end - begin + plan.batch - 1) // plan.batch):
+            start = begin + index * plan.batch
+            stop = min(start + plan.batch, end)
+            for step in range(first, last):
+                into, here = target + step * plan.row_target, source + step * plan.row_source
+                for ahead in range(stop * block[0], min(stop + plan.batch, end) * block[0], 64):
+                    prefetch(here + ahead)
+                    keep_rolled()
+                for ahead in range(start * block[0], stop * block[0] * fetches, 64):
+                    prefetch(into + (2 * plan.row_target + ahead))
+                    keep_rolled()
+                for column in range(start, stop):
+                    other = _length(lengths, column, plan.rows) - 1 - step
+                    out_of = source + choose(other < 0, step, other) * plan.row_source
+                    copy_block(into + column * plan.line_target, out_of + column * plan.line_source, block)
 
     @inline
     def staged(plan: Any, target: Any, source: Any, lengths: Any, stage: Any, span: Any, block: Any) -> None:
@@ -176,6 +191,27 @@ def reversal(method: int, kind: str, unit: int, register: int) -> Callable[..., 
             done, row = done + size, row + 1
 
     @inline
+    def blended(plan: Any, target: Any, source: Any, lengths: Any, masks: Any, span: Any, block: Any) -> None:
+        """Each register is loaded both ways and blended. `masks` is a line of set bytes, then one of clear bytes."""
+        size, last = plan.row_target, plan.row_target - register
+        if span[0] == 0 < span[1]:
+            # Backward loads start in the line before, which the first line lacks.
+            length = _length(lengths, 0, plan.line)
+            for step in range(plan.line):
+                copy_block(target + step * unit, source + (length - 1 - step if step < length else step) * unit, block)
+                keep_rolled()
+        for row in range(max(span[0], 1), span[1]):
+            into, out_of = whole(target + row * size), whole(source + row * size)
+            real = _length(lengths, row * plan.row_lengths, plan.line) * unit
+            mask, mirror_start = whole(masks + (size - real)), out_of + (real - register)
+            for done in range(0, last, register):
+                prefetch(into + (done + _BYTES_AHEAD))
+                prefetch(out_of + (done + _BYTES_AHEAD))
+                store(into + done, blend(load(mask + done), mirrored(load(mirror_start + -done)), load(out_of + done)))
+                keep_rolled()
+            store(into + last, blend(load(mask + last), mirrored(load(mirror_start + -last)), load(out_of + last)))
+
+    @inline
     def swapped(plan: Any, target: Any, source: Any, lengths: Any, extra: Any, span: Any, block: Any) -> None:
         first, last, begin, end = span
         for row in range(first, last):
@@ -190,18 +226,24 @@ def reversal(method: int, kind: str, unit: int, register: int) -> Callable[..., 
         layouts.ACROSS_LINES: across_lines,
         layouts.STAGED: staged,
         layouts.SHUFFLED: shuffled,
+        layouts.BLENDED: blended,
         layouts.SWAPPED: swapped,
     }[method]
-    by_columns, by_rows, exact = method == layouts.STAGED, method == layouts.SHUFFLED, kind == "exact"
+    by_columns, by_rows, exact = (
+        method == layouts.STAGED,
+        method in (layouts.SHUFFLED, layouts.BLENDED),
+        kind == "exact",
+    )
+    across = method == layouts.ACROSS_LINES
 
     def work(arrays: Any, part: int, parts: int) -> None:
         description = integers(arrays, 0)
         plan = _read_plan(description)
         source, target, lengths = _bytes(arrays, 1) + plan.source_start, _bytes(arrays, 2), integers(arrays, 3)
         extra, lines = _bytes(arrays, 4) + part * plan.rows * plan.stage_pitch, plan.planes * plan.rows
-        block = (unit if exact else plan.width, plan.block_source, plan.block_target)
+        block = (unit if exact else plan.width, plan.block_source, plan.block_target, extra)
         first, last, begin, end = share_lines(lines, plan.line, part, parts)
-        if by_columns:
+        if by_columns or (across and plan.batch < plan.line):
             first, last = 0, lines
             begin, end = share(plan.line, part, parts)
         elif by_rows:

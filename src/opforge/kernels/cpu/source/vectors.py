@@ -15,6 +15,8 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
+from opforge.kernels.cpu.processor import host
+
 F = TypeVar("F", bound=Callable[..., Any])
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 BYTES = I8.as_pointer()
@@ -203,6 +205,16 @@ def prefetch(typing: Any, pointer: Any) -> Any:
 
 
 @builtin
+def keep_rolled(typing: Any) -> Any:
+    """Stops LLVM from unrolling the enclosing loop, whose remainder would add branches that short runs mispredict."""
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> None:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True).attributes.add("convergent")
+
+    return types.none(), emit
+
+
+@builtin
 def address(typing: Any, pointer: Any) -> Any:
     return types.int64(pointer), lambda context, builder, sig, args: builder.ptrtoint(args[0], I64)
 
@@ -221,9 +233,13 @@ def exponent_from_low_bits(typing: Any, x: Any) -> Any:
 
 @builtin
 def permute(typing: Any, x: Any, order: Any) -> Any:
-    """`x[order]`. LLVM turns this pattern into one table look-up instruction."""
+    """`x[order]` for 16 bytes: one instruction wherever the processor has a table look-up."""
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        if host().has("ssse3") or host().triple.startswith(("aarch64", "arm64")):
+            name = "llvm.x86.ssse3.pshuf.b.128" if host().is_x86 else "llvm.aarch64.neon.tbl1.v16i8"
+            type = ir.FunctionType(args[0].type, [args[0].type] * 2)
+            return builder.call(cgutils.get_or_insert_function(builder.module, type, name), args)
         result = args[0]
         for lane in map(I32, range(x.lanes)):
             element = builder.extract_element(args[0], builder.extract_element(args[1], lane))
@@ -234,15 +250,25 @@ def permute(typing: Any, x: Any, order: Any) -> Any:
 
 
 @builtin
-def first_lanes_from(typing: Any, count: Any, x: Any, y: Any) -> Any:
-    """Bytes: the first `count` of `x`, then the rest of `y`. `count` is in [0, lanes]."""
+def blend(typing: Any, mask: Any, x: Any, y: Any) -> Any:
+    """Bytes of `x` where the byte of `mask` has its top bit set, else of `y`."""
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        lanes = ir.Constant(args[1].type, list(range(x.lanes)))
-        chosen = builder.icmp_signed("<", lanes, splat(builder, builder.trunc(args[0], I8), x.lanes))
-        return builder.select(chosen, args[1], args[2])
+        return builder.select(builder.icmp_signed("<", args[0], ir.Constant(args[0].type, None)), args[1], args[2])
 
-    return x(types.int64, x, y), emit
+    return x(mask, x, y), emit
+
+
+@builtin
+def choose(typing: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
+    """For integers, where the condition follows the data: LLVM must not turn the choice into a branch."""
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        result = builder.select(*args)
+        result.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return result
+
+    return types.int64(types.boolean, types.int64, types.int64), emit
 
 
 def mirror(width: int) -> Callable[..., Any]:
