@@ -1,11 +1,13 @@
 """Importing opforge, and the first call in a new process."""
 
+import compileall
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 
+import opforge
 from benchmarks.harness import Contender, Result, Row, Target
 
 FIRST_CALL = """
@@ -27,6 +29,8 @@ def python(code: str, **environment: str) -> str:
 
 
 def rows() -> Iterator[Row]:
+    # An installed package has bytecode, as NumPy does; an editable one may not.
+    compileall.compile_dir(opforge.__path__[0], quiet=1)
     ours, numpys = (Contender(lambda name=name: python(f"import {name}")) for name in ("opforge", "numpy"))
     yield Row("import opforge, in a new process", ours, {}, [Target("import numpy", 1 / 1.5)], {"import numpy": numpys})
 

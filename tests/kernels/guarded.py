@@ -67,6 +67,7 @@ def guarded_kernels(at_end):
         allocator=lambda shape, dtype: lambda: guarded_empty(shape, dtype, at_end),
         workspace=lambda purpose, size: guarded_empty(size, np.uint8, at_end),
         aligned_bytes=lambda size, *_: guarded_empty(size, np.uint8, at_end),
+        result_bytes=lambda size: guarded_empty(size, np.uint8, at_end),
         _BYTES_PER_PART=16,
         _WORK_PER_PART=1,
     )

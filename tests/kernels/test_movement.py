@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import opforge as of
 from opforge.core.threads import using_threads
-from opforge.kernels.cpu import launch, processor, warmup
+from opforge.kernels.cpu import launch, processor, results, warmup
 from opforge.ops.sampling import values
 from opforge.testing import assert_matches
 from tests.kernels.guarded import guarded, guarded_kernels, patched
@@ -85,6 +85,11 @@ def test_reverse_sequence(data, shape, dtype, at_end, threads, target):
         ((300, 4), "float32", 1),
         ((50, 9), "float32", 1),  # blended
         ((50, 127), "int16", 1),
+        ((50, 5), "float32", 1),
+        ((7, 700), "float32", 1),
+        ((9, 100, 3), "uint8", 1),  # several blocks per shuffle
+        ((9, 100, 7), "uint8", 1),
+        ((300, 50, 25), "float32", 0),  # tiled columns
         ((3, 5000), "int16", 1),  # lines split between threads
         ((1, 2, 3001), "uint8", 1),
     ],
@@ -165,6 +170,19 @@ def test_no_temporary_the_size_of_the_input(order):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < allowed * x.nbytes
+
+
+def test_memory_of_a_large_result_is_reused_only_once_nothing_refers_to_it():
+    x = np.arange(5 << 20, dtype=np.int32).reshape(5, -1)
+    first = of.reverse(x, 0)
+    place, view = first.ctypes.data, first[1:, ::2].T
+    del first
+    second = of.reverse(x, 1)
+    assert not np.shares_memory(second, view)
+    assert_matches(view, x[::-1][1:, ::2].T)
+    del view
+    assert place in [result.ctypes.data for result in [of.reverse(x, 1) for _ in range(13)]]
+    assert sum(map(len, results._idle.values())) <= results._MOST_IDLE
 
 
 def test_more_than_2_to_the_31_elements():

@@ -31,13 +31,13 @@ class Kind(Protocol):
 
 
 _ADAPTERS = {"torch": "torch", "jax": "jax", "jaxlib": "jax"}
-_HOST_TYPES = (np.ndarray, np.generic, list, tuple, int, float, complex)
+_OWN_TYPES = (np.ndarray, Tracer, np.generic, list, tuple, int, float, complex)
 _kinds: dict[type, Kind] = {}
 
 
 def kind_of(x: Any) -> Kind | None:
     """The adapter for an array of another library; None for NumPy arrays, tracers and plain data."""
-    if isinstance(x, (*_HOST_TYPES, Tracer)):
+    if isinstance(x, _OWN_TYPES):
         return None
     cls = type(x)
     if cls not in _kinds:
@@ -80,7 +80,7 @@ def as_tensor(x: Any) -> Tensor:
 
 def dtype_of(x: Tensor) -> DType:
     """The NumPy dtype of any tensor, or of a stand-in that has `.dtype`."""
-    kind = kind_of(x)
+    kind = None if type(x) is np.ndarray else kind_of(x)
     return as_dtype(x.dtype) if kind is None else kind.dtype_of(x)
 
 

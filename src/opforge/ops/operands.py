@@ -11,6 +11,7 @@ from opforge.core.dispatch import constant, innermost
 from opforge.core.dtypes import DType
 from opforge.core.errors import ArgumentError, DTypeError
 from opforge.core.kinds import as_tensor, dtype_of
+from opforge.core.tracer import Tracer
 from opforge.core.types import Tensor
 
 # Python's numbers, and dims, have no dtype of their own: they adopt that of the other operands.
@@ -19,6 +20,10 @@ _WEAK: dict[type, Any] = {bool: False, int: 0, Dim: 0, float: 0.0, complex: 0j}
 
 def promote(op: str, *operands: Any, inexact: bool = False, like: Tensor = None) -> list[Tensor]:
     """The operands as tensors of one dtype; a floating-point one if `inexact`. Scalars join the library of `like`."""
+    if operands and all([isinstance(x, Tracer) or type(x) is np.ndarray for x in operands]):
+        given = {x.dtype for x in operands}
+        if len(given) == 1 and (not inexact or dtypes.is_inexact(*given)):
+            return list(operands)
     items = [x if _is_scalar(x) else as_tensor(x) for x in operands]
     like = next((x for x in items if not _is_scalar(x)), like)
     try:

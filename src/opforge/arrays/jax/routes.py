@@ -39,7 +39,7 @@ class Threshold(NamedTuple):
 KERNEL_FROM = {
     REVERSE: Threshold(math.inf, math.inf),
     REVERSE_SEQUENCE: Threshold(2**18, 2**20),
-    CROSS: Threshold(math.inf, math.inf),
+    CROSS: Threshold(2**20, 2**20),
 }
 
 _TRAINING = (GRU.training, LSTM.training)

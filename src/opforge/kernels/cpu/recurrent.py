@@ -15,7 +15,7 @@ from opforge.kernels.cpu import processor
 from opforge.kernels.cpu.launch import aligned_bytes, kernel, workspace
 from opforge.kernels.cpu.layouts import RESERVE_HEADER, as_array
 from opforge.kernels.cpu.recurrent_sizes import Scheduler, measure, reserve_size, useful_threads
-from opforge.kernels.cpu.results import allocator
+from opforge.kernels.cpu.results import allocator, result_bytes
 from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL, Cell
 from opforge.ops.recurrent.signature import Operands
 
@@ -93,7 +93,7 @@ class _Forward(_Pass):
         y, h, c = results[0], results[1], results[len(self.allocators) - 1]
         if self.saving:
             if into is None and self.padded_size is None:
-                results.append(aligned_bytes(reserve_size(sizes, real_steps) * itemsize).view(self.dtype))
+                results.append(result_bytes(reserve_size(sizes, real_steps) * itemsize).view(self.dtype))
             elif into is None:
                 results.append(aligned_bytes((self.padded_size or 0) * itemsize, np.zeros).view(self.dtype))
             results[-1][:RESERVE_HEADER] = 0
