@@ -84,3 +84,14 @@ def test_arrays_belong_to_the_caller(backend):
         assert not any(np.shares_memory(result, other) for other in (first, *results[:position]))
         result[...] = 0
     assert_matches(program(first), [first, first, first + 1, constant])
+
+
+@pytest.mark.parametrize("backend", ["openvino", "onnxruntime"])
+def test_an_operator_of_your_own_may_share_a_name_with_ours(backend):
+    def compiled(**rules):
+        double = of.Operator("sin", lambda x: x, lambda x: x * 2, **rules)
+        return of.compile(of.trace(double, of.TensorType("float32", ("N",))), backend)
+
+    assert compiled(decompose=lambda x: x + x)(np.ones(2, np.float32))[0].tolist() == [2, 2]
+    with pytest.raises(of.ModelError, match="sin: no such operator"):
+        compiled()

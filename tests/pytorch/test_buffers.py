@@ -91,8 +91,8 @@ X = torch.ones(2, 3)
     ("call", "error", "message"),
     [
         (lambda: of.cross(X, X.numpy()), of.DTypeError, "one array library"),
-        (lambda: of.cross(X, X.to("meta")), of.OpforgeError, "a is on cpu and b is on meta"),
-        (lambda: of.reverse_sequence(X, torch.ones(2, dtype=int, device="meta")), of.OpforgeError, "one device"),
+        (lambda: of.cross(X, X.to("meta")), of.ArgumentError, "a is on cpu and b is on meta"),
+        (lambda: of.reverse_sequence(X, torch.ones(2, dtype=int, device="meta")), of.ArgumentError, "one device"),
         (lambda: of.reverse(X.to_sparse(), 0), of.DTypeError, "must be dense"),
         (lambda: of.reverse(X.to(torch.float8_e5m2), 0), of.DTypeError, "reverse: x: .* not supported"),
         (lambda: of.reverse_sequence(X, ["a", "b"]), of.DTypeError, "reverse_sequence: lengths"),

@@ -95,7 +95,7 @@ def test_host_lengths_and_indices_are_checked_before_upload(leave_host):
 
 def test_an_operator_with_only_a_reference_is_refused(leave_host):
     leave_host()
-    with pytest.raises(of.DTypeError, match="mine: there is no implementation"):
+    with pytest.raises(of.ArgumentError, match="mine: there is no implementation"):
         of.Operator("mine", lambda x: x, abs)(torch.ones(2))
 
 

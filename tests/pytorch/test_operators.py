@@ -70,3 +70,11 @@ def test_autograd_matches_the_gradient_rule(name):
         for x, expected in zip(inputs, pullback(cotangents), strict=True):
             if expected is not None:
                 assert_matches(np.conj(to_host(torch.zeros_like(x) if x.grad is None else x.grad)), expected)
+
+
+def test_an_operator_of_your_own_may_share_a_name_with_ours():
+    double = of.Operator("sin", lambda x: x, lambda x: x * 2, decompose=lambda x: x + x)
+    x = torch.ones(2, requires_grad=True)
+    y = double(x)
+    assert y.tolist() == torch.autograd.grad(y.sum(), x)[0].tolist() == [2, 2]
+    assert of.Operator("sin", lambda x: x, lambda x: x * 2)(torch.ones(2)).tolist() == [2, 2]

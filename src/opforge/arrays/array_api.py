@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from array_api_compat import array_namespace, device, is_cupy_namespace, is_writeable_array
 
-from opforge.arrays.places import NARROWED, Place, check_call, gather_on_device, host_only
+from opforge.arrays.places import NARROWED, Place, check_call, gather_on_device, host_only, not_on_host
 from opforge.arrays.primitives import PRIMITIVES, Primitive, find_primitive
 from opforge.core import dtypes
 from opforge.core.dispatch import apply
@@ -40,7 +40,7 @@ def constant(data: Array, like: Tensor) -> Tensor:
 def to_host(x: Tensor) -> Array:
     data = _peek(x)
     if data is None:
-        raise ArgumentError(f"an array on {device(x)} is needed on the host; opforge does not move it for you")
+        raise not_on_host("an array", device(x))
     return data
 
 

@@ -70,10 +70,18 @@ def check_call(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, peek: Peek)
         if (lengths := seen[use[0]]) is not None:
             check_lengths(op.label, lengths, use[1])
     elif op.host_inputs == ("indices",) and all(seen[p] is not None for p in op.host_positions(attrs, len(inputs))):
-        # Indices are checked against the other inputs' shapes alone.
-        pairs = zip(inputs, seen, strict=True)
-        op.check_values(*[np.broadcast_to(0, x.shape) if data is None else data for x, data in pairs], **attrs)
+        check_visible_values(op, inputs, seen, attrs)
     return outputs
+
+
+def check_visible_values(op: Operator, inputs: Sequence[Tensor], seen: Sequence[Array | None], attrs: Attrs) -> None:
+    """Run the value check with zeros for the inputs not `seen`: lengths and indices are checked against shapes."""
+    assert op.check_values is not None
+    arrays = [
+        np.broadcast_to(np.zeros((), dtype_of(x)), x.shape) if data is None else data
+        for x, data in zip(inputs, seen, strict=True)
+    ]
+    op.check_values(*arrays, **attrs)
 
 
 def find_lengths(op: Operator, inputs: Sequence[Tensor], attrs: Attrs) -> tuple[int, int] | None:
@@ -91,13 +99,19 @@ def gather_on_device(
         if type(x) is not np.ndarray and place.device is not None and device_of(x) not in (None, place.device):
             data = peek(x) if position in op.host_positions(attrs, len(inputs)) else None
             if data is None:
-                raise ArgumentError(
-                    f"{op.label}: inputs must be on one device, but {op.input_names(attrs, len(inputs))[position]} "
-                    f"is on {device_of(x)} and others are on {place.device}"
-                )
+                name = op.input_names(attrs, len(inputs))[position]
+                raise mixed_devices(op, f"{name} is on {device_of(x)}", f"others are on {place.device}")
             x = data
         tensors.append(place.constant(x) if type(x) is np.ndarray else x)
     return tensors
+
+
+def mixed_devices(op: Operator, one: str, other: str) -> ArgumentError:
+    return ArgumentError(f"{op.label}: inputs must be on one device, but {one} and {other}")
+
+
+def not_on_host(what: str, where: object) -> ArgumentError:
+    return ArgumentError(f"{what} on {where} is needed on the host; opforge does not move it for you")
 
 
 def host_only(op: Operator, where: object) -> ArgumentError:

@@ -88,7 +88,13 @@ def problems(graph: Graph, target: Target) -> list[str]:
 
 def support_of(op: str | Operator, target: Target) -> str:
     record = registry[op] if isinstance(op, str) else op
-    return "direct" if record.name in target.rules else "no" if record.decompose is None else "decomposed"
+    is_direct = record.name in target.rules and not _is_namesake(record)
+    return "direct" if is_direct else "no" if record.decompose is None else "decomposed"
+
+
+def _is_namesake(op: Operator) -> bool:
+    """An unregistered operator may share a name with one of ours, but not the rules that are filed under it."""
+    return registry.get(op.name, op) is not op
 
 
 class Translation(Trace):
@@ -235,7 +241,7 @@ class Translation(Trace):
         outputs = super()._add_node(op, inputs, attrs, types)
         node, enclosing = self._nodes.pop(), self._outermost and self.node
         self.node, self._outermost = node, self._outermost or node
-        if op.name in _WINDOWED:
+        if op.name in _WINDOWED and not _is_namesake(op):
             self._positive.update(size for size in (outputs[0].shape or ())[2:] if isinstance(size, Dim))
         try:
             for output, result in zip(outputs, op.unpack(self._lower(node)), strict=True):
@@ -252,7 +258,8 @@ class Translation(Trace):
         return outputs
 
     def _lower(self, node: Node) -> Any:
-        result = self.target.screen(self, node)
+        by_name = not _is_namesake(node.operator)
+        result = self.target.screen(self, node) if by_name else NotImplemented
         if result is not NotImplemented:
             return result
         for value in (*node.inputs, *node.outputs):
@@ -261,7 +268,7 @@ class Translation(Trace):
         if node.op not in _MAKERS and all(0 in shape_of(value) for value in node.outputs):
             # OpenVINO divides by zero while it compiles some nodes that are always empty.
             return node.operator.pack([ops.zeros_like(value) for value in node.outputs])
-        if node.op in self.target.rules:
+        if by_name and node.op in self.target.rules:
             result = self.target.rules[node.op](self, *node.inputs, **node.attrs)
         if result is NotImplemented and node.operator.decompose is not None:
             result = node.operator.decompose(*node.inputs, **node.attrs)

@@ -8,10 +8,10 @@ import jax
 from opforge.arrays.jax import gradients, routes
 from opforge.arrays.jax.devices import device_of, peek, place_of
 from opforge.arrays.jax.native import TABLE
-from opforge.arrays.places import check_call, gather_on_device
+from opforge.arrays.places import check_call, gather_on_device, not_on_host
 from opforge.arrays.primitives import find_primitive
 from opforge.core.dtypes import DType, as_dtype
-from opforge.core.errors import ArgumentError, DTypeError, TracingError
+from opforge.core.errors import DTypeError, TracingError
 from opforge.core.operator import Attrs, Operator
 from opforge.core.types import Array, Tensor
 
@@ -32,7 +32,7 @@ def to_host(x: Tensor) -> Array:
         )
     data = peek(x)
     if data is None:
-        raise ArgumentError(f"an array on {x.device} is needed on the host; opforge does not move it for you")
+        raise not_on_host("an array", x.device)
     return data
 
 

@@ -3,10 +3,11 @@
 import numpy as np
 import torch
 
+from opforge.arrays.places import not_on_host
 from opforge.arrays.torch import modes
 from opforge.core import dtypes
 from opforge.core.dtypes import DType
-from opforge.core.errors import ArgumentError, DTypeError, TracingError
+from opforge.core.errors import DTypeError, TracingError
 from opforge.core.types import Array, Tensor, TensorType
 
 _NAMES: dict[torch.dtype, str] = {getattr(torch, name): name for name in dtypes.ALL}
@@ -68,7 +69,7 @@ def to_host(x: Tensor) -> Array:
     if data is None:
         raise TracingError("this needs the values of a tensor that is being traced or batched, or has none")
     if not data.is_cpu:
-        raise ArgumentError(f"a tensor on {x.device} is needed on the host; opforge does not move it for you")
+        raise not_on_host("a tensor", x.device)
     type_of(data)
     # Under a transform or a tracer, even a plain tensor would be wrapped by the calls that take the view.
     with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
+from opforge.arrays.places import check_visible_values, mixed_devices
 from opforge.arrays.torch import buffers
 from opforge.core.errors import DTypeError
 from opforge.core.operator import Attrs, Operator
@@ -22,10 +22,7 @@ def common_device(op: Operator, tensors: Sequence[torch.Tensor], attrs: Attrs, l
         if x.device != device and not (x.is_cpu and position in op.host_positions(attrs, len(tensors))):
             names = op.input_names(attrs, len(tensors))
             leader = next((name for name, other in zip(names, tensors, strict=True) if other is like), "out")
-            raise DTypeError(
-                f"{op.label}: inputs must be on one device, but {leader} is on {device} "
-                f"and {names[position]} is on {x.device}"
-            )
+            raise mixed_devices(op, f"{leader} is on {device}", f"{names[position]} is on {x.device}")
     return device
 
 
@@ -57,13 +54,10 @@ def infer_cached(op: Operator, tensors: Sequence[torch.Tensor], attrs: Attrs) ->
 
 
 def check_host_values(op: Operator, tensors: Sequence[torch.Tensor], attrs: Attrs, on_host: Sequence[int]) -> None:
-    """Run the value check on the lengths or indices at `on_host`, if they can be read. It sees zeros for the rest."""
+    """Run the value check on the lengths or indices at `on_host`, if they can be read."""
     if op.check_values is None or not on_host or any(buffers.is_traced(tensors[position]) for position in on_host):
         return
     if any(isinstance(size, torch.SymInt) for x in tensors for size in x.shape):
         return
-    arrays = [
-        buffers.to_host(x) if position in on_host else np.broadcast_to(np.zeros((), buffers.dtype_of(x)), x.shape)
-        for position, x in enumerate(tensors)
-    ]
-    op.check_values(*arrays, **attrs)
+    seen = [buffers.to_host(x) if position in on_host else None for position, x in enumerate(tensors)]
+    check_visible_values(op, tensors, seen, attrs)

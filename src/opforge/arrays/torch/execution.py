@@ -8,7 +8,7 @@ import torch
 
 from opforge.arrays.torch import buffers, checks, modes, native, vendor_recurrent
 from opforge.core.dispatch import apply
-from opforge.core.errors import DTypeError
+from opforge.core.errors import ArgumentError, DTypeError
 from opforge.core.operator import Attrs, Operator
 from opforge.core.threads import using_threads
 from opforge.core.types import TensorType
@@ -67,7 +67,7 @@ def compose(op: Operator, tensors: Tensors, attrs: Attrs, types: Sequence[Tensor
         return _compose_layer(op, tensors, attrs, types, device)
     if op is BOUND_LENGTHS:
         return clamp(*tensors, **attrs)
-    if op.name in native.TABLE:
+    if native.covers(op):
         return native.run(op, tensors, attrs, types[0], device)
     return NotImplemented if op.decompose is None else op.decompose(*tensors, **attrs)
 
@@ -117,9 +117,9 @@ def leading_device(op: Operator, tensors: Tensors, attrs: Attrs) -> torch.device
     return buffers.device_of(tensors[op.leading_position(attrs, len(tensors))] if tensors else None)
 
 
-def no_implementation(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -> DTypeError:
+def no_implementation(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -> ArgumentError:
     problem = f"there is no implementation for these inputs on {device}; move them to the CPU"
-    return DTypeError(op.explain(problem, [buffers.type_of(x) for x in tensors], attrs))
+    return ArgumentError(op.explain(problem, [buffers.type_of(x) for x in tensors], attrs))
 
 
 def _unshared(y: torch.Tensor, tensors: Tensors) -> torch.Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from opforge.arrays.primitives import find_primitive
 from opforge.arrays.torch import windows
 from opforge.arrays.torch.buffers import torch_dtype
 from opforge.core.operator import Attrs, Operator
@@ -29,11 +30,13 @@ _READS_SIGN = frozenset(
 )
 
 
+def covers(op: Operator) -> bool:
+    return find_primitive(TABLE, op) is not None
+
+
 def run(op: Operator, tensors: Sequence[Tensor], attrs: Attrs, result: Any, device: torch.device) -> Any:
     """The operator's result, or NotImplemented where PyTorch has no faithful call for it."""
-    function = TABLE.get(op.name)
-    if function is None:
-        return NotImplemented
+    function = TABLE[op.name]
     if not tensors:
         return function(result=result, device=device, **attrs)
     unsigned = [x.dtype for x in tensors if x.dtype in _WIDE_UNSIGNED]

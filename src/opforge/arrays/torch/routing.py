@@ -92,7 +92,7 @@ def _route(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -
 
 def _is_composed(op: Operator, tensors: Tensors, eager: bool, on_host: bool) -> bool:
     """Whether PyTorch should see the calls that make up the operator, and differentiate them."""
-    if op.kernel is None and op.name in native.TABLE:
+    if op.kernel is None and native.covers(op):
         return True
     if not eager and modes.needs_own_operators(tensors):
         return True

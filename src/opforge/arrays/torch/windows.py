@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-Ints = tuple[int, ...]
+from opforge.ops.windows import Ints
+
 Pads = Sequence[Sequence[int]]
 
 
