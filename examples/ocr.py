@@ -1,6 +1,6 @@
 """Read a line of text with a PaddleOCR recogniser on OpenVINO, on a machine without Paddle.
 
-    pip install 'opforge[openvino]' pillow pyyaml
+    pip install '.[openvino]' pillow pyyaml    # in a clone
     opforge convert PP-OCRv5_mobile_rec rec.xml
     python examples/ocr.py rec.xml PP-OCRv5_mobile_rec/inference.yml --text "Hello, world"
     python examples/ocr.py rec.xml PP-OCRv5_mobile_rec/inference.yml --image line.png

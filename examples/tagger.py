@@ -1,7 +1,7 @@
 """Train a bidirectional GRU part-of-speech tagger, with opforge's layer or with PyTorch's.
 
 The file is UTF-8 text with a word, a tab and its tag on each line, and a blank line after each sentence. From one seed,
-both layers give the same losses. It needs `pip install 'opforge[torch]'`.
+both layers give the same losses. It needs `pip install '.[torch]'` in a clone, or `'.[torch-onnx]'` to export ONNX.
 """
 
 import argparse
