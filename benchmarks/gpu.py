@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import opforge as of
 from benchmarks import harness, report
 from benchmarks.harness import Contender, Row, Target
+from benchmarks.workloads import LAYERS, reverse_by_gather
 
 COPY = Target("copy", 0.85)
 _CALLS_PER_TURN = 5
@@ -33,7 +34,7 @@ FULL = Workloads(
         "audio": ((1600, 160001), torch.int16, 1),
     },
     {"points": ((40_000_000, 3), -1), "planes": ((160, 3, 512, 512), 1)},
-    {"tagger": (32, 100, 128, 128), "speech": (16, 400, 80, 256), "wide": (64, 100, 512, 512)},
+    {name: LAYERS[name] for name in ("tagger", "speech", "wide")},
 )
 
 
@@ -69,15 +70,9 @@ def _copy(nbytes: int, device: torch.device) -> dict[str, Contender]:
 def _reversals(name: str, x: torch.Tensor, seq_axis: int) -> Iterator[Row]:
     lengths = _lengths(x.shape[1 - seq_axis], x.shape[seq_axis]).to(x.device)
 
-    def by_gather() -> torch.Tensor:
-        step = torch.arange(x.shape[seq_axis], device=x.device)
-        index = torch.where(step < lengths[:, None], lengths[:, None] - 1 - step, step)
-        index = index if seq_axis else index.T
-        return torch.gather(x, seq_axis, index.reshape(*index.shape, *[1] * (x.ndim - 2)).expand(x.shape))
-
     copy = _copy(x.nbytes, x.device)
     ours = Contender(lambda: of.reverse_sequence(x, lengths, seq_axis=seq_axis, batch_axis=1 - seq_axis))
-    peers = {"torch.gather": Contender(by_gather)}
+    peers = {"torch.gather": Contender(lambda: reverse_by_gather(torch, x, lengths, seq_axis))}
     yield Row(f"reverse_sequence: {name}", ours, peers, [COPY, Target("torch.gather", 2)], copy)
     peers = {"torch.flip": Contender(lambda: x.flip(seq_axis))}
     yield Row(f"reverse: {name}", Contender(lambda: of.reverse(x, seq_axis)), peers, [COPY], copy)

@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.workloads import random_lengths
+
 ROWS, STEPS, SIZE, CLASSES = 32, 100, 128, 17
-LENGTHS = np.random.default_rng(0).integers(STEPS // 4, STEPS + 1, ROWS)
+LENGTHS = random_lengths(ROWS, STEPS)
 _CALLS_PER_TURN = 12
 # Long enough for PyTorch's workers to stop spinning.
 _COOL_DOWN = 0.2

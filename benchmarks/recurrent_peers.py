@@ -11,7 +11,8 @@ from onnx.helper import make_node
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from benchmarks.harness import Contender
-from benchmarks.runtimes import on_onnxruntime, on_openvino, onnx_model, random_lengths
+from benchmarks.runtimes import on_onnxruntime, on_openvino, onnx_model
+from benchmarks.workloads import random_lengths, source_steps
 
 PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
@@ -113,7 +114,7 @@ def torch_peers(problem: Problem, training: bool) -> dict[str, Contender]:
         real, used = step < lengths, x[: len(step)]
         outputs = [halves[0](used)[0]]
         if problem.directions == 2:
-            source = (torch.where(real, lengths - 1 - step, step) * rows + torch.arange(rows)).flatten()
+            source = (source_steps(torch, lengths, len(step), 0) * rows + torch.arange(rows)).flatten()
             backwards = halves[1](used.flatten(0, 1).index_select(0, source).view(used.shape))[0]
             outputs.append(backwards.flatten(0, 1).index_select(0, source).view(backwards.shape))
         y = torch.cat(outputs, -1) * real[..., None]

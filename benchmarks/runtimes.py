@@ -1,6 +1,7 @@
 """Single-node ONNX models, and the peers that run them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,10 +28,14 @@ def onnx_model(nodes: Sequence[Any], inputs: Arrays, outputs: Sequence[str], con
     return onnx.shape_inference.infer_shapes(model).SerializeToString()
 
 
-def on_onnxruntime(model: bytes, inputs: Arrays) -> Callable[[], Any]:
+def onnx_session(model: bytes | Path, threads: int | None = None) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = of.get_num_threads()
-    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    options.intra_op_num_threads, options.log_severity_level = threads or of.get_num_threads(), 3
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+def on_onnxruntime(model: bytes, inputs: Arrays) -> Callable[[], Any]:
+    session = onnx_session(model)
     names = [output.name for output in session.get_outputs()]
     return lambda: session.run(names, inputs)
 
@@ -55,7 +60,3 @@ def on_openvino(model: bytes, inputs: Arrays) -> Callable[[], Any]:
         return results
 
     return run
-
-
-def random_lengths(rows: int, steps: int) -> Any:
-    return np.random.default_rng(0).integers(steps // 4, steps + 1, rows)

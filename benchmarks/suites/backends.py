@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import openvino
 from onnx import helper, numpy_helper
 
 import opforge as of
 from benchmarks.harness import Contender, Row, Target
+from benchmarks.runtimes import onnx_session
+from benchmarks.workloads import LAYERS, random_lengths
 from opforge.backends.openvino.runtime import compile_model
 from opforge.backends.recurrent import reorder_gates
 from opforge.ops.recurrent.cells import GRU_CELL
@@ -20,13 +21,6 @@ from opforge.ops.recurrent.samples import random_operands
 
 BARE_NODE = "bare GRU node"
 OWN_READER = "OpenVINO's reader"
-# Rows, steps, features and hidden size.
-LAYERS = {
-    "single": (1, 100, 128, 128),
-    "tagger": (32, 100, 128, 128),
-    "speech": (16, 400, 80, 256),
-    "wide": (64, 100, 512, 512),
-}
 IMAGES = {"one line": (1, 3, 32, 320), "eight lines": (8, 3, 32, 320)}
 
 
@@ -37,12 +31,6 @@ def rows() -> Iterator[Row]:
         folder = Path(os.environ["OPFORGE_TEST_DATA"], "models", "real", "ppocr_v2_en_crnn_legacy")
         for name, shape in IMAGES.items():
             yield _recogniser(name, folder, shape)
-
-
-def _session(model: Path | bytes) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = of.get_num_threads()
-    return onnxruntime.InferenceSession(model, options)
 
 
 def _bare_node(weights: list[np.ndarray]) -> bytes:
@@ -64,13 +52,13 @@ def _bare_node(weights: list[np.ndarray]) -> bytes:
 
 def _exported_bigru(name: str, batch: int, steps: int, features: int, hidden: int) -> Row:
     """The bare node gets time-major data and keeps its own output layout, so our transposes count against us."""
-    lengths = np.random.default_rng(0).integers(steps // 4, steps + 1, batch)
+    lengths = random_lengths(batch, steps)
     lengths[0] = steps
     x, lengths, *weights = random_operands(GRU_CELL, lengths.tolist(), steps, features, hidden)[:6]
     types = of.TensorType("float32", ("B", "T", features)), of.TensorType("int64", ("B",))
     with tempfile.TemporaryDirectory() as folder:
         of.save(of.trace(lambda x, lengths: of.gru(x, lengths, *weights), *types), path := Path(folder, "gru.onnx"))
-        ours, bare = _session(path), _session(_bare_node(weights))
+        ours, bare = onnx_session(path), onnx_session(_bare_node(weights))
     ours_feed = {"x": x, "lengths": lengths}
     bare_feed = {"x": np.ascontiguousarray(x.swapaxes(0, 1)), "lengths": lengths.astype(np.int32)}
 

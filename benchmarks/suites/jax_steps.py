@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import opforge as of
 from benchmarks.harness import Contender, Row, Target
 from benchmarks.recurrent_peers import scan_layer
-from benchmarks.runtimes import random_lengths
+from benchmarks.workloads import LAYERS, random_lengths
 from opforge.arrays import jax as adapter
 from opforge.ops.cross import CROSS
 from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL, Cell
@@ -19,8 +19,6 @@ from opforge.ops.reverse import REVERSE
 from opforge.ops.reverse_sequence import REVERSE_SEQUENCE
 from opforge.ops.sampling import values
 
-# B, T, I, H
-LAYERS = {"single": (1, 100, 128, 128), "tagger": (32, 100, 128, 128), "speech": (16, 400, 80, 256)}
 # The shape, dtype and sequence axis.
 SEQUENCES = {
     "tiny": ((8, 16, 32), "float32", 1),
@@ -35,9 +33,9 @@ VECTORS = {"mesh": ((10000, 3), -1), "points": ((1000000, 3), -1), "planes": ((1
 
 
 def rows() -> Iterator[Row]:
-    for name, sizes in LAYERS.items():
+    for name in ("single", "tagger", "speech"):
         for cell in (GRU_CELL, LSTM_CELL):
-            yield _training(name, cell, *sizes)
+            yield _training(name, cell, *LAYERS[name])
     for name, (shape, dtype, seq_axis) in SEQUENCES.items():
         x, lengths = values(*shape, dtype=dtype), random_lengths(shape[1 - seq_axis], shape[seq_axis])
         yield from _routes(name, REVERSE_SEQUENCE, [x, lengths], {"seq_axis": seq_axis, "batch_axis": 1 - seq_axis})

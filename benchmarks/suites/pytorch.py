@@ -14,7 +14,7 @@ import torch
 import opforge as of
 from benchmarks.harness import Contender, Result, Row, Target
 from benchmarks.report import duration
-from benchmarks.runtimes import random_lengths
+from benchmarks.workloads import random_lengths, reverse_by_gather
 from examples import tagger
 
 IN_STEP_TARGET = 0.9
@@ -49,12 +49,6 @@ def reversal_row(name: str, shape: tuple[int, ...], seq_axis: int) -> Row:
     x, dy, steps = torch.randn(shape, requires_grad=True), torch.randn(shape), shape[seq_axis]
     lengths = torch.from_numpy(random_lengths(shape[1 - seq_axis], steps))
 
-    def by_gather() -> torch.Tensor:
-        step = torch.arange(steps).unsqueeze(1 - seq_axis)
-        mirrored = lengths.unsqueeze(seq_axis) - 1 - step
-        source = torch.where(mirrored < 0, step, mirrored)
-        return x.gather(seq_axis, source.view(*source.shape, *[1] * (x.ndim - 2)).expand(shape))
-
     def with_backward(forward: Callable[[], torch.Tensor]) -> Contender:
         def run() -> Any:
             y = forward()
@@ -63,7 +57,7 @@ def reversal_row(name: str, shape: tuple[int, ...], seq_axis: int) -> Row:
         return Contender(run)
 
     ours = with_backward(lambda: of.reverse_sequence(x, lengths, seq_axis=seq_axis, batch_axis=1 - seq_axis))
-    peers = {"torch.gather": with_backward(by_gather)}
+    peers = {"torch.gather": with_backward(lambda: reverse_by_gather(torch, x, lengths, seq_axis))}
     return Row(f"reverse_sequence and backward, {name} {list(shape)}", ours, peers, [Target("torch.gather", 5)])
 
 

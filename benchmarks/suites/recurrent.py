@@ -10,14 +10,8 @@ import opforge as of
 from benchmarks.harness import FASTEST_PEER, Contender, Result, Row, Target
 from benchmarks.peak import peak_flops
 from benchmarks.recurrent_peers import Problem, jax_peer, make_problem, runtime_peers, torch_peers
+from benchmarks.workloads import LAYERS
 
-# B, T, I, H
-SIZES = {
-    "single": (1, 100, 128, 128),
-    "tagger": (32, 100, 128, 128),
-    "speech": (16, 400, 80, 256),
-    "wide": (64, 100, 512, 512),
-}
 CELLS = ("gru", "lstm")
 
 
@@ -68,12 +62,12 @@ def scaling_row(cell: str, training: bool) -> Row:
 def rows() -> Iterator[Row]:
     for training, speedup in ((False, 1.5), (True, 1.7)):
         for cell in CELLS:
-            for name, sizes in SIZES.items():
+            for name, sizes in LAYERS.items():
                 yield row(name, make_problem(cell, *sizes), training, speedup)
     for training in (False, True):
         for cell in CELLS:
-            yield row("full rows", make_problem(cell, *SIZES["tagger"], full=True), training, 1)
-            yield row("one direction", make_problem(cell, *SIZES["tagger"], directions=1), training, 1)
+            yield row("full rows", make_problem(cell, *LAYERS["tagger"], full=True), training, 1)
+            yield row("one direction", make_problem(cell, *LAYERS["tagger"], directions=1), training, 1)
             yield row("odd sizes", make_problem(cell, 32, 100, 37, 100), training, 1)
             yield row("all three", make_problem(cell, 32, 100, 37, 100, directions=1, full=True), training, 1)
     for cell in CELLS:
@@ -84,7 +78,7 @@ def rows() -> Iterator[Row]:
 
 def notes(results: Sequence[Result]) -> str:
     text = f"FMA peak: {peak_flops() / 1e9:.0f} GFLOP/s."
-    main = [result for result in results if "training" in result.name and result.name.rpartition(" ")[2] in SIZES]
+    main = [result for result in results if "training" in result.name and result.name.rpartition(" ")[2] in LAYERS]
     if main:
         mean = statistics.geometric_mean(result.speedup("PyTorch packed") for result in main)
         text += f" Training is {mean:.1f}x packed PyTorch in geometric mean over {len(main)} rows (target 5x)."

@@ -11,7 +11,8 @@ from onnx.helper import make_node
 
 import opforge as of
 from benchmarks.harness import FASTEST_PEER, Contender, Row, Target
-from benchmarks.runtimes import on_onnxruntime, on_openvino, onnx_model, random_lengths
+from benchmarks.runtimes import on_onnxruntime, on_openvino, onnx_model
+from benchmarks.workloads import random_lengths, source_steps
 
 NEAR_COPY = Target("copy", 1 / 1.1)
 AHEAD = Target(FASTEST_PEER, 1.1)
@@ -20,16 +21,6 @@ AHEAD = Target(FASTEST_PEER, 1.1)
 def data(shape: tuple[int, ...], dtype: str) -> Any:
     # Small enough for every dtype, and for OpenVINO, which passes integers through float32.
     return np.random.default_rng(0).integers(0, 100, shape).astype(dtype)
-
-
-def source_steps(xp: Any, lengths: Any, steps: int, seq_axis: int) -> Any:
-    step = (
-        xp.expand_dims(xp.arange(steps), 1 - seq_axis)
-        if xp is not torch
-        else torch.arange(steps).unsqueeze(1 - seq_axis)
-    )
-    mirrored = (lengths[:, None] if seq_axis else lengths[None]) - 1 - step
-    return xp.where(mirrored < 0, step, mirrored)
 
 
 def sequence_row(name: str, shape: tuple[int, ...], dtype: str, seq_axis: int, *targets: Target) -> Row:

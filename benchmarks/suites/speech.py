@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 
 import opforge as of
 from benchmarks.harness import Contender, Row
+from benchmarks.runtimes import onnx_session
 
 MODELS = {"GTCRN": "gtcrn_onnx", "Silero VAD": "silero_vad_onnx"}
 
@@ -28,13 +28,7 @@ def rows() -> Iterator[Row]:
         ours = Contender(functools.partial(of.compile(graph), *inputs.values()))
         # On tensors this small ONNX Runtime can be faster on one thread, so it runs both ways.
         peers = {
-            label: Contender(functools.partial(_session(folder, threads).run, None, inputs))
+            label: Contender(functools.partial(onnx_session(folder / "model.onnx", threads).run, None, inputs))
             for label, threads in (("ONNX Runtime", of.get_num_threads()), ("ONNX Runtime, 1 thread", 1))
         }
         yield Row(name, ours, peers, tolerance=1e-4)
-
-
-def _session(folder: Path, threads: int) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
-    return onnxruntime.InferenceSession(str(folder / "model.onnx"), options)
