@@ -48,7 +48,6 @@ def add_tests_for_dynamo(namespace: dict[str, Any]) -> None:
 def _with_test(function: Callable[..., Any]) -> Callable[..., Any]:
     name = function.__name__
 
-    @functools.wraps(function)
     def public(*arguments: Any, **keywords: Any) -> Any:
         if in_dynamo():
             return record_function(name, *arguments, **keywords)
@@ -56,4 +55,4 @@ def _with_test(function: Callable[..., Any]) -> Callable[..., Any]:
 
     # Dynamo limits recompilation per code object, so each function gets its own.
     public.__code__ = public.__code__.replace(co_name=name)
-    return public
+    return functools.wraps(function)(public)

@@ -92,7 +92,7 @@ def padding(shape: Ints, pads: Pads, value: Any = 0) -> tuple[Ints, Callable[[Ar
         return shape, np.ascontiguousarray
     axes = list(zip(shape[2:], pads, strict=True))
     padded = (*shape[:2], *[before + size + after for size, (before, after) in axes])
-    inner = (..., *[slice(before, before + size) for size, (before, _) in axes])
+    inner: Any = (..., *[slice(before, before + size) for size, (before, _) in axes])
 
     def pad(x: Array) -> Array:
         result = np.zeros(padded, x.dtype) if value == 0 else np.full(padded, value, x.dtype)
