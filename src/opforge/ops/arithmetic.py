@@ -9,10 +9,12 @@ import numpy as np
 
 from opforge import ops
 from opforge.core import dims
-from opforge.core.dtypes import FLOAT, INEXACT, NUMERIC, REAL
+from opforge.core.dtypes import FLOAT, INEXACT, NUMERIC, REAL, is_integer
 from opforge.core.errors import UndecidableError
+from opforge.core.kinds import dtype_of
 from opforge.core.types import Array, Tensor
 from opforge.ops.elementwise import Binary, Unary, elementwise, no_slope, per_entry
+from opforge.ops.operands import promote
 
 _POSITIVE = (0.5, 2.0)
 _binary = functools.partial(elementwise, arity=2)
@@ -30,6 +32,18 @@ def _fold_division(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 def _share(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
     """Ties split the gradient evenly, as in JAX and PyTorch."""
     return ops.where(ties, g * 0.5, ops.where(wins, g, 0))
+
+
+def _rounding(name: str, doc: str, reference: Callable[..., Any]) -> Unary:
+    """Integers are whole already, and float64 would lose the large ones."""
+    on_floats = elementwise(name, doc, reference, FLOAT, [no_slope])
+
+    @functools.wraps(on_floats)
+    def function(x: Tensor) -> Tensor:
+        (x,) = promote(name, x)
+        return ops.copy(x) if is_integer(dtype_of(x)) else on_floats(x)
+
+    return function
 
 
 _ERF_GRID = 256
@@ -149,9 +163,9 @@ sign: Unary = elementwise(
     [no_slope],
     fold=per_entry(lambda size: dims.minimum(dims.maximum(size, -1), 1), 1),
 )
-floor: Unary = elementwise("floor", "Round down.", np.floor, FLOAT, [no_slope])
-ceil: Unary = elementwise("ceil", "Round up.", np.ceil, FLOAT, [no_slope])
-round: Unary = elementwise("round", "Round to the nearest integer, halves to even.", np.rint, FLOAT, [no_slope])
+floor: Unary = _rounding("floor", "Round down.", np.floor)
+ceil: Unary = _rounding("ceil", "Round up.", np.ceil)
+round: Unary = _rounding("round", "Round to the nearest integer, halves to even.", np.rint)
 exp: Unary = elementwise("exp", "`e ** x`.", np.exp, INEXACT, [lambda g, x, y: g * y], reads="y")
 log: Unary = elementwise(
     "log", "The natural logarithm.", np.log, INEXACT, [lambda g, x, y: g / x], reads="x", domain=_POSITIVE

@@ -11,7 +11,7 @@ from opforge.core.dispatch import apply
 from opforge.core.errors import ShapeError
 from opforge.core.kinds import as_tensor, type_of
 from opforge.core.operator import Backward, Gradient, Operator, Sample, register
-from opforge.core.types import Tensor, TensorType, as_ints, check_axes, check_axis, known_shape, require_rank
+from opforge.core.types import Tensor, TensorType, as_int, as_ints, check_axes, check_axis, known_shape, require_rank
 from opforge.ops.sampling import strided, values
 
 Axes = tuple[int, ...]
@@ -28,7 +28,8 @@ def moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
     """`x` with one axis moved and the others in their order."""
     x = as_tensor(x)
     order = list(range(len(known_shape("moveaxis", x))))
-    source, destination = check_axis("source", source, len(order)), check_axis("destination", destination, len(order))
+    source = check_axis("moveaxis: source", as_int("moveaxis", "source", source), len(order))
+    destination = check_axis("moveaxis: destination", as_int("moveaxis", "destination", destination), len(order))
     order.insert(destination, order.pop(source))
     return x if source == destination else transpose(x, order)
 

@@ -23,6 +23,7 @@ from opforge.core.types import (
     require_rank,
     same_shape,
 )
+from opforge.ops.operands import widened
 from opforge.ops.sampling import ints, values
 
 
@@ -111,7 +112,8 @@ def _sum_reference(x: Array, shape: Array) -> Array:
     sizes = tuple(shape.tolist())
     BROADCAST_TO.output_types([TensorType(x.dtype, sizes)], {"shape": x.shape})
     axes = tuple(axis for axis, size in enumerate(pad_rank(sizes, x.ndim)) if size == 1)
-    return np.reshape(np.sum(x, axes, x.dtype), sizes)
+    wide = widened(x)
+    return np.asarray(np.sum(wide, axes, wide.dtype), x.dtype).reshape(sizes)
 
 
 def _sum_vjp(back: Backward) -> list[Tensor]:

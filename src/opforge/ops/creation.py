@@ -1,5 +1,6 @@
 """Operators that make a tensor from sizes. `like` names the library and device of the result."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,18 +58,34 @@ def ones_like(x: Tensor, *, dtype: Any = None) -> Tensor:
 
 def arange(start: Any, stop: Any = None, step: Any = 1, *, dtype: Any = None, like: Tensor = None) -> Tensor:
     """`start`, `start + step` and so on, short of `stop`. Bounds may be dims; `arange(n)` counts from 0."""
-    start, stop = (0, start) if stop is None else (start, stop)
+    start, stop, step = map(_as_bound, (0, start, step) if stop is None else (start, stop, step))
     if step == 0:
         raise ArgumentError("arange: step cannot be 0")
-    count = -((start - stop) // step)
-    real = any(isinstance(bound, float | np.floating) for bound in (start, stop, step))
-    count = dims.maximum(count, 0) if isinstance(count, Dim) else max(int(count) if real else count, 0)
+    real = any(isinstance(bound, float) for bound in (start, stop, step))
+    count = _real_count(start, stop, step) if real else -((start - stop) // step)
+    count = dims.maximum(count, 0) if isinstance(count, Dim) else max(count, 0)
     result = create(ARANGE, {"count": as_size("arange", "the number of steps", count)}, like)
     if real or step != 1:
         result = ops.multiply(result, float(step) if real else step)
     if start != 0:
         result = ops.add(result, start)
     return result if dtype is None else ops.astype(result, dtype)
+
+
+def _as_bound(bound: Any) -> Any:
+    """A Python number or a dim: NumPy's narrow integers would wrap while the steps are counted."""
+    bound = bound.item() if isinstance(bound, np.generic | np.ndarray) and bound.ndim == 0 else bound
+    return bound if isinstance(bound, float) else as_size("arange", "a bound that is not a float", bound)
+
+
+def _real_count(start: Any, stop: Any, step: Any) -> int:
+    """Rounded as NumPy rounds it. `//` is exact, and would find a fourth step of 0.3 below 0.9."""
+    if dims.symbols_of((start, stop, step)):
+        raise ArgumentError("arange: with a symbolic bound the others must be integers; pass dtype= for floats")
+    steps: float = (stop - start) / step
+    if not math.isfinite(steps):
+        raise ArgumentError(f"arange: the number of steps must be finite, got {start} to {stop} by {step}")
+    return math.ceil(steps)
 
 
 def _full_infer(value: TensorType, *, shape: Shape | None) -> TensorType:

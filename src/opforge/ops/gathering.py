@@ -25,6 +25,7 @@ from opforge.core.types import (
     replace_axis,
     require_rank,
 )
+from opforge.ops.operands import widened
 from opforge.ops.sampling import ints, strided, values
 
 
@@ -62,7 +63,7 @@ def take_along_axis(x: Tensor, indices: Any, axis: int = -1) -> Tensor:
     """For each position of the other axes, the elements at `indices` along `axis`. Both have the same rank."""
     x, indices = as_tensor(x), as_tensor(_as_indices(indices))
     shape = known_shape("take_along_axis", x)
-    axis = check_axis("take_along_axis: axis", axis, len(shape))
+    axis = check_axis("take_along_axis: axis", as_int("take_along_axis", "axis", axis), len(shape))
     if indices.ndim != len(shape):
         raise ShapeError(f"take_along_axis: indices must have the rank of x, {len(shape)}, got rank {indices.ndim}")
     dtypes.require_dtype("take_along_axis: indices", dtype_of(indices), dtypes.INTEGER)
@@ -158,10 +159,14 @@ def _require_updates(
 
 
 def _scatter_reference(x: Array, indices: Array, updates: Array, *, axis: int) -> Array:
-    result = np.array(x, order="C")
-    places: Any = (slice(None),) * (axis % x.ndim) + (indices.astype(np.intp, copy=False),)
-    np.add.at(result, places, updates)
-    return result
+    return _added_at(x, (slice(None),) * (axis % x.ndim) + (indices.astype(np.intp, copy=False),), updates)
+
+
+def _added_at(x: Array, places: Any, updates: Array) -> Array:
+    """Half precision is summed in float32: a bfloat16 total of ones stops growing at 256."""
+    result = np.array(x, np.float32 if dtypes.is_half(x.dtype) else x.dtype, order="C")
+    np.add.at(result, places, widened(updates))
+    return result.astype(x.dtype, copy=False)
 
 
 def _scatter_samples() -> Iterator[Sample]:
@@ -228,9 +233,7 @@ def flatten_coordinates(x: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _scatter_nd_reference(x: Array, indices: Array, updates: Array) -> Array:
-    result = np.array(x, order="C")
-    np.add.at(result, _coordinates(indices), updates)
-    return result
+    return _added_at(x, _coordinates(indices), updates)
 
 
 def _scatter_nd_decompose(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:

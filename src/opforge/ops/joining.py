@@ -1,7 +1,7 @@
 """Joining tensors along an axis, and cutting them apart."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from opforge.core import dtypes
 from opforge.core.conditions import require_equal
 from opforge.core.dims import Size
 from opforge.core.dispatch import apply
-from opforge.core.errors import ArgumentError, ShapeError
+from opforge.core.errors import ArgumentError, DTypeError, ShapeError
 from opforge.core.kinds import as_tensor
 from opforge.core.operator import Backward, Gradient, Operator, Sample, register
 from opforge.core.types import Array, Shape, Tensor, TensorType, as_int, as_sizes, check_axis, known_shape, replace_axis
@@ -22,22 +22,20 @@ from opforge.ops.sampling import strided, values
 
 def concat(arrays: Sequence[Tensor], axis: int = 0) -> Tensor:
     """Join tensors along an existing axis. Their other sizes must agree."""
-    if len(arrays) == 0:
-        raise ArgumentError("concat: needs at least one array")
+    _require_some("concat", arrays)
     return apply(CONCAT, promote("concat", *arrays), {"axis": as_int("concat", "axis", axis)})
 
 
 def stack(arrays: Sequence[Tensor], axis: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
-    if len(arrays) == 0:
-        raise ArgumentError("stack: needs at least one array")
+    _require_some("stack", arrays)
     return concat([ops.expand_dims(x, as_int("stack", "axis", axis)) for x in promote("stack", *arrays)], axis)
 
 
 def split(x: Tensor, sizes: Any, axis: int = 0) -> tuple[Tensor, ...]:
     """Cut `x` along `axis` into parts of these sizes, or into this number of equal parts."""
     axis = as_int("split", "axis", axis)
-    if not isinstance(sizes, tuple | list | np.ndarray):
+    if not isinstance(sizes, tuple | list) and not (isinstance(sizes, np.ndarray) and sizes.ndim):
         count, x = as_int("split", "sizes", sizes), as_tensor(x)
         if count < 1:
             raise ArgumentError(f"split: the number of parts must be positive, got {count}")
@@ -51,8 +49,15 @@ def unstack(x: Tensor, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices of `x` along an axis of known size, each without that axis."""
     x = as_tensor(x)
     shape = known_shape("unstack", x)
-    count = shape[check_axis("axis", axis, len(shape))].__index__()
+    count = shape[check_axis("unstack: axis", as_int("unstack", "axis", axis), len(shape))].__index__()
     return tuple([ops.squeeze(part, axis) for part in split(x, [1] * count, axis)]) if count else ()
+
+
+def _require_some(op: str, arrays: object) -> None:
+    if not isinstance(arrays, Sized):
+        raise DTypeError(f"{op}: arrays must be a list or tuple, got {type(arrays).__name__}")
+    if len(arrays) == 0:
+        raise ArgumentError(f"{op}: needs at least one array")
 
 
 def _concat_infer(*types: TensorType, axis: int) -> TensorType:

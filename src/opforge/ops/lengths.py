@@ -8,12 +8,13 @@ import numpy as np
 from opforge import ops
 from opforge.core import dtypes
 from opforge.core.conditions import require_equal
-from opforge.core.dims import Size, is_foreign
+from opforge.core.dims import Dim, Size, is_foreign
 from opforge.core.dispatch import apply, constant, innermost
 from opforge.core.errors import DTypeError, LengthError
 from opforge.core.kinds import dtype_of, kind_of
 from opforge.core.lengths import check_lengths
 from opforge.core.operator import Operator, Sample, register
+from opforge.core.tracer import Tracer
 from opforge.core.types import Array, Tensor, TensorType, require_rank
 from opforge.ops.sampling import ints
 
@@ -24,10 +25,11 @@ def as_lengths(op: str, lengths: Any) -> Tensor:
         return lengths
     if not all(isinstance(length, int | np.integer) and not isinstance(length, bool) for length in lengths):
         # `torch.compile` makes the entries of a list symbolic once they have changed.
-        if any(map(is_foreign, lengths)):
+        if any(is_foreign(length) or isinstance(length, Dim) for length in lengths):
             return ops.from_dims(lengths)
         # `jax.jit` turns a list argument into a list of traced scalars.
-        return ops.stack(lengths) if all(map(kind_of, lengths)) else lengths
+        traced = any(isinstance(length, Tracer) for length in lengths)
+        return ops.stack(lengths) if traced or all(map(kind_of, lengths)) else lengths
     for row, length in enumerate(lengths):
         if not -(2**63) <= int(length) < 2**63:
             raise LengthError(f"{op}: lengths[{row}] is {length}, but the length of row {row} must fit its axis")

@@ -6,6 +6,7 @@ import numpy as np
 
 from opforge import ops
 from opforge.core import dtypes
+from opforge.core.conditions import require_at_least
 from opforge.core.dims import Dim, is_foreign
 from opforge.core.dispatch import constant, innermost
 from opforge.core.dtypes import DType
@@ -20,7 +21,8 @@ _WEAK: dict[type, Any] = {bool: False, int: 0, Dim: 0, float: 0.0, complex: 0j}
 
 def promote(op: str, *operands: Any, inexact: bool = False, like: Tensor = None) -> list[Tensor]:
     """The operands as tensors of one dtype; a floating-point one if `inexact`. Scalars join the library of `like`."""
-    if operands and all([isinstance(x, Tracer) or type(x) is np.ndarray for x in operands]):
+    # A list is quicker than a generator for so few.
+    if operands and all([isinstance(x, Tracer) or type(x) is np.ndarray for x in operands]):  # noqa: C419
         given = {x.dtype for x in operands}
         if len(given) == 1 and (not inexact or dtypes.is_inexact(*given)):
             return list(operands)
@@ -43,6 +45,7 @@ def promote(op: str, *operands: Any, inexact: bool = False, like: Tensor = None)
 def scalar(op: str, value: Any, dtype: DType, like: Tensor) -> Tensor:
     """A number, a dim or a tensor, as a tensor of this dtype that can be combined with `like`."""
     if isinstance(value, Dim):
+        _require_fit(op, value, dtype)
         return ops.astype(ops.from_dims(value), dtype)
     if is_foreign(value):
         return ops.astype(ops.from_dims(value, like=innermost(like)), dtype)
@@ -59,6 +62,15 @@ def scalar(op: str, value: Any, dtype: DType, like: Tensor) -> Tensor:
 def widened(x: Any) -> Any:
     """Half-precision NumPy data as float32, so that a reference rounds only once."""
     return x.astype(np.float32) if dtypes.is_half(x.dtype) else x
+
+
+def _require_fit(op: str, size: Dim, dtype: DType) -> None:
+    """A cast would wrap a size that an eager call refuses. Sizes past 32 bits are not worth a check in every graph."""
+    message = f"{op}: the size {size} does not fit {dtype}; cast the other operand to int64".__str__
+    if dtype.kind == "u" or (dtype.kind == "i" and dtype.itemsize < 4):
+        require_at_least(size, int(np.iinfo(dtype).min), message)
+        if dtype.itemsize < 4:
+            require_at_least(int(np.iinfo(dtype).max), size, message)
 
 
 def _is_scalar(x: Any) -> bool:

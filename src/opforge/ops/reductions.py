@@ -48,7 +48,7 @@ def min(x: Tensor, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
 
 def any(x: Tensor, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
     """Whether any element over `axis` is true or non-zero."""
-    return sum(ops.astype(x, "bool"), axis, keepdims=keepdims) > 0
+    return ops.greater(sum(ops.astype(x, "bool"), axis, keepdims=keepdims), 0)
 
 
 def all(x: Tensor, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
@@ -129,14 +129,28 @@ def _mean_reference(x: Array, *, axes: Axes, keepdims: bool) -> Array:
     return np.asarray(total / (x.size // total.size), x.dtype)
 
 
-def _mean_decompose(x: Tensor, *, axes: Axes, keepdims: bool) -> Tensor:
-    dtype = dtype_of(x)
-    x = ops.astype(x, "float32") if dtypes.is_half(dtype) else x
+def _wide(x: Tensor) -> Tensor:
+    return ops.astype(x, "float32") if dtypes.is_half(dtype_of(x)) else x
+
+
+def _reduced_count(x: Tensor, axes: Axes, keepdims: bool, dtype: Any) -> Any:
+    """How many elements of `x` go into each result: a size, or a tensor where the rank is unknown."""
     if x.shape is None:
-        count = sum(ops.ones_like(x), axes, keepdims=keepdims)
-    else:
-        count = dims.product(x.shape if axes is None else [x.shape[axis] for axis in axes])
-    return ops.astype(ops.divide(sum(x, axes, keepdims=keepdims), count), dtype)
+        return sum(ops.ones_like(x, dtype=dtype), axes, keepdims=keepdims)
+    return dims.product(x.shape if axes is None else [x.shape[axis] for axis in axes])
+
+
+def _mean_decompose(x: Tensor, *, axes: Axes, keepdims: bool) -> Tensor:
+    total = sum(_wide(x), axes, keepdims=keepdims)
+    return ops.astype(ops.divide(total, _reduced_count(x, axes, keepdims, dtype_of(total))), dtype_of(x))
+
+
+def _mean_vjp(back: Backward, *, axes: Axes, keepdims: bool) -> list[Tensor]:
+    (x,), g = back.inputs, _wide(back.cotangent)
+    count = _reduced_count(x, axes, keepdims, dtype_of(g))
+    # An empty input has an empty gradient, which is no reason to divide by 0.
+    share = ops.divide(g, dims.maximum(count, 1) if isinstance(count, int | dims.Dim) else count)
+    return [broadcast_like(_spread(ops.astype(share, dtype_of(x)), axes, keepdims), x)]
 
 
 def _by_ufunc(ufunc: np.ufunc) -> Callable[..., Array]:
@@ -193,7 +207,9 @@ SUM = _reduction(sum, _by_ufunc(np.add), dtypes.NUMERIC, gradient=Gradient(_sum_
 PROD = _reduction(
     prod, _by_ufunc(np.multiply), dtypes.NUMERIC, gradient=Gradient(_prod_vjp, outputs=()), fold=_by_ufunc(np.multiply)
 )
-MEAN = _reduction(mean, _mean_reference, dtypes.INEXACT, decompose=_mean_decompose)
+MEAN = _reduction(
+    mean, _mean_reference, dtypes.INEXACT, gradient=Gradient(_mean_vjp, (), ()), decompose=_mean_decompose
+)
 MAX = _reduction(max, _by_ufunc(np.maximum), dtypes.REAL, needs_elements=True, gradient=Gradient(_extreme_vjp))
 MIN = _reduction(min, _by_ufunc(np.minimum), dtypes.REAL, needs_elements=True, gradient=Gradient(_extreme_vjp))
 ARGMAX, ARGMIN = (

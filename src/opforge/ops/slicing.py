@@ -1,7 +1,7 @@
 """Slicing along an axis, and its transpose, padding."""
 
 import builtins
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,9 @@ def pad(x: Tensor, widths: Sequence[Sequence[Any]], *, mode: str = "constant", v
 
     They are `value`, or with `mode` "edge", "reflect" or "wrap" they come from `x`, as in `numpy.pad`.
     """
-    x = as_tensor(x)
+    given = x = as_tensor(x)
+    if not isinstance(widths, Iterable):
+        raise ShapeError(f"pad: widths must be a (before, after) pair for each axis, got {widths!r}")
     pairs = tuple([as_sizes("pad", "widths", pair) for pair in widths])
     if mode == "constant":
         return apply(PAD, (x, scalar("pad", value, dtype_of(x), x)), {"widths": pairs})
@@ -57,7 +59,7 @@ def pad(x: Tensor, widths: Sequence[Sequence[Any]], *, mode: str = "constant", v
         if before != 0 or after != 0:
             require_at_least(size, 1, f"pad: mode={mode!r} cannot extend the empty axis {axis}".__str__)
             x = ops.take(x, _source_positions(ops.arange(-before, size + after, like=x), size, mode), axis=axis)
-    return x
+    return ops.copy(x) if x is given else x
 
 
 def _source_positions(position: Tensor, size: Size, mode: str) -> Tensor:
