@@ -31,6 +31,10 @@ class Atom:
         # Found once: terms share atoms, so asking recursively would take exponential time.
         self.bounds = _atom_bounds(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Another process hashes text differently.
+        return Atom, (self.kind, self.args, self.text)
+
     def __hash__(self) -> int:
         return self._hash
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from opforge.core import dims
 from opforge.core.conditions import Condition
+from opforge.core.errors import DTypeError
 from opforge.core.operator import Attrs, Operator
 from opforge.core.tracer import Tracer
 from opforge.core.types import Array, Tensor, TensorType, printable
@@ -111,6 +112,12 @@ class Graph:
                 if isinstance(attr, Graph):
                     yield from attr.walk()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
+        return self
+
+    def __getstate__(self) -> NoReturn:
+        raise DTypeError("a graph or a program cannot be pickled; write the graph with of.save, or trace it again")
+
     def __repr__(self) -> str:
         lines = [f"graph({', '.join(map(repr, self.inputs))}):"]
         lines += [f"  require {printable(str(c.size))} {'==' if c.exact else '>='} 0" for c in self.conditions]
@@ -121,6 +128,11 @@ class Graph:
                     lines += [f"    {line}" for line in f"{key} = {attr!r}".splitlines()]
         lines.append(f"  return {', '.join(printable(value.name) for value in self.outputs)}")
         return "\n".join(lines)
+
+
+def require_graph(function: str, graph: object) -> None:
+    if not isinstance(graph, Graph):
+        raise DTypeError(f"{function}: needs a graph from of.trace or of.load, got {type(graph).__name__}")
 
 
 def _operand(value: Value) -> str:

@@ -4,14 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Number
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from opforge.core.dynamo import in_dynamo, record_operator
-from opforge.core.errors import ArgumentError, OpforgeError
+from opforge.core.errors import ArgumentError, DTypeError, OpforgeError
 from opforge.core.types import Array, Tensor, TensorType
 
 Attrs: TypeAlias = Mapping[str, Any]
+
+
+def exact_key(attr: Any) -> Any:
+    """An attribute as a key that tells apart what `==` does not: 1, 1.0 and True, or 0.0 and -0.0."""
+    if isinstance(attr, tuple):
+        return tuple([item if type(item) is int else exact_key(item) for item in attr])
+    return (type(attr), repr(attr)) if type(attr) is not int and isinstance(attr, Number | np.generic) else attr
 
 
 class Sample:
@@ -115,6 +125,12 @@ class Operator:
             return record_operator(self, inputs, attrs)
         from opforge.core.dispatch import apply
 
+        for key, attr in attrs.items():
+            try:
+                hash(attr)
+            except TypeError:
+                problem = f"{key} must be hashable, got {type(attr).__name__}; use a tuple, or pass it as an input"
+                raise DTypeError(f"{self.label}: {problem}") from None
         return apply(self, inputs, attrs)
 
     def __repr__(self) -> str:

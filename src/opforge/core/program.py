@@ -1,7 +1,7 @@
 """What compiled programs share on every backend: the calling convention and the checks on inputs."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy import ndarray
@@ -65,6 +65,10 @@ class Program:
             raise ArgumentError(f"the program's inputs are {self._input_names}: {', '.join(problems)}")
         return dict(zip(self._output_names, self(*[inputs[name] for name in self._input_names]), strict=True))
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # Callers can change nothing in it, and a runtime's session cannot be copied.
+        return self
+
     def _specialize(self, sizes: dict[str, int]) -> Any:
         """State for inputs whose symbols have these values. It is cached and passed to `_execute`."""
         return sizes
@@ -113,7 +117,7 @@ def _as_input(value: Value, x: Any) -> Array:
         array = as_host_array(x)
     except OpforgeError as error:
         raise type(error)(f"input {value.name!r}: {error}") from None
-    if array.dtype.newbyteorder("=") == value.dtype:
+    if (array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")) == value.dtype:
         return array.astype(value.dtype, copy=False)
     # Python numbers have no dtype of their own, so they take the input's where that keeps their meaning.
     if isinstance(x, list | tuple | int | float) and array.dtype.kind in "biufc":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any, Self
@@ -233,8 +233,20 @@ def trace(fn: Callable[..., Any], *types: TensorType) -> Graph:
         if not isinstance(type, TensorType):
             raise DTypeError(f"trace: argument {position + 1} must be a TensorType, got {type.__class__.__name__}")
     with Trace() as builder:
-        inputs = [builder.input(name, t) for name, t in zip(_parameter_names(fn, len(types)), types, strict=True)]
-        return builder.finish(as_outputs(fn(*inputs)))
+        named = zip(_parameter_names(fn, len(types)), _unrelated(types), strict=True)
+        return builder.finish(as_outputs(fn(*[builder.input(name, t) for name, t in named])))
+
+
+def _unrelated(types: Sequence[TensorType]) -> Iterator[TensorType]:
+    """A size given as None equals no other, even where one type is passed for several inputs."""
+    seen: set[int] = set()
+    for t in types:
+        if id(t) in seen and t.shape is not None:
+            unnamed = [isinstance(size, Dim) and dims.is_anonymous(size.name or "") for size in t.shape]
+            yield TensorType(t.dtype, [None if fresh else size for size, fresh in zip(t.shape, unnamed, strict=True)])
+        else:
+            yield t
+        seen.add(id(t))
 
 
 def as_outputs(result: Any) -> list[Tensor]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opforge.core.dispatch import apply
-from opforge.core.graph import Graph, Node, Value
+from opforge.core.graph import Graph, Node, Value, require_graph
 from opforge.core.operator import Attrs, Operator
 from opforge.core.replay import rebuild
 from opforge.core.types import Tensor
@@ -19,6 +19,7 @@ def decompose(graph: Graph) -> Graph:
 
     Recurrent layers become forward, single-direction layers without lengths, which are primitives.
     """
+    require_graph("decompose", graph)
     return decompose_where(graph, lambda op, inputs, attrs: True)
 
 

@@ -1,6 +1,6 @@
 """Gradients of functions on arrays, and of graphs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from opforge import ops
 from opforge.core.conditions import require_equal
 from opforge.core.dtypes import FLOAT, is_inexact, name_of
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
-from opforge.core.graph import Graph
+from opforge.core.graph import Graph, require_graph
 from opforge.core.kinds import as_tensor, dtype_of, type_of
 from opforge.core.replay import replay
 from opforge.core.tape import linearize, stand_in
@@ -29,8 +29,11 @@ def vjp(fn: Callable[..., Any], *arrays: Any) -> tuple[Any, Callable[[Any], tupl
     >>> float(result), pullback(1.0)
     (15.0, (array([ 6., 12.]), None))
     """
+    if not callable(fn):
+        raise DTypeError(f"vjp: fn must be a function, got {type(fn).__name__}; of.value_and_grad takes graphs")
     leaves: list[Tensor] = []
     layout = _flatten(tuple(arrays), leaves)
+    leaves = _with_typed_floats(leaves)
     wanted = [type(x) not in (int, bool) and is_inexact(dtype_of(x)) for x in leaves]
     result_layout = None
 
@@ -59,10 +62,11 @@ def value_and_grad(graph: Graph, *, wrt: str | Sequence[str]) -> Graph:
 
     The gradient of input `x` is named `grad_x`.
     """
-    names = [wrt] if isinstance(wrt, str) else list(wrt)
+    require_graph("value_and_grad", graph)
+    names = list(wrt) if isinstance(wrt, Iterable) and not isinstance(wrt, str) else [wrt]
     inputs = {value.name: value for value in graph.inputs}
     for name in names:
-        if name not in inputs:
+        if not isinstance(name, str) or name not in inputs:
             raise ArgumentError(f"value_and_grad: wrt names {name!r}, but the graph's inputs are {list(inputs)}")
         if not is_inexact(inputs[name].dtype):
             raise DTypeError(f"value_and_grad: input {name!r} is {inputs[name].type}, which has no gradient")
@@ -101,8 +105,18 @@ def _flatten(tree: Any, leaves: list[Tensor]) -> Any:
         return {key: _flatten(item, leaves) for key, item in tree.items()}
     if isinstance(tree, tuple) or (isinstance(tree, list) and not _is_numbers(tree)):
         return _same_container(tree, [_flatten(item, leaves) for item in tree])
-    leaves.append(tree if type(tree) in (int, bool) else as_tensor(tree))
+    leaves.append(tree if type(tree) in (int, bool, float) else as_tensor(tree))
     return len(leaves) - 1
+
+
+def _with_typed_floats(leaves: list[Tensor]) -> list[Tensor]:
+    """A Python float takes the dtype and library of the real arrays beside it, as it would in a plain call."""
+    if float not in map(type, leaves):
+        return leaves
+    reals = [x for x in leaves if type(x) not in (int, bool, float) and name_of(dtype_of(x)) in FLOAT]
+    found = {dtype_of(x) for x in reals}
+    dtype = found.pop() if len(found) == 1 else np.dtype(np.float64)
+    return [scalar("vjp", x, dtype, reals[0] if reals else None) if type(x) is float else x for x in leaves]
 
 
 def _unflatten(layout: Any, leaves: Sequence[Any]) -> Any:

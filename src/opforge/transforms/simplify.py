@@ -6,7 +6,7 @@ from typing import Any
 from opforge import ops
 from opforge.core.dispatch import apply
 from opforge.core.graph import Graph, Node, Value
-from opforge.core.operator import Attrs, Operator, registry
+from opforge.core.operator import Attrs, Operator, exact_key, registry
 from opforge.core.replay import rebuild
 from opforge.core.tracing import Trace
 from opforge.core.types import Tensor
@@ -20,8 +20,8 @@ def simplify(graph: Graph) -> Graph:
     seen: dict[Any, Any] = {}
 
     def rewrite(op: Operator, inputs: Sequence[Value], attrs: Attrs) -> Any:
-        # Values trace `==`, so they are keyed by identity; `seen` keeps them alive. repr tells 0.0 from -0.0.
-        key = (op, *map(id, inputs), *[(k, repr(v) if isinstance(v, float) else v) for k, v in attrs.items()])
+        # Values trace `==`, so they are keyed by identity; `seen` keeps them alive.
+        key = (op, *map(id, inputs), *[(name, exact_key(attr)) for name, attr in attrs.items()])
         if key not in seen:
             shortcut = _SHORTCUTS[op.name](inputs, attrs) if op.name in _SHORTCUTS else None
             if op.name in _RESHAPES and inputs[0].shape is not None:
@@ -36,7 +36,8 @@ def simplify(graph: Graph) -> Graph:
 def prune(graph: Graph, outputs: Sequence[Value] | None = None, *, keep_checks: bool = True) -> Graph:
     """The graph without the nodes that `outputs` do not need. Every input stays.
 
-    With `keep_checks`, a dropped operator that takes lengths leaves a `bound_lengths` node behind.
+    With `keep_checks`, a dropped operator that takes lengths leaves a `bound_lengths` node behind. Where its rank
+    is unknown, so is the bound, and it stays.
     """
     outputs = graph.outputs if outputs is None else outputs
     live: set[Value] = set(outputs)
@@ -45,10 +46,12 @@ def prune(graph: Graph, outputs: Sequence[Value] | None = None, *, keep_checks: 
     for node in reversed(graph.nodes):
         use = node.operator.lengths(node.inputs, node.attrs) if keep_checks and node.operator.lengths else None
         if live.isdisjoint(node.outputs):
-            if use is None or use[1] is None or use[0].constant is not None or (id(use[0]), use[1]) in checked:
+            if use is None or (id(use[0]), use[1]) in checked:
                 continue
-            node = _check_only(node, *use)
-        if use is not None:
+            if use[0].constant is not None and isinstance(use[1], int):  # Tracing has checked these.
+                continue
+            node = node if use[1] is None else _check_only(node, *use)
+        if use is not None and use[1] is not None:
             checked.add((id(use[0]), use[1]))
         nodes.append(node)
         live.update(node.inputs, node.outputs)
