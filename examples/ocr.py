@@ -14,9 +14,16 @@ import os
 import sys
 from pathlib import Path
 
-import numpy as np
-import yaml
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+# Importing OpenVINO sends a usage event unless this is set.
+os.environ["CI"] = "true"
+
+try:
+    import numpy as np
+    import openvino
+    import yaml
+    from PIL import Image, ImageDraw, ImageFont, ImageOps
+except ModuleNotFoundError as error:
+    sys.exit(f"error: {error.name} is not installed: pip install openvino pillow pyyaml")
 
 MARGIN = 8
 # A line may be this many times as wide as it is high. Attention needs memory for the square of the width.
@@ -69,10 +76,6 @@ def decode(probabilities: np.ndarray, classes: list[str]) -> str:
 
 
 def recognise(model: Path, configuration: Path, image: Image.Image) -> str:
-    # Importing OpenVINO sends a usage event unless this is set.
-    os.environ["CI"] = "true"
-    import openvino
-
     classes, height, width = read_configuration(configuration)
     compiled = openvino.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     return decode(compiled(as_input(image, height, width))[0][0], classes)
