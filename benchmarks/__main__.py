@@ -31,7 +31,7 @@ def main() -> None:
     sections = []
     for suite in arguments.suites or available:
         module = importlib.import_module(f"benchmarks.suites.{suite}")
-        found = []
+        found, peak = [], None
         with console.status(suite) as status:
             for row in module.rows():
                 if arguments.rows not in row.name:
@@ -40,12 +40,12 @@ def main() -> None:
                 harness.check_agreement(row)
                 if arguments.rounds:
                     seconds = harness.measure(row, arguments.rounds, lambda text: status.update(Text(text)))
-                    share = row.flops / seconds[harness.OURS] / module.peak_flops() if row.flops else None
-                    found.append(harness.Result(suite, row.name, seconds, list(row.peers), row.targets, share))
+                    found.append(harness.Result(suite, row.name, seconds, list(row.peers), row.targets, row.flops))
+                    peak = module.peak_flops() if row.flops else peak
                 console.print(f"done: {row.name}", markup=False, highlight=False)
         if found:
             notes = module.notes(found) if hasattr(module, "notes") else ""
-            sections.append(f"## {suite}\n\n{report.table(found)}\n\n{notes}".strip() + "\n")
+            sections.append(f"## {suite}\n\n{report.table(found, peak)}\n\n{notes}".strip() + "\n")
             Console().print(Markdown(sections[-1]))
             results += found
     if results:

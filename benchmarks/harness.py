@@ -53,7 +53,7 @@ class Result:
     seconds: dict[str, float]
     peers: list[str]
     targets: Sequence[Target]
-    share_of_peak: float | None = None
+    flops: float | None = None
 
     def rival(self, against: str) -> str:
         return min(self.peers, key=self.seconds.__getitem__) if against == FASTEST_PEER else against

@@ -1,7 +1,6 @@
 """The processor's float32 multiply-add rate, with every operand in a register."""
 
 import concurrent.futures
-import functools
 import time
 from typing import Any
 
@@ -36,14 +35,20 @@ def _address(typing: Any, array: Any) -> Any:
     return numba.types.voidptr(array), emit
 
 
-@functools.cache
+_times: list[float] = []
+
+
 def peak_flops() -> float:
-    """The best of several runs on all threads."""
-    threads, times = of.get_num_threads(), []
+    """Measure on all threads, and return the best rate seen so far: the clock varies during a run."""
+    threads = of.get_num_threads()
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-        for _ in range(10):
+        for _ in range(8):
             buffers = np.full((threads, (_CHAINS + 1) * _LANES), 0.5, np.float32)
             start = time.perf_counter()
             list(pool.map(_spin, buffers, [_ROUNDS] * threads))
-            times.append(time.perf_counter() - start)
-    return 2 * threads * _CHAINS * _LANES * _ROUNDS / min(times)
+            _times.append(time.perf_counter() - start)
+    return best_flops()
+
+
+def best_flops() -> float:
+    return 2 * of.get_num_threads() * _CHAINS * _LANES * _ROUNDS / min(_times, default=float("inf"))

@@ -11,8 +11,8 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:.3g} {unit}"
 
 
-def table(results: Sequence[Result]) -> str:
-    with_peak = any(result.share_of_peak for result in results)
+def table(results: Sequence[Result], peak_flops: float | None = None) -> str:
+    with_peak = peak_flops is not None
     lines = [["Row", OURS, *["FMA peak"] * with_peak, "Others", "Speed-up (target)"]]
     lines.append(["---"] * len(lines[0]))
     for result in results:
@@ -24,7 +24,7 @@ def table(results: Sequence[Result]) -> str:
         ]
         if not verdicts and result.peers:
             verdicts = [f"{result.speedup(FASTEST_PEER):.2f}x {result.rival(FASTEST_PEER)}"]
-        peak = f"{result.share_of_peak:.0%}" if result.share_of_peak else ""
+        peak = f"{result.flops / result.seconds[OURS] / peak_flops:.0%}" if result.flops and peak_flops else ""
         times = ", ".join(f"{name} {duration(seconds)}" for seconds, name in others)
         lines.append([result.name, duration(result.seconds[OURS]), *[peak] * with_peak, times, "; ".join(verdicts)])
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
@@ -33,7 +33,7 @@ def table(results: Sequence[Result]) -> str:
 def chart(results: Sequence[Result], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    shown = [result for result in results if result.peers]
+    shown = [result for result in results if result.peers and result.targets]
     speedups = [result.speedup(FASTEST_PEER) for result in shown]
     figure = Figure(figsize=(9, 1 + 0.22 * len(shown)), layout="constrained")
     axes = figure.subplots()

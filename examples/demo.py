@@ -112,7 +112,7 @@ def main() -> None:
 
     console = Console(markup=False, highlight=False)
     console.print(
-        f"{len(lines):,} lines (limits: {MOST_LINES:,} lines, {MOST_CHARACTERS} characters), padded to {codes.shape[1]}."
+        f"{len(lines):,} lines, padded to {codes.shape[1]} (at most {MOST_LINES:,} by {MOST_CHARACTERS} are read)."
     )
     table = Table("Operator", "Input", box=None)
     for heading in ("opforge, us", "NumPy, us", "Speed-up"):

@@ -8,9 +8,11 @@ import numpy as np
 
 import opforge as of
 from benchmarks.harness import FASTEST_PEER, Contender, Result, Row, Target
-from benchmarks.peak import peak_flops
+from benchmarks.peak import best_flops, peak_flops
 from benchmarks.recurrent_peers import Problem, jax_peer, make_problem, runtime_peers, torch_peers
 from benchmarks.workloads import LAYERS
+
+__all__ = ["notes", "peak_flops", "rows"]
 
 CELLS = ("gru", "lstm")
 
@@ -77,7 +79,7 @@ def rows() -> Iterator[Row]:
 
 
 def notes(results: Sequence[Result]) -> str:
-    text = f"FMA peak: {peak_flops() / 1e9:.0f} GFLOP/s."
+    text = f"FMA peak: {best_flops() / 1e9:.0f} GFLOP/s."
     main = [result for result in results if "training" in result.name and result.name.rpartition(" ")[2] in LAYERS]
     if main:
         mean = statistics.geometric_mean(result.speedup("PyTorch packed") for result in main)

@@ -4,9 +4,9 @@ import importlib
 import os
 from collections.abc import Sequence
 
-from opforge.core.errors import ArgumentError, DTypeError
+from opforge.core.errors import ArgumentError
 from opforge.core.extras import import_extra
-from opforge.core.graph import Graph
+from opforge.core.graph import Graph, require_graph
 from opforge.core.program import Program
 
 # Each backend's module, which has `compile_graph`, and the extra that it needs.
@@ -27,7 +27,7 @@ def compile(graph: Graph, backend: str = "native") -> Program:
     >>> program([1, 2, 3])
     (array([4, 3, 2]),)
     """
-    _require_graph("compile", graph)
+    require_graph("compile", graph)
     if backend not in BACKENDS:
         raise ArgumentError(f"compile: backend must be one of {', '.join(map(repr, BACKENDS))}, got {backend!r}")
     program: Program = import_extra(*BACKENDS[backend], f"the {backend} backend").compile_graph(graph)
@@ -36,7 +36,7 @@ def compile(graph: Graph, backend: str = "native") -> Program:
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     """Write `graph` as ONNX (`.onnx`) or OpenVINO IR (`.xml`, with a `.bin` beside it), whole or not at all."""
-    _require_graph("save", graph)
+    require_graph("save", graph)
     extension = os.path.splitext(path)[1].lower()
     if extension not in WRITERS:
         raise ArgumentError(f"save: the path must end in {' or '.join(WRITERS)}, got {os.fspath(path)!r}")
@@ -50,8 +50,3 @@ def load(path: str | os.PathLike[str], *, outputs: Sequence[str] | None = None) 
     """
     graph: Graph = importlib.import_module("opforge.readers.formats").load_graph(path, outputs)
     return graph
-
-
-def _require_graph(function: str, graph: object) -> None:
-    if not isinstance(graph, Graph):
-        raise DTypeError(f"{function}: needs a graph from of.trace or of.load, got {type(graph).__name__}")

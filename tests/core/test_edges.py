@@ -152,3 +152,10 @@ MISTAKES = {
 def test_mistakes_raise_our_errors(message):
     with pytest.raises(of.OpforgeError, match=message):
         MISTAKES[message]()
+
+
+@pytest.mark.parametrize("name", ["reshape", "identity", "transpose", "add", "concat"])
+def test_an_unregistered_operator_does_not_get_the_rules_of_its_namesake(name):
+    double = of.Operator(name, lambda x: x, lambda x: x * 2)
+    graph = of.trace(lambda x: of.reshape(double(double(x)), (-1,)), of.TensorType("float32", ("N", 1)))
+    assert of.compile(graph)([[1], [2]])[0].tolist() == [4, 8]

@@ -55,8 +55,6 @@ def test_autograd_matches_the_gradient_rule(name):
         if not sample.smooth or any(is_half(x.dtype) for x in sample.inputs):
             continue
         function = sample_function(op, sample)
-        if any(x.size == 0 for x in sample.inputs) and name == "mean":
-            continue
         results, pullback = of.vjp(function, *sample.inputs)
         noise = [rng.standard_normal((*y.shape, 2)).view(complex)[..., 0] for y in results]
         cotangents = [

@@ -11,7 +11,7 @@ from opforge.arrays.places import Place
 from opforge.core.dtypes import DType, is_half
 from opforge.core.graph import Graph
 from opforge.core.kinds import as_host_array, dtype_of
-from opforge.core.operator import Operator, registry
+from opforge.core.operator import Operator
 from opforge.core.replay import replay
 from opforge.core.types import Tensor, TensorType, pad_rank, replace_axis
 from opforge.ops.arithmetic import erf_from_table, erf_table
@@ -35,7 +35,7 @@ _SAME_NAME = """
 
 def find_primitive(table: Mapping[str, Primitive], op: Operator) -> Primitive | None:
     """An unregistered operator may share a name with one of ours, but not its row."""
-    return table.get(op.name) if registry.get(op.name) is op else None
+    return table.get(op.key)
 
 
 def _same_name(name: str) -> Primitive:

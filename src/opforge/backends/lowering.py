@@ -88,13 +88,7 @@ def problems(graph: Graph, target: Target) -> list[str]:
 
 def support_of(op: str | Operator, target: Target) -> str:
     record = registry[op] if isinstance(op, str) else op
-    is_direct = record.name in target.rules and not _is_namesake(record)
-    return "direct" if is_direct else "no" if record.decompose is None else "decomposed"
-
-
-def _is_namesake(op: Operator) -> bool:
-    """An unregistered operator may share a name with one of ours, but not the rules that are filed under it."""
-    return registry.get(op.name, op) is not op
+    return "direct" if record.key in target.rules else "no" if record.decompose is None else "decomposed"
 
 
 class Translation(Trace):
@@ -241,7 +235,7 @@ class Translation(Trace):
         outputs = super()._add_node(op, inputs, attrs, types)
         node, enclosing = self._nodes.pop(), self._outermost and self.node
         self.node, self._outermost = node, self._outermost or node
-        if op.name in _WINDOWED and not _is_namesake(op):
+        if op.key in _WINDOWED:
             self._positive.update(size for size in (outputs[0].shape or ())[2:] if isinstance(size, Dim))
         try:
             for output, result in zip(outputs, op.unpack(self._lower(node)), strict=True):

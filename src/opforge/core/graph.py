@@ -50,7 +50,7 @@ class Node(NamedTuple):
 
     @property
     def op(self) -> str:
-        return self.operator.name
+        return self.operator.key
 
     @property
     def symbols(self) -> frozenset[str]:

@@ -140,6 +140,11 @@ class Operator:
     def label(self) -> str:
         return self.title or self.name
 
+    @property
+    def key(self) -> str:
+        """The name that passes file rules under. An unregistered operator may share a name with ours, not its rules."""
+        return self.name if _operators.get(self.name, self) is self else f"user.{self.name}"
+
     def input_names(self, attrs: Attrs, count: int) -> list[str]:
         names = list(self.inputs(attrs) if callable(self.inputs) else self.inputs)
         return names[:count] + [f"input {position}" for position in range(len(names), count)]

@@ -45,7 +45,7 @@ def replay(graph: Graph, inputs: Sequence[Tensor], rewrite: Rewrite = apply, *, 
     for node in graph.nodes:
         op, operands = node.operator, [lookup(value) for value in node.inputs]
         attrs = {key: dims.substitute(attr, sizes) for key, attr in node.attrs.items()}
-        if op.name == "identity":
+        if op.key == "identity":
             result = operands[0]
         elif traced and not operands and not node.symbols:
             # It was too large to fold, and with no traced operand `apply` would compute it here.

@@ -23,8 +23,8 @@ def simplify(graph: Graph) -> Graph:
         # Values trace `==`, so they are keyed by identity; `seen` keeps them alive.
         key = (op, *map(id, inputs), *[(name, exact_key(attr)) for name, attr in attrs.items()])
         if key not in seen:
-            shortcut = _SHORTCUTS[op.name](inputs, attrs) if op.name in _SHORTCUTS else None
-            if op.name in _RESHAPES and inputs[0].shape is not None:
+            shortcut = _SHORTCUTS[op.key](inputs, attrs) if op.key in _SHORTCUTS else None
+            if op.key in _RESHAPES and inputs[0].shape is not None:
                 shortcut = _merge_reshapes(op, inputs[0], attrs)
             result = apply(op, inputs, with_nested(attrs, simplify)) if shortcut is None else shortcut
             seen[key] = op.pack([Trace.active().lift(x) for x in op.unpack(result)]), inputs

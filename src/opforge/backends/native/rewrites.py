@@ -32,7 +32,7 @@ def _rewritten(graph: Graph) -> Graph:
     sole = {name: iter([readers[node.inputs[0]] == 1 for node in graph.nodes if node.op == name]) for name in _REWRITES}
 
     def rewrite(op: Operator, inputs: Sequence[Value], attrs: Attrs) -> Any:
-        result = _REWRITES[op.name](inputs, attrs, next(sole[op.name])) if op.name in _REWRITES else None
+        result = _REWRITES[op.key](inputs, attrs, next(sole[op.key])) if op.key in _REWRITES else None
         return apply(op, inputs, with_nested(attrs, _rewritten)) if result is None else result
 
     return rebuild(graph, rewrite)

@@ -18,8 +18,8 @@ from opforge.ops.recurrent.signature import Operands
 # More rows than this would push a group's states and one step's records out of the second-level cache.
 _MOST_GROUP_ROWS = 96
 # Steps of rows that share one pass over the input weights, and one update of the weights' gradients.
-_FORWARD_CHUNK = 96
-_BACKWARD_CHUNK = 160
+_FORWARD_CHUNK = 128
+_BACKWARD_CHUNK = 80
 # Below this many multiply-adds per thread, waking a thread costs more than it saves.
 _WORK_PER_PART = 400_000
 

@@ -79,6 +79,7 @@ def matrices(element: str, unit: VectorUnit) -> Matrices:
 def multiplier(element: str, unit: VectorUnit) -> Callable[..., None]:
     lanes, copy, *_ = matrices(element, unit)
     tile_rows, tile, span_of = unit.tile_rows, tile_multiplier(unit), inline(panels_per_tile)
+    as_bytes, panel_bytes = view("uint8"), unit.panel_bytes
 
     def multiply(c: Any, start: Any, a: Any, b: Any, rows: int, panels: int, depth: int, backwards: bool) -> None:
         """c = start + a @ b. Each matrix is a (pointer, pitch) pair, and `a` also has its step along the depth.
@@ -92,15 +93,18 @@ def multiplier(element: str, unit: VectorUnit) -> Callable[..., None]:
         tiles = (rows + tile_rows - 1) // tile_rows
         short, taller = rows // tiles, rows % tiles
         span = span_of(rows) if tiles == 1 else 1
-        done = 0
+        done, pace = 0, (panel_bytes + tiles - 1) // tiles
         while done < panels:
             count = span if done + span <= panels else 1
             panel = panels - done - count if backwards else done
             row, column, weights = 0, panel * lanes, b[0] + panel * b[1]
+            # The tiles of one panel fetch the next between them, which hides weights that do not fit in cache.
+            following = as_bytes(weights + (-b[1] if backwards else b[1]))
             for index in range(tiles):
                 height = short + (index < taller)
                 into, onto = c[0] + (row * c[1] + column), start[0] + (row * start[1] + column)
-                tile(height, count > 1, into, c[1], onto, start[1], a[0] + row * a[1], a[1], a[2], weights, b[1], depth)
+                left, ahead = a[0] + row * a[1], following + index * depth * pace
+                tile(height, count > 1, into, c[1], onto, start[1], left, a[1], a[2], weights, b[1], depth, ahead, pace)
                 row += height
             done += count
 

@@ -22,8 +22,8 @@ from opforge.kernels.cpu.source.vectors import (
 )
 
 _CACHE_LINE = 64
-_PANEL_ROWS_AHEAD = 16
-_TILE_ARGUMENTS = [BYTES, I64, BYTES, I64, BYTES, I64, I64, BYTES, I64, I64]
+_SECOND_LEVEL = 2
+_TILE_ARGUMENTS = [BYTES, I64, BYTES, I64, BYTES, I64, I64, BYTES, I64, I64, BYTES, I64]
 
 
 def panels_per_tile(rows: int) -> int:
@@ -39,7 +39,7 @@ def _tile_function(module: Any, scalar: Any, itemsize: int, unit: VectorUnit, ro
     # Inlined, LLVM unrolls the loop and spills the sums, which costs two thirds of the speed.
     function.linkage = "internal"
     function.attributes.add("noinline")
-    c, c_pitch, start, start_pitch, a, a_pitch, a_step, b, b_pitch, depth = function.args
+    c, c_pitch, start, start_pitch, a, a_pitch, a_step, b, b_pitch, depth, ahead, ahead_step = function.args
     entry, loop, done = (function.append_basic_block(label) for label in ("entry", "loop", "done"))
     builder, vector = ir.IRBuilder(entry), ir.VectorType(scalar, unit.register_bytes // itemsize)
     # A column is one register wide, and is named by its offset in bytes.
@@ -74,8 +74,7 @@ def _tile_function(module: Any, scalar: Any, itemsize: int, unit: VectorUnit, ro
         product = builder.fmul(factor(row), weights(column), flags=["contract"])
         sums[row, column] = builder.fadd(before[row, column], product, flags=["contract"])
     if panels == 1:
-        for column in range(0, unit.panel_bytes, _CACHE_LINE):
-            emit_prefetch(builder, builder.gep(at_k[0], [I64(_PANEL_ROWS_AHEAD * unit.panel_bytes + column)]))
+        emit_prefetch(builder, builder.gep(ahead, [builder.mul(k, ahead_step)]), _SECOND_LEVEL)
     following = builder.add(k, I64(1))
     k.add_incoming(I64(0), entry)
     k.add_incoming(following, loop)
@@ -100,10 +99,11 @@ def _forbid_unrolling(module: Any, branch: Any) -> None:
 
 
 def tile_multiplier(unit: VectorUnit) -> Callable[..., Any]:
-    """`tile(rows, wide, c, c_pitch, start, start_pitch, a, a_pitch, a_step, b, b_pitch, depth)`: c = start + a @ b.
+    """A function that computes one tile of c = start + a @ b.
 
     It covers `rows` rows, up to `tile_rows`, and one panel of b, or `panels_per_tile(rows)` of them if `wide`.
     Element (row, k) of a is at `row * a_pitch + k * a_step`. A panel is `depth` vectors, at least one, back to back.
+    Meanwhile it fetches the bytes from `ahead` on, `ahead_step` of them per step of k.
     """
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> None:
@@ -134,9 +134,11 @@ def tile_multiplier(unit: VectorUnit) -> Callable[..., Any]:
         b: Any,
         b_pitch: Any,
         depth: Any,
+        ahead: Any,
+        ahead_step: Any,
     ) -> Any:
         n = types.int64
-        return types.none(n, types.boolean, c, n, start, n, a, n, n, b, n, n), emit
+        return types.none(n, types.boolean, c, n, start, n, a, n, n, b, n, n, ahead, n), emit
 
     return builtin(definition)
 
