@@ -84,7 +84,11 @@ def workloads(codes: Any, lengths: Any) -> dict[str, tuple[Any, Callable[[], Any
         ),
         "reverse": (codes, lambda: of.reverse(codes, 1), lambda: codes[:, ::-1].copy()),
         "cross": (points, lambda: of.cross(points, others), lambda: np.cross(points, others)),
-        "reshape (a view)": (points, lambda: of.reshape(points, (0, -1)), lambda: points.reshape(len(points), -1)),
+        "reshape (a view)": (
+            points,
+            lambda: of.reshape(points, (len(points), -1)),
+            lambda: points.reshape(len(points), -1),
+        ),
         "gru, bidirectional": (x, lambda: of.gru(x, n, *gru)[0], lambda: numpy_bidirectional(gru_step, x, n, *gru)),
         "lstm, bidirectional": (
             x,

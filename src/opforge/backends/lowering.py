@@ -252,7 +252,7 @@ class Translation(Trace):
         return outputs
 
     def _lower(self, node: Node) -> Any:
-        by_name = not _is_namesake(node.operator)
+        by_name = node.op == node.operator.name
         result = self.target.screen(self, node) if by_name else NotImplemented
         if result is not NotImplemented:
             return result

@@ -37,6 +37,8 @@ def reshape(x: Tensor, shape: Any, *, allowzero: bool = False) -> Tensor:
     """
     if in_dynamo():
         return record_function("reshape", x, shape, allowzero=allowzero)
+    if type(shape) is tuple and _ONLY_INT.issuperset(map(type, shape)):
+        return apply(RESHAPE, (x,), {"shape": shape if allowzero or 0 not in shape else _copying_zeros(shape)})
     if not isinstance(shape, tuple | list):
         if isinstance(shape, numbers.Integral | Dim) or dims.is_foreign(shape):
             shape = (shape,)
@@ -49,7 +51,7 @@ def reshape(x: Tensor, shape: Any, *, allowzero: bool = False) -> Tensor:
                 return apply(RESHAPE_DYNAMIC, (x, tensor), attrs)
             shape = known.tolist()
     entries = [entry if type(entry) is int else _entry(entry) for entry in shape]
-    if not _ONLY_INT.issuperset(map(type, entries)) and any(map(_is_traced, entries)):
+    if any(map(_is_traced, entries)):
         return _reshape_by_scalars(as_tensor(x), entries, bool(allowzero))
     return apply(RESHAPE, (x,), {"shape": tuple(entries) if allowzero else _copying_zeros(entries)})
 
