@@ -18,7 +18,7 @@ def table(results: Sequence[Result], peak_flops: float | None = None) -> str:
     for result in results:
         others = sorted((seconds, name) for name, seconds in result.seconds.items() if name != OURS)
         verdicts = [
-            f"{result.speedup(against):.2f}x {result.rival(against)} "
+            f"{result.speedup(against):#.3g}x {result.rival(against)} "
             f"({wanted:.3g}x{'' if result.speedup(against) >= wanted else ', **missed**'})"
             for against, wanted in result.targets
         ]
@@ -39,13 +39,14 @@ def chart(results: Sequence[Result], path: Path) -> None:
     axes = figure.subplots()
     suites = list(dict.fromkeys(result.suite for result in shown))
     colours = [f"C{suites.index(result.suite)}" for result in shown]
-    bars = axes.barh(range(len(shown)), [s - 1 for s in speedups], left=1, color=colours)
-    labels = [f"{speedup:.1f}x {result.rival(FASTEST_PEER)}" for speedup, result in zip(speedups, shown, strict=True)]
-    axes.bar_label(bars, labels, padding=3, fontsize=8)
+    axes.barh(range(len(shown)), [s - 1 for s in speedups], left=1, color=colours)
+    for position, (speedup, result) in enumerate(zip(speedups, shown, strict=True)):
+        label = f" {speedup:.2f}x {result.rival(FASTEST_PEER)}"
+        axes.text(max(speedup, 1), position, label, verticalalignment="center", fontsize=8)
     axes.set_yticks(range(len(shown)), [result.name for result in shown], fontsize=8)
     axes.set(xscale="log", xlabel="times as fast as the fastest peer", ylim=(len(shown) - 0.4, -0.6))
     axes.set_xticks([0.5, 1, 2, 4, 8, 16], ["0.5", "1", "2", "4", "8", "16"])
-    axes.set_xlim(min([1.0, *speedups]) * 0.8, max([1.0, *speedups]) * 2.2)
+    axes.set_xlim(min([1.0, *speedups]) * 0.8, max([1.0, *speedups]) * 3)
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.8)
     figure.savefig(path, dpi=110)

@@ -79,7 +79,7 @@ def rows() -> Iterator[Row]:
 
 
 def notes(results: Sequence[Result]) -> str:
-    text = f"FMA peak: {best_flops() / 1e9:.0f} GFLOP/s."
+    text = f"FMA peak: {best_flops() / 1e9:.0f} GFLOP/s." if best_flops() else ""
     main = [result for result in results if "training" in result.name and result.name.rpartition(" ")[2] in LAYERS]
     if main:
         mean = statistics.geometric_mean(result.speedup("PyTorch packed") for result in main)
