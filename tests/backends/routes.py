@@ -37,5 +37,5 @@ def runner(graph, route):
         compiled = CORE.compile_model(CORE.read_model(path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     kept = {name for port in compiled.inputs for name in port.get_names()}
     return lambda *arrays: compiled(
-        {name: np.array(x) for name, x in zip(names, arrays, strict=True) if name in kept}
+        {name: np.require(x, requirements=("C", "W")) for name, x in zip(names, arrays, strict=True) if name in kept}
     ).to_tuple()

@@ -7,6 +7,7 @@ import pytest
 
 import opforge as of
 from opforge import ops
+from opforge.core.tracing import as_outputs
 from opforge.ops.sampling import strided, values
 from opforge.testing import assert_matches
 from tests.backends.routes import PROGRAMS, ROUTES, runner, typed
@@ -84,6 +85,35 @@ def test_arrays_belong_to_the_caller(backend):
         assert not any(np.shares_memory(result, other) for other in (first, *results[:position]))
         result[...] = 0
     assert_matches(program(first), [first, first, first + 1, constant])
+
+
+UNCHANGED = {
+    "itself": lambda x: x,
+    "twice": lambda x: (x, x),
+    "beside a result": lambda x: (x + 1, x),
+    "whole slice": lambda x: x[:],
+    "long slice": lambda x: x[: 2**31 - 1],
+    "reshape": lambda x: of.reshape(x[None], (-1,)),
+    "double reversal": lambda x: of.reverse(of.reverse(x, 0), 0),
+    "casts": lambda x: ops.astype(ops.astype(x, "int64" if x.dtype == np.int32 else "float16"), x.dtype),
+    "casts around nothing": lambda x: ops.astype(
+        ops.astype(x, "int64" if x.dtype == np.int32 else "float16") * 1, x.dtype
+    ),
+    "neutral arithmetic": lambda x: x * 1 + 0,
+    "joined with nothing": lambda x: ops.concat([x, x[:0]]),
+    "branch": lambda x: ops.cond(x[0] > 1, lambda: x, lambda: x),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+@pytest.mark.parametrize("name", UNCHANGED)
+def test_returning_an_input_leaves_earlier_calls_alone(name, dtype, route):
+    run = runner(of.trace(UNCHANGED[name], of.TensorType(dtype, ("N",))), route)
+    inputs, originals = ([np.full(n, i, dtype) for i, n in enumerate([8, 8, 4, 4, 6, 900, 3])] for _ in range(2))
+    results = [run(x) for x in inputs]
+    assert_matches(inputs, originals, exact=True)
+    assert_matches(results, [as_outputs(UNCHANGED[name](x)) for x in originals], exact=True)
 
 
 @pytest.mark.parametrize("backend", ["openvino", "onnxruntime"])

@@ -128,6 +128,9 @@ class Translation(Trace):
             operands = [ops.astype(x, value.dtype) for x, value in zip(inputs, graph.inputs, strict=True)]
             operands = [ops.zeros_like(x) if 0 in (x.shape or ()) else x for x in operands]
             outputs = [ops.astype(y, exchanged(y.dtype)) for y in replay(graph, operands)]
+            if not self.reports and not is_branch:
+                # OpenVINO 2026.5 would drop the casts, and then write results into the inputs of earlier calls.
+                outputs = [ops.where(y == y, y, y) if _is_cast_back(y) else y for y in outputs]
             # A program checks the other conditions before it runs.
             for size, exact, message in list(self._conditions.values()) if self.checking else ():
                 if is_branch or any(self.source_of(name).producer is not None for name in size.symbols):
@@ -270,6 +273,17 @@ class Translation(Trace):
             is_backward = node.operator in (GRU.backward, LSTM.backward)
             raise Refusal("a recurrent layer's gradient runs only natively" if is_backward else "no such operator")
         return result
+
+
+def _is_cast_back(y: Value) -> bool:
+    """Whether `y` comes from an input of its own dtype through casts, and through nodes that may turn out neutral."""
+    x, cast = y, False
+    while x.producer is not None:
+        sources = [operand for operand in x.producer.inputs if operand.constant is None]
+        if len(sources) != 1:
+            return False
+        x, cast = sources[0], cast or x.producer.op == "astype"
+    return cast and x.dtype == y.dtype
 
 
 def _needed(calls: list[Call], outputs: Sequence[Value]) -> list[Call]:

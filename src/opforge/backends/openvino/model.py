@@ -60,8 +60,10 @@ def build_model(lowered: Lowered) -> Any:
     for value in lowered.outputs:
         source = port(value)
         if value in taken:
-            # A tensor of its own, which can have a name of its own.
-            source = factory.create("Convert", [source], {"destination_type": _attribute(value.dtype)}).output(0)
+            # A tensor of its own, which can have a name of its own. Where an input is itself an output, OpenVINO
+            # 2026.5 writes later results into the arrays of earlier calls. It removes casts, but keeps this node.
+            same = ov.op.Constant(np.zeros(len(shape_of(value)), np.int64)).output(0)
+            source = factory.create("Reshape", [source, same], {"special_zero": True}).output(0)
         taken.add(value)
         results.append(ov.op.Result(source))
     return ov.Model(results, parameters, "opforge")

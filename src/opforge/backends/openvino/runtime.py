@@ -36,10 +36,17 @@ def compile_model(model: Any) -> Any:
     return _core().compile_model(model, "CPU", settings)
 
 
+def _returns_an_input(compiled: Any) -> bool:
+    """Whether optimisation left an output that is an input. Its buffer would be the array of an earlier call."""
+    sources = [result.input_value(0).get_node() for result in compiled.get_runtime_model().get_results()]
+    return any(node.get_type_name() == "Parameter" for node in sources)
+
+
 def _load(lowered: Lowered) -> Runner:
     compiled = compile_model(build_model(lowered))
     narrowed = [(i, value.name) for i, value in enumerate(lowered.inputs) if integers.is_narrowed(value.dtype)]
     results = range(len(lowered.outputs))
+    share = not _returns_an_input(compiled)
     # A request serves one call at a time.
     idle: collections.deque[Any] = collections.deque(maxlen=_IDLE_REQUESTS)
 
@@ -52,7 +59,7 @@ def _load(lowered: Lowered) -> Runner:
         except IndexError:
             request = compiled.create_infer_request()
         # OpenVINO shares only writable arrays. Others it copies into the last call's, which belong to that caller.
-        outputs = request.infer([x if x.flags.writeable else x.copy() for x in arrays], share_inputs=True)
+        outputs = request.infer([x if x.flags.writeable else x.copy() for x in arrays], share_inputs=share)
         idle.append(request)
         return [outputs[position] for position in results]
 
