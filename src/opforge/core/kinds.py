@@ -1,11 +1,11 @@
 """Recognising arrays of other libraries without importing them, and turning plain data into NumPy arrays."""
 
-import importlib
 from collections.abc import Sequence
 from typing import Any, Protocol, cast
 
 import numpy as np
 
+from opforge.core import first_use
 from opforge.core.dtypes import DType, as_dtype
 from opforge.core.errors import DTypeError, ShapeError
 from opforge.core.operator import Attrs, Operator
@@ -45,7 +45,7 @@ def kind_of(x: Any) -> Kind | None:
         adapter = next((_ADAPTERS[library] for library in libraries if library in _ADAPTERS), None)
         if adapter is None and not ("cupy" in libraries or hasattr(cls, "__array_namespace__")):
             return None
-        _kinds[cls] = cast(Kind, importlib.import_module(f"opforge.arrays.{adapter or 'array_api'}"))
+        _kinds[cls] = cast(Kind, first_use.module(f"opforge.arrays.{adapter or 'array_api'}"))
     return _kinds[cls]
 
 

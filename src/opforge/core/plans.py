@@ -1,21 +1,26 @@
 """Running an operator on NumPy arrays: check once per call signature, choose an implementation, keep the plan."""
 
 import functools
-import importlib
 import math
+import sys
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from opforge.core import first_use
 from opforge.core.dtypes import as_dtype
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
 from opforge.core.operator import Attrs, Operator
 from opforge.core.types import Array, TensorType
 
 Runner: TypeAlias = Callable[..., Any]
+R = TypeVar("R", bound=Runner)
 
+# In one cache, and in all caches together.
 MAX_PLANS = 2048
+MAX_PLAN_BYTES = 32 << 20
 
 
 class Call(NamedTuple):
@@ -24,6 +29,8 @@ class Call(NamedTuple):
     The runner is called with arrays that have the dtypes, shapes and strides of `inputs`, followed by `out` if that is
     given, after inference and the value check have passed. It must not keep these arrays. `out` shares no memory with
     an input, except that with `in_place` it is the first input.
+
+    A runner that keeps memory in proportion to its inputs says how much, through `keeping`.
     """
 
     inputs: Sequence[Array]
@@ -36,17 +43,69 @@ class Call(NamedTuple):
     memo: dict[Any, Any] | None = None
 
 
+def keeping(nbytes: int, runner: R) -> R:
+    """`runner`, marked as keeping this many bytes alive. An object can instead have an `nbytes` attribute."""
+    if nbytes:
+        runner.nbytes = nbytes  # type: ignore[attr-defined]
+    return runner
+
+
+def kept_bytes(plan: Any) -> int:
+    return int(getattr(plan, "nbytes", 0))
+
+
 class PlanCache(dict[Any, Any]):
-    """A bounded dict. It starts afresh when full, which keeps a hit to a single lookup and needs no lock."""
+    """A dict bounded in entries, and together with all others in bytes.
+
+    It starts afresh when full, which keeps a hit to a single lookup and needs no lock. A plan's bytes are counted once,
+    when it is kept; what it derives later goes into a `PlanCache` of its own, and is counted there.
+    """
 
     def __init__(self, capacity: int = MAX_PLANS) -> None:
-        self.capacity = capacity
+        self.capacity, self.nbytes = capacity, 0
+        _caches[id(self)] = self
 
-    def keep(self, key: Any, plan: Any) -> Any:
-        if len(self) >= self.capacity:
-            self.clear()
-        self[key] = plan
+    def keep(self, key: Any, plan: Any, nbytes: int | None = None) -> Any:
+        """Return `plan`, and keep it if it fits. `nbytes` is for a plan that cannot state its size, such as a tuple."""
+        nbytes = _key_bytes(key) + (kept_bytes(plan) if nbytes is None else nbytes)
+        # A call that interrupts a first use may have gone without its kernel.
+        if nbytes <= MAX_PLAN_BYTES and not first_use.is_underway():
+            if len(self) >= self.capacity:
+                self.clear()
+            _make_room(nbytes)
+            self.nbytes += nbytes
+            self[key] = plan
         return plan
+
+    def clear(self) -> None:
+        self.nbytes = 0
+        super().clear()
+
+
+_caches: weakref.WeakValueDictionary[int, PlanCache] = weakref.WeakValueDictionary()
+# It overstates, because caches that were emptied or dropped come off only at a recount.
+_counted_bytes = 0
+
+
+def _make_room(nbytes: int) -> None:
+    global _counted_bytes
+    if _counted_bytes + nbytes > MAX_PLAN_BYTES:
+        caches = [cache for reference in _caches.valuerefs() if (cache := reference()) is not None]
+        _counted_bytes = sum(cache.nbytes for cache in caches)
+        # The largest go first. Leaving half free makes recounts rare.
+        for cache in sorted(caches, key=kept_bytes, reverse=True):
+            if _counted_bytes + nbytes <= MAX_PLAN_BYTES // 2:
+                break
+            _counted_bytes -= cache.nbytes
+            cache.clear()
+    _counted_bytes += nbytes
+
+
+def _key_bytes(key: Any) -> int:
+    """Attributes are part of a key, and a user's can be of any size."""
+    if isinstance(key, tuple):
+        return sys.getsizeof(key) + sum(map(_key_bytes, key))
+    return sys.getsizeof(key) if isinstance(key, int | float | str | bytes | frozenset) else 0
 
 
 def host_types(op: Operator, inputs: Sequence[Array], attrs: Attrs) -> list[TensorType]:
@@ -77,7 +136,7 @@ def plan(
     outputs = op.output_types(host_types(op, inputs, attrs), attrs)
     if not all(x.dtype.isnative for x in inputs):
         native = plan(op, _native_order(inputs), attrs)
-        return lambda *arrays: native(*_native_order(arrays))
+        return keeping(kept_bytes(native), lambda *arrays: native(*_native_order(arrays)))
     runner = choose_kernel(op, Call(inputs, outputs, attrs, constants=constants, memo=memo))
     return with_value_check(op, reference_runner(op, attrs, outputs) if isinstance(runner, str) else runner, attrs)
 
@@ -87,7 +146,10 @@ def choose_kernel(op: Operator, call: Call) -> Runner | str:
     if op.kernel is None:
         return "the operator has no kernel"
     module, _, planner = op.kernel.partition(":")
-    chosen: Runner | str = getattr(importlib.import_module(module), planner)(call)
+    try:
+        chosen: Runner | str = getattr(first_use.module(module), planner)(call)
+    except first_use.Unfinished as reason:
+        return str(reason)
     return chosen
 
 
@@ -107,7 +169,7 @@ def with_value_check(op: Operator, runner: Runner, attrs: Attrs) -> Runner:
         check(*arrays)
         return runner(*arrays)
 
-    return checked
+    return keeping(kept_bytes(runner), checked)
 
 
 _plans_into = PlanCache()
@@ -143,7 +205,7 @@ def _plan_into(op: Operator, inputs: Sequence[Array], attrs: Attrs, out: Array, 
         if not isinstance(runner, str):
             return runner
     fresh = plan(op, inputs, attrs)
-    return lambda *arrays: np.copyto(arrays[-1], fresh(*arrays[:-1]))
+    return keeping(kept_bytes(fresh), lambda *arrays: np.copyto(arrays[-1], fresh(*arrays[:-1])))
 
 
 def _same_view(a: Array, b: Array) -> bool:

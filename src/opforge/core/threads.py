@@ -1,8 +1,10 @@
 """How many threads the CPU kernels use."""
 
+import functools
 import os
 from contextvars import ContextVar
 
+from opforge.core.cores import usable_cores
 from opforge.core.errors import ArgumentError
 from opforge.core.types import as_int
 
@@ -26,11 +28,8 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The most threads a kernel uses: what was set, else `OMP_NUM_THREADS`, else the cores this process may run on."""
-    global _chosen
-    if _chosen is None:
-        _chosen = min(_default(), MAX_THREADS)
-    return _override.get() or _chosen
+    """The most threads a kernel uses: what was set, else `OMP_NUM_THREADS`, else the cores this process may use."""
+    return _override.get() or _chosen or _default()
 
 
 class using_threads:
@@ -60,9 +59,8 @@ def is_forked_child() -> bool:
         return False
 
 
+@functools.cache
 def _default() -> int:
     # OpenMP allows a list, one count per level of nesting.
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    if asked.isdecimal() and int(asked) > 0:
-        return int(asked)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(int(asked) if asked.isdecimal() and int(asked) > 0 else usable_cores(), MAX_THREADS)

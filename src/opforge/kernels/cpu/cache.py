@@ -8,6 +8,7 @@ digest of all that shaped it, so code from another version or another processor 
 import contextlib
 import functools
 import hashlib
+import importlib.resources
 import os
 import tempfile
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any
 import llvmlite
 import platformdirs
 
+from opforge.core import first_use
 from opforge.kernels.cpu.processor import host
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -26,41 +28,71 @@ def cache_folder() -> Path:
 
 
 def object_code(name: str, variant: tuple[Any, ...]) -> bytes:
-    """The object file of the kernel that `name`, a "module.factory" in `source`, makes for these arguments."""
-    key = hashlib.sha256(repr((_environment(), name, variant)).encode()).hexdigest()[:32]
-    path = cache_folder() / f"{name}-{key}.o"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        code = stored[_DIGEST_BYTES:]
-        if stored[:_DIGEST_BYTES] == _checksum(key, code):
-            return code
+    """The object file of the kernel that `name`, a "module.factory" in `source`, makes for these arguments.
 
-    from opforge.kernels.cpu.source.compiler import compile_kernel
-
-    code = compile_kernel(name, variant)
-    # Without a writable folder the kernel is compiled again in each process.
-    with contextlib.suppress(OSError):
-        _write_whole(path, _checksum(key, code) + code)
+    The arguments have a `repr` that is the same in every process, and can be pickled.
+    """
+    path = _path(name, variant)
+    code = _read(path)
+    if code is None:
+        code = _compile(name, variant)
+        # Without a writable folder the kernel is compiled again in each process.
+        with contextlib.suppress(OSError):
+            _write(path, code)
     return code
 
 
-def _checksum(key: str, code: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + code).digest()
+def store(name: str, *variant: Any) -> None:
+    """See that later processes find this kernel, or raise `OSError`."""
+    path = _path(name, variant)
+    if _read(path) is None:
+        _write(path, _compile(name, variant))
+
+
+def _compile(name: str, variant: tuple[Any, ...]) -> bytes:
+    def work() -> bytes:
+        from opforge.kernels.cpu.isolation import compile_kernel
+
+        return compile_kernel(name, variant)
+
+    return first_use.run("compiling a kernel", work)
+
+
+def _path(name: str, variant: tuple[Any, ...]) -> Path:
+    key = hashlib.sha256(repr((_environment(), name, variant)).encode()).hexdigest()[:32]
+    return cache_folder() / f"{name}-{key}.o"
 
 
 @functools.cache
 def _environment() -> tuple[Any, ...]:
-    here = Path(__file__).parent
+    # The package may lie in a zip file, or be installed as bytecode alone.
+    here = importlib.resources.files(__package__)
+    files = [file for file in here.iterdir() if file.name.startswith(("layouts.", "processor."))]
     sources = hashlib.sha256()
-    for path in [here / "layouts.py", here / "processor.py", *sorted((here / "source").glob("*.py"))]:
-        sources.update(path.read_bytes())
+    for file in sorted([*files, *(here / "source").iterdir()], key=lambda file: file.name):
+        if file.name.endswith((".py", ".pyc")):
+            sources.update(file.read_bytes())
     return sources.hexdigest(), host(), llvmlite.__version__, object.__basicsize__, tuple.__basicsize__
 
 
-def _write_whole(path: Path, data: bytes) -> None:
+def _checksum(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+def _read(path: Path) -> bytes | None:
+    """None where the file is missing or damaged."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    code = stored[_DIGEST_BYTES:]
+    return code if stored[:_DIGEST_BYTES] == _checksum(path, code) else None
+
+
+def _write(path: Path, code: bytes) -> None:
     """Another process sees the whole file or none, and may be writing the same one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
-        draft.write_bytes(data)
+        draft.write_bytes(_checksum(path, code) + code)
         draft.replace(path)

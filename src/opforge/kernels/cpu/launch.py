@@ -4,11 +4,11 @@ A kernel takes a tuple of NumPy arrays, of which it reads only the data pointers
 work. What it computes depends on `parts` but not on the thread that runs a share, so results repeat bit for bit.
 """
 
-import concurrent.futures
 import ctypes
 import functools
 import importlib.util
 import os
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +19,7 @@ import numpy as np
 
 from opforge.core import threads
 from opforge.core.types import Array
+from opforge.kernels.cpu import pool
 from opforge.kernels.cpu.cache import object_code
 from opforge.kernels.cpu.processor import host, target_machine
 
@@ -47,12 +48,8 @@ class Kernel:
         fork = _openmp_entry() if team > 1 and parts > 1 else None
         if fork is not None or team == 1 or parts == 1:
             self._team(arrays, parts, team, fork)
-            return
-        shares = [_pool(team - 1).submit(self._part, arrays, part, parts) for part in range(1, parts)]
-        try:
-            self._part(arrays, 0, parts)
-        finally:
-            concurrent.futures.wait(shares)
+        else:
+            pool.share([functools.partial(self._part, arrays, part, parts) for part in range(parts)], team)
 
     def spread(self, arrays: tuple[Array, ...], most_parts: int) -> None:
         """Run on as many threads as are allowed and useful."""
@@ -61,11 +58,16 @@ class Kernel:
 
 
 _kernels: dict[tuple[Any, ...], Kernel] = {}
-_loading = threading.Lock()
+# Reentrant, because a signal handler runs on the thread that holds it.
+_loading = threading.RLock()
 
 
 def kernel(name: str, *variant: Any) -> Kernel:
-    """The kernel that the factory `name` of `source` makes for these arguments, of which there are few."""
+    """The kernel that the factory `name` of `source` makes for these arguments, of which there are few.
+
+    Call it from a planner: it raises `first_use.Unfinished` in a call that interrupted a compilation, and
+    `plans.choose_kernel` then declines.
+    """
     key = (name, *variant)
     if key not in _kernels:
         with _loading:
@@ -85,13 +87,18 @@ _workspaces = threading.local()
 
 
 def workspace(purpose: str, size: int) -> Array:
-    """At least `size` aligned bytes, which the calling thread may use until it next asks for this purpose."""
+    """At least `size` aligned bytes, which are the caller's for as long as it holds the array or a view of it.
+
+    After that they serve the thread's next request for this purpose. A request before that, as from a signal handler,
+    gets other bytes.
+    """
     kept: Array | None = _workspaces.__dict__.get(purpose)
-    if kept is None or len(kept) < size:
+    # Every view refers to the owner of the bytes. With none lent, only `kept` and this count's own argument do.
+    if kept is None or len(kept) < size or sys.getrefcount(kept.base) > 2:
         kept = aligned_bytes(size)
         if size <= _KEPT_WORKSPACE:
             _workspaces.__dict__[purpose] = kept
-    return kept
+    return kept[...]
 
 
 @functools.cache
@@ -114,17 +121,7 @@ def _openmp_entry() -> int | None:
     return None
 
 
-@functools.lru_cache(maxsize=1)
-def _pool(workers: int) -> concurrent.futures.ThreadPoolExecutor:
-    return concurrent.futures.ThreadPoolExecutor(workers, "opforge")
-
-
-def _forget_threads() -> None:
-    global _loading
-    _loading = threading.Lock()
-    _openmp_entry.cache_clear()
-    _pool.cache_clear()
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)
+    # A fork waits for a compilation on another thread, whose locks in Numba and LLVM nobody would release in the child.
+    os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
+    os.register_at_fork(after_in_child=_openmp_entry.cache_clear)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from opforge.core import dtypes
-from opforge.kernels.cpu import cross, layouts, processor, reverse
-from opforge.kernels.cpu.launch import CACHE_LINE, kernel
+from opforge.kernels.cpu import cache, cross, layouts, processor, reverse
+from opforge.kernels.cpu.launch import CACHE_LINE
 
 
 def variants() -> Iterator[tuple[Any, ...]]:
@@ -40,8 +40,8 @@ def variants() -> Iterator[tuple[Any, ...]]:
 
 
 def tasks() -> list[tuple[str, Callable[[], object]]]:
-    """A label and a function that compiles it, for each kernel."""
+    """A label and a function that compiles and stores it, for each kernel."""
     return [
-        (" ".join(part for part in variant if isinstance(part, str)), functools.partial(kernel, *variant))
+        (" ".join(part for part in variant if isinstance(part, str)), functools.partial(cache.store, *variant))
         for variant in variants()
     ]
