@@ -1,12 +1,15 @@
 """Pad the lines of a text file into a batch, and time opforge's operators on it beside NumPy."""
 
 import argparse
+import io
+import itertools
 import pydoc_data.topics
 import statistics
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 from rich.console import Console
@@ -15,12 +18,22 @@ from rich.table import Table
 import opforge as of
 
 MOST_LINES, MOST_CHARACTERS = 20_000, 200
+# Reading stops here even within a line, which can be as long as its file.
+MOST_READ = 16_000_000
 RECURRENT_ROWS, FEATURES, HIDDEN = 64, 64, 128
 
 
 def read_lines(path: Path | None) -> list[str]:
-    text = "\n".join(pydoc_data.topics.topics.values()) if path is None else path.read_text(encoding="utf-8-sig")
-    return [line[:MOST_CHARACTERS] for line in text.splitlines()[:MOST_LINES]]
+    topics = "\n".join(pydoc_data.topics.topics.values())
+    with io.StringIO(topics) if path is None else path.open(encoding="utf-8-sig") as file:
+        return list(itertools.islice(line_starts(file), MOST_LINES))
+
+
+def line_starts(file: TextIO) -> Iterator[str]:
+    left = MOST_READ
+    while line := file.readline(left):
+        left -= len(line)
+        yield line[:MOST_CHARACTERS].rstrip("\n")
 
 
 def numpy_reverse_sequence(x: Any, lengths: Any) -> Any:
@@ -99,6 +112,8 @@ def workloads(codes: Any, lengths: Any) -> dict[str, tuple[Any, Callable[[], Any
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The text may have characters that the locale lacks.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="a UTF-8 text file; by default, Python's help topics")
     path = parser.parse_args().text
