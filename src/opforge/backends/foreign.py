@@ -9,6 +9,7 @@ import numpy as np
 
 from opforge.backends.lowering import Lowered, Target, lower
 from opforge.backends.native import NativeProgram
+from opforge.core import dims
 from opforge.core.errors import ModelError, OpforgeError
 from opforge.core.graph import Graph
 from opforge.core.program import Program
@@ -52,7 +53,7 @@ class ForeignProgram(Program):
     def _native(self) -> Program:
         return NativeProgram(self.graph)
 
-    def _execute(self, inputs: list[Array], state: object) -> tuple[Array, ...]:
+    def _execute(self, inputs: list[Array], state: dict[str, int]) -> tuple[Array, ...]:
         if not all(x.size for x in inputs):
             # Runtimes treat empty tensors unevenly, down to aborting the process, and there is little to compute.
             return self._native(*inputs)
@@ -62,10 +63,17 @@ class ForeignProgram(Program):
         except MemoryError:
             raise
         except Exception as error:
+            if self._meets_nothing(state):
+                return self._native(*inputs)
             self._explain(inputs, _last_words(error))
         if self._checks and results[-1]:
             self._explain(inputs, self._checks[int(results[-1]) - 1])
         return tuple([y.astype(dtype, copy=False) for y, dtype in zip(results, self._result_dtypes, strict=False)])
+
+    def _meets_nothing(self, sizes: dict[str, int]) -> bool:
+        """Whether a tensor on the way is empty at these sizes. Runtimes refuse some, though they are valid."""
+        shapes = {value.shape or () for node in self.graph.nodes for value in node.outputs}
+        return any(0 in dims.substitute(shape, sizes) for shape in shapes)
 
     def _explain(self, inputs: list[Array], problem: str) -> NoReturn:
         """If the inputs are at fault, the native program raises the error that every backend gives for them."""

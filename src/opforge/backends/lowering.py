@@ -7,12 +7,14 @@ trace, so whatever it computes from constants, such as reordered weights, is fol
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from opforge import ops
+from opforge.backends.accuracy import with_exact_forms
 from opforge.core import dims
 from opforge.core.dims import Dim, Size
 from opforge.core.dtypes import DType, name_of
@@ -27,6 +29,8 @@ from opforge.transforms.simplify import simplify
 
 # `rule(translation, *inputs, **attrs)` gives the node's results, or NotImplemented to have it decomposed.
 Rule: TypeAlias = Callable[..., Any]
+# Changes the outputs of a nested graph, from inside its translation.
+Finish: TypeAlias = Callable[["Translation", list[Value]], list[Tensor]]
 
 # Their spatial output axes are never empty.
 _WINDOWED = ("conv", "conv_transpose", "max_pool", "avg_pool")
@@ -47,6 +51,8 @@ class Target(NamedTuple):
     refused_dtypes: tuple[str, ...]
     # The operator that gives a shape as int64, with its attributes.
     shape: tuple[str, dict[str, Any]]
+    # A division of floats that the runtime cannot turn into a product.
+    divide: Callable[[Translation, Tensor, Tensor], Tensor]
 
 
 class Call(NamedTuple):
@@ -65,6 +71,14 @@ class Lowered(NamedTuple):
     outputs: list[Value]
     calls: list[Call]
     checks: Sequence[str] = ()
+
+    def walk(self) -> Iterator[Call]:
+        """Every call, those of nested models included."""
+        for call in self.calls:
+            yield call
+            for setting in call.attributes.values():
+                if isinstance(setting, Lowered):
+                    yield from setting.walk()
 
 
 def lower(graph: Graph, target: Target, *, for_program: bool = False) -> Lowered:
@@ -110,8 +124,9 @@ class Translation(Trace):
         # Sizes known to be positive: for valid inputs, and for any that reach the runtime.
         self._positive: set[Size] = set()
         self._filled: set[Size] = set()
+        self._given: set[Size] = set()
 
-    def translate(self, graph: Graph, *, is_branch: bool = False) -> Lowered:
+    def translate(self, graph: Graph, *, is_branch: bool = False, finish: Finish | None = None) -> Lowered:
         def exchanged(dtype: DType) -> Any:
             return "float32" if self._checks is not None and not is_branch and name_of(dtype) == "bfloat16" else dtype
 
@@ -121,13 +136,22 @@ class Translation(Trace):
                     self.problems[f"{role} '{printable(value.name)}': {reason}"] = None
         with self:
             inputs = [self.input(value.name, TensorType(exchanged(value.dtype), value.shape)) for value in graph.inputs]
-            if self.reports and not is_branch:
+            if not is_branch:
+                self._given.update(size for x in inputs for size in x.shape or () if isinstance(size, Dim))
+            if self.reports:
                 # A program answers calls with an empty input without the runtime.
-                self._filled.update(size for x in inputs for size in x.shape or () if isinstance(size, Dim))
+                self._filled |= self._given
                 self._positive |= self._filled
             operands = [ops.astype(x, value.dtype) for x, value in zip(inputs, graph.inputs, strict=True)]
             operands = [ops.zeros_like(x) if 0 in (x.shape or ()) else x for x in operands]
-            outputs = [ops.astype(y, exchanged(y.dtype)) for y in replay(graph, operands)]
+            outputs = replay(
+                graph,
+                operands,
+                with_exact_forms(graph, functools.partial(self.target.divide, self), is_branch=is_branch),
+            )
+            outputs = [self.lift(ops.astype(y, exchanged(y.dtype))) for y in outputs]
+            if finish is not None:
+                outputs = finish(self, outputs)
             if not self.reports and not is_branch:
                 # OpenVINO 2026.5 would drop the casts, and then write results into the inputs of earlier calls.
                 outputs = [ops.where(y == y, y, y) if _is_cast_back(y) else y for y in outputs]
@@ -142,9 +166,9 @@ class Translation(Trace):
         checks = self._checks if self._checks is not None and self._outcome is not None else ()
         return Lowered(inputs, results, _needed(list(self._calls.values()), results), checks)
 
-    def branch(self, graph: Graph) -> Lowered:
+    def branch(self, graph: Graph, finish: Finish | None = None) -> Lowered:
         """A nested graph. Where there are checks it ends in their outcome, which is to be passed to `report`."""
-        return Translation(self.target, self._checks, self.problems).translate(graph, is_branch=True)
+        return Translation(self.target, self._checks, self.problems).translate(graph, is_branch=True, finish=finish)
 
     def emit(
         self,
@@ -192,6 +216,10 @@ class Translation(Trace):
         """Whether a size can be 0 for any inputs at all, those that the graph would refuse included."""
         return size not in self._filled
 
+    def is_given(self, size: Size) -> bool:
+        """Whether a size is that of one of the whole model's inputs."""
+        return size in self._given
+
     @property
     def checking(self) -> bool:
         """Whether the current node should `require` what it needs of its values."""
@@ -219,6 +247,15 @@ class Translation(Trace):
             self._checks.append(reason if self._outermost is None else f"{self._outermost.operator.label}: {reason}")
             count = ops.sum(ops.where(holds, np.float32(0), np.float32(1)))
             self.report(ops.where(count > 0, np.float32(len(self._checks)), np.float32(0)))
+
+    def require_inside(self, indices: Tensor, size: Size) -> None:
+        """Where there are checks, add one that these are positions along an axis of this size."""
+        if self.checking:
+            with self.trusting():
+                indices = ops.astype(indices, "int64")
+                self.require(
+                    ops.less(indices, size) & ops.greater_equal(indices, -size), "an index is outside its axis"
+                )
 
     def report(self, outcome: Tensor) -> None:
         self._outcome = outcome if self._outcome is None else ops.where(self._outcome > 0, self._outcome, outcome)
@@ -263,6 +300,8 @@ class Translation(Trace):
             if reason := self._objection(value):
                 raise Refusal(reason)
         if node.op not in _MAKERS and all(0 in shape_of(value) for value in node.outputs):
+            if node.op in ("take", "scatter_add"):
+                self.require_inside(node.inputs[1], shape_of(node.inputs[0])[node.attrs["axis"]])
             # OpenVINO divides by zero while it compiles some nodes that are always empty.
             return node.operator.pack([ops.zeros_like(value) for value in node.outputs])
         if by_name and node.op in self.target.rules:

@@ -14,11 +14,13 @@ from opforge.core import dims, dtypes
 from opforge.core.dims import Dim, Size
 from opforge.core.dispatch import apply
 from opforge.core.dtypes import DType
-from opforge.core.graph import Graph, Node, Value
+from opforge.core.graph import Node, Value
 from opforge.core.types import Shape, Tensor, replace_axis
 from opforge.ops.lengths import clamp
 
 Axes = tuple[int, ...]
+# From x, starts, stops, steps and axes to the inputs of the target's Slice.
+SliceInputs = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Sequence[Tensor]]
 
 _INT64 = np.iinfo(np.int64)
 _LAYERS = ("conv", "conv_transpose", "matmul")
@@ -72,20 +74,33 @@ def may_lose_nan(x: Value) -> bool:
     return dtypes.is_inexact(x.dtype) and not follows_layer(x)
 
 
-def keeping_nan(x: Value, extreme: Callable[[Tensor], Tensor], sign: int = 1) -> Tensor:
-    """`extreme(x)`, a maximum or with `sign=-1` a minimum over windows, with NaN where a window holds one."""
-    if not may_lose_nan(x):
-        return extreme(x)
-    flags = ops.where(ops.isnan(x), x.dtype.type(sign), x.dtype.type(0))
-    return ops.where(extreme(flags) == sign, math.nan, extreme(x))
+def _has_a_floor(x: Value) -> bool:
+    """Whether `x` is never minus infinity."""
+    if x.constant is not None:
+        return bool((x.constant > -math.inf).all())
+    node = x.producer
+    if node is not None and node.op in ("maximum", "minimum"):
+        return (any if node.op == "maximum" else all)(map(_has_a_floor, node.inputs))
+    return node is not None and node.op in ("relu", "hard_swish", "silu")
 
 
-def max_pool(x: Value, pooled: Callable[[Tensor], Tensor]) -> Tensor:
-    """Runtimes drop NaN, and start each window from the lowest finite number, so they never give minus infinity."""
-    if not may_lose_nan(x):
-        return pooled(x)
-    finite = pooled(ops.where(x == -math.inf, x.dtype.type(0), x.dtype.type(1)))
-    return ops.where(finite > 0, keeping_nan(x, pooled), -math.inf)
+def extreme(x: Value, over_windows: Callable[[Tensor], Tensor], sign: int = 1) -> Tensor:
+    """`over_windows(x)`, a maximum or with `sign=-1` a minimum, mended.
+
+    Runtimes drop NaN, and start each window from the lowest finite number, so they never give minus infinity.
+    """
+    if not dtypes.is_inexact(x.dtype):
+        return over_windows(x)
+    worst, number = -sign * math.inf, x.dtype.type
+    if follows_layer(x):
+        if sign > 0 and _has_a_floor(x):
+            return over_windows(x)
+        # Halving fuses with the layer, and leaves the starting value to the windows that hold nothing finite.
+        half = over_windows(x * 0.5)
+        return ops.where(half == -sign * np.finfo(x.dtype).max, worst, half * 2)
+    ranks = ops.where(ops.isnan(x), number(2 * sign), ops.where(x == worst, number(0), number(sign)))
+    rank = over_windows(ranks)
+    return ops.where(rank == 2 * sign, math.nan, ops.where(rank == sign, over_windows(x), worst))
 
 
 def clip_bounds(x: Value, high: Value) -> tuple[Value, Any, Any] | None:
@@ -114,7 +129,7 @@ def reduction(op_type: str, keep: Callable[[bool], dict[str, Any]]) -> Rule:
         if name == "mean" and t.may_be_empty(*(shape[axis] for axis in axes)):
             return NotImplemented  # Both runtimes give 0 for the mean of nothing.
         if name in ("max", "min"):
-            return keeping_nan(x, reduced, 1 if name == "max" else -1)
+            return extreme(x, reduced, 1 if name == "max" else -1)
         return reduced(x)
 
     return rule
@@ -164,8 +179,8 @@ def division(quotient: Callable[..., Tensor], fmod: Callable[..., Tensor]) -> di
     return {"floor_divide": functools.partial(rule, 0), "remainder": functools.partial(rule, 1)}
 
 
-def slicing(make: Callable[..., Tensor]) -> dict[str, Rule]:
-    """`slice` and `reverse` from `make(t, x, starts, stops, steps, axes)`."""
+def slicing(slice_inputs: SliceInputs) -> dict[str, Rule]:
+    """`slice` and `reverse`."""
 
     def slice(t: Translation, x: Value, *, start: Size | None, stop: Size | None, step: int, axis: int) -> Tensor:
         if step < 0:
@@ -174,13 +189,13 @@ def slicing(make: Callable[..., Tensor]) -> dict[str, Rule]:
             return ops.slice(ops.reverse(x, axis), start, stop, -step, axis=axis)
         bounds = [0 if start is None else start, _INT64.max if stop is None else stop, step, axis % len(shape_of(x))]
         clipped = [size if isinstance(size, Dim) else max(min(size, _INT64.max), _INT64.min) for size in bounds]
-        return make(t, x, *(vector([size]) for size in clipped))
+        return t.call("Slice", *slice_inputs(x, *(vector([size]) for size in clipped)))
 
     def reverse(t: Translation, x: Value, *, axes: Axes) -> Tensor:
         if not axes:
             return x
         bounds = (vector([size] * len(axes)) for size in (-1, _INT64.min, -1))
-        return make(t, x, *bounds, vector([axis % len(shape_of(x)) for axis in axes]))
+        return t.call("Slice", *slice_inputs(x, *bounds, vector([axis % len(shape_of(x)) for axis in axes])))
 
     return {"slice": slice, "reverse": reverse}
 
@@ -228,17 +243,6 @@ def _bound_lengths(t: Translation, lengths: Value, **attrs: Any) -> Tensor:
         return clamp(lengths, **attrs)
 
 
-def _cond(t: Translation, predicate: Value, *operands: Value, if_true: Graph, if_false: Graph) -> Sequence[Tensor]:
-    """The call's inputs are the predicate, those of `then_branch`, then those of `else_branch`."""
-    types = [(value.dtype, value.shape) for value in t.node.outputs]
-    branches = {"then_branch": t.branch(if_true), "else_branch": t.branch(if_false)}
-    inputs = [predicate if predicate.shape == () else ops.reshape(predicate, ()), *operands]
-    results = t.emit("If", inputs, branches, types + [(np.dtype(np.float32), ())] * t.reports)
-    if t.reports:
-        t.report(results[-1])
-    return results[: len(types)]
-
-
 def _concat(t: Translation, *parts: Value, axis: int) -> Tensor:
     return parts[0] if len(parts) == 1 else t.call("Concat", *parts, axis=axis % len(shape_of(parts[0])))
 
@@ -248,7 +252,6 @@ SHARED: dict[str, Rule] = {
     "from_dims": from_dims,
     "size_carrier": size_carrier,
     "bound_lengths": _bound_lengths,
-    "cond": _cond,
     "concat": _concat,
     **{name: direct(name.capitalize()) for name in ("add", "abs", "sign", "floor", "log", "sqrt", "sin", "cos")},
     **{name: direct(name.capitalize()) for name in ("tanh", "erf", "sigmoid", "equal", "less", "greater")},

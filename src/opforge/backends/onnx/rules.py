@@ -8,6 +8,7 @@ import numpy as np
 
 from opforge import ops
 from opforge.backends import rules
+from opforge.backends.conditional import conditional
 from opforge.backends.lowering import Refusal, Rule, Target, Translation, shape_of
 from opforge.backends.onnx.recurrent import lower_layer
 from opforge.backends.onnx.reversal import lower_reverse_sequence
@@ -76,6 +77,11 @@ def _float32_only(op_type: str) -> Rule:
     return lambda t, x: t.call(op_type, x) if x.dtype == np.float32 else NotImplemented
 
 
+def _exact_divide(t: Translation, a: Tensor, b: Tensor) -> Tensor:
+    # A constant divisor would become the scale of a matrix product. Where `a` is NaN, so is the result.
+    return a / ops.where(ops.isnan(a), a, b)
+
+
 def _minimum(t: Translation, a: Value, b: Value) -> Tensor:
     clip = rules.clip_bounds(a, b)
     return t.call("Min", a, b) if clip is None else t.call("Clip", *clip)
@@ -91,6 +97,10 @@ def _matmul(t: Translation, a: Value, b: Value) -> Tensor:
 
 def _find(t: Translation, x: Tensor, axis: int, keepdims: bool, largest: bool) -> Tensor:
     return t.call("ArgMax" if largest else "ArgMin", x, axis=axis, keepdims=int(keepdims))
+
+
+def _slice_inputs(x: Tensor, starts: Tensor, stops: Tensor, steps: Tensor, axes: Tensor) -> Sequence[Tensor]:
+    return x, starts, stops, axes, steps
 
 
 def _transpose(t: Translation, x: Value, *, axes: Axes) -> Tensor:
@@ -135,7 +145,7 @@ def _extended_transpose(
 
 
 def _max_pool(t: Translation, x: Value, *, kernel: Ints, pads: Pads, **geometry: Ints) -> Tensor:
-    return rules.max_pool(x, lambda image: t.call("MaxPool", image, kernel_shape=kernel, pads=_flat(pads), **geometry))
+    return rules.extreme(x, lambda image: t.call("MaxPool", image, kernel_shape=kernel, pads=_flat(pads), **geometry))
 
 
 def _avg_pool(t: Translation, x: Value, *, kernel: Ints, pads: Pads, count_pads: bool, **geometry: Ints) -> Tensor:
@@ -172,7 +182,7 @@ def _reduction(op_type: str) -> Rule:
 RULES: dict[str, Rule] = {
     **rules.SHARED,
     **rules.division(lambda t, a, b: t.call("Div", a, b), lambda t, a, b: t.call("Mod", a, b, fmod=1)),
-    **rules.slicing(lambda t, x, starts, stops, steps, axes: t.call("Slice", x, starts, stops, axes, steps)),
+    **rules.slicing(_slice_inputs),
     "subtract": direct("Sub"),
     "multiply": direct("Mul"),
     "divide": direct("Div"),
@@ -204,6 +214,7 @@ RULES: dict[str, Rule] = {
     "min": _reduction("ReduceMin"),
     **dict.fromkeys(("argmax", "argmin"), rules.search(_find)),
     "cumulative_sum": lambda t, x, axis: t.call("CumSum", x, np.int64(axis)),
+    "cond": conditional(_slice_inputs, {"allowzero": 1}),
     "reshape": rules.reshaping(lambda copies: {"allowzero": int(not copies)}),
     "reshape_dynamic": lambda t, x, shape, allowzero, sizes: t.call(
         "Reshape", x, rules.wide_indices(shape), allowzero=int(allowzero)
@@ -228,4 +239,4 @@ RULES: dict[str, Rule] = {
     "lstm": functools.partial(_layer, LSTM_CELL),
 }
 
-ONNX = Target("ONNX", RULES, _screen, dtypes.COMPLEX, ("Shape", {}))
+ONNX = Target("ONNX", RULES, _screen, dtypes.COMPLEX, ("Shape", {}), _exact_divide)

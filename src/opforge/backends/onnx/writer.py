@@ -91,7 +91,8 @@ class Writer:
                 )
 
     def _add_call(self, graph: onnx.GraphProto, call: Call) -> None:
-        inputs = ["" if value is None else self._name(graph, value) for value in call.inputs]
+        shaped = call.op_type in ("Reshape", "Expand")
+        inputs = ["" if x is None else self._name(graph, x, shaped and i == 1) for i, x in enumerate(call.inputs)]
         while not inputs[-1]:
             inputs.pop()
         outputs = [self._name(graph, value) for value in call.outputs]
@@ -110,15 +111,24 @@ class Writer:
                 node.attribute.append(helper.make_attribute(key, setting))
         node.input.extend(inputs)
 
-    def _name(self, graph: onnx.GraphProto, value: Value) -> str:
+    def _name(self, graph: onnx.GraphProto, value: Value, is_shape: bool = False) -> str:
         if value not in self._names:
             name = self._names[value] = self._fresh("value" if value.constant is None else "constant")
-            if value.constant is not None:
+            if value.constant is not None and not value.constant.size and not is_shape:
+                self._add_empty(graph, value, name)
+            elif value.constant is not None:
                 tensor = graph.initializer.add(
                     name=name, data_type=_element_type(value.dtype), dims=value.constant.shape
                 )
                 self._tensors.append((tensor, value.constant))
         return self._names[value]
+
+    def _add_empty(self, graph: onnx.GraphProto, value: Value, name: str) -> None:
+        """OpenVINO 2026.5 reads an initializer without elements as a scalar, unless it is a shape."""
+        shape, zeros = self._fresh("constant"), self._fresh("value")
+        graph.initializer.append(helper.make_tensor(shape, onnx.TensorProto.INT64, [value.ndim], shape_of(value)))
+        graph.node.append(helper.make_node("ConstantOfShape", [shape], [zeros], self._fresh("ConstantOfShape")))
+        graph.node.append(helper.make_node("Cast", [zeros], [name], self._fresh("Cast"), to=_element_type(value.dtype)))
 
     def _fresh(self, stem: str) -> str:
         return next(name for number in self._numbers if (name := f"{stem}_{number}") not in self._taken)

@@ -10,7 +10,7 @@ from openvino.utils.node_factory import NodeFactory
 
 from opforge.backends.foreign import runtime_errors
 from opforge.backends.lowering import Call, Lowered, dim_name, lower, require_names, shape_of
-from opforge.backends.openvino.rules import OPENVINO, OPSET
+from opforge.backends.openvino.rules import EXACT_DIVISION, OPENVINO, OPSET
 from opforge.core.dtypes import DType, name_of
 from opforge.core.files import writing
 from opforge.core.graph import Graph, Value
@@ -54,7 +54,11 @@ def build_model(lowered: Lowered) -> Any:
             outputs = _conditional(call, inputs)
         else:
             attributes = {key: _attribute(setting) for key, setting in call.attributes.items()}
-            outputs = factory.create(call.op_type, inputs, attributes).outputs()
+            exact = attributes.pop(EXACT_DIVISION, False)
+            node = factory.create(call.op_type, inputs, attributes)
+            if exact:
+                node.get_rt_info()[EXACT_DIVISION] = ""
+            outputs = node.outputs()
         ports.update(zip(call.outputs, outputs, strict=True))
     results, taken = [], set(lowered.inputs)
     for value in lowered.outputs:

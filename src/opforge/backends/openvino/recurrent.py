@@ -53,7 +53,9 @@ def lower_layer(
     takes_no_rows = operands.lengths is None and all(w is None or w.constant is not None for w in operands[2:6])
 
     def needs_padding(size: Size) -> bool:
-        return (not takes_no_rows or size == shape_of(operands.x)[attrs["seq_axis"]]) and t.may_be_empty(size)
+        # OpenVINO 2026.5 divides by zero while compiling if it can prove a batch empty, which an input's never is.
+        is_batch = size != shape_of(operands.x)[attrs["seq_axis"]] and t.is_given(size)
+        return not (takes_no_rows and is_batch) and t.may_be_empty(size)
 
     with t.trusting():
         return around_fused(cell, operands, fused, may_be_empty=needs_padding, **attrs)

@@ -9,8 +9,9 @@ import numpy as np
 
 from opforge import ops
 from opforge.backends import rules
+from opforge.backends.conditional import conditional
 from opforge.backends.lowering import Refusal, Rule, Target, Translation, shape_of
-from opforge.backends.openvino import integers
+from opforge.backends.openvino import integers, shapes
 from opforge.backends.openvino.recurrent import lower_layer
 from opforge.backends.rules import Axes, direct, may_lose_nan, vector
 from opforge.core import dims, dtypes
@@ -23,6 +24,8 @@ from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL
 from opforge.ops.windows import Pads
 
 OPSET = "opset16"
+# The note on a node that keeps OpenVINO from multiplying by a reciprocal.
+EXACT_DIVISION = "nonconvertable_divide_0"
 
 
 def _is_exact(data: Array) -> bool:
@@ -82,6 +85,16 @@ def _softmax(op_type: str, t: Translation, x: Value, *, axis: int) -> Tensor:
     return ops.where(ops.isnan(ops.sum(y, axis, keepdims=True)), math.nan, y) if may_lose_nan(x) else y
 
 
+def _exact_divide(t: Translation, a: Tensor, b: Tensor) -> Tensor:
+    quotient = a / b
+    if t.reports:
+        return t.emit("Divide", [a, b], {EXACT_DIVISION: True}, [(quotient.dtype, quotient.shape)])[0]
+    # IR has no place for that mark, so a file looks nearby for a round quotient that leaves nothing over.
+    for nearby in (ops.round(quotient * 256) / 256, ops.round(quotient)):
+        quotient = ops.where((nearby * b == a) & (nearby != 0), nearby, quotient)
+    return quotient
+
+
 def _fmod(t: Translation, a: Value, b: Value) -> Tensor:
     return ops.where(ops.abs(a) < ops.abs(b), a, t.call("Mod", a, b))
 
@@ -92,15 +105,6 @@ def _find(t: Translation, x: Tensor, axis: int, keepdims: bool, largest: bool) -
     attributes = order | {"index_element_type": np.dtype(np.int64)}
     _, index = t.emit("TopK", [x, np.int64(1)], attributes, [(x.dtype, shape), (np.int64, shape)])
     return index if keepdims else ops.squeeze(index, axis)
-
-
-def _reshape_dynamic(t: Translation, x: Value, shape: Value, *, allowzero: bool, sizes: Any) -> Tensor:
-    y = t.call("Reshape", x, ops.astype(shape, "int64"), special_zero=not allowzero)
-    if t.checking:
-        with t.trusting():
-            count = math.prod([t.measure(y, axis) for axis in range(len(shape_of(y)))])
-            t.require(ops.from_dims(dims.product(shape_of(x))) == count, "the shape does not fit the elements of x")
-    return y
 
 
 def _split(t: Translation, x: Value, *, sizes: Shape, axis: int) -> Any:
@@ -124,9 +128,7 @@ def _pad(t: Translation, x: Value, value: Value, *, widths: Sequence[Sequence[Si
 def _positions(t: Translation, indices: Tensor, size: Size) -> Tensor:
     """Indices as int64. OpenVINO reads zeros outside an axis, so a program checks them."""
     indices = ops.astype(indices, "int64")
-    if t.checking:
-        with t.trusting():
-            t.require(ops.less(indices, size) & ops.greater_equal(indices, -size), "an index is outside its axis")
+    t.require_inside(indices, size)
     return indices
 
 
@@ -179,7 +181,7 @@ def _convolution(op_type: str) -> Rule:
 def _max_pool(t: Translation, x: Value, **geometry: Any) -> Tensor:
     shape = t.node.outputs[0].shape
     attributes = _window(**geometry) | {"rounding_type": "floor", "index_element_type": np.dtype(np.int64), "axis": 0}
-    return rules.max_pool(
+    return rules.extreme(
         x, lambda image: t.emit("MaxPool", [image], attributes, [(x.dtype, shape), (np.int64, shape)])[0]
     )
 
@@ -215,7 +217,7 @@ def _transpose(t: Translation, x: Value, *, axes: Axes) -> Tensor:
 RULES: dict[str, Rule] = {
     **rules.SHARED,
     **rules.division(integers.quotient, _fmod),
-    **rules.slicing(lambda t, *inputs: t.call("Slice", *inputs)),
+    **rules.slicing(lambda *inputs: inputs),
     "subtract": direct("Subtract"),
     "multiply": direct("Multiply"),
     "divide": direct("Divide"),
@@ -250,10 +252,11 @@ RULES: dict[str, Rule] = {
     "min": _reduction("ReduceMin"),
     **dict.fromkeys(("argmax", "argmin"), rules.search(_find)),
     "cumulative_sum": lambda t, x, axis: t.call("CumSum", x, np.int64(axis), exclusive=False, reverse=False),
+    "cond": conditional(lambda *inputs: inputs, {"special_zero": False}),
     "reshape": rules.reshaping(lambda copies: {"special_zero": copies}),
-    "reshape_dynamic": _reshape_dynamic,
+    "reshape_dynamic": shapes.reshape_dynamic,
     "transpose": _transpose,
-    "broadcast_to": lambda t, x, shape: t.call("Broadcast", x, vector(shape), mode="numpy") if shape else x,
+    "broadcast_to": shapes.broadcast_to,
     "arange": lambda t, count: t.call(
         "Range", np.int64(0), ops.from_dims(count), np.int64(1), output_type=np.dtype(np.int64)
     ),
@@ -273,5 +276,10 @@ RULES: dict[str, Rule] = {
 }
 
 OPENVINO = Target(
-    "OpenVINO", RULES, _screen, ("float64", *dtypes.COMPLEX), ("ShapeOf", {"output_type": np.dtype(np.int64)})
+    "OpenVINO",
+    RULES,
+    _screen,
+    ("float64", *dtypes.COMPLEX),
+    ("ShapeOf", {"output_type": np.dtype(np.int64)}),
+    _exact_divide,
 )

@@ -1,13 +1,15 @@
 """Running a graph on OpenVINO's CPU plugin."""
 
-import collections
 import functools
+import os
+import threading
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import openvino as ov
 
-from opforge.backends.foreign import ForeignProgram, Runner
+from opforge.backends.foreign import ForeignProgram
 from opforge.backends.lowering import Lowered
 from opforge.backends.openvino import integers
 from opforge.backends.openvino.model import build_model
@@ -18,49 +20,107 @@ from opforge.core.threads import get_num_threads
 from opforge.core.types import Array
 from opforge.transforms.simplify import simplify
 
-_IDLE_REQUESTS = 8
+# The plugin generates code for each new shape and keeps it: about 3 MB for a recurrent node, far less for others.
+_LEAST_KERNELS, _MOST_KERNELS = 112, 5000
+_SHAPES_PER_LAYER = 64
+# oneDNN keeps another 1024 for the whole process, unless this variable says otherwise when it starts.
+_SHARED_CACHE, _SHARED_KERNELS = "ONEDNN_PRIMITIVE_CACHE_CAPACITY", 64
 
 
 def compile_graph(graph: Graph) -> Program:
-    return ForeignProgram(simplify(graph), OPENVINO, "OpenVINO", _load)
+    return ForeignProgram(simplify(graph), OPENVINO, "OpenVINO", _Session)
 
 
 @functools.cache
 def _core() -> Any:
-    return ov.Core()
+    core = ov.Core()
+    if _SHARED_CACHE not in os.environ:
+        # Only while a first convolution starts OpenVINO's copy of oneDNN: PyTorch has its own, which reads it too.
+        os.environ[_SHARED_CACHE] = str(_SHARED_KERNELS)
+        try:
+            x = ov.op.Parameter(ov.Type.f32, ov.Shape([1, 2, 2]))
+            y = ov.opset1.convolution(x, np.ones((2, 2, 2), np.float32), [1], [0], [0], [1])
+            core.compile_model(ov.Model([y], [x]), "CPU", {"INFERENCE_NUM_THREADS": 1})
+        finally:
+            os.environ.pop(_SHARED_CACHE, None)
+    return core
 
 
-def compile_model(model: Any) -> Any:
+def compile_model(model: Any, **settings: Any) -> Any:
     """In float32, which is not the default on processors that have bfloat16 or float16 arithmetic."""
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": get_num_threads()}
-    return _core().compile_model(model, "CPU", settings)
+    defaults = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": get_num_threads()}
+    return _core().compile_model(model, "CPU", defaults | settings)
 
 
-def _returns_an_input(compiled: Any) -> bool:
-    """Whether optimisation left an output that is an input. Its buffer would be the array of an earlier call."""
-    sources = [result.input_value(0).get_node() for result in compiled.get_runtime_model().get_results()]
-    return any(node.get_type_name() == "Parameter" for node in sources)
+def _kernels_to_keep(lowered: Lowered) -> int:
+    """The size of the plugin's cache for each kind of kernel. Layers of one shape share an entry."""
+    layers = {
+        (call.op_type, *[x.shape for x in call.inputs if x is not None])
+        for call in lowered.walk()
+        if "Convolution" in call.op_type
+    }
+    return min(max(_SHAPES_PER_LAYER * len(layers), _LEAST_KERNELS), _MOST_KERNELS)
 
 
-def _load(lowered: Lowered) -> Runner:
-    compiled = compile_model(build_model(lowered))
-    narrowed = [(i, value.name) for i, value in enumerate(lowered.inputs) if integers.is_narrowed(value.dtype)]
-    results = range(len(lowered.outputs))
-    share = not _returns_an_input(compiled)
-    # A request serves one call at a time.
-    idle: collections.deque[Any] = collections.deque(maxlen=_IDLE_REQUESTS)
+class _Compiled:
+    """A compiled model, which must not be called again once a call has failed."""
 
-    def run(arrays: list[Array]) -> Sequence[Array]:
-        for position, name in narrowed:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        # The buffer of an output that optimisation has turned into an input would be the array of an earlier call.
+        sources = [result.input_value(0).get_node() for result in model.get_runtime_model().get_results()]
+        self._shares = all(node.get_type_name() != "Parameter" for node in sources)
+        # On one thread, OpenVINO 2026.5's `infer` swallows every error and returns the results of the call before.
+        self._waits = model.get_property("INFERENCE_NUM_THREADS") == 1
+        # A request serves one call at a time, and a signal handler can start a second.
+        self._idle: list[Any] = []
+
+    def run(self, arrays: list[Array]) -> Sequence[Array]:
+        request = self._idle.pop() if self._idle else self._model.create_infer_request()
+        # OpenVINO shares only writable arrays. Others it copies into the last call's, which belong to that caller.
+        arrays = [x if x.flags.writeable else x.copy() for x in arrays]
+        if self._waits:
+            request.start_async(arrays, share_inputs=self._shares)
+            request.wait()
+            results = [tensor.data.copy() for tensor in request.output_tensors]
+        else:
+            outputs = request.infer(arrays, share_inputs=self._shares)
+            results = [outputs[position] for position in range(len(request.model_outputs))]
+        self._idle.append(request)
+        return results
+
+
+class _Session:
+    """Runs a lowered model, and compiles it again after a call that fails.
+
+    In OpenVINO 2026.5 a node that has refused its arguments remembers them as checked. Given them again it keeps its
+    previous shape, and the nodes after it may write out of bounds. All the requests of a model share that state.
+    """
+
+    def __init__(self, lowered: Lowered) -> None:
+        self._lowered = lowered
+        self._narrowed = [
+            (i, value.name) for i, value in enumerate(lowered.inputs) if integers.is_narrowed(value.dtype)
+        ]
+        self._settings = {
+            "INFERENCE_NUM_THREADS": get_num_threads(),
+            "CPU_RUNTIME_CACHE_CAPACITY": _kernels_to_keep(lowered),
+        }
+        # The plugin runs a model's calls one after another in any case.
+        self._turn = threading.RLock()
+        self._compiled: _Compiled | None = self._compile()
+
+    def _compile(self) -> _Compiled:
+        return _Compiled(compile_model(build_model(self._lowered), **self._settings))
+
+    def __call__(self, arrays: list[Array]) -> Sequence[Array]:
+        for position, name in self._narrowed:
             if (value := integers.misfit(arrays[position])) is not None:
                 raise OverflowError(f"input {name!r} holds {value}, which it would cut to 32 bits")
-        try:
-            request = idle.pop()
-        except IndexError:
-            request = compiled.create_infer_request()
-        # OpenVINO shares only writable arrays. Others it copies into the last call's, which belong to that caller.
-        outputs = request.infer([x if x.flags.writeable else x.copy() for x in arrays], share_inputs=share)
-        idle.append(request)
-        return [outputs[position] for position in results]
-
-    return run
+        with self._turn:
+            compiled = self._compiled = self._compiled or self._compile()
+            try:
+                return compiled.run(arrays)
+            except RuntimeError:
+                self._compiled = None
+                raise
