@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import opforge as of
-from opforge.core.replay import replay
 from opforge.readers.paddle.legacy import read_program
 
 MODELS = Path(__file__).parents[1] / "data" / "models"
@@ -17,8 +16,12 @@ TOLERANCE = 1e-4
 REAL = ["ppocr_v2_en_crnn_legacy", "ppocr_v5_rec_pir"]
 
 
+def meta(folder):
+    return json.loads((folder / "meta.json").read_text())
+
+
 def load(folder):
-    return of.load(folder, outputs=json.loads((folder / "meta.json").read_text()).get("load_outputs"))
+    return of.load(folder, outputs=meta(folder).get("load_outputs"))
 
 
 def recorded_cases(folder):
@@ -31,11 +34,12 @@ def recorded_cases(folder):
 
 def assert_gives_recorded(graph, folder, backend="native"):
     program, cases = of.compile(graph, backend), list(recorded_cases(folder))
+    tolerance = meta(folder).get("tolerance", TOLERANCE)
     assert cases
     for inputs, outputs in cases:
         for result, expected in zip(program.run(inputs).values(), outputs, strict=True):
             assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
-            np.testing.assert_allclose(result, expected, rtol=0, atol=TOLERANCE * np.abs(expected).max(initial=1))
+            np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance * np.abs(expected).max(initial=1))
 
 
 @pytest.mark.parametrize("name", MADE)
@@ -48,29 +52,11 @@ def test_small_models_on_openvino(name):
     assert_gives_recorded(load(MODELS / name), MODELS / name, "openvino")
 
 
-def in_float64(op, inputs, attrs):
-    return op(*[x.astype(np.float64) if x.dtype == np.float32 else x for x in inputs], **attrs)
-
-
+@pytest.mark.parametrize("backend", ["native", "openvino"])
 @pytest.mark.parametrize("name", REAL)
-def test_published_models(external_data, name):
-    """Paddle's rounding puts one probability of PP-OCRv5 1.4e-4 from its true value, which is more than the tolerance.
-
-    Where the recording is off by half of it, the same graph in float64 takes its place, which is so for three elements.
-    """
+def test_published_models(external_data, name, backend):
     folder = external_data / "models" / "real" / name
-    graph, replaced = load(folder), 0
-    programs = [of.compile(graph, backend) for backend in ("native", "openvino")]
-    for inputs, (recorded,) in recorded_cases(folder):
-        (precise,) = replay(graph, list(inputs.values()), in_float64)
-        is_off = np.abs(recorded - precise) > TOLERANCE / 2
-        replaced += is_off.sum()
-        assert np.abs(recorded - precise).max() < 2 * TOLERANCE
-        for program in programs:
-            (result,) = program.run(inputs).values()
-            assert (result.dtype, result.shape) == (recorded.dtype, recorded.shape)
-            np.testing.assert_allclose(result, np.where(is_off, precise, recorded), rtol=0, atol=TOLERANCE)
-    assert replaced <= 3
+    assert_gives_recorded(load(folder), folder, backend)
 
 
 @pytest.mark.parametrize("name", REAL)
