@@ -42,6 +42,46 @@ def test_results_are_paddles_on_openvino(name):
     assert mismatches(DATA / "paddle" / name, "openvino") == {}
 
 
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize("name", ["pir_edges", "pir_pooling"])
+def test_edges_are_paddles_on_other_backends(name, backend):
+    assert mismatches(DATA / "paddle" / name, backend) == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "release"),
+    [
+        ("legacy_releases", (2, 6)),
+        ("legacy_releases_3.3", (3, 3)),
+        ("pir_releases_3.0", (3, 0)),
+        ("pir_releases", (3, 3)),
+    ],
+)
+def test_the_release_is_read_from_the_file(name, release):
+    assert parsed(DATA / "paddle" / name).release == release
+
+
+def case_of(name, case, backend="native"):
+    folder = DATA / "paddle" / name
+    output = parsed(folder).outputs[list(np.load(folder / "io.npz")["cases"]).index(case)]
+    return of.compile(of.load(folder, outputs=[output]), backend)
+
+
+def test_zeros_in_the_shape_of_a_tensor_that_turns_out_empty():
+    empty = np.zeros((2, 0, 4), np.float32)
+    assert case_of("legacy_releases", "zeros in a dynamic shape")(empty)[0].shape == (2, 0, 2, 2)
+    with pytest.raises(of.ShapeError, match="a 0 in the shape of an empty tensor"):
+        case_of("pir_releases", "zeros in a dynamic shape")(empty)
+
+
+@pytest.mark.parametrize("backend", ["native", "openvino"])
+@pytest.mark.parametrize(("name", "factor"), [("pir_releases", 0.7), ("legacy_releases_3.3", float(np.float32(0.7)))])
+def test_a_dynamic_size_is_scaled_as_in_float64(name, factor, backend):
+    program, widths = case_of(name, "scale of a larger dynamic size", backend), range(1, 80)
+    found = [program(np.zeros((1, 1, 1, width), np.float32))[0].shape[3] for width in widths]
+    assert found == [int(10 * width * factor) for width in widths]
+
+
 def test_every_operator_was_recorded():
     used = {generation: set() for generation in TABLES}
     for folder in (*FAMILIES, *DATA.glob("models/legacy_*"), *DATA.glob("models/pir_*")):
@@ -72,7 +112,5 @@ def test_the_table_names_the_generations():
     ],
 )
 def test_what_is_not_implemented_is_refused(generation, case, message):
-    folder = DATA / "paddle" / f"{generation}_refused"
-    output = parsed(folder).outputs[list(np.load(folder / "io.npz")["cases"]).index(case)]
     with pytest.raises(of.ModelError, match=message):
-        of.load(folder, outputs=[output])
+        case_of(f"{generation}_refused", case)

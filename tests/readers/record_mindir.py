@@ -68,6 +68,14 @@ class Sizes(nn.Cell):
         return y
 
 
+class Edges(nn.Cell):
+    def construct(self, x, n):
+        y = (ops.strided_slice(x, (1, 2), (2, 3), (1, 1), begin_mask=1, shrink_axis_mask=1),)
+        y += (ops.strided_slice(x, (1, -1, 1), (2, 3, 4), (1, 1, 2), begin_mask=6, shrink_axis_mask=3),)
+        y += ops.Squeeze((0, 1))(x[:1]), ops.ReduceMax()(x[0, 0, 0], 0), ops.Pow()(n, n[::-1]), n.astype(ms.uint8) * 300
+        return y
+
+
 def record(folder, net, *cases, dynamic=None):
     folder.mkdir(parents=True, exist_ok=True)
     arrays = {}
@@ -90,6 +98,7 @@ def main(root):
     record(root / "layers", Layers(), {"x": floats(2, 3, 4)})
     if ms.__version__.startswith("2.0."):  # It cannot export these sizes.
         return
+    record(root / "edges", Edges(), {"x": floats(2, 3, 4), "n": np.array([2, -1, 3, -3], np.int32)})
     record(root / "sizes", Sizes(), {"x": floats(2, 5, 4)}, {"x": floats(3, 2, 4)}, dynamic=(None, None, 4))
     # MindSpore stores weights beside the graph once they pass this many kilobytes, normally a gigabyte's worth.
     ms.train.serialization.TOTAL_SAVE = 0

@@ -3,7 +3,8 @@
 import paddle
 from paddle import nn
 
-LEGACY = paddle.__version__.startswith("2.")
+RELEASE = tuple(map(int, paddle.__version__.split(".")[:2]))
+LEGACY = not paddle.get_flags("FLAGS_enable_pir_api")["FLAGS_enable_pir_api"]
 
 
 def raw(type, inputs, output="Out", extra=(), dtype="float32", **attrs):

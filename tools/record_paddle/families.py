@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 from building import LEGACY, parameter, raw
+from edges import edges, element_types, releases
 from networks import Classifier, Detector, Recogniser
 from paddle import nn
 from training import gradients, recurrent, recurrent_gradients
@@ -357,7 +358,7 @@ FAMILIES = {
     family.__name__: family
     for family in (
         *(arithmetic, activations, reductions, shapes, indexing, convolutions, pooling, normalization),
-        *(recurrent, recurrent_gradients, gradients, networks, refused),
+        *(recurrent, recurrent_gradients, gradients, networks, refused, edges, element_types, releases),
         *([fluid] if LEGACY else []),
     )
 }

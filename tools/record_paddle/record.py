@@ -4,6 +4,9 @@ Run it once with Paddle 2.6.2, for legacy programs, and once with Paddle 3.3.1, 
 
     python tools/record_paddle/record.py [FAMILY ...]
 
+The family `releases` is also recorded with 3.0.0, 3.1.0 and 3.2.0, and with 3.0.0 and 3.3.1 under
+FLAGS_enable_pir_api=0, which makes them write legacy programs. Those folders have the release in their names.
+
 A family is one program with an output per case. Its `io.npz` holds `cases`, the names of those outputs, and
 `RUN/in/NAME` and `RUN/out/POSITION` for two runs with different sizes.
 """
@@ -15,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import numpy.random  # Importing it after Paddle 2.6 can fail in zlib.
 import paddle
-from building import LEGACY
+from building import LEGACY, RELEASE
 from families import FAMILIES
 from networks import Speech
 
@@ -52,7 +55,8 @@ def strip_call_stacks(path):
 
 
 def new_folder(name):
-    folder = FOLDER / f"{'legacy' if LEGACY else 'pir'}_{name}"
+    generation, usual = ("legacy", (2, 6)) if LEGACY else ("pir", (3, 3))
+    folder = FOLDER / (f"{generation}_{name}" + ("" if usual == RELEASE else "_{}.{}".format(*RELEASE)))
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     return folder
@@ -94,7 +98,9 @@ def save(folder, main, inputs, outputs, executor, fluid):
         with paddle.static.program_guard(program):
             for position, value in enumerate(outputs):
                 paddle._pir_ops.fetch(mapping.look_up(value), f"fetch_name_{position}", position)
-        paddle.base.core.serialize_pir_program(program, str(folder / "model.json"))
+        # Before 3.2 the caller gave the format's version.
+        version = (RELEASE[1] + 1,) if RELEASE < (3, 2) else ()
+        paddle.base.core.serialize_pir_program(program, str(folder / "model.json"), *version)
         paddle.static.pir_io.save_vars_pir(str(folder), main, filename="model.pdiparams")
 
 

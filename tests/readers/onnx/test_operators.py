@@ -118,3 +118,43 @@ def test_integer_powers(tmp_path):
 def test_prelu_with_constant_slopes(tmp_path, slope):
     path = saved(tmp_path, parsed("(float[N] x) => (y) { y = PRelu(x, slope) }", slope=np.float32([slope])))
     assert_runs_like_onnx_runtime(path, [np.float32([-2, 0, 3, np.inf, np.nan])])
+
+
+@pytest.mark.parametrize("dtype", ["float", "int32"])
+@pytest.mark.parametrize("operator", ["ReduceMax", "ReduceMin"])
+def test_extremes_of_an_axis_that_turns_out_empty(tmp_path, operator, dtype):
+    text = f"({dtype}[N, M] x) => (y, z) {{ y = {operator}(x) z = {operator}<keepdims=0>(x, first) }}"
+    cases = [[values(*shape, dtype=dtype.replace("float", "float32"))] for shape in ((2, 3), (0, 3), (1, 3), (2, 0))]
+    assert_runs_like_onnx_runtime(saved(tmp_path, parsed(text, first=ints([0]))), *cases, backends=BACKENDS)
+
+
+def test_log_sum_exp_of_an_axis_that_turns_out_empty(tmp_path):
+    path = saved(tmp_path, parsed("(float[N, 3] x) => (y) { y = ReduceLogSumExp<axes=[0]>(x) }", 13))
+    assert_runs_like_onnx_runtime(path, [values(2, 3)], [values(0, 3)], backends=BACKENDS)
+
+
+@pytest.mark.parametrize("bounds", [(0, 1, 0.01), (-0.3, 0.3, 0.1), (-1e-8, 1, 0.25), (1, 0, -0.1), (5, 1, 1)])
+def test_a_range_of_floats_is_counted_in_float64(tmp_path, bounds):
+    scalars = [np.array(bound, np.float32) for bound in bounds]
+    at_run_time = parsed("(float a, float b, float c) => (y) { y = Range(a, b, c) }")
+    assert_runs_like_onnx_runtime(saved(tmp_path, at_run_time), scalars, backends=("native", "onnxruntime"))
+    constant = parsed("() => (y) { y = Range(a, b, c) }", **dict(zip("abc", scalars, strict=True)))
+    assert_runs_like_onnx_runtime(saved(tmp_path, constant), [], backends=BACKENDS)
+
+
+@pytest.mark.parametrize(("start", "step"), [(0, 0.5), (1, 3)])
+def test_a_range_of_floats_up_to_a_size_runs_on_every_backend(tmp_path, start, step):
+    text = "(float[N] x) => (y) { n = Size(x) limit = Cast<to=1>(n) y = Range(start, limit, step) }"
+    path = saved(tmp_path, parsed(text, start=np.float32(start), step=np.float32(step)))
+    assert_runs_like_onnx_runtime(path, [values(7)], [values(8)], backends=BACKENDS)
+
+
+def test_batch_normalization_of_a_vector(tmp_path):
+    text = "(float[N] x) => (y) { y = BatchNormalization(x, a, b, b, a) }"
+    path = saved(tmp_path, parsed(text, a=np.float32([2]), b=np.float32([-1])))
+    assert_runs_like_onnx_runtime(path, [values(4)], backends=BACKENDS)
+
+
+def test_a_mean_in_half_precision_does_not_overflow(tmp_path):
+    path = saved(tmp_path, parsed("(float16[N] x) => (y) { y = Mean(x, x) }"))
+    assert_runs_like_onnx_runtime(path, [np.float16([60000, 1])])

@@ -21,6 +21,7 @@ from opforge.core.folding import entries_of
 from opforge.core.graph import Value
 from opforge.core.types import Tensor, as_int, as_size, check_axis, format_shape, known_shape
 from opforge.readers import limits
+from opforge.readers.formulas import integer_power, squeeze_ones, wrapped
 from opforge.readers.mindir import control
 from opforge.readers.mindir.schema import argument_dtype
 from opforge.readers.nodes import traced
@@ -78,11 +79,26 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         axis = _known(axis)
         if axis == () and skip_mode:
             return x
-        result = function(x, axis=None if axis == () else axis, keepdims=keep_dims)
+        # MindSpore lets a scalar be reduced along axis 0.
+        result = function(x, axis=None if axis == () or x.ndim == 0 else axis, keepdims=keep_dims)
         # NumPy's rule widens a sum of small integers, and MindSpore's does not.
         return ops.astype(result, x.dtype) if dtypes.is_integer(result.dtype) else result
 
     return convert
+
+
+def _power(x: Tensor, y: Any) -> Tensor:
+    if dtypes.is_integer(x.dtype) and (dtypes.is_integer(y.dtype) if isinstance(y, Value) else isinstance(y, int)):
+        return integer_power(x, y if isinstance(y, Value) else np.asarray(y))
+    return ops.pow(x, y)
+
+
+def _times_scalar(x: Tensor, y: Any) -> Tensor:
+    return ops.multiply(x, wrapped(y, x.dtype) if dtypes.is_integer(x.dtype) and isinstance(y, int) else y)
+
+
+def _squeeze(x: Tensor, axis: Any = ()) -> Tensor:
+    return ops.squeeze(x) if axis == () else squeeze_ones(x, axis if isinstance(axis, tuple) else (axis,))
 
 
 def _cross(a: Tensor, b: Tensor, dim: int = _DEFAULT_AXIS) -> Tensor:
@@ -149,7 +165,8 @@ def _strided_slice(
         elif new_axis_mask & bit:
             key.append(None)
         elif shrink_axis_mask & bit:
-            key.append(start)
+            # Unlike TensorFlow, MindSpore applies `begin_mask` here too.
+            key.append((0 if step > 0 else -1) if begin_mask & bit else start)
         else:
             key.append(slice(None if begin_mask & bit else start, None if end_mask & bit else stop, step))
     return x[tuple(key)]
@@ -268,7 +285,7 @@ ON_TENSORS: dict[str, Callable[..., Any]] = {
     "Reshape": lambda x, shape: ops.reshape(x, shape, allowzero=True),
     "Flatten": _flatten,
     "ExpandDims": lambda x, axis: ops.expand_dims(x, _known(axis)),
-    "Squeeze": lambda x, axis=(): ops.squeeze(x, None if axis == () else axis),
+    "Squeeze": _squeeze,
     "Transpose": lambda x, perm: ops.transpose(x, _known(perm)),
     "BroadcastTo": _broadcast_to,
     "Concat": lambda tensors, axis=0: ops.concat(tensors, axis),
@@ -295,10 +312,10 @@ ON_TENSORS: dict[str, Callable[..., Any]] = {
     "Add": _binary(ops.add),
     "Sub": _binary(ops.subtract),
     "Mul": _binary(ops.multiply),
-    "Muls": _binary(ops.multiply),
+    "Muls": _times_scalar,
     "Div": _binary(ops.divide),
     "RealDiv": _binary(ops.divide),
-    "Pow": _binary(ops.pow),
+    "Pow": _power,
     "Maximum": _binary(ops.maximum),
     "Minimum": _binary(ops.minimum),
     "Equal": _binary(ops.equal),

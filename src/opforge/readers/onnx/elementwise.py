@@ -13,6 +13,7 @@ from opforge.core.errors import ModelError
 from opforge.core.folding import entries_of
 from opforge.core.graph import Value
 from opforge.core.types import Tensor
+from opforge.readers.formulas import integer_power
 from opforge.readers.onnx.site import Converter, Site, as_scalar, plain
 from opforge.readers.onnx.tensors import element_type
 
@@ -59,8 +60,14 @@ def _pow(base: Value, exponent: Value) -> Tensor:
         return ops.astype(ops.pow(ops.astype(base, wide), ops.astype(exponent, wide)), base.dtype)
     if not dtypes.is_integer(exponent.dtype):
         return ops.astype(ops.pow(ops.astype(base, "float64"), ops.astype(exponent, "float64")), base.dtype)
-    power = ops.pow(ops.astype(base, "int64"), abs(ops.astype(exponent, "int64")))
-    return ops.astype(ops.where((exponent < 0) & (abs(base) != 1), 0, power), base.dtype)
+    return integer_power(base, exponent)
+
+
+def _mean(*inputs: Value) -> Tensor:
+    """A sum in half precision could overflow where the mean does not."""
+    dtype = inputs[0].dtype
+    terms = [ops.astype(x, "float32") if dtypes.is_half(dtype) else x for x in inputs]
+    return ops.astype(functools.reduce(ops.add, terms) / len(terms), dtype)
 
 
 def _chain(function: Callable[[Tensor, Tensor], Tensor]) -> Converter:
@@ -150,7 +157,7 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     "Less": ops.less,
     "LessOrEqual": ops.less_equal,
     "Log": ops.log,
-    "Mean": lambda *inputs: functools.reduce(ops.add, inputs) / len(inputs),
+    "Mean": _mean,
     "Mish": lambda x: x * ops.tanh(ops.softplus(x)),
     "Mul": ops.multiply,
     "Neg": ops.negative,

@@ -1,6 +1,5 @@
 """Slicing, gathering, scattering and sorting."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,9 @@ from opforge.core.dims import Dim
 from opforge.core.errors import ModelError, ShapeError
 from opforge.core.graph import Value
 from opforge.core.operator import Operator
-from opforge.core.types import Array, Tensor, TensorType, check_axes, check_axis, known_shape
+from opforge.core.types import Array, Tensor, TensorType, check_axes, known_shape
 from opforge.ops.operands import widened
-from opforge.readers.nodes import traced
+from opforge.readers.formulas import coordinates, element_indices
 from opforge.readers.onnx.site import Converter, Site, axes_of, entries, fixed_ints, sizes
 
 
@@ -58,21 +57,6 @@ def _slice_axis(x: Value, axis: int, start: Any, stop: Any, step: int) -> Any:
     return ops.slice(x, ops.to_dim(start), ops.to_dim(stop), abs(step), axis=axis)
 
 
-def _coordinates(shape: Sequence[dims.Size], axis: int) -> Tensor:
-    """Each position's index along `axis`, as a tensor of this shape."""
-    return ops.broadcast_to(ops.expand_dims(ops.arange(shape[axis], like=traced()), range(1, len(shape) - axis)), shape)
-
-
-def _element_indices(x: Value, indices: Value, axis: int) -> Tensor:
-    """Indices along one axis as full coordinates. Unlike NumPy's, they may cover only a corner of the other axes."""
-    shape = known_shape("indices", indices)
-    if len(known_shape("data", x)) != len(shape):
-        raise ShapeError(f"data and indices must have the same rank, got {x.type} and {indices.type}")
-    axis = check_axis("axis", axis, len(shape))
-    parts = [ops.astype(indices, "int64") if i == axis else _coordinates(shape, i) for i in range(len(shape))]
-    return ops.stack(parts, -1)
-
-
 def _gather_nd(site: Site, x: Value, indices: Value) -> Tensor:
     batch = site.attrs.get("batch_dims", 0)
     if batch:
@@ -81,7 +65,7 @@ def _gather_nd(site: Site, x: Value, indices: Value) -> Tensor:
             raise ShapeError(f"batch_dims={batch} is out of range for indices {indices.type}")
         for ours, theirs in zip(shape[:batch], known_shape("data", x), strict=False):
             require_equal(ours, theirs, lambda: "data and indices must agree in their batch axes")
-        indices = ops.concat([*[_coordinates(shape, axis) for axis in range(batch)], ops.astype(indices, "int64")], -1)
+        indices = ops.concat([*[coordinates(shape, axis) for axis in range(batch)], ops.astype(indices, "int64")], -1)
     return ops.gather_nd(x, indices)
 
 
@@ -91,7 +75,7 @@ def _scatter_nd(site: Site, x: Value, indices: Tensor, updates: Value) -> Tensor
 
 
 def _scatter_elements(site: Site, x: Value, indices: Value, updates: Value) -> Tensor:
-    return _scatter_nd(site, x, _element_indices(x, indices, site.attrs["axis"]), updates)
+    return _scatter_nd(site, x, element_indices(x, indices, site.attrs["axis"]), updates)
 
 
 def _order_reference(x: Array, *, descending: bool) -> Array:
@@ -136,7 +120,7 @@ def _top_k(site: Site, x: Value, k: Value | None = None) -> list[Tensor]:
 
 CONVERTERS: dict[str, Converter] = {
     "Gather": lambda site, x, indices: ops.gather(x, indices, site.attrs["axis"]),
-    "GatherElements": lambda site, x, indices: ops.gather_nd(x, _element_indices(x, indices, site.attrs["axis"])),
+    "GatherElements": lambda site, x, indices: ops.gather_nd(x, element_indices(x, indices, site.attrs["axis"])),
     "GatherND": _gather_nd,
     "Scatter": _scatter_elements,
     "ScatterElements": _scatter_elements,

@@ -105,12 +105,13 @@ def _batch_norm(site: Site, x: Value, scale: Value, bias: Value, mean: Value, va
     site.attrs.ignore("momentum")
     site.attrs.choice("training_mode", 0)
     site.attrs.choice("spatial", 1)
-    operands = (x, mean, variance, scale, bias)
+    # A vector is a batch of one channel.
+    operands = (ops.expand_dims(x, 1) if x.ndim == 1 else x, mean, variance, scale, bias)
     dtype = x.dtype
     if any(operand.dtype != dtype for operand in operands):
         dtype = dtypes.as_dtype("float64" if any(operand.dtype.itemsize == 8 for operand in operands) else "float32")
     y = ops.batch_norm(*[ops.astype(operand, dtype) for operand in operands], epsilon=site.attrs["epsilon"])
-    return ops.astype(y, x.dtype)
+    return ops.astype(ops.squeeze(y, 1) if x.ndim == 1 else y, x.dtype)
 
 
 def _layer_norm(site: Site, x: Value, scale: Value, bias: Value | None) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """Reductions, running sums and softmax."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from opforge import ops
 from opforge.core import dims, dtypes
 from opforge.core.graph import Value
 from opforge.core.types import Tensor, check_axes, check_axis, known_shape
+from opforge.readers.formulas import extreme, log_sum_exp
 from opforge.readers.onnx.elementwise import divide
 from opforge.readers.onnx.shapes import flattened
 from opforge.readers.onnx.site import Converter, Site, axes_of, fixed_ints
@@ -54,20 +54,9 @@ def _extreme(largest: bool) -> Reduction:
     def reduce(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
         if x.dtype.kind == "b":
             return (ops.any if largest else ops.all)(x, axes, keepdims=keepdims)
-        if x.shape is not None and _count(x, axes) == 0:
-            integer = dtypes.is_integer(x.dtype)
-            low, high = (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max) if integer else (-math.inf, math.inf)
-            return ops.full_like(_sum(x, axes, keepdims), low if largest else high)
-        return (ops.max if largest else ops.min)(x, axes, keepdims=keepdims)
+        return extreme(x, axes, keepdims, largest=largest)
 
     return reduce
-
-
-def _log_sum_exp(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
-    peak = _extreme(largest=True)(x, axes, True)
-    peak = ops.where(abs(peak) < math.inf, peak, 0)
-    result = ops.log(_sum(ops.exp(x - peak), axes, True)) + peak
-    return result if keepdims else ops.squeeze(result, axes)
 
 
 def _search(function: Callable[..., Tensor]) -> Converter:
@@ -112,7 +101,7 @@ CONVERTERS: dict[str, Converter] = {
     "ReduceL1": _reduce(lambda x, *how: _sum(ops.abs(x), *how)),
     "ReduceL2": _reduce(lambda x, *how: ops.sqrt(_sum(x * x, *how)), real=True),
     "ReduceLogSum": _reduce(lambda x, *how: ops.log(_sum(x, *how)), real=True),
-    "ReduceLogSumExp": _reduce(_log_sum_exp, real=True),
+    "ReduceLogSumExp": _reduce(log_sum_exp, real=True),
     "ReduceMax": _reduce(_extreme(largest=True)),
     "ReduceMean": _reduce(_mean),
     "ReduceMin": _reduce(_extreme(largest=False)),

@@ -1,31 +1,19 @@
 """Operators that make tensors, read shapes or rearrange elements."""
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import numpy as np
 
 from opforge import ops
 from opforge.core import dims, dtypes
-from opforge.core.conditions import require_at_least
-from opforge.core.dims import Size
 from opforge.core.errors import ModelError
 from opforge.core.graph import Value
 from opforge.core.tracing import Trace
 from opforge.core.types import MAX_RANK, Tensor, broadcast_shapes, check_axes, check_axis, known_shape
+from opforge.readers.formulas import added_and_removed, cropped
 from opforge.readers.nodes import traced
-from opforge.readers.onnx.site import (
-    Converter,
-    Site,
-    as_scalar,
-    as_size,
-    axes_of,
-    entries,
-    fixed_ints,
-    larger,
-    plain,
-    sizes,
-)
+from opforge.readers.onnx.site import Converter, Site, as_scalar, axes_of, entries, fixed_ints, plain, sizes
 
 _CONSTANT_FORMS = {
     "value": None,
@@ -51,19 +39,42 @@ def _constant_of_shape(site: Site, shape: Value) -> Tensor:
 def _range(site: Site, *bounds: Value) -> Tensor:
     dtype = bounds[0].dtype
     site.attrs.choice("stash_type", 1)
-    if dtypes.is_integer(dtype):
-        start, limit, delta = (entries("a bound", bound)[0] for bound in bounds)
-    else:
-        start, limit, delta = (ops.astype(as_scalar(b), "float32" if dtypes.is_half(dtype) else dtype) for b in bounds)
+    if not dtypes.is_integer(dtype):
+        return ops.astype(_real_range(*map(as_scalar, bounds)), dtype)
+    start, limit, delta = (entries("a bound", bound)[0] for bound in bounds)
     if isinstance(delta, int) and not isinstance(start, Value) and not isinstance(limit, Value):
         return ops.arange(start, limit, delta, dtype=dtype, like=traced())
-    if dtypes.is_integer(dtype):
-        count = -ops.floor_divide(ops.subtract(start, limit), delta)
-    else:
-        count = ops.astype(ops.ceil((limit - start) / delta), "int64")
-    size = ops.to_dim(ops.maximum(count, 0))
-    steps = ops.arange(size, dtype=None if dtypes.is_integer(dtype) else delta.dtype, like=traced())
+    steps = _steps(-ops.floor_divide(ops.subtract(start, limit), delta))
     return ops.astype(ops.add(ops.multiply(steps, delta), start), dtype)
+
+
+def _real_range(start: Value, limit: Value, delta: Value) -> Tensor:
+    """ONNX counts the steps in float64. OpenVINO has none, so it is left out where float32 gives the same count."""
+    dtype = "float64" if start.dtype == np.float64 else "float32"
+    counting = dtype if _divides_exactly(start, limit, delta) else "float64"
+    span = ops.astype(limit, counting) - ops.astype(start, counting)
+    steps = _steps(ops.astype(ops.ceil(span / ops.astype(delta, counting)), "int64"))
+    return ops.astype(steps, dtype) * ops.astype(delta, dtype) + ops.astype(start, dtype)
+
+
+def _divides_exactly(start: Value, limit: Value, delta: Value) -> bool:
+    """Whether rounding cannot move `(limit - start) / delta` onto a whole number, in ranges of fewer than 2**24."""
+    if start.constant == 0 and delta.constant is not None and abs(math.frexp(float(delta.constant))[0]) == 0.5:
+        return True
+    return all(map(_is_whole, (start, limit, delta)))
+
+
+def _is_whole(x: Value) -> bool:
+    if x.constant is not None:
+        return float(x.constant).is_integer() and abs(float(x.constant)) < 2**23
+    node = x.producer
+    return x.entries is not None or (
+        node is not None and node.op in ("astype", "reshape") and _is_whole(node.inputs[0])
+    )
+
+
+def _steps(count: Tensor) -> Tensor:
+    return ops.arange(ops.to_dim(ops.maximum(count, 0)), like=traced())
 
 
 def _shape(site: Site, x: Value) -> Tensor:
@@ -131,25 +142,13 @@ def _pad(site: Site, x: Value, pads: Value | None = None, value: Any = None, axe
     if len(amounts) != 2 * len(chosen):
         raise ModelError(f"pads has {len(amounts)} entries for {len(chosen)} axes")
     pairs = dict(zip(chosen, zip(amounts, amounts[len(chosen) :], strict=False), strict=True))
-    added, removed = (
-        [[as_size(larger(amount * sign, 0)) for amount in pairs.get(axis, (0, 0))] for axis in range(rank)]
-        for sign in (1, -1)
-    )
+    added, removed = added_and_removed([pairs.get(axis, (0, 0)) for axis in range(rank)])
     mode = site.attrs.choice("mode", "constant", "reflect", "edge", "wrap")
     fill = site.attrs.get("value", 0) if value is None else as_scalar(value)
     if mode == "constant":
         # A negative pad may reach into what is added at the other end.
-        return _cropped(ops.pad(x, added, value=fill), removed)
-    return ops.pad(_cropped(x, removed), added, mode=mode)
-
-
-def _cropped(x: Tensor, widths: Sequence[Sequence[Size]]) -> Tensor:
-    for axis, (front, back) in enumerate(widths):
-        if front != 0 or back != 0:
-            size = known_shape("pad", x)[axis]
-            require_at_least(size, front + back, f"negative pads remove more than axis {axis} holds".__str__)
-            x = ops.split(x, (front, size - front - back, back), axis)[1]
-    return x
+        return cropped(ops.pad(x, added, value=fill), removed)
+    return ops.pad(cropped(x, removed), added, mode=mode)
 
 
 def _reverse_sequence(site: Site, x: Value, lengths: Value) -> Tensor:

@@ -86,11 +86,6 @@ def axes_of(site: Site, tensor: Value | None) -> list[int] | None:
     return site.attrs.get("axes") if tensor is None else fixed_ints("axes", tensor)
 
 
-def larger(a: Any, b: Any) -> Any:
-    """The larger of two entries."""
-    return ops.maximum(a, b) if isinstance(a, Value) or isinstance(b, Value) else dims.maximum(a, b)
-
-
 def as_scalar(tensor: Tensor) -> Tensor:
     """Exporters often write a scalar as a vector of one element."""
     return tensor if tensor is None or tensor.shape == () else ops.reshape(tensor, ())

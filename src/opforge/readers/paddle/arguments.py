@@ -16,7 +16,7 @@ from opforge.core.folding import MAX_ENTRIES, entries_of
 from opforge.core.graph import Value
 from opforge.core.types import MAX_RANK, Tensor, as_size
 from opforge.readers.limits import check_result_count
-from opforge.readers.paddle.program import dtype_of_code
+from opforge.readers.paddle.program import Release, dtype_of_code
 
 Converter: TypeAlias = Callable[[Any], Any]
 
@@ -134,6 +134,8 @@ Dims: TypeAlias = Annotated[Any, _dims]
 TargetShape: TypeAlias = Annotated[Any, _target_shape]
 # A dtype, or None where Paddle leaves it open.
 ElementType: TypeAlias = Annotated[Any, _element_type]
+# The release that wrote the file, for a parameter named `release`.
+Writer: TypeAlias = Annotated[Release, tuple]
 # Has no effect on the result.
 Unused: TypeAlias = Annotated[Any, None]
 

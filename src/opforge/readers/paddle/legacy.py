@@ -9,7 +9,15 @@ from opforge.core.types import TensorType
 from opforge.readers import files
 from opforge.readers.limits import check_node_count
 from opforge.readers.paddle.messages import ProgramMessage
-from opforge.readers.paddle.program import LEGACY, Operation, Program, declared_type, dtype_of_code, ragged_error
+from opforge.readers.paddle.program import (
+    LEGACY,
+    Operation,
+    Program,
+    Release,
+    declared_type,
+    dtype_of_code,
+    ragged_error,
+)
 from opforge.readers.schemas import parse
 
 GENERATION = LEGACY
@@ -59,6 +67,7 @@ def read_program(path: Path) -> Program:
         inputs = [name for name in reads if name in dense and name not in written and name not in parameters]
     return Program(
         GENERATION,
+        _release(message.version.number),
         operations,
         {name: type_of(name) for name in inputs},
         parameters,
@@ -66,6 +75,11 @@ def read_program(path: Path) -> Program:
         {name: name for name in (*inputs, *parameters, *written)},
         frozenset(name for name, variable in dense.items() if variable.type.dense.tensor.dims == [1]),
     )
+
+
+def _release(number: int) -> Release:
+    """2.6.2 is written 2006002. Builds from source write 0, and are taken for the last release of this format."""
+    return divmod(number // 1000, 1000) if number > 0 else (2, 6)
 
 
 def _columns(operations: Sequence[Operation], type: str) -> list[str]:

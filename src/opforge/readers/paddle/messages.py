@@ -5,7 +5,8 @@ from opforge.readers.schemas import message_classes
 _CLASSES = message_classes(
     "opforge_paddle",
     {
-        "Program": {"blocks": (1, "Block*")},
+        "Program": {"blocks": (1, "Block*"), "version": (4, "Version")},
+        "Version": {"number": (1, "int64")},
         "Block": {"variables": (3, "Variable*"), "operations": (4, "Operation*")},
         "Variable": {"name": (1, "string"), "type": (2, "Type"), "persistable": (3, "bool")},
         "Type": {"kind": (1, "int32"), "dense": (3, "Dense")},

@@ -10,7 +10,7 @@ from opforge.core.errors import ModelError
 from opforge.core.types import TensorType
 from opforge.readers import files
 from opforge.readers.limits import check_nesting, check_node_count, check_result_count
-from opforge.readers.paddle.program import ABSENT, PIR, Operation, Program, declared_type, ragged_error
+from opforge.readers.paddle.program import ABSENT, PIR, Operation, Program, Release, declared_type, ragged_error
 
 GENERATION = PIR
 # Operators that describe the program and compute nothing.
@@ -45,7 +45,8 @@ def read_program(path: Path) -> Program:
     parser = _Parser()
     for entry in entries:
         parser.add(entry)
-    return parser.finish()
+    # The format's version has risen by one with each release: 3.0 writes 1, and 3.3 writes 4.
+    return parser.finish((3, max(document["base_code"].get("version", 1) - 1, 0)))
 
 
 class _Parser:
@@ -95,7 +96,7 @@ class _Parser:
                 )
             )
 
-    def finish(self) -> Program:
+    def finish(self, release: Release) -> Program:
         names = {f"%{id}": found[0] for id, found in self._variables.items() if len(found) == 1 and found != [ABSENT]}
         names |= {name: name for name in (*self._inputs, *self._parameters)}
         fetched: dict[str, str] = {}
@@ -103,7 +104,7 @@ class _Parser:
             if fetched.setdefault(name, variable) != variable:
                 raise ModelError(f"two different outputs are named {name!r}")
         outputs = [name for _, name, _ in sorted(self._fetched)]
-        return Program(GENERATION, self._operations, self._inputs, self._parameters, outputs, names | fetched)
+        return Program(GENERATION, release, self._operations, self._inputs, self._parameters, outputs, names | fetched)
 
     def _operand(self, reader: str, id: int) -> list[str]:
         if id not in self._variables:

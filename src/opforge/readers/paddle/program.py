@@ -15,6 +15,9 @@ ABSENT = "@EMPTY@"
 # Variable names by slot. A legacy slot has a name, and a PIR slot a position.
 Slots: TypeAlias = Mapping[Any, Sequence[str]]
 
+# The major and minor version of the Paddle that wrote a file. Operators mean what they meant in that release.
+Release: TypeAlias = tuple[int, int]
+
 _DTYPE_CODES = {
     0: "bool",
     1: "int16",
@@ -54,6 +57,7 @@ class Program(NamedTuple):
     """A variable may be written more than once, and then stands for its latest value."""
 
     generation: str
+    release: Release
     operations: Sequence[Operation]
     inputs: Mapping[str, TensorType]
     parameters: Mapping[str, TensorType]

@@ -9,7 +9,7 @@ from opforge.core.graph import Value
 from opforge.readers.nodes import Attributes
 from opforge.readers.paddle import hints
 from opforge.readers.paddle.arguments import Converter, converter_of, has_gradient
-from opforge.readers.paddle.program import LEGACY, PIR, Slots
+from opforge.readers.paddle.program import LEGACY, PIR, Release, Slots
 
 GRAD = "@GRAD"
 
@@ -87,10 +87,11 @@ def named_slots(slots: Slots, names: Sequence[str]) -> dict[str, Sequence[str]]:
     }
 
 
-def bind(rule: Rule, operands: Mapping[str, list[Value]], attrs: Mapping[str, Any]) -> dict[str, Any]:
+def bind(rule: Rule, operands: Mapping[str, list[Value]], attrs: Mapping[str, Any], release: Release) -> dict[str, Any]:
     """The arguments of the rule's function. An operand or attribute that none of them takes is refused."""
     attributes, unread = Attributes(attrs, hints.IGNORED), set(operands)
     arguments: dict[str, Any] = {}
+    attrs = {**attrs, "release": release}
     for parameter in rule.parameters:
         found = [source for source in parameter.sources if source in operands or source in attrs]
         unread.difference_update(found)

@@ -49,6 +49,7 @@ class _Translator:
         self, trace: Trace, program: Program, values: Mapping[str, Value], operations: Sequence[Operation]
     ) -> None:
         self._trace, self._singletons, self._table = trace, program.singletons, TABLES[program.generation]
+        self._release = program.release
         # A result that is not computed has the reason in place of a value.
         self._values: dict[str, Value | str] = dict(values)
         # A `_grad` operator that reads a forward result, such as `Out`, finds its forward operator through it.
@@ -91,7 +92,7 @@ class _Translator:
             for slot, names in slots.items()
             if slot not in unused and names != [ABSENT]
         }
-        return bind(rule, operands, operation.attrs)
+        return bind(rule, operands, operation.attrs, self._release)
 
     def _forward_results(self, operation: Operation) -> list[str]:
         rule = self._table[operation.type]

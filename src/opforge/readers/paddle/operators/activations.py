@@ -8,7 +8,8 @@ from opforge import ops
 from opforge.core import dtypes
 from opforge.core.errors import ModelError
 from opforge.core.types import Tensor, known_shape
-from opforge.readers.paddle.arguments import Data, Operand, Unused
+from opforge.readers.paddle.arguments import Data, Operand, Unused, Writer
+from opforge.readers.paddle.operators.layouts import along_axis
 from opforge.readers.paddle.table import reads
 
 _FROM_INPUT, _FROM_OUTPUT, _FROM_BOTH = "x Out@GRAD", "Out Out@GRAD", "x Out Out@GRAD"
@@ -16,20 +17,20 @@ _FROM_INPUT, _FROM_OUTPUT, _FROM_BOTH = "x Out@GRAD", "Out Out@GRAD", "x Out Out
 
 def _unary(function: Callable[[Tensor], Tensor], accepts: tuple[str, ...]) -> Callable[..., Tensor]:
     def unary(x: Data) -> Tensor:
-        # Our functions compute integers in float64, where Paddle takes float32 or refuses.
+        # Our functions would compute integers in float64, where Paddle takes float32 or refuses.
         dtypes.require_dtype("x", x.dtype, accepts)
         return function(x)
 
     return unary
 
 
+def _real(x: Tensor) -> Tensor:
+    return ops.astype(x, "float32") if dtypes.is_integer(x.dtype) else x
+
+
 for _name, _function, _gradient in (
-    ("ceil", ops.ceil, ""),
     ("cos", ops.cos, _FROM_INPUT),
     ("erf", ops.erf, _FROM_INPUT),
-    ("exp", ops.exp, _FROM_OUTPUT),
-    ("floor", ops.floor, ""),
-    ("log", ops.log, _FROM_INPUT),
     ("logsigmoid", lambda x: -ops.softplus(-x), ""),
     ("reciprocal", lambda x: 1 / x, _FROM_OUTPUT),
     ("rsqrt", lambda x: 1 / ops.sqrt(x), _FROM_OUTPUT),
@@ -45,6 +46,10 @@ for _name, _function, _gradient in (
 
 for _name, _function, _gradient in (
     ("abs", ops.abs, _FROM_INPUT),
+    ("ceil", lambda x: x if dtypes.is_integer(x.dtype) else ops.ceil(x), ""),
+    ("floor", lambda x: x if dtypes.is_integer(x.dtype) else ops.floor(x), ""),
+    ("exp", lambda x: ops.exp(_real(x)), _FROM_OUTPUT),
+    ("log", lambda x: ops.log(_real(x)), _FROM_INPUT),
     ("relu", ops.relu, _FROM_OUTPUT),
     ("sign", ops.sign, ""),
     ("square", ops.square, _FROM_INPUT),
@@ -52,16 +57,16 @@ for _name, _function, _gradient in (
     reads(_name, gradient=_gradient)(_unary(_function, dtypes.REAL))
 
 
-@reads(legacy="round")
-def round_away_from_zero(x: Data) -> Tensor:
+@reads("round")
+def round_(x: Data, *, decimals: Literal[0] = 0, release: Writer) -> Tensor:
+    """Halves go to the even neighbour since 3.1, and away from 0 before."""
+    if dtypes.is_integer(x.dtype):
+        return x
+    if release >= (3, 1):
+        return ops.round(x)
     size = abs(x)
     whole = ops.floor(size)
     return ops.sign(x) * ops.where(size - whole >= 0.5, whole + 1, whole)
-
-
-@reads(pir="round")
-def round_to_even(x: Data, *, decimals: Literal[0] = 0) -> Tensor:
-    return x if dtypes.is_integer(x.dtype) else ops.round(x)
 
 
 @reads("relu6")
@@ -76,7 +81,8 @@ def hardtanh(x: Data, *, t_min: float = 0, t_max: float = 24) -> Tensor:
 
 @reads("leaky_relu", negative_slope="alpha", gradient=_FROM_INPUT)
 def leaky_relu(x: Data, *, negative_slope: float = 0.02) -> Tensor:
-    return ops.leaky_relu(x, slope=negative_slope)
+    """At 0 Paddle's gradient is that of the positive side, and `ops.leaky_relu`'s that of the negative."""
+    return ops.where(x < 0, x * negative_slope, x)
 
 
 @reads("prelu")
@@ -146,12 +152,12 @@ def hard_swish(x: Data, *, threshold: float = 6, scale: float = 6, offset: float
 
 @reads("softmax", gradient=_FROM_OUTPUT)
 def softmax(x: Data, *, axis: int = -1, data_format: Unused) -> Tensor:
-    return ops.softmax(x, axis)
+    return along_axis(ops.softmax, x, axis)
 
 
 @reads("log_softmax", gradient=_FROM_OUTPUT)
 def log_softmax(x: Data, *, axis: int = -1) -> Tensor:
-    return ops.log_softmax(x, axis)
+    return along_axis(ops.log_softmax, x, axis)
 
 
 @reads("dropout", results="Out Mask", seed_tensor="Seed", p="dropout_prob", mode="dropout_implementation")

@@ -10,7 +10,8 @@ from opforge.core import dims, dtypes
 from opforge.core.errors import ModelError
 from opforge.core.tracer import Tracer
 from opforge.core.types import Tensor, known_shape
-from opforge.readers.paddle.arguments import Data, DataList, ElementType, Operand, Scalar
+from opforge.readers.formulas import integer_power, wrapped
+from opforge.readers.paddle.arguments import Data, DataList, ElementType, Operand, Scalar, Writer
 from opforge.readers.paddle.table import reads
 
 _BINARY_GRADIENT = "x y Out@GRAD"
@@ -19,12 +20,27 @@ _DEFAULT_AXIS = 9
 
 
 def as_element(value: Any, dtype: dtypes.DType) -> Any:
-    """A number or tensor converted to `dtype`. Exporters write the limits of integer types as larger floats."""
+    """A number or tensor converted to `dtype` as Paddle does on x86-64.
+
+    A float is truncated to 32 or 64 bits, and is their lowest integer if it does not fit. Narrower types then wrap.
+    """
     if isinstance(value, Tracer):
         return ops.astype(value, dtype)
-    if dtypes.is_integer(dtype):
-        return int(min(max(value, np.iinfo(dtype).min), np.iinfo(dtype).max))
-    return value
+    if not dtypes.is_integer(dtype):
+        return bool(value) if dtype.kind == "b" else value
+    limit = 2**63 if dtype.itemsize == 8 else 2**31
+    return wrapped(int(value) if isinstance(value, int) or -limit <= value < limit else -limit, dtype)
+
+
+def _on_bools_too(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    """Paddle computes with bools as 0 and 1, and makes a bool of the result."""
+
+    def binary(x: Tensor, y: Tensor) -> Tensor:
+        if x.dtype.kind != "b":
+            return function(x, y)
+        return ops.astype(function(ops.astype(x, "int32"), ops.astype(y, "int32")), "bool")
+
+    return binary
 
 
 def _aligned(x: Tensor, y: Tensor, axis: int) -> tuple[Tensor, Tensor]:
@@ -43,7 +59,11 @@ def _aligned(x: Tensor, y: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 
 
 def _broadcasting(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
-    def binary(x: Data, y: Data, *, axis: int = -1) -> Tensor:
+    def binary(x: Data, y: Data, *, axis: int = -1, release: Writer) -> Tensor:
+        if release >= (3, 0) and x.dtype != y.dtype and all(dtypes.name_of(t.dtype) in dtypes.FLOAT for t in (x, y)):
+            # A legacy program leaves this promotion to the executor.
+            wide = "float64" if np.float64 in (x.dtype, y.dtype) else "float32"
+            x, y = ops.astype(x, wide), ops.astype(y, wide)
         return function(*_aligned(x, y, axis))
 
     return binary
@@ -52,6 +72,11 @@ def _broadcasting(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[...,
 def _divide(x: Tensor, y: Tensor) -> Tensor:
     """Integers are rounded towards 0. For sizes, whose signs are known, that folds to one floor division."""
     return ops.where((x < 0) != (y < 0), -(-x // y), x // y) if dtypes.is_integer(x.dtype) else x / y
+
+
+def _power(x: Tensor, y: Any) -> Tensor:
+    may_be_negative = isinstance(y, Tracer) or y < 0
+    return integer_power(x, y) if dtypes.is_integer(x.dtype) and may_be_negative else ops.pow(x, y)
 
 
 def _on_truth(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -63,22 +88,22 @@ for _legacy, _pir, _function, _gradient in (
     ("elementwise_sub", "subtract", ops.subtract, _BINARY_GRADIENT),
     ("elementwise_mul", "multiply", ops.multiply, _BINARY_GRADIENT),
     ("elementwise_div", "divide", _divide, "x y Out Out@GRAD"),
-    ("elementwise_pow", "elementwise_pow", ops.pow, _BINARY_GRADIENT),
+    ("elementwise_pow", "elementwise_pow", _power, _BINARY_GRADIENT),
     # Paddle's gradient at a tie is not ours, and differs between its versions.
     ("elementwise_max", "maximum", ops.maximum, ""),
     ("elementwise_min", "minimum", ops.minimum, ""),
     ("elementwise_mod", "remainder", ops.remainder, ""),
     ("elementwise_floordiv", "floor_divide", ops.floor_divide, ""),
 ):
-    reads(legacy=_legacy, pir=_pir, gradient=_gradient)(_broadcasting(_function))
+    reads(legacy=_legacy, pir=_pir, gradient=_gradient)(_broadcasting(_on_bools_too(_function)))
 
 for _name, _function in {
     "equal": ops.equal,
     "not_equal": ops.not_equal,
-    "less_than": ops.less,
-    "less_equal": ops.less_equal,
-    "greater_than": ops.greater,
-    "greater_equal": ops.greater_equal,
+    "less_than": _on_bools_too(ops.less),
+    "less_equal": _on_bools_too(ops.less_equal),
+    "greater_than": _on_bools_too(ops.greater),
+    "greater_equal": _on_bools_too(ops.greater_equal),
     "logical_and": _on_truth(ops.logical_and),
     "logical_or": _on_truth(ops.logical_or),
     "logical_xor": _on_truth(ops.logical_xor),
@@ -113,6 +138,8 @@ def add_n(inputs: DataList) -> Tensor:
 @reads("scale", scale="ScaleTensor scale")
 def scale(x: Data, scale: Scalar = 1, *, bias: Scalar = 0, bias_after_scale: bool = True) -> Tensor:
     scale, bias = as_element(scale, x.dtype), as_element(bias, x.dtype)
+    if x.dtype.kind == "b":
+        return (x & scale) | bias if bias_after_scale else (x | bias) & scale
 
     def scaled(y: Tensor) -> Tensor:
         return y * scale if isinstance(scale, Tracer) or scale != 1 else y
@@ -125,17 +152,20 @@ def scale(x: Data, scale: Scalar = 1, *, bias: Scalar = 0, bias_after_scale: boo
 
 @reads("pow", y="FactorTensor factor", gradient="x Out@GRAD")
 def power(x: Data, *, y: Scalar = 1) -> Tensor:
-    return ops.pow(x, as_element(y, x.dtype))
+    return _power(x, as_element(y, x.dtype))
 
 
 @reads("clip")
 def clip(x: Data, min: Scalar, max: Scalar) -> Tensor:
-    low, high = as_element(min, x.dtype), as_element(max, x.dtype)
-    if dtypes.is_integer(x.dtype):
-        # An open side is written as a limit of the type, which backends that narrow int64 could not hold.
-        low = None if isinstance(low, int) and low == np.iinfo(x.dtype).min else low
-        high = None if isinstance(high, int) and high == np.iinfo(x.dtype).max else high
-    return ops.clip(x, low, high)
+    def bound(value: Any, sign: int) -> Any:
+        # An open side is written as a limit of the type or a float beyond it, which some backends could not hold.
+        if dtypes.is_integer(x.dtype) and not isinstance(value, Tracer):
+            limits = np.iinfo(x.dtype)
+            if value >= limits.max if sign > 0 else value <= limits.min:
+                return None
+        return as_element(value, x.dtype)
+
+    return ops.clip(x, bound(min, -1), bound(max, 1))
 
 
 @reads("cast", dtype="out_dtype")

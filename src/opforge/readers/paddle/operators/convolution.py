@@ -1,12 +1,21 @@
 """Convolution and its transpose. With SAME padding Paddle ignores the dilation."""
 
+import functools
+
 from opforge import ops
 from opforge.core import dims
 from opforge.core.errors import ModelError
 from opforge.core.types import Tensor
 from opforge.ops import windows
 from opforge.readers.paddle.arguments import Data, Ints
-from opforge.readers.paddle.operators.layouts import Layout, PaddingAlgorithm, channels_first, pads_of
+from opforge.readers.paddle.operators.layouts import (
+    Layout,
+    PaddingAlgorithm,
+    channels_first,
+    pads_of,
+    windows_of,
+    without_spare_windows,
+)
 from opforge.readers.paddle.table import reads
 
 
@@ -22,11 +31,18 @@ def conv(
     groups: int = 1,
     data_format: Layout = "NCHW",
 ) -> Tensor:
-    pads = pads_of(paddings, padding_algorithm, len(windows.spatial_shape("conv", "filter", filter)))
-    spread = dilations if dilations and padding_algorithm != "SAME" else 1
-    return channels_first(
-        lambda x: ops.conv(x, filter, strides=strides, pads=pads, dilations=spread, groups=groups), x, data_format
-    )
+    kernel = windows.spatial_shape("conv", "filter", filter)
+    pads = pads_of(paddings, padding_algorithm, len(kernel))
+    spread = dilations if dilations and padding_algorithm != "SAME" else (1,) * len(kernel)
+    convolve = functools.partial(ops.conv, strides=strides, dilations=spread, groups=groups)
+
+    def convolved(x: Tensor) -> Tensor:
+        if padding_algorithm == "SAME" or dims.symbols_of(kernel):
+            return convolve(x, filter, pads=pads)
+        found = windows_of(windows.spatial_shape("conv", "x", x), windows.spans_of(kernel, spread), strides, pads)
+        return without_spare_windows(convolve(x, filter, pads=[axis.pads for axis in found]), found)
+
+    return channels_first(convolved, x, data_format)
 
 
 @reads("conv2d_transpose depthwise_conv2d_transpose", results="Output", x="Input")

@@ -13,7 +13,7 @@ from opforge.core.tracer import Tracer
 from opforge.core.types import Tensor, known_shape
 from opforge.readers.limits import check_shape
 from opforge.readers.nodes import traced
-from opforge.readers.paddle.arguments import Data, Dims, ElementType, Ints, Numbers, Operand, Scalar, Unused
+from opforge.readers.paddle.arguments import Data, Dims, ElementType, Ints, Numbers, Operand, Scalar, Unused, Writer
 from opforge.readers.paddle.operators.arithmetic import as_element
 from opforge.readers.paddle.table import reads
 
@@ -27,10 +27,12 @@ def assign(x: Data) -> Tensor:
 
 @reads(legacy="fill_constant", value="ValueTensor value", shape="ShapeTensor ShapeTensorList shape")
 @reads(pir="full full_with_tensor")
-def full(value: Scalar = 0, shape: Dims = (), *, dtype: ElementType = _FLOAT32, str_value: str = "") -> Tensor:
-    """A legacy `value` is a float32, so the exact one is also there as text."""
+def full(
+    value: Scalar = 0, shape: Dims = (), *, dtype: ElementType = _FLOAT32, str_value: str = "", release: Writer
+) -> Tensor:
+    """A legacy `value` is a float32, so a better one is also there as text, which 2.6 reads as a float64."""
     if str_value and not isinstance(value, Tracer):
-        value = int(str_value) if str_value.lstrip("-").isdigit() else float(str_value)
+        value = int(str_value) if release < (2, 6) and str_value.lstrip("-").isdigit() else float(str_value)
     check_shape("shape", shape)
     return ops.full(shape, as_element(value, dtype), dtype=dtype, like=traced())
 
@@ -51,10 +53,11 @@ def full_batch_size_like(
     str_value: str = "",
     input_dim_idx: int = 0,
     output_dim_idx: int = 0,
+    release: Writer,
 ) -> Tensor:
     sizes: list[dims.Size] = list(shape)
     sizes[output_dim_idx] = known_shape("Input", x)[input_dim_idx]
-    return full(value, sizes, dtype=dtype, str_value=str_value)
+    return full(value, sizes, dtype=dtype, str_value=str_value, release=release)
 
 
 @reads(pir="full_int_array")
@@ -115,5 +118,5 @@ def sequence_mask(x: Operand, max_len: Dims = (-1,), *, out_dtype: ElementType) 
     """A negative `max_len` stands for the longest length."""
     (steps,) = max_len
     if isinstance(steps, int) and steps < 0:
-        steps = ops.to_dim(ops.max(x))
+        steps = ops.to_dim(ops.max(ops.pad(ops.reshape(x, (x.size,), allowzero=True), [(0, 1)])))
     return ops.astype(ops.arange(steps, like=x) < ops.expand_dims(x, -1), out_dtype)

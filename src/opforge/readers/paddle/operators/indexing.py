@@ -5,10 +5,13 @@ from typing import Any, Literal
 
 from opforge import ops
 from opforge.core import dims
+from opforge.core.dims import Dim, Size
 from opforge.core.errors import ModelError
 from opforge.core.tracer import Tracer
 from opforge.core.types import Tensor, check_axes, known_shape
-from opforge.readers.paddle.arguments import Data, Dims, ElementType, Ints, Operand, Scalar, Sizes, Unused
+from opforge.readers.formulas import added_and_removed, cropped, element_indices
+from opforge.readers.paddle.arguments import Data, Dims, ElementType, Ints, Operand, Scalar, Sizes, Unused, Writer
+from opforge.readers.paddle.operators.arithmetic import as_element
 from opforge.readers.paddle.table import reads
 
 # Exporters write an open end as the largest int32, or more.
@@ -18,7 +21,7 @@ _NO_PADDING = -1
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
-def _bound(bound: Any, size: dims.Size, step: int) -> Any:
+def _bound(bound: Any, size: Size, step: int) -> Any:
     if not isinstance(bound, Tracer):
         is_open = isinstance(bound, int) and abs(bound) >= _OPEN_END
         return bound * 2**32 if is_open else bound
@@ -31,9 +34,9 @@ def _sliced(x: Tensor, axes: Ints, starts: Sizes, ends: Sizes, steps: Sequence[i
     shape = known_shape("slice", x)
     axes, dropped = check_axes("axes", axes, len(shape)), check_axes("decrease_axis", dropped, len(shape))
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        if axis in dropped and (isinstance(start, Tracer) or start == -1):
+        if axis in dropped and (isinstance(start, Tracer | Dim) or start == -1):
             # `x[i]` is written as i:i+1, which for i = -1 is not an empty slice.
-            x = ops.take(x, ops.reshape(start, (1,)) if isinstance(start, Tracer) else [start], axis=axis)
+            x = ops.take(x, ops.reshape(start, (1,)) if isinstance(start, Tracer) else ops.from_dims([start]), axis)
         else:
             x = ops.slice(x, _bound(start, shape[axis], step), _bound(end, shape[axis], step), step, axis=axis)
     return ops.squeeze(x, dropped) if dropped else x
@@ -44,22 +47,29 @@ def slice_(x: Data, starts: Sizes, ends: Sizes, *, axes: Ints, decrease_axis: In
     return _sliced(x, axes, starts, ends, [1] * len(axes), decrease_axis)
 
 
-@reads(pir="strided_slice")
-def strided_slice(x: Data, starts: Sizes, ends: Sizes, strides: Ints, *, axes: Ints) -> Tensor:
-    return _sliced(x, axes, starts, ends, strides, ())
-
-
-@reads(legacy="strided_slice", x="Input", **_BOUNDS)
-def legacy_strided_slice(
-    x: Data, starts: Sizes, ends: Sizes, strides: Ints, *, axes: Ints, decrease_axis: Ints = ()
+@reads("strided_slice", x="Input", **_BOUNDS)
+def strided_slice(
+    x: Data, starts: Sizes, ends: Sizes, strides: Ints, *, axes: Ints, decrease_axis: Ints = (), release: Writer
 ) -> Tensor:
-    """Going backwards, an end of -1 lies before the first element, not at the last."""
-    pairs = zip(ends, strides, strict=True)
-    ends = [-_OPEN_END if step < 0 and isinstance(end, int) and end == -1 else end for end, step in pairs]
+    if release < (3, 0):
+        shape, starts, ends = known_shape("slice", x), list(starts), list(ends)
+        for position, (axis, step) in enumerate(zip(check_axes("axes", axes, len(shape)), strides, strict=True)):
+            bounds = starts[position], ends[position]
+            if step < 0 and not any(isinstance(bound, Tracer) for bound in bounds):
+                starts[position], ends[position] = _old_backward_bounds(*bounds, shape[axis])
     return _sliced(x, axes, starts, ends, strides, decrease_axis)
 
 
-def non_negative(indices: Tensor, size: dims.Size) -> Tensor:
+def _old_backward_bounds(start: Size, end: Size, size: Size) -> tuple[Size, Size]:
+    """Before 3.0 an end of -1 lies before the first element, and any other bound before the axis is that element."""
+    start = start if dims.bounds(start)[0] >= -1 else dims.maximum(start, -size)
+    if end == -1:
+        return start, -_OPEN_END
+    is_minus_one = 1 - dims.minimum(dims.maximum(end + 1, -1 - end), 1)
+    return start, dims.maximum(end, -size) - size * is_minus_one
+
+
+def non_negative(indices: Tensor, size: Size) -> Tensor:
     """`indices` with those below 0, which Paddle refuses and we would count from the end, moved out of range."""
     return ops.where(indices < 0, indices - size, indices)
 
@@ -82,7 +92,7 @@ def gather_nd(x: Data, index: Operand) -> Tensor:
 
 @reads("take_along_axis", results="Result", x="Input")
 def take_along_axis(x: Data, index: Operand, *, axis: int) -> Tensor:
-    return ops.take_along_axis(x, index, axis)
+    return ops.gather_nd(x, element_indices(x, index, axis))
 
 
 @reads(legacy="lookup_table_v2", pir="embedding", table="W", gradient="ids table Out@GRAD")
@@ -107,28 +117,29 @@ def one_hot(
     return ops.astype(ops.expand_dims(x, -1) == classes, dtype)
 
 
-def _pairs(paddings: Sequence[dims.Size]) -> list[tuple[dims.Size, dims.Size]]:
+def _pairs(paddings: Sequence[Any]) -> list[tuple[Any, Any]]:
     return list(zip(paddings[::2], paddings[1::2], strict=True))
 
 
 @reads("pad")
 def pad(x: Data, pad_value: Scalar = 0, *, paddings: Ints) -> Tensor:
-    return ops.pad(x, _pairs(paddings), value=pad_value)
+    return ops.pad(x, _pairs(paddings), value=as_element(pad_value, x.dtype))
 
 
 @reads("pad3d", pad_value="value")
 def pad3d(
     x: Data,
-    paddings: Dims,
+    paddings: Sizes,
     *,
     mode: Literal["constant", "reflect", "replicate", "circular"] = "constant",
     pad_value: float = 0,
     data_format: Literal["NCDHW", "NDHWC"] = "NCDHW",
 ) -> Tensor:
-    """`paddings` start from the last spatial axis."""
+    """`paddings` start from the last spatial axis. Negative ones crop what the others have padded."""
     widths = [(0, 0), *_pairs(paddings)[::-1]]
     widths.insert(1 if data_format == "NCDHW" else len(widths), (0, 0))
-    return ops.pad(x, widths, mode=_PAD_MODES[mode], value=pad_value)
+    added, removed = added_and_removed(widths)
+    return cropped(ops.pad(x, added, mode=_PAD_MODES[mode], value=as_element(pad_value, x.dtype)), removed)
 
 
 @reads(legacy="tril_triu")

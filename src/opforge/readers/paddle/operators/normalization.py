@@ -1,6 +1,8 @@
 """Normalisation layers."""
 
 from opforge import ops
+from opforge.core import dims
+from opforge.core.dims import Size
 from opforge.core.errors import ModelError
 from opforge.core.types import Tensor, check_axis, known_shape
 from opforge.readers.paddle.arguments import Data, Operand
@@ -30,9 +32,11 @@ def batch_norm(
     trainable_statistics: bool = False,
 ) -> tuple[Tensor, ...]:
     statistics = running = [mean, variance]
+    count: Size | None = None
     if not use_global_stats and (trainable_statistics or not is_test):
         rank = len(known_shape("batch_norm", x))
         others = [axis for axis in range(rank) if axis != (rank - 1 if data_format.endswith("C") else 1)]
+        count = dims.product([x.shape[axis] for axis in others])
         statistics = [ops.mean(x, others), ops.mean(ops.square(x - ops.mean(x, others, keepdims=True)), others)]
         running = [old * momentum + new * (1 - momentum) for old, new in zip(running, statistics, strict=True)]
     weights = ops.ones_like(mean) if scale is None else scale, ops.zeros_like(mean) if bias is None else bias
@@ -41,7 +45,12 @@ def batch_norm(
     y = channels_first(
         lambda x: ops.batch_norm(x, *per_channel, epsilon=epsilon), ops.astype(x, mean.dtype), data_format
     )
-    return ops.astype(y, x.dtype), *running
+    y = ops.astype(y, x.dtype)
+    if count is not None and dims.bounds(count)[0] <= 1:
+        # A batch with one value for each channel passes through, and leaves the running statistics as they are.
+        is_single = ops.from_dims(count, like=x) == 1
+        y, *running = (ops.where(is_single, *pair) for pair in zip((x, mean, variance), (y, *running), strict=True))
+    return y, *running
 
 
 @reads("layer_norm", results="Y Mean Variance", gradient="x scale bias Mean Variance Y@GRAD")
@@ -63,7 +72,8 @@ def _by_channel(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
 
 @reads("instance_norm", results="Y SavedMean SavedVariance")
 def instance_norm(x: Data, scale: Data = None, bias: Data = None, *, epsilon: float = 1e-5) -> Tensor:
-    return _by_channel(ops.layer_norm(x, axis=2, epsilon=epsilon), scale, bias)
+    y = ops.layer_norm(ops.expand_dims(x, 2) if x.ndim == 2 else x, axis=2, epsilon=epsilon)
+    return _by_channel(ops.squeeze(y, 2) if x.ndim == 2 else y, scale, bias)
 
 
 @reads("group_norm", results="Y Mean Variance", data_format="data_layout")

@@ -5,12 +5,18 @@ from typing import Any, Literal
 import numpy as np
 
 from opforge import ops
-from opforge.core import dims
 from opforge.core.errors import ModelError
 from opforge.core.types import Tensor
 from opforge.ops import windows
 from opforge.readers.paddle.arguments import Data, Ints
-from opforge.readers.paddle.operators.layouts import Layout, PaddingAlgorithm, channels_first, pads_of
+from opforge.readers.paddle.operators.layouts import (
+    Layout,
+    PaddingAlgorithm,
+    channels_first,
+    pads_of,
+    windows_of,
+    without_spare_windows,
+)
 from opforge.readers.paddle.table import reads
 
 
@@ -34,41 +40,45 @@ def pool(
         if global_pooling or adaptive:
             function = ops.adaptive_max_pool if pooling_type == "max" else ops.adaptive_avg_pool
             return function(x, 1 if global_pooling else kernel_size)
-        pads, ceil = pads_of(paddings, padding_algorithm, len(kernel_size)), ceil_mode
-        if ceil and padding_algorithm == "SAME":
-            if any(size < stride for size, stride in zip(kernel_size, strides, strict=True)):
+        if padding_algorithm == "SAME":
+            if ceil_mode and any(size < stride for size, stride in zip(kernel_size, strides, strict=True)):
                 raise ModelError("ceil_mode with SAME padding is not supported where the stride exceeds the window")
-            ceil = False
-        window = {"strides": strides, "pads": pads, "ceil_mode": ceil, "keep_outside": True}
+            return _pool_same(x, kernel_size, strides, pooling_type, exclusive)
+        pads = pads_of(paddings, padding_algorithm, len(kernel_size))
+        found = windows_of(windows.spatial_shape("pool", "x", x), kernel_size, strides, pads, ceil_mode)
+        reach = [axis.pads for axis in found]
+        may_miss_data = any(max(pair) >= size for pair, size in zip(reach, kernel_size, strict=True))
         if pooling_type == "max":
-            largest = ops.max_pool(x, kernel_size, **window)
-            if padding_algorithm == "SAME" or not _may_miss_data(pads, kernel_size, strides, ceil):
-                return largest
-            return ops.maximum(largest, float(np.finfo(x.dtype).min))
-        if exclusive or (padding_algorithm != "SAME" and all(before == after for before, after in pads)):
-            return ops.avg_pool(x, kernel_size, count_pads=not exclusive, **window)
-        return _uneven_inclusive_average(x, kernel_size, strides, pads, ceil)
+            y = ops.max_pool(x, kernel_size, strides=strides, pads=reach)
+            # Paddle's maximum of a window without data is the lowest finite number.
+            y = ops.maximum(y, float(np.finfo(x.dtype).min)) if may_miss_data else y
+        elif (exclusive or not any(before for before, _ in pads)) and not may_miss_data:
+            y = ops.avg_pool(x, kernel_size, strides=strides, pads=reach)
+        elif not exclusive and all(after <= before for before, after in reach):
+            y = ops.avg_pool(x, kernel_size, strides=strides, pads=reach, count_pads=True)
+        else:
+            y = _average(x, kernel_size, strides, reach, exclusive)
+        return without_spare_windows(y, found)
 
     return channels_first(pooled, x, data_format)
 
 
-def _may_miss_data(pads: Any, kernel: Ints, strides: Ints, ceil_mode: bool) -> bool:
-    """Whether a window can lie wholly outside the data. Paddle's maximum of it is the lowest finite number."""
-    return any(
-        max(before, after + (step - 1) * ceil_mode) >= size
-        for (before, after), size, step in zip(pads, kernel, strides, strict=True)
-    )
+def _pool_same(x: Tensor, kernel: Ints, strides: Ints, pooling_type: str, exclusive: bool) -> Tensor:
+    if pooling_type == "avg" and not exclusive:
+        pads = windows.same_pads("same_upper", windows.spatial_shape("pool", "x", x), kernel, strides)
+        return _average(x, kernel, strides, pads, exclusive)
+    return (ops.max_pool if pooling_type == "max" else ops.avg_pool)(x, kernel, strides=strides, pads="same_upper")
 
 
-def _uneven_inclusive_average(x: Tensor, kernel: Ints, strides: Ints, pads: Any, ceil_mode: bool) -> Tensor:
-    """Paddle's divisor counts only as much padding after the data as there is before it, however much is asked for."""
-    sizes = windows.spatial_shape("pool", "x", x)
-    if windows.is_same(pads):
-        pads = windows.same_pads(pads, sizes, kernel, strides)
-    reach = [(before, after + (step - 1) * ceil_mode) for (before, after), step in zip(pads, strides, strict=True)]
-    counted = [dims.minimum(before, after) for before, after in reach]
-    shape = [before + size + more for size, (before, _), more in zip(sizes, reach, counted, strict=True)]
-    rest = [(0, after - more) for (_, after), more in zip(reach, counted, strict=True)]
-    mask = windows.pad_spatial(ops.ones((1, 1, *shape), dtype=x.dtype, like=x), rest)
-    total, count = (ops.avg_pool(part, kernel, strides=strides) for part in (windows.pad_spatial(x, reach), mask))
-    return total / count
+def _average(x: Tensor, kernel: Ints, strides: Ints, pads: Any, exclusive: bool) -> Tensor:
+    """With Paddle's own divisor, which counts as much padding after the data as there is before it.
+
+    It is negative for a window that starts past the end, whose average is therefore 0.
+    """
+    y = ops.avg_pool(windows.pad_spatial(x, pads), kernel, strides=strides)
+    for axis, (width, stride, (before, _)) in enumerate(zip(kernel, strides, pads, strict=True), 2):
+        counted = 0 if exclusive else before
+        starts = ops.arange(y.shape[axis], like=x) * stride - before
+        divisor = ops.minimum(starts + width, x.shape[axis] + counted) - ops.maximum(starts, -counted)
+        y = y * ops.expand_dims(width / ops.astype(divisor, x.dtype), range(1, x.ndim - axis))
+    return y

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from opforge import ops
 from opforge.core import dtypes
 from opforge.core.types import Tensor
-from opforge.readers.paddle.arguments import Data, ElementType, Ints, Operand, Unused
+from opforge.readers.formulas import log_sum_exp
+from opforge.readers.paddle.arguments import Data, ElementType, Ints, Operand, Unused, Writer
 from opforge.readers.paddle.table import reads
 
 
@@ -19,16 +20,10 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if dtype is None and function is ops.sum and dtypes.name_of(x.dtype) in ("bool", "int32"):
             dtype = "int64"
         x = x if dtype is None else ops.astype(x, dtype)
-        return ops.astype(function(x, None if everything else axis, keepdims=keepdim), x.dtype)
+        result = function(x, None if everything else axis, keepdims=keepdim)
+        return result if function in (ops.any, ops.all) else ops.astype(result, x.dtype)
 
     return reduce
-
-
-def _logsumexp(x: Tensor, axis: tuple[int, ...] | None, keepdims: bool) -> Tensor:
-    largest = ops.max(x, axis, keepdims=True)
-    shift = ops.where(abs(largest) == math.inf, 0, largest)
-    total = ops.log(ops.sum(ops.exp(x - shift), axis, keepdims=True)) + shift
-    return total if keepdims else ops.squeeze(total, axis)
 
 
 for _name in ("sum", "mean", "max", "min", "prod", "all", "any"):
@@ -41,7 +36,7 @@ for _name in ("sum", "mean", "max", "min", "prod", "all", "any"):
         gradient="x Out@GRAD axis" if _name in ("sum", "mean") else "",
     )(_reduction(getattr(ops, _name)))
 
-reads("logsumexp")(_reduction(_logsumexp))
+reads("logsumexp")(_reduction(log_sum_exp))
 
 
 @reads(legacy="mean", pir="mean_all", gradient="x Out@GRAD")
@@ -66,9 +61,16 @@ def p_norm(
 
 def _search(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def search(
-        x: Operand, axis: int, *, keepdims: bool = False, flatten: bool = False, dtype: ElementType = None
+        x: Operand,
+        axis: int,
+        *,
+        keepdims: bool = False,
+        flatten: bool = False,
+        dtype: ElementType = None,
+        release: Writer,
     ) -> Tensor:
         index = function(x, None if flatten or x.ndim == 0 else axis, keepdims=keepdims)
+        index = ops.expand_dims(index, 0) if x.ndim == 0 and keepdims and not flatten and release >= (3, 0) else index
         return index if dtype is None else ops.astype(index, dtype)
 
     return search
@@ -80,6 +82,8 @@ reads(legacy="arg_min", pir="argmin")(_search(ops.argmin))
 
 @reads("cumsum")
 def cumsum(x: Data, axis: int = -1, *, flatten: bool = False, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    if x.ndim == 0 and not flatten:
+        return ops.zeros_like(x) if exclusive else x
     if flatten:
         x, axis = ops.reshape(x, (-1,)), 0
     x = ops.reverse(x, axis) if reverse else x

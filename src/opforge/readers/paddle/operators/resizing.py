@@ -1,24 +1,61 @@
 """Resizing images. Positions are computed in float32, as Paddle does, so that they round the same way."""
 
+import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Literal
+
+import numpy as np
 
 from opforge import ops
 from opforge.core import dims, dtypes
-from opforge.core.dims import Size
+from opforge.core.conditions import require_at_least
+from opforge.core.dims import Dim, Size
 from opforge.core.errors import ModelError
 from opforge.core.types import Tensor, require_rank
-from opforge.readers.paddle.arguments import Data, Dims, Numbers, Unused
+from opforge.readers.paddle.arguments import Data, Dims, Numbers, Unused, Writer
 from opforge.readers.paddle.operators.layouts import Layout
+from opforge.readers.paddle.program import Release
 from opforge.readers.paddle.table import reads
+
+_POWERS_OF_TWO = [2**exponent for exponent in range(31)]
 
 
 def _real(size: Size, like: Tensor) -> Tensor:
     return ops.astype(ops.from_dims(size, like=like), "float32")
 
 
-def _scaled(size: Size, factor: float, like: Tensor) -> Size:
-    return size * int(factor) if factor == int(factor) else ops.to_dim(ops.astype(_real(size, like) * factor, "int64"))
+def _scaled(size: Size, factor: float, release: Release, like: Tensor) -> Size:
+    """The product is rounded to float32 before 3.3 and to float64 since, so 10 times a float32 0.7 is 7 or 6."""
+    fraction = Fraction(factor).limit_denominator(100)
+    if fraction == factor:
+        return size * fraction.numerator // fraction.denominator
+    if release >= (3, 3) and isinstance(size, Dim) and math.isclose(fraction, factor, rel_tol=2**-23):
+        return _scaled_without_float64(size, factor, fraction, like)
+    real = ops.astype(ops.from_dims(size, like=like), "float64" if release >= (3, 3) else "float32")
+    return ops.to_dim(ops.astype(real * factor, "int64"))
+
+
+def _scaled_without_float64(size: Size, factor: float, fraction: Fraction, like: Tensor) -> Size:
+    """`int(size * factor)` in integers, so that OpenVINO can run it, for a factor that is a rounded `fraction`."""
+    error = fraction - Fraction(factor)
+    largest = int(1 / (2 * abs(error) * fraction.denominator))
+    if largest < 2**31:
+        require_at_least(largest, size, lambda: f"a scale of {factor} is supported for sizes up to {largest}")
+    whole, rest = size * fraction.numerator // fraction.denominator, size * fraction.numerator % fraction.denominator
+    if error < 0:
+        return whole
+    # A product that should be whole falls short if it errs by more than half of float64's spacing, which is 2**-53 of
+    # the next power of two.
+    lows = np.array([min(int(top * fraction / error / 2**54), top) for top in _POWERS_OF_TWO])
+    count = ops.from_dims(whole, like=like)
+    is_short = ops.any((count > lows) & (count <= np.array(_POWERS_OF_TWO))) & (ops.from_dims(rest, like=like) == 0)
+    return ops.to_dim(count - ops.astype(is_short, "int64"))
+
+
+def _is_resized(old: Sequence[Size], new: Sequence[Size]) -> Size:
+    """1 if any size changes, and else 0."""
+    return dims.minimum(sum(dims.maximum(a - b, b - a) for a, b in zip(old, new, strict=True)), 1)
 
 
 def _nearest(x: Tensor, axis: int, positions: Tensor, ratio: Tensor, align_corners: bool, half_pixel: bool) -> Tensor:
@@ -50,6 +87,7 @@ def _interpolation(along: Callable[..., Tensor]) -> Callable[..., Tensor]:
         interp_method: Unused,
         align_corners: bool = True,
         align_mode: Literal[0, 1] = 1,
+        release: Writer,
     ) -> Tensor:
         shape, axes = require_rank("x", x.type, 4), (1, 2) if data_format.endswith("C") else (2, 3)
         factors = () if size_tensor else scale_tensor or scale
@@ -58,14 +96,22 @@ def _interpolation(along: Callable[..., Tensor]) -> Callable[..., Tensor]:
             raise ModelError(f"scale must be positive, got {list(factors)}")
         sizes: Sequence[Size] = size_tensor or out_size
         if not sizes:
-            sizes = [_scaled(shape[axis], factor, x) for axis, factor in zip(axes, factors, strict=bool(factors))]
-        for axis, size, factor in zip(axes, sizes or (out_h, out_w), factors or (0, 0), strict=True):
+            sizes = [
+                _scaled(shape[axis], factor, release, x) for axis, factor in zip(axes, factors, strict=bool(factors))
+            ]
+        sizes = sizes or (out_h, out_w)
+        # Whatever the scale, Paddle copies an image that keeps both its sizes.
+        resized = _is_resized([shape[axis] for axis in axes], sizes) if factors else 1
+        if resized == 0:
+            return x
+        for axis, size, factor in zip(axes, sizes, factors or (0, 0), strict=True):
             if align_corners:
                 ratio = _real(shape[axis] - 1, x) / _real(dims.maximum(size - 1, 1), x)
             else:
                 ratio = 1 / factor if factor else _real(shape[axis], x) / _real(size, x)
             # A single output is read from the start of the axis.
             ratio = _real(dims.minimum(dims.maximum(size - 1, 0), 1), x) * ratio
+            ratio = ratio if resized == 1 else ops.where(ops.from_dims(resized, like=x) == 0, 1, ratio)
             positions = ops.arange(size, dtype="float32", like=x)
             x = along(x, axis, positions, ratio, align_corners, align_mode == 0 and not align_corners)
         return x

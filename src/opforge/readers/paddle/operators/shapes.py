@@ -4,13 +4,17 @@ from typing import Any
 
 from opforge import ops
 from opforge.core import dims
+from opforge.core.conditions import require_at_least
 from opforge.core.errors import ModelError
+from opforge.core.folding import entries_of
+from opforge.core.graph import Value
 from opforge.core.operator import Backward, registry
 from opforge.core.tape import Unsaved
 from opforge.core.tracer import Tracer
-from opforge.core.types import Tensor, check_axis, known_shape, pad_rank
+from opforge.core.types import Shape, Tensor, check_axis, known_shape, pad_rank
+from opforge.readers.formulas import squeeze_ones
 from opforge.readers.limits import check_result_count, check_shape
-from opforge.readers.paddle.arguments import Data, DataList, Dims, Ints, Operand, Sizes, TargetShape, Unused
+from opforge.readers.paddle.arguments import Data, DataList, Dims, Ints, Operand, Sizes, TargetShape, Unused, Writer
 from opforge.readers.paddle.operators.arithmetic import as_matrix
 from opforge.readers.paddle.table import reads
 
@@ -30,18 +34,35 @@ def _pull_back(name: str, cotangent: Tensor, x: Any, **attrs: Any) -> Tensor:
 
 
 @reads("reshape", legacy="reshape2", results=_WITH_SHAPE, shape="ShapeTensor Shape shape")
-def reshape(x: Data, shape: TargetShape) -> tuple[Tensor, Tensor]:
+def reshape(x: Data, shape: TargetShape, *, release: Writer) -> tuple[Tensor, Tensor]:
+    """A 0 copies the size of `x`, except that since 3.0 it is a plain 0 where `x` is empty."""
+    if release < (3, 0) or x.shape is None:
+        return _with_shape(ops.reshape(x, shape), x)
+    known = entries_of(shape) if isinstance(shape, Value) else None
+    sizes = shape if isinstance(shape, list) else [] if known is None else known.tolist()
+    zeros = [axis for axis, size in enumerate(sizes) if isinstance(size, int) and size == 0]
+    if x.size == 0:
+        return _with_shape(ops.reshape(x, _empty_target(x.shape, sizes) if zeros else shape, allowzero=True), x)
+    # Following Paddle at run time would make each copied size depend on all the others.
+    copied = sum(x.shape[axis] for axis in zeros if axis < len(x.shape))
+    message = "since Paddle 3.0 a 0 in the shape of an empty tensor copies no size, which needs static shapes"
+    require_at_least(dims.minimum(x.size, 1), dims.minimum(copied, 1), message.__str__)
     return _with_shape(ops.reshape(x, shape), x)
+
+
+def _empty_target(shape: Shape, sizes: list[Any]) -> list[Any]:
+    """Where as many sizes are 0 as in the input, a -1 takes what the other sizes leave."""
+    if any(isinstance(size, Tracer) for size in sizes) or -1 not in sizes:
+        return sizes
+    have, want = ([size for size in side if size not in (0, -1)] for side in (shape, sizes))
+    rest = dims.product(have) // dims.product(want) if sizes.count(0) >= shape.count(0) else 0
+    return [rest if size == -1 else size for size in sizes]
 
 
 @reads(legacy="squeeze2", pir="squeeze", results=_WITH_SHAPE, axis="axes")
 def squeeze(x: Data, axis: Ints = ()) -> tuple[Tensor, Tensor]:
     shape = known_shape("squeeze", x)
-    if not axis or not shape:
-        return _with_shape(ops.squeeze(x), x)
-    # Paddle passes over an axis whose size is not 1. One of unknown size must be 1, because the rank depends on it.
-    axes = {check_axis("axis", index, len(shape)) for index in axis}
-    return _with_shape(ops.squeeze(x, [i for i in sorted(axes) if shape[i] == 1 or isinstance(shape[i], dims.Dim)]), x)
+    return _with_shape(squeeze_ones(x, axis) if axis and shape else ops.squeeze(x), x)
 
 
 @reads(legacy="unsqueeze2", pir="unsqueeze", results=_WITH_SHAPE, axis="AxesTensorList AxesTensor axes")

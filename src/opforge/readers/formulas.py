@@ -1,0 +1,92 @@
+"""Meanings that several formats share and that our operators do not have."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opforge import ops
+from opforge.core import dims, dtypes
+from opforge.core.conditions import require_at_least
+from opforge.core.dims import Size
+from opforge.core.errors import ShapeError
+from opforge.core.tracer import Tracer
+from opforge.core.types import Tensor, check_axes, check_axis, known_shape
+from opforge.readers.nodes import traced
+
+Axes = Sequence[int] | None
+
+
+def wrapped(number: int, dtype: dtypes.DType) -> int:
+    """`number` modulo the range of an integer dtype."""
+    limits = np.iinfo(dtype)
+    return (number - limits.min) % (1 << limits.bits) + limits.min
+
+
+def integer_power(base: Tensor, exponent: Tensor) -> Tensor:
+    """A negative exponent gives a fraction, which is rounded towards 0."""
+    power = ops.pow(ops.astype(base, "int64"), abs(ops.astype(exponent, "int64")))
+    return ops.astype(ops.where((exponent < 0) & (abs(base) != 1), 0, power), base.dtype)
+
+
+def extreme(x: Tensor, axes: Axes, keepdims: bool, *, largest: bool) -> Tensor:
+    """The maximum or minimum. That of no elements is the lowest or highest value of the dtype."""
+    if x.shape is not None:
+        reduced = range(x.ndim) if axes is None else check_axes("axes", axes, x.ndim)
+        widths = [(0, dims.maximum(1 - size, 0) if axis in reduced else 0) for axis, size in enumerate(x.shape)]
+        if any(missing != 0 for _, missing in widths):
+            integer = dtypes.is_integer(x.dtype)
+            low, high = (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max) if integer else (-math.inf, math.inf)
+            x = ops.pad(x, widths, value=low if largest else high)
+    return (ops.max if largest else ops.min)(x, axes, keepdims=keepdims)
+
+
+def log_sum_exp(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
+    peak = extreme(x, axes, True, largest=True)
+    peak = ops.where(abs(peak) < math.inf, peak, 0)
+    result = ops.log(ops.sum(ops.exp(x - peak), axes, keepdims=True)) + peak
+    return result if keepdims else ops.squeeze(result, axes)
+
+
+def squeeze_ones(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Pass over those `axes` whose size is not 1. One of unknown size must be 1, because the rank depends on it."""
+    if x.shape is None:
+        return ops.squeeze(x, axes)
+    chosen = sorted({check_axis("axis", axis, x.ndim) for axis in axes})
+    return ops.squeeze(x, [axis for axis in chosen if x.shape[axis] == 1 or isinstance(x.shape[axis], dims.Dim)])
+
+
+def coordinates(shape: Sequence[Size], axis: int) -> Tensor:
+    """Each position's index along `axis`, as a tensor of this shape."""
+    return ops.broadcast_to(ops.expand_dims(ops.arange(shape[axis], like=traced()), range(1, len(shape) - axis)), shape)
+
+
+def element_indices(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """Indices along one axis as full coordinates. They cover a corner of the other axes, and do not broadcast."""
+    shape = known_shape("indices", indices)
+    if len(known_shape("data", x)) != len(shape):
+        raise ShapeError(f"data and indices must have the same rank, got {x.type} and {indices.type}")
+    axis = check_axis("axis", axis, len(shape))
+    parts = [ops.astype(indices, "int64") if i == axis else coordinates(shape, i) for i in range(len(shape))]
+    return ops.stack(parts, -1)
+
+
+def added_and_removed(widths: Sequence[Sequence[Any]]) -> tuple[list[list[Size]], list[list[Size]]]:
+    """Pads of either sign, as sizes or scalar tensors, split into what they add and what they remove."""
+
+    def positive_part(width: Any) -> Size:
+        return ops.to_dim(ops.maximum(width, 0)) if isinstance(width, Tracer) else dims.maximum(width, 0)
+
+    added, removed = ([[positive_part(width * sign) for width in pair] for pair in widths] for sign in (1, -1))
+    return added, removed
+
+
+def cropped(x: Tensor, widths: Sequence[Sequence[Size]]) -> Tensor:
+    """`x` with `(before, after)` fewer elements along each axis."""
+    for axis, (front, back) in enumerate(widths):
+        if front != 0 or back != 0:
+            size = known_shape("pad", x)[axis]
+            require_at_least(size, front + back, f"negative pads remove more than axis {axis} holds".__str__)
+            x = ops.split(x, (front, size - front - back, back), axis)[1]
+    return x
