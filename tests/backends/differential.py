@@ -47,6 +47,8 @@ def check_program(program, seed, routes=ROUTES):
             for inputs, (expected, between) in zip(copies, outcomes, strict=True):
                 note = f"seed {seed}, {route}, sizes fixed: {fixed}, shapes {[x.shape for x in inputs]}"
                 results = _check_call(program, route, run, inputs, expected, between)
+                if results is None:
+                    run, results = runner(graph, route), []
                 kept.append((results, *_contents([results])))
             note = f"seed {seed}, {route}: a call changed an input, or an earlier result"
             assert _contents(copies) == _contents(calls)
@@ -64,7 +66,7 @@ def _outcome(program, native, inputs):
     """The outputs, or None for inputs that must be refused, and the values on the way."""
     try:
         values = program.values(*inputs)
-    except (of.OpforgeError, IndexError):
+    except (of.OpforgeError, IndexError, ValueError):
         # Tracing settles some of what is ambiguous eagerly, such as a -1 beside a size of 0.
         try:
             results = native(*inputs)
@@ -75,6 +77,7 @@ def _outcome(program, native, inputs):
 
 
 def _check_call(program, route, run, inputs, expected, between):
+    """The results, or None if a file's runtime has failed and cannot be trusted again."""
     if expected is None:
         if route in PROGRAMS:
             with pytest.raises(of.OpforgeError):
@@ -86,7 +89,7 @@ def _check_call(program, route, run, inputs, expected, between):
         # The manual lets a runtime raise where a file pools an empty tensor.
         if route in PROGRAMS or "pool" not in str(program) or all(y.size for y in between):
             raise
-        return []
+        return None
     floats = [y for y in between if y.dtype.kind == "f"]
     scale = max([1, *(np.abs(y[np.isfinite(y)]).max(initial=0) for y in floats)])
     may_drop_nan = route != "native" and any(layer in str(program) for layer in _LAYERS)

@@ -287,7 +287,7 @@ def _try_out(expression, values, symbolic):
             types = [builder.lift(y).type for y in as_outputs(eval(expression, _scope(inputs)))]
     except (of.OpforgeError, IndexError, TypeError, ValueError):
         return None
-    fits = all(y.size <= _MOST_ELEMENTS and y.ndim <= 5 for y in results)
+    fits = results and all(y.size <= _MOST_ELEMENTS and y.ndim <= 5 for y in results)
     return (results, types) if fits and all(type.shape is not None for type in types) else None
 
 

@@ -32,10 +32,19 @@ def runner(graph, route):
         of.save(graph, path)
         if route == "onnx":
             onnx.checker.check_model(path, full_check=True)
-            session = onnxruntime.InferenceSession(path)
+            options = onnxruntime.SessionOptions()
+            options.intra_op_num_threads, options.log_severity_level = of.get_num_threads(), 4
+            session = onnxruntime.InferenceSession(path, options)
             return lambda *arrays: session.run(None, dict(zip(names, map(np.asarray, arrays), strict=True)))
-        compiled = CORE.compile_model(CORE.read_model(path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    kept = {name for port in compiled.inputs for name in port.get_names()}
-    return lambda *arrays: compiled(
-        {name: np.require(x, requirements=("C", "W")) for name, x in zip(names, arrays, strict=True) if name in kept}
-    ).to_tuple()
+        settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": of.get_num_threads()}
+        compiled = CORE.compile_model(CORE.read_model(path), "CPU", settings)
+    kept, request = {name for port in compiled.inputs for name in port.get_names()}, compiled.create_infer_request()
+
+    def run(*arrays):
+        # As `compiled(...)` does, this shares the arrays and reuses a request. It also raises errors on one thread.
+        inputs = {name: np.require(x, requirements=("C", "W")) for name, x in zip(names, arrays, strict=True)}
+        request.start_async({name: x for name, x in inputs.items() if name in kept}, share_inputs=True)
+        request.wait()
+        return [tensor.data.copy() for tensor in request.output_tensors]
+
+    return run

@@ -6,8 +6,11 @@ import pytest
 import opforge as of
 from opforge import ops
 from opforge.backends import onnx, openvino
+from opforge.backends.lowering import lower
+from opforge.backends.onnx.rules import ONNX
+from opforge.backends.openvino.rules import OPENVINO
 from opforge.testing import assert_matches
-from tests.backends.routes import PROGRAMS, runner, typed
+from tests.backends.routes import PROGRAMS, ROUTES, runner, typed
 
 BIG = 2**24 + 1
 
@@ -114,6 +117,53 @@ def test_nan_and_infinity(backend, dtype):
 
     rows = [[1, np.nan, -2, 0], [-np.inf, -np.inf, 3, 3], [np.inf, 2, -0.5, 1], [np.nan, 4, 1.5, np.nan], [0, 1, 2, 3]]
     check(function, backend, np.array(rows, dtype))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("after_layer", [False, True])
+def test_extremes_of_nothing_but_infinities(after_layer, route):
+    def function(x, mask):
+        y = x @ np.ones((3, 3), np.float32) + mask if after_layer else mask
+        return ops.max(y, 1), ops.min(y, 1), ops.max(y[0]), ops.argmax(y, 1), ops.max_pool(y[None], 2, strides=1)
+
+    top = np.finfo(np.float32).max
+    mask = np.array([[-np.inf] * 3, [np.inf] * 3, [-top, -np.inf, -top], [top, np.inf, top], [1, -np.inf, 2]], "f")
+    inputs = np.ones_like(mask), mask
+    for symbolic in (False, True):
+        run = runner(of.trace(function, *typed(*inputs, symbolic=symbolic)), route)
+        assert_matches(run(*inputs), function(*inputs), exact=True)
+
+
+@pytest.mark.parametrize("route", [*PROGRAMS, "xml", "onnx"])
+@pytest.mark.parametrize("divisor", [41, 47, 55])
+def test_exact_quotients_are_exact_where_it_shows(divisor, route):
+    def function(x, d):
+        return (
+            *(ops.floor(x / divisor), ops.ceil(x / divisor), ops.round(x / (2 * divisor)), ops.floor(x / d)),
+            *(ops.astype(x / divisor, "int32"), x / divisor >= 1, ops.floor(ops.transpose(x / divisor + 1))),
+            *(ops.floor(x @ np.eye(8, dtype=np.float32) / divisor), ops.floor(ops.mean(ops.stack([x] * divisor), 0))),
+            *ops.cond(d > 0, lambda: ops.floor(x / divisor), lambda: x),
+        )
+
+    inputs = np.arange(-200, 200, dtype=np.float32).reshape(-1, 8) * divisor, np.array(divisor, np.float32)
+    for symbolic in (False, True):
+        results = runner(of.trace(function, *typed(*inputs, symbolic=symbolic)), route)(*inputs)
+        for result, expected in zip(results, function(*inputs), strict=True):
+            np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_logarithms_of_small_activations(route):
+    def function(x):
+        return ops.log(ops.sigmoid(x)), ops.log(ops.sigmoid(x) / 2), ops.log(ops.softplus(x)), ops.log(abs(ops.silu(x)))
+
+    check(function, route, np.array([-80, -30, -18, -5.5, -4.5, 1, 18], np.float32))
+
+
+def test_other_divisions_and_sigmoids_stay_single_nodes():
+    graph = of.trace(lambda x: ops.sigmoid(x / 41), of.TensorType("float32", ("N",)))
+    for target in (ONNX, OPENVINO):
+        assert [call.op_type[:3] for call in lower(graph, target).calls] == ["Div", "Sig"]
 
 
 @pytest.mark.parametrize("backend", PROGRAMS)

@@ -53,10 +53,15 @@ def _reaching(graph: Graph, sensitive: Callable[[Node], Sequence[Value]], output
     return found
 
 
+def _divide(divide: Divide, a: Tensor, b: Tensor) -> Tensor:
+    # A constant divisor would become a scale of the node before. Where `a` is NaN, so is the result.
+    return divide(a, ops.where(ops.isnan(a), a, b))
+
+
 def _mean(divide: Divide, x: Value, *, axes: tuple[int, ...] | None, keepdims: bool) -> Tensor:
     assert x.shape is not None
     count = dims.product(x.shape if axes is None else [x.shape[axis] for axis in axes])
-    return divide(ops.sum(x, axes, keepdims=keepdims), ops.astype(ops.from_dims(count, like=x), x.dtype))
+    return _divide(divide, ops.sum(x, axes, keepdims=keepdims), ops.astype(ops.from_dims(count, like=x), x.dtype))
 
 
 def _softplus(x: Value) -> Tensor:
@@ -67,9 +72,10 @@ def _softplus(x: Value) -> Tensor:
 def with_exact_forms(graph: Graph, divide: Divide, *, is_branch: bool) -> Rewrite:
     """What to apply in place of each node while replaying `graph`. A branch cannot see what reads its results."""
     forms: dict[str, tuple[Callable[..., Tensor], Callable[[Node], Sequence[Value]]]] = {
-        "divide": (divide, _jumps),
+        "divide": (functools.partial(_divide, divide), _jumps),
         "mean": (functools.partial(_mean, divide), _jumps),
         "sigmoid": (lambda x: 1 / (1 + ops.exp(-x)), _magnifies),
+        "silu": (lambda x: x / (1 + ops.exp(-x)), _magnifies),
         "softplus": (_softplus, _magnifies),
     }
     reaching = {sensitive: _reaching(graph, sensitive, is_branch) for sensitive in (_jumps, _magnifies)}

@@ -19,6 +19,8 @@ from opforge.core.types import Array, printable
 Runner = Callable[[list[Array]], Sequence[Array]]
 
 _LONGEST_MESSAGE = 400
+# Runtimes refuse some empty operands of these, which are valid.
+_LAYERS = ("conv", "conv_transpose", "max_pool", "avg_pool")
 
 
 @contextlib.contextmanager
@@ -46,6 +48,8 @@ class ForeignProgram(Program):
         self._name, self._checks = name, lowered.checks
         self._passed_as = [value.dtype for value in lowered.inputs]
         self._result_dtypes = [value.dtype for value in graph.outputs]
+        read = [x for node in graph.nodes if node.op in _LAYERS for x in node.inputs if dims.symbols_of(x.shape)]
+        self._vital_sizes = {size for x in (*graph.inputs, *read) for size in x.shape or ()}
         with runtime_errors(f"{name} cannot compile this graph"):
             self._run = load(lowered)
 
@@ -53,8 +57,12 @@ class ForeignProgram(Program):
     def _native(self) -> Program:
         return NativeProgram(self.graph)
 
-    def _execute(self, inputs: list[Array], state: dict[str, int]) -> tuple[Array, ...]:
-        if not all(x.size for x in inputs):
+    def _specialize(self, sizes: dict[str, int]) -> bool:
+        """Whether an input, or what a layer reads, is empty at these sizes."""
+        return any(dims.substitute(size, sizes) == 0 for size in self._vital_sizes)
+
+    def _execute(self, inputs: list[Array], state: bool) -> tuple[Array, ...]:
+        if state:
             # Runtimes treat empty tensors unevenly, down to aborting the process, and there is little to compute.
             return self._native(*inputs)
         arrays = [np.require(x, dtype, ("C", "A")) for x, dtype in zip(inputs, self._passed_as, strict=True)]
@@ -63,17 +71,10 @@ class ForeignProgram(Program):
         except MemoryError:
             raise
         except Exception as error:
-            if self._meets_nothing(state):
-                return self._native(*inputs)
             self._explain(inputs, _last_words(error))
         if self._checks and results[-1]:
             self._explain(inputs, self._checks[int(results[-1]) - 1])
         return tuple([y.astype(dtype, copy=False) for y, dtype in zip(results, self._result_dtypes, strict=False)])
-
-    def _meets_nothing(self, sizes: dict[str, int]) -> bool:
-        """Whether a tensor on the way is empty at these sizes. Runtimes refuse some, though they are valid."""
-        shapes = {value.shape or () for node in self.graph.nodes for value in node.outputs}
-        return any(0 in dims.substitute(shape, sizes) for shape in shapes)
 
     def _explain(self, inputs: list[Array], problem: str) -> NoReturn:
         """If the inputs are at fault, the native program raises the error that every backend gives for them."""

@@ -51,7 +51,7 @@ class Target(NamedTuple):
     refused_dtypes: tuple[str, ...]
     # The operator that gives a shape as int64, with its attributes.
     shape: tuple[str, dict[str, Any]]
-    # A division of floats that the runtime cannot turn into a product.
+    # A division of floats whose result is correctly rounded, for a divisor that is no constant.
     divide: Callable[[Translation, Tensor, Tensor], Tensor]
 
 
@@ -120,7 +120,7 @@ class Translation(Trace):
         self._calls: dict[Any, Call] = {}
         self._results: dict[Value, Value] = {}
         self._outermost: Node | None = None
-        self._trusted = False
+        self._trusted = self._is_branch = False
         # Sizes known to be positive: for valid inputs, and for any that reach the runtime.
         self._positive: set[Size] = set()
         self._filled: set[Size] = set()
@@ -130,6 +130,7 @@ class Translation(Trace):
         def exchanged(dtype: DType) -> Any:
             return "float32" if self._checks is not None and not is_branch and name_of(dtype) == "bfloat16" else dtype
 
+        self._is_branch = is_branch
         for role, values in (("input", graph.inputs), ("output", graph.outputs)):
             for value in () if is_branch else values:
                 if reason := self._objection(value):
@@ -278,6 +279,8 @@ class Translation(Trace):
         if op.key in _WINDOWED:
             self._positive.update(size for size in (outputs[0].shape or ())[2:] if isinstance(size, Dim))
         try:
+            if enclosing is None and self.checking:
+                self._check_lengths(node)
             for output, result in zip(outputs, op.unpack(self._lower(node)), strict=True):
                 self._results[output] = self._resolved(result)
         except (Refusal, OpforgeError) as reason:
@@ -290,6 +293,17 @@ class Translation(Trace):
             else:
                 self.node = enclosing
         return outputs
+
+    def _check_lengths(self, node: Node) -> None:
+        """Before it runs, a program can check lengths only outside branches, and against sizes that its inputs give."""
+        use = node.operator.lengths(node.inputs, node.attrs) if node.operator.lengths else None
+        if use is None or use[1] is None:
+            return
+        lengths, steps = use
+        if self._is_branch or any(self.source_of(name).producer is not None for name in dims.symbols_of(steps)):
+            with self.trusting():
+                lengths = ops.astype(lengths, "int64")
+                self.require((lengths >= 0) & ops.less_equal(lengths, steps), "a length is outside its axis")
 
     def _lower(self, node: Node) -> Any:
         by_name = node.op == node.operator.name

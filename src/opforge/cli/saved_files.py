@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from opforge.core.extras import import_extra
 from opforge.core.types import Array
 
@@ -22,5 +20,5 @@ def in_onnxruntime(path: Path) -> Runner:
 
 def in_openvino(path: Path) -> Runner:
     runtime = import_extra("opforge.backends.openvino.runtime", "openvino", "running an OpenVINO file")
-    model = runtime.compile_model(str(path))
-    return lambda arrays: [np.array(output) for output in model(list(arrays), share_inputs=False).to_tuple()]
+    run: Runner = runtime.Compiled(runtime.compile_model(str(path))).run
+    return run

@@ -77,11 +77,6 @@ def _float32_only(op_type: str) -> Rule:
     return lambda t, x: t.call(op_type, x) if x.dtype == np.float32 else NotImplemented
 
 
-def _exact_divide(t: Translation, a: Tensor, b: Tensor) -> Tensor:
-    # A constant divisor would become the scale of a matrix product. Where `a` is NaN, so is the result.
-    return a / ops.where(ops.isnan(a), a, b)
-
-
 def _minimum(t: Translation, a: Value, b: Value) -> Tensor:
     clip = rules.clip_bounds(a, b)
     return t.call("Min", a, b) if clip is None else t.call("Clip", *clip)
@@ -239,4 +234,4 @@ RULES: dict[str, Rule] = {
     "lstm": functools.partial(_layer, LSTM_CELL),
 }
 
-ONNX = Target("ONNX", RULES, _screen, dtypes.COMPLEX, ("Shape", {}), _exact_divide)
+ONNX = Target("ONNX", RULES, _screen, dtypes.COMPLEX, ("Shape", {}), lambda t, a, b: a / b)

@@ -59,7 +59,12 @@ def build_model(lowered: Lowered) -> Any:
             if exact:
                 node.get_rt_info()[EXACT_DIVISION] = ""
             outputs = node.outputs()
-        ports.update(zip(call.outputs, outputs, strict=True))
+        for value, output in zip(call.outputs, outputs, strict=True):
+            if len(shape_of(value)) < len(shape_of(call.outputs[0])):
+                # OpenVINO 2026.5 moves arithmetic up to a node's result, and shapes its constant for the first result,
+                # which adds axes to one of lower rank. It moves nothing past this node.
+                output = factory.create("LogicalOr" if value.dtype == bool else "Maximum", [output, output]).output(0)
+            ports[value] = output
     results, taken = [], set(lowered.inputs)
     for value in lowered.outputs:
         source = port(value)

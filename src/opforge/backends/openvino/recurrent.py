@@ -23,6 +23,10 @@ def lower_layer(
 
     def fused(layer: Operands, direction: str) -> Sequence[Tensor]:
         x, dtype = ops.transpose(layer.x, (1, 0, 2)), layer.x.dtype
+        if t.may_be_empty(x.shape[2]):
+            # OpenVINO 2026.5 skips a product over no features, and leaves its result unwritten.
+            widths = (0, 0), (0, 0), (0, 1)
+            x, layer = ops.pad(x, widths), layer._replace(w_ih=ops.pad(layer.w_ih, widths))
         (rows, steps, _), (directions, _, hidden) = x.shape, layer.w_hh.shape
         state = (rows, directions, hidden)
         initial = [

@@ -21,7 +21,7 @@ from opforge.core.types import Array, Shape, Tensor, replace_axis
 from opforge.ops.gathering import flatten_coordinates
 from opforge.ops.lengths import bounded_lengths
 from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL
-from opforge.ops.windows import Pads
+from opforge.ops.windows import Pads, spans_of
 
 OPSET = "opset16"
 # The note on a node that keeps OpenVINO from multiplying by a reciprocal.
@@ -163,6 +163,14 @@ def _window(pads: Pads, **geometry: Any) -> dict[str, Any]:
     return lists | {"auto_pad": "explicit"}
 
 
+def _zeros_from_nothing(t: Translation, x: Value, y: Tensor, spans: Sequence[Size], pads: Pads) -> Tensor:
+    """OpenVINO 2026.5 skips a convolution of an empty image, even where windows fit in the padding alone."""
+    for size, span, pair in zip(shape_of(x)[2:], spans, pads, strict=True):
+        if sum(pair) >= span and t.may_be_empty(size):
+            y = ops.zeros_like(y) if size == 0 else ops.where(ops.from_dims(size) > 0, y, 0)
+    return y
+
+
 def _convolution(op_type: str) -> Rule:
     def rule(t: Translation, x: Value, w: Value, bias: Value | None = None, *, groups: int, **geometry: Any) -> Tensor:
         if dims.symbols_of(w.shape):
@@ -170,9 +178,12 @@ def _convolution(op_type: str) -> Rule:
         # The kernels need the number of channels, which only `w` may tell.
         channels = shape_of(w)[1] * groups if op_type == "Convolution" else shape_of(w)[0]
         x = x if shape_of(x)[1] == channels else ops.reshape(x, replace_axis(shape_of(x), 1, channels), allowzero=True)
+        spans = spans_of(shape_of(w)[2:], geometry["dilations"])
         if groups > 1:
             w = ops.reshape(w, replace_axis(shape_of(w), 0, groups, shape_of(w)[0] // groups))
         y = t.call(op_type if groups == 1 else f"Group{op_type}", x, w, **_window(**geometry))
+        if op_type == "Convolution":
+            y = _zeros_from_nothing(t, x, y, spans, geometry["pads"])
         return y if bias is None else y + ops.expand_dims(bias, (0, *range(2, len(shape_of(x)))))
 
     return rule

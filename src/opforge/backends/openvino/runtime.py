@@ -62,7 +62,7 @@ def _kernels_to_keep(lowered: Lowered) -> int:
     return min(max(_SHAPES_PER_LAYER * len(layers), _LEAST_KERNELS), _MOST_KERNELS)
 
 
-class _Compiled:
+class Compiled:
     """A compiled model, which must not be called again once a call has failed."""
 
     def __init__(self, model: Any) -> None:
@@ -75,7 +75,7 @@ class _Compiled:
         # A request serves one call at a time, and a signal handler can start a second.
         self._idle: list[Any] = []
 
-    def run(self, arrays: list[Array]) -> Sequence[Array]:
+    def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
         request = self._idle.pop() if self._idle else self._model.create_infer_request()
         # OpenVINO shares only writable arrays. Others it copies into the last call's, which belong to that caller.
         arrays = [x if x.flags.writeable else x.copy() for x in arrays]
@@ -108,10 +108,10 @@ class _Session:
         }
         # The plugin runs a model's calls one after another in any case.
         self._turn = threading.RLock()
-        self._compiled: _Compiled | None = self._compile()
+        self._compiled: Compiled | None = self._compile()
 
-    def _compile(self) -> _Compiled:
-        return _Compiled(compile_model(build_model(self._lowered), **self._settings))
+    def _compile(self) -> Compiled:
+        return Compiled(compile_model(build_model(self._lowered), **self._settings))
 
     def __call__(self, arrays: list[Array]) -> Sequence[Array]:
         for position, name in self._narrowed:
