@@ -5,6 +5,7 @@ from typing import Any
 
 from opforge import ops
 from opforge.backends.recurrent import Emit, Emptiness, around_fused, biases, reorder_gates
+from opforge.core import dims
 from opforge.core.kinds import dtype_of
 from opforge.core.types import Tensor
 from opforge.ops.recurrent.cells import Cell
@@ -28,6 +29,10 @@ def lower_layer(
     order = _GATE_ORDER[cell.name]
 
     def fused(layer: Operands, direction: str) -> Sequence[Tensor]:
+        if may_be_empty is not None and dims.bounds(layer.w_ih.shape[2])[0] < 1 and may_be_empty(layer.w_ih.shape[2]):
+            # ONNX Runtime 1.32 aborts the process on steps without features.
+            widths = (0, 0), (0, 0), (0, 1)
+            layer = layer._replace(x=ops.pad(layer.x, widths), w_ih=ops.pad(layer.w_ih, widths))
         (steps, rows, _), (directions, _, hidden), dtype = layer.x.shape, layer.w_hh.shape, dtype_of(layer.x)
         bias = None
         if layer.b_ih is not None or layer.b_hh is not None:
