@@ -59,6 +59,19 @@ def test_arithmetic_on_a_later_result_of_lower_rank(route):
     check(function, route, (5, 7), (3, 2))
 
 
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("shape", [("B", "T", 3), (20, 9, 3)], ids=str)
+def test_two_recurrent_layers_on_one_input(shape, ragged, route):
+    def function(x):
+        lengths = ops.arange(x.shape[1], like=x) % 5 if ragged else None
+        first, second = (of.gru(x, lengths, *layer(x, 3, 1), seq_axis=0, reset_after=flag)[0] for flag in (True, False))
+        return first, second, ops.transpose(x, (1, 0, 2))
+
+    x = values(20, 9, 3)
+    assert_matches(runner(of.trace(function, of.TensorType("float32", shape)), route)(x), function(x))
+
+
 @pytest.mark.parametrize("route", OWN_ROUTES)
 def test_intermediates_that_turn_out_empty(route):
     def function(x):

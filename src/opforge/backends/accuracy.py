@@ -40,12 +40,21 @@ def _jumps(node: Node) -> Sequence[Value]:
 
 def _magnifies(node: Node) -> Sequence[Value]:
     """The operands whose relative error matters, however small they are."""
+    if node.op == "pow" and node.inputs[1].constant is not None and (node.inputs[1].constant >= 1).all():
+        return ()
     return node.inputs[:1] if node.op in ("log", "sqrt", "pow") else node.inputs[1:] if node.op == "divide" else ()
+
+
+def _normalizes(node: Node) -> bool:
+    """A division by a root is not exact in any case, and runtimes fuse it with the statistics before it."""
+    return node.op == "divide" and node.inputs[1].producer is not None and node.inputs[1].producer.op == "sqrt"
 
 
 def _reaching(graph: Graph, sensitive: Callable[[Node], Sequence[Value]], outputs: bool) -> set[Value]:
     found = set(graph.outputs if outputs else ())
     for node in reversed(graph.nodes):
+        if _normalizes(node):
+            found.difference_update(node.outputs)
         found.update(sensitive(node))
         nested = [inner for attr in node.attrs.values() if isinstance(attr, Graph) for inner in attr.walk()]
         if any(map(sensitive, nested)) or (node.op in _TRANSPARENT and not found.isdisjoint(node.outputs)):

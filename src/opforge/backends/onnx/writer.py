@@ -12,6 +12,7 @@ from onnx import helper
 
 from opforge.backends.lowering import Call, Lowered, dim_name, lower, require_names, shape_of
 from opforge.backends.onnx.rules import ONNX, OPSET
+from opforge.backends.sharing import with_private_steps
 from opforge.core.files import writing
 from opforge.core.graph import Graph, Value
 from opforge.core.types import Array
@@ -82,7 +83,7 @@ class Writer:
         for value, name in zip(lowered.outputs, output_names, strict=True):
             if value.constant is None:
                 self._names.setdefault(value, name)
-        for call in lowered.calls:
+        for call in with_private_steps(lowered, "Where").calls:
             self._add_call(graph, call)
         for value, name in zip(lowered.outputs, output_names, strict=True):
             if self._name(graph, value) != name:

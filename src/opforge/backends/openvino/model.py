@@ -11,6 +11,7 @@ from openvino.utils.node_factory import NodeFactory
 from opforge.backends.foreign import runtime_errors
 from opforge.backends.lowering import Call, Lowered, dim_name, lower, require_names, shape_of
 from opforge.backends.openvino.rules import EXACT_DIVISION, OPENVINO, OPSET
+from opforge.backends.sharing import with_private_steps
 from opforge.core.dtypes import DType, name_of
 from opforge.core.files import writing
 from opforge.core.graph import Graph, Value
@@ -48,7 +49,7 @@ def build_model(lowered: Lowered) -> Any:
             ports[value] = _constant(value)
         return ports[value]
 
-    for call in lowered.calls:
+    for call in with_private_steps(lowered, "Select").calls:
         inputs = [port(value) for value in call.inputs]
         if call.op_type == "If":
             outputs = _conditional(call, inputs)
