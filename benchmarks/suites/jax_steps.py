@@ -13,7 +13,7 @@ from benchmarks.recurrent_peers import scan_layer
 from benchmarks.workloads import LAYERS, random_lengths
 from opforge.arrays import jax as adapter
 from opforge.ops.cross import CROSS
-from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL, Cell
+from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL, BuiltIn
 from opforge.ops.recurrent.samples import random_operands
 from opforge.ops.reverse import REVERSE
 from opforge.ops.reverse_sequence import REVERSE_SEQUENCE
@@ -62,7 +62,7 @@ def _routes(name: str, op: of.Operator, data: list[Any], attrs: dict[str, Any]) 
         yield Row(title, ours, {"kernel": kernel, "composed": composed}, tolerance=1e-6 * (op is CROSS))
 
 
-def _training(name: str, cell: Cell, rows: int, steps: int, features: int, hidden: int) -> Row:
+def _training(name: str, cell: BuiltIn, rows: int, steps: int, features: int, hidden: int) -> Row:
     operands = random_operands(cell, random_lengths(rows, steps).tolist(), steps, features, hidden, seq_axis=0)
     x, lengths, *weights = map(jnp.asarray, operands[:6])
     target = jnp.asarray(values(steps, rows, 2 * hidden))

@@ -22,9 +22,10 @@ from opforge.core.program import Program
 from opforge.core.threads import get_num_threads, set_num_threads
 from opforge.core.tracing import trace
 from opforge.core.types import TensorType
-from opforge.ops import cross, gru, lstm, reshape, reverse, reverse_sequence
+from opforge.ops import cross, gru, lstm, reshape, reverse, reverse_sequence, rnn
 from opforge.transforms.decompose import decompose
 from opforge.transforms.grad import value_and_grad, vjp
+from opforge.transforms.recurrent import recurrent
 
 __version__ = "0.1.0"
 
@@ -56,10 +57,12 @@ __all__ = [
     "load",
     "lstm",
     "ops",
+    "recurrent",
     "register",
     "reshape",
     "reverse",
     "reverse_sequence",
+    "rnn",
     "save",
     "set_num_threads",
     "trace",

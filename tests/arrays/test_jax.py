@@ -16,8 +16,8 @@ from opforge import ops
 from opforge.arrays.jax import routes
 from opforge.core.dtypes import is_half, is_inexact
 from opforge.core.operator import registry
+from opforge.ops.recurrent.built_in import GRU
 from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL
-from opforge.ops.recurrent.layers import GRU
 from opforge.ops.recurrent.samples import random_operands
 from opforge.ops.recurrent.signature import Operands
 from opforge.ops.sampling import values

@@ -19,7 +19,8 @@ NAMES = sorted(name for name, op in registry.items() if op.infer.__module__.star
 # Reasons for a refusal while compiling, each with the operators whose samples may meet it.
 EITHER = {
     "does not compute in complex": ".*",
-    "gradient runs only natively": "(gru|lstm)_.*",
+    "gradient runs only natively": "(gru|lstm|rnn|recurrent)_.*",
+    "end depends on the data": "while_loop",
     "no such operator": "sum_to_shape",
 }
 REFUSALS = {
@@ -28,7 +29,7 @@ REFUSALS = {
         "does not compute in float64": ".*",
         "saturates u?int(8|16) arithmetic": "add|subtract|multiply|negative|abs|pow|floor_divide|remainder|cross",
     },
-    "onnxruntime": EITHER | {"no float64 kernel": "erf|gelu|gru|lstm|conv|conv_transpose|avg_pool"},
+    "onnxruntime": EITHER | {"no float64 kernel": "erf|gelu|gru|lstm|rnn|conv|conv_transpose|avg_pool"},
 }
 # Samples whose values a program refuses, by the dtype of their first input.
 REFUSED_VALUES = {
@@ -37,7 +38,7 @@ REFUSED_VALUES = {
     ("openvino", "cross", "uint32"): "below 0",
     ("openvino", "cross", "uint64"): "below 0",
 }
-NEVER = {"gru_backward", "lstm_backward", "sum_to_shape"}
+NEVER = {"gru_backward", "lstm_backward", "recurrent_backward", "rnn_backward", "sum_to_shape", "while_loop"}
 
 
 def symbolic_graph(op, sample):

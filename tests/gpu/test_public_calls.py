@@ -6,8 +6,8 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import opforge as of
+from opforge.ops.recurrent.built_in import GRU, LSTM
 from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL
-from opforge.ops.recurrent.layers import GRU, LSTM
 from opforge.ops.recurrent.samples import random_operands
 from opforge.ops.sampling import values
 from opforge.testing import assert_matches

@@ -11,19 +11,23 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import opforge as of
+from opforge.core.operator import registry
 from opforge.core.threads import using_threads
 from opforge.kernels.cpu import processor
 from opforge.kernels.cpu.source import compiler
-from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL
-from opforge.ops.recurrent.layers import backward_by_steps
-from opforge.ops.recurrent.reference import run_reference
+from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL, RNN_CELL
 from opforge.ops.recurrent.samples import random_operands
 from opforge.ops.recurrent.signature import Operands
 from opforge.ops.sampling import values
 from tests.kernels.guarded import guarded, guarded_kernels, patched
 
-CELLS = {"gru": GRU_CELL, "lstm": LSTM_CELL}
-VARIANTS = [("gru", {"reset_after": True}), ("gru", {"reset_after": False}), ("lstm", {})]
+CELLS = {"gru": GRU_CELL, "lstm": LSTM_CELL, "rnn": RNN_CELL}
+VARIANTS = [
+    ("gru", {"reset_after": True}),
+    ("gru", {"reset_after": False}),
+    ("lstm", {}),
+    ("rnn", {"activation": "tanh"}),
+]
 
 
 def layer(name, given, **options):
@@ -40,13 +44,14 @@ def ours(name, operands, **options):
 
 
 def exact(name, operands, **options):
-    defaults = {"seq_axis": 1, "reverse": False} | ({"reset_after": True} if name == "gru" else {})
+    defaults = {"seq_axis": 1, "reverse": False} | {"gru": {"reset_after": True}, "rnn": {"activation": "tanh"}}.get(
+        name, {}
+    )
     dtype, options = operands.x.dtype, defaults | options
     wide = Operands(*(o if o is None or o.dtype.kind == "i" else o.astype(np.float64) for o in operands))
-    results = run_reference(CELLS[name], wide, **options)
+    results = registry[name].reference(*wide.present, given=wide.given, **options)
     seeds = [g.astype(np.float64) for g in cotangents_for([y.astype(dtype) for y in results])]
-    with np.errstate(all="ignore"):
-        return results, backward_by_steps(CELLS[name], [*wide.present, None, *seeds], given=wide.given, **options)
+    return results, registry[f"{name}_backward"].reference(*wide.present, None, *seeds, given=wide.given, **options)
 
 
 def packed_torch(name, operands):
@@ -58,10 +63,10 @@ def packed_torch(name, operands):
         for kind, weight in zip(("weight_ih", "weight_hh", "bias_ih", "bias_hh"), weights, strict=False)
         for d in range(directions)
     }
-    states = weights[4] if name == "gru" else tuple(weights[4:])
+    states = tuple(weights[4:]) if name == "lstm" else weights[4]
     packed = pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
     y, finals = torch.func.functional_call(module, parameters, (packed, states))
-    results = [pad_packed_sequence(y, True, total_length=x.shape[1])[0], *([finals] if name == "gru" else finals)]
+    results = [pad_packed_sequence(y, True, total_length=x.shape[1])[0], *(finals if name == "lstm" else [finals])]
     arrays = [r.detach().numpy() for r in results]
     gradients = torch.autograd.grad(results, [x, *weights], [torch.tensor(g) for g in cotangents_for(arrays)])
     return arrays, [g.numpy() for g in gradients]
@@ -137,7 +142,7 @@ def test_other_vector_units(unit, name, dtype):
 @pytest.mark.parametrize(("unit", "cpu", "register"), [("avx2", "haswell", "ymm"), ("avx512", "skylake-avx512", "zmm")])
 def test_tiles_stay_in_registers(unit, cpu, register):
     target = processor.Processor(processor.host().triple, cpu, "")
-    module = compiler.optimised_module("recurrent_forward.forward", ("lstm", "float32", processor.UNITS[unit]), target)
+    module = compiler.optimised_module("recurrent_forward.forward", ("float32", processor.UNITS[unit]), target)
     assembly = processor.target_machine(target).emit_assembly(module)
     tiles = [part.partition(".Lfunc_end")[0] for part in assembly.split("\ntile_")[1:]]
     assert len(tiles) >= processor.UNITS[unit].tile_rows

@@ -8,7 +8,7 @@ import numpy as np
 from array_api_compat import array_namespace, device, is_cupy_namespace, is_writeable_array
 
 from opforge.arrays.places import NARROWED, Place, check_call, gather_on_device, host_only, not_on_host
-from opforge.arrays.primitives import PRIMITIVES, Primitive, find_primitive
+from opforge.arrays.primitives import PRIMITIVES, find_primitive
 from opforge.core import dtypes
 from opforge.core.dispatch import apply
 from opforge.core.dtypes import DType
@@ -16,10 +16,9 @@ from opforge.core.errors import ArgumentError, DTypeError
 from opforge.core.operator import Attrs, Operator
 from opforge.core.plans import PlanCache, check_out
 from opforge.core.types import Array, Tensor, TensorType
-from opforge.ops.recurrent.composed import step_by_step
-from opforge.ops.recurrent.layers import GRU, LSTM, Given, Layer, backward_by_steps
-from opforge.ops.recurrent.signature import Operands
+from opforge.ops.recurrent.layer import LayerOperator
 
+HAS_CONTROL_FLOW = False
 _DLPACK_CPU = 1
 
 _places = PlanCache(64)
@@ -51,7 +50,9 @@ def call(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, like: Tensor) -> 
     inputs = gather_on_device(op, inputs, attrs, place, device, _peek)
     # CuPy computes on its current device, wherever the arrays are. A library built on NumPy would warn of overflow.
     with place.device if is_cupy_namespace(place.xp) else contextlib.nullcontext(), np.errstate(all="ignore"):
-        primitive = find_primitive(_TABLE, op)
+        if isinstance(op, LayerOperator):
+            return op.by_steps(*inputs, **attrs)
+        primitive = find_primitive(PRIMITIVES, op)
         if primitive is not None:
             return primitive(place, *inputs, **attrs)
         result = NotImplemented if op.decompose is None else op.decompose(*inputs, **attrs)
@@ -112,16 +113,3 @@ def _of_library(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, position: 
 
 def _library(x: Tensor) -> str:
     return str(array_namespace(x).__name__)
-
-
-def _recurrent(layer: Layer) -> dict[str, Primitive]:
-    def forward(place: Place, *inputs: Tensor, given: Given, **attrs: Any) -> tuple[Tensor, ...]:
-        return step_by_step(layer.cell, Operands.of(inputs, given), **attrs)
-
-    def backward(place: Place, *inputs: Tensor, **attrs: Any) -> tuple[Tensor, ...]:
-        return backward_by_steps(layer.cell, inputs, **attrs)
-
-    return {layer.forward.name: forward, layer.backward.name: backward}
-
-
-_TABLE = PRIMITIVES | _recurrent(GRU) | _recurrent(LSTM)

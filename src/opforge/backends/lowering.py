@@ -24,7 +24,7 @@ from opforge.core.operator import Attrs, Operator, registry
 from opforge.core.replay import replay
 from opforge.core.tracing import Trace
 from opforge.core.types import Tensor, TensorType, printable
-from opforge.ops.recurrent.layers import GRU, LSTM
+from opforge.ops.recurrent.layer import has_role
 from opforge.transforms.simplify import simplify
 
 # `rule(translation, *inputs, **attrs)` gives the node's results, or NotImplemented to have it decomposed.
@@ -35,7 +35,7 @@ Finish: TypeAlias = Callable[["Translation", list[Value]], list[Tensor]]
 # Their spatial output axes are never empty.
 _WINDOWED = ("conv", "conv_transpose", "max_pool", "avg_pool")
 # These make an empty tensor, or have an effect beyond it.
-_MAKERS = ("full", "broadcast_to", "identity", "size_carrier", "cond")
+_MAKERS = ("full", "broadcast_to", "identity", "size_carrier", "cond", "scan", "while_loop")
 
 
 class Refusal(Exception):
@@ -323,7 +323,7 @@ class Translation(Trace):
         if result is NotImplemented and node.operator.decompose is not None:
             result = node.operator.decompose(*node.inputs, **node.attrs)
         if result is NotImplemented:
-            is_backward = node.operator in (GRU.backward, LSTM.backward)
+            is_backward = has_role(node.operator, "backward")
             raise Refusal("a recurrent layer's gradient runs only natively" if is_backward else "no such operator")
         return result
 

@@ -1,36 +1,27 @@
-"""Our rules for a recurrent layer, around a runtime's fused node that keeps few of them.
-
-OpenVINO ignores lengths on dynamic shapes, both runtimes zero the state of an empty row, and ONNX Runtime aborts the
-process on an empty batch. So a node only ever runs forwards over a batch that is not empty, with the padding last.
-"""
+"""What the backends share in turning a built-in recurrent layer into their own fused node."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from opforge import ops
-from opforge.core import dims
 from opforge.core.dims import Dim
-from opforge.core.dispatch import constant
 from opforge.core.dtypes import DType
 from opforge.core.errors import ShapeError
 from opforge.core.kinds import dtype_of
-from opforge.core.types import Tensor, known_shape
-from opforge.ops.lengths import bounded_lengths
-from opforge.ops.recurrent.cells import Cell
-from opforge.ops.recurrent.composed import with_freezing_column
-from opforge.ops.recurrent.signature import Operands, direction_count
+from opforge.core.types import Tensor
+from opforge.ops.recurrent.signature import Operands
 
 # `emit(op_type, inputs, attributes, outputs)` makes one node of the target format and returns a sequence of its
 # results. An input may be None, for an optional one left out. `outputs` holds a (dtype, shape) per result.
 Emit: TypeAlias = Callable[
     [str, Sequence[Tensor | None], dict[str, Any], list[tuple[DType, tuple[Any, ...]]]], Sequence[Tensor]
 ]
-# `fused(operands, direction)` takes x of [T, B, I], and gives y of [T, D, B, H] and the final states. `direction` is
-# "forward", "reverse" or "bidirectional". It may ignore the lengths, which are at least 1.
-Fused: TypeAlias = Callable[[Operands, str], Sequence[Tensor]]
-Emptiness: TypeAlias = Callable[[Any], bool] | None
+
+
+def hidden_size(operands: Operands) -> int:
+    if isinstance(operands.w_hh.shape[2], Dim):
+        raise ShapeError(f"the hidden size must be known, got {operands.w_hh.shape[2]}")
+    return int(operands.w_hh.shape[2])
 
 
 def reorder_gates(weights: Tensor, order: Sequence[int]) -> Tensor:
@@ -46,105 +37,3 @@ def biases(operands: Operands) -> list[Tensor]:
         ops.zeros(tuple(w_hh.shape[:2]), dtype=dtype_of(w_hh), like=w_hh) if bias is None else bias
         for bias in (operands.b_ih, operands.b_hh)
     ]
-
-
-def around_fused(
-    cell: Cell, operands: Operands, fused: Fused, *, seq_axis: int, reverse: bool, may_be_empty: Emptiness = None
-) -> tuple[Tensor, ...]:
-    """A layer's results. `may_be_empty` can rule out 0 for a symbolic size, which saves padding that axis."""
-    for operand in operands.present:
-        known_shape(cell.name, operand)
-    if isinstance(operands.w_hh.shape[2], Dim):
-        raise ShapeError(f"the hidden size must be known, got {operands.w_hh.shape[2]}")
-
-    def shortfall(size: Any) -> Any:
-        """What an axis lacks to hold one element. PyTorch's symbolic sizes are positive, as PyTorch assumes."""
-        if not isinstance(size, int | Dim) or (may_be_empty is not None and not may_be_empty(size)):
-            return 0
-        return dims.maximum(1 - size, 0)
-
-    seq_axis %= 3
-    more_steps, more_rows = shortfall(operands.x.shape[seq_axis]), shortfall(operands.x.shape[1 - seq_axis])
-    run = _full_rows if operands.lengths is None else _ragged_rows
-    return run(cell, operands, fused, seq_axis, reverse, more_steps, more_rows)
-
-
-def _extended(x: Tensor | None, *extra: Any) -> Tensor:
-    return x if x is None or all(size == 0 for size in extra) else ops.pad(x, [(0, size) for size in extra])
-
-
-def _cut(x: Tensor, axis: int, size: Any, extra: Any) -> Tensor:
-    return x if extra == 0 else ops.slice(x, 0, size, axis=axis)
-
-
-def _or_initial(cell: Cell, operands: Operands, ran: Tensor, finals: Sequence[Tensor]) -> list[Tensor]:
-    initial = [getattr(operands, name) for name in cell.states]
-    return [ops.where(ran, new, 0 if old is None else old) for new, old in zip(finals, initial, strict=True)]
-
-
-def _full_rows(
-    cell: Cell, operands: Operands, fused: Fused, seq_axis: int, reverse: bool, more_steps: Any, more_rows: Any
-) -> tuple[Tensor, ...]:
-    x = ops.moveaxis(operands.x, seq_axis, 0)
-    (steps, rows, _), hidden, directions = x.shape, operands.w_hh.shape[2], direction_count(cell.name, operands.w_hh)
-    states = {name: _extended(getattr(operands, name), 0, more_rows, 0) for name in cell.states}
-    direction = "bidirectional" if directions == 2 else "reverse" if reverse else "forward"
-    y, *finals = fused(operands._replace(x=_extended(x, more_steps, more_rows, 0), **states), direction)
-    y = _cut(_cut(y, 0, steps, more_steps), 2, rows, more_rows)
-    y = ops.transpose(y, (2, 0, 1, 3) if seq_axis else (0, 2, 1, 3))
-    finals = [_cut(final, 1, rows, more_rows) for final in finals]
-    if more_steps != 0:
-        finals = _or_initial(cell, operands, ops.from_dims(steps, like=x) > 0, finals)
-    return ops.reshape(y, (*operands.x.shape[:2], directions * hidden), allowzero=True), *finals
-
-
-def _ragged_rows(
-    cell: Cell, operands: Operands, fused: Fused, seq_axis: int, reverse: bool, more_steps: Any, more_rows: Any
-) -> tuple[Tensor, ...]:
-    """Each step is a row of a table whose row 0 is padding, so that one gather transposes, reverses and masks."""
-    x, dtype = operands.x, dtype_of(operands.x)
-    rows, steps, features = x.shape[1 - seq_axis], x.shape[seq_axis], x.shape[2]
-    hidden, directions = operands.w_hh.shape[2], direction_count(cell.name, operands.w_hh)
-    all_steps, all_rows = steps + more_steps, rows + more_rows
-    given_lengths = bounded_lengths(cell.name, operands.lengths, steps, x)
-    lengths = _extended(given_lengths, more_rows)
-
-    def per_direction(*entries: int) -> Tensor:
-        return constant(np.array(entries[:directions], np.int64).reshape(-1, 1, 1), x)
-
-    step, row = ops.expand_dims(ops.arange(all_steps, like=x), 1), ops.arange(all_rows, like=x)
-    # An integer mask, because OpenVINO selects through float32, which would round large positions.
-    real = ops.clip(lengths - step, 0, 1)  # [T, B]
-    last = lengths - 1
-    # A reversal is its own inverse, so this maps a node's steps to ours and ours to the node's.
-    source = step * per_direction(-1 if reverse else 1, -1) + last * per_direction(int(reverse), 1)  # [D, T, B]
-    read = (source + (row * steps + 1) if seq_axis else source * rows + (row + 1)) * real
-
-    table = ops.reshape(x, (rows * steps, features), allowzero=True)
-    padding = ops.zeros((1, features), dtype=dtype, like=x)
-    layer = operands._replace(
-        lengths=ops.maximum(lengths, 1),
-        **{name: _extended(getattr(operands, name), 0, more_rows, 0) for name in cell.states},
-    )
-    if len(cell.states) > 1:
-        table, padding = _extended(table, 0, 1), ops.pad(padding, ((0, 0), (0, 1)), value=1)
-        layer = layer._replace(w_ih=with_freezing_column(layer.w_ih))
-    table = ops.concat([padding, table])
-    results = []
-    for d in range(directions):
-        own = [None if operand is None else ops.slice(operand, d, d + 1) for operand in layer[2:]]
-        results.append(fused(Operands(ops.take(table, ops.gather(read, d), axis=0), layer.lengths, *own), "forward"))
-    outputs, _, *cells = zip(*results, strict=True)
-
-    flat = [ops.reshape(output, (all_steps * all_rows, hidden), allowzero=True) for output in outputs]
-    table = ops.concat([ops.zeros((1, hidden), dtype=dtype, like=x), *flat])
-    first = per_direction(0, 1) * all_steps  # The steps of the directions before this one.
-    write = ((source + first) * all_rows + (row + 1)) * real
-    # Transposed before it is cut, because OpenVINO mistranslates some transposes of an empty tensor.
-    write = ops.transpose(write, (2, 1, 0) if seq_axis else (1, 2, 0))
-    y = ops.take(table, _cut(_cut(write, seq_axis, steps, more_steps), 1 - seq_axis, rows, more_rows), axis=0)
-    ends = ops.squeeze((ops.maximum(last, 0) + first) * all_rows + (row + 1), 1)
-    finals = [ops.take(table, ends, axis=0), *map(ops.concat, cells)]
-    finals = [_cut(final, 1, rows, more_rows) for final in finals]
-    y = ops.reshape(y, (*x.shape[:2], directions * hidden), allowzero=True)
-    return y, *_or_initial(cell, operands, ops.expand_dims(given_lengths > 0, 1), finals)

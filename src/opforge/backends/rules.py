@@ -8,21 +8,23 @@ from typing import Any
 import numpy as np
 
 from opforge import ops
-from opforge.backends.lowering import Rule, Translation, shape_of
+from opforge.backends.lowering import Refusal, Rule, Translation, shape_of
 from opforge.backends.sizes import from_dims, size_carrier
 from opforge.core import dims, dtypes
 from opforge.core.dims import Dim, Size
 from opforge.core.dispatch import apply
 from opforge.core.dtypes import DType
-from opforge.core.graph import Node, Value
+from opforge.core.graph import Graph, Node, Value
 from opforge.core.types import Shape, Tensor, replace_axis
 from opforge.ops.lengths import clamp
+from opforge.ops.loops import replaying, scan_by_calls
 
 Axes = tuple[int, ...]
 # From x, starts, stops, steps and axes to the inputs of the target's Slice.
 SliceInputs = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Sequence[Tensor]]
 
 _INT64 = np.iinfo(np.int64)
+MAX_UNROLLED_STEPS = 4096
 _LAYERS = ("conv", "conv_transpose", "matmul")
 _FUSIBLE = ("add", "subtract", "multiply", "divide", "batch_norm", "maximum", "minimum", "relu", "hard_swish", "silu")
 _FUSION_DEPTH = 6
@@ -247,7 +249,22 @@ def _concat(t: Translation, *parts: Value, axis: int) -> Tensor:
     return parts[0] if len(parts) == 1 else t.call("Concat", *parts, axis=axis % len(shape_of(parts[0])))
 
 
+def _scan(t: Translation, *operands: Value, **attrs: Any) -> Sequence[Tensor]:
+    steps = shape_of(operands[attrs["carries"]])[0]
+    if isinstance(steps, Dim) or steps > MAX_UNROLLED_STEPS:
+        raise Refusal(
+            f"a loop is unrolled, so it needs a known number of steps, {MAX_UNROLLED_STEPS} at most; got {steps}"
+        )
+    return scan_by_calls(replaying(attrs["body"]), operands, **attrs)
+
+
+def _while_loop(t: Translation, *operands: Value, condition: Graph, body: Graph) -> Sequence[Tensor]:
+    raise Refusal("a loop whose end depends on the data runs only natively")
+
+
 SHARED: dict[str, Rule] = {
+    "scan": _scan,
+    "while_loop": _while_loop,
     "identity": lambda t, x: x,
     "from_dims": from_dims,
     "size_carrier": size_carrier,

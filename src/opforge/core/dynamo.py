@@ -34,6 +34,13 @@ def record_operator(op: Any, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> 
     return call_operator(op, inputs, attrs)
 
 
+def run_uncompiled(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Call a function of ours outside the graph that Dynamo is tracing."""
+    from opforge.arrays.torch.dynamo import uncompiled
+
+    return uncompiled(function, arguments, keywords)
+
+
 def add_tests_for_dynamo(namespace: dict[str, Any]) -> None:
     """Put `in_dynamo` in front of a module's public functions. One whose overhead matters makes that test itself."""
     for name in namespace["__all__"]:

@@ -16,6 +16,9 @@ from opforge.core.types import Array, Tensor, TensorType
 class Kind(Protocol):
     """What a module of `opforge.arrays` provides."""
 
+    # Whether loops and branches should be traced, and handed to the library whole.
+    HAS_CONTROL_FLOW: bool
+
     def dtype_of(self, x: Tensor) -> DType: ...
 
     def constant(self, data: Array, like: Tensor) -> Tensor:

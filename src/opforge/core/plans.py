@@ -41,6 +41,8 @@ class Call(NamedTuple):
     # For a node of a compiled graph: which inputs never change, and a place to keep what is derived from them.
     constants: frozenset[int] = frozenset()
     memo: dict[Any, Any] | None = None
+    # For a planner that serves several operators.
+    op: Operator | None = None
 
 
 def keeping(nbytes: int, runner: R) -> R:
@@ -147,7 +149,7 @@ def choose_kernel(op: Operator, call: Call) -> Runner | str:
         return "the operator has no kernel"
     module, _, planner = op.kernel.partition(":")
     try:
-        chosen: Runner | str = getattr(first_use.module(module), planner)(call)
+        chosen: Runner | str = getattr(first_use.module(module), planner)(call._replace(op=op))
     except first_use.Unfinished as reason:
         return str(reason)
     return chosen

@@ -58,7 +58,7 @@ def replay(graph: Graph, inputs: Sequence[Tensor], rewrite: Rewrite = apply, *, 
                 if isinstance(size, Dim) and str(size) in graph.sources and str(size) not in sizes:
                     sizes[str(size)] = tensor.shape[axis]
     _require_bound(open_conditions, sizes)
-    return [tensors[value] for value in graph.outputs]
+    return [lookup(value) for value in graph.outputs]
 
 
 def rebuild(graph: Graph, rewrite: Rewrite = apply, types: Sequence[TensorType] | None = None) -> Graph:

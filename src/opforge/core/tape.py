@@ -16,10 +16,9 @@ from opforge.core.dtypes import is_inexact
 from opforge.core.errors import GradientError, TracingError
 from opforge.core.kinds import dtype_of, type_of
 from opforge.core.operator import Attrs, Backward, Operator, registry
-from opforge.core.tracer import Tracer
+from opforge.core.tracer import Tracer, levels
+from opforge.core.tracing import Trace
 from opforge.core.types import Tensor
-
-_levels = itertools.count(1)
 
 
 class Tracked(Tracer):
@@ -45,7 +44,9 @@ class Tracked(Tracer):
         return None if shape is None else tuple(shape)
 
     def handle(self, op: Operator, inputs: Sequence[Tensor], attrs: Attrs) -> Any:
-        return self.tape.record(op, inputs, attrs)
+        trace = Trace.current()
+        # To a body that is traced under this tape, this is only an operand.
+        return (trace if trace is not None and trace.level > self.level else self.tape).record(op, inputs, attrs)
 
     def __repr__(self) -> str:
         return f"<{self.type} being differentiated>"
@@ -69,7 +70,7 @@ class _Entry(NamedTuple):
 
 class Tape:
     def __init__(self) -> None:
-        self.level, self.slots = next(_levels), itertools.count()
+        self.level, self.slots = next(levels), itertools.count()
         self.recording = True
         self._entries: list[_Entry] = []
         self._saved: set[int] = set()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -13,6 +14,9 @@ from opforge.core.types import Array, Shape, Tensor, TensorType, known_shape
 
 if TYPE_CHECKING:
     from opforge.core.operator import Attrs, Operator
+
+# Tapes and bodies are numbered as they start, so the innermost has the highest level.
+levels = itertools.count(1)
 
 
 def _method(name: str, module: str = "opforge.ops", reflected: bool = False) -> Callable[..., Any]:

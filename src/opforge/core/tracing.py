@@ -34,7 +34,7 @@ class Trace:
     """
 
     def __init__(self, parent: Trace | None = None) -> None:
-        self.parent = parent
+        self.parent, self.level = parent, parent.level if parent else 0
         self.captured: dict[Value, Value] = {}
         self.fold_budget: folding.Budget = parent.fold_budget if parent else folding.Budget()
         self._inputs: dict[str, Value] = {}
@@ -43,6 +43,10 @@ class Trace:
         self._sources: dict[str, tuple[Value, int]] = {}
         self._constants: dict[Any, Value] = {}
         self._count = 0
+
+    @staticmethod
+    def current() -> Trace | None:
+        return _active.get()
 
     @staticmethod
     def active() -> Trace:

@@ -64,10 +64,11 @@ from opforge.ops.logic import (
     not_equal,
     where,
 )
+from opforge.ops.loops import scan, while_loop
 from opforge.ops.matmul import matmul
 from opforge.ops.normalization import batch_norm, layer_norm
 from opforge.ops.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
-from opforge.ops.recurrent.layers import gru, lstm
+from opforge.ops.recurrent.built_in import gru, lstm, rnn
 from opforge.ops.reductions import all, any, argmax, argmin, cumulative_sum, max, mean, min, prod, sum
 from opforge.ops.reshape import reshape
 from opforge.ops.reverse import reverse
@@ -158,7 +159,9 @@ __all__ = [
     "reshape",
     "reverse",
     "reverse_sequence",
+    "rnn",
     "round",
+    "scan",
     "scatter_add",
     "scatter_add_nd",
     "scatter_nd",
@@ -184,6 +187,7 @@ __all__ = [
     "transpose",
     "unstack",
     "where",
+    "while_loop",
     "zeros",
     "zeros_like",
 ]

@@ -5,15 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from opforge import ops
 from opforge.core import dims, dtypes
+from opforge.core.bodies import Body
 from opforge.core.conditions import require_equal
 from opforge.core.dispatch import apply
-from opforge.core.errors import DTypeError, ShapeError
+from opforge.core.errors import DTypeError, TracingError
 from opforge.core.graph import Graph, Value
-from opforge.core.kinds import as_host_array, as_tensor, type_of
-from opforge.core.operator import Operator, Sample, register
+from opforge.core.kinds import as_host_array, as_tensor, kind_of, type_of
+from opforge.core.operator import Backward, Gradient, Operator, Sample, register
 from opforge.core.replay import bind_sizes, replay
-from opforge.core.tracing import Trace, as_outputs
+from opforge.core.tape import linearize, zeros_for
+from opforge.core.tracing import as_outputs
 from opforge.core.types import Array, Tensor, TensorType
 from opforge.ops.sampling import values
 
@@ -22,24 +25,33 @@ def cond(predicate: Tensor, if_true: Callable[[], Any], if_false: Callable[[], A
     """The results, as a tuple, of `if_true()` or `if_false()`, chosen by a bool tensor of one element.
 
     While tracing, both are traced unless the predicate is known. They must return the same dtypes; a size or rank in
-    which they differ becomes unknown. A traced conditional has no gradient.
+    which they differ becomes unknown. The gradient is that of the chosen branch.
     """
     predicate = as_tensor(predicate)
-    try:
-        _check_predicate(type_of(predicate))
-    except (ShapeError, DTypeError) as error:
-        raise type(error)(f"cond: {error}") from None
-    known = predicate.constant if isinstance(predicate, Value) else as_host_array(predicate)
+    check_predicate("cond: predicate", type_of(predicate))
+    known = _known(predicate)
     if known is not None:
         return tuple(as_outputs(if_true() if known.item() else if_false()))
     branches: list[Graph] = []
-    operands: list[Value] = []
+    operands: list[Tensor] = []
     for function in (if_true, if_false):
-        with Trace(parent=Trace.active()) as branch:
+        with Body() as branch:
             branches.append(branch.finish(as_outputs(function())))
-        operands += branch.captured
+        operands += branch.operands
     results: tuple[Tensor, ...] = apply(COND, (predicate, *operands), {"if_true": branches[0], "if_false": branches[1]})
     return results
+
+
+def _known(predicate: Tensor) -> Array | None:
+    if isinstance(predicate, Value):
+        return predicate.constant
+    try:
+        return as_host_array(predicate)
+    except TracingError:
+        kind = kind_of(predicate)
+        if kind is None or not kind.HAS_CONTROL_FLOW:
+            raise
+    return None
 
 
 def branch_operands(operands: Sequence[Any], if_true: Graph) -> tuple[Sequence[Any], Sequence[Any]]:
@@ -47,9 +59,9 @@ def branch_operands(operands: Sequence[Any], if_true: Graph) -> tuple[Sequence[A
     return operands[: len(if_true.inputs)], operands[len(if_true.inputs) :]
 
 
-def _check_predicate(predicate: TensorType) -> None:
-    dtypes.require_dtype("predicate", predicate.dtype, dtypes.BOOL)
-    require_equal(dims.product(predicate.shape or ()), 1, lambda: f"predicate must have one element, got {predicate}")
+def check_predicate(name: str, predicate: TensorType) -> None:
+    dtypes.require_dtype(name, predicate.dtype, dtypes.BOOL)
+    require_equal(dims.product(predicate.shape or ()), 1, lambda: f"{name} must have one element, got {predicate}")
 
 
 def _branch_shapes(branch: Graph, operands: Sequence[TensorType]) -> list[list[dims.Size | None] | None]:
@@ -63,7 +75,7 @@ def _branch_shapes(branch: Graph, operands: Sequence[TensorType]) -> list[list[d
 
 
 def _infer(predicate: TensorType, *operands: TensorType, if_true: Graph, if_false: Graph) -> tuple[TensorType, ...]:
-    _check_predicate(predicate)
+    check_predicate("predicate", predicate)
     kinds = [[str(value.dtype) for value in branch.outputs] for branch in (if_true, if_false)]
     if kinds[0] != kinds[1]:
         raise DTypeError(f"both branches must return the same dtypes, got {kinds[0]} and {kinds[1]}")
@@ -85,9 +97,27 @@ def _reference(predicate: Array, *operands: Array, if_true: Graph, if_false: Gra
     return tuple([np.array(result) for result in results])
 
 
+def _vjp(back: Backward, *, if_true: Graph, if_false: Graph) -> list[Tensor | None]:
+    (predicate, *operands), wanted = back.inputs, back.wanted[1:]
+
+    def gradients(branch: Graph, first: int) -> list[Tensor]:
+        own = slice(first, first + len(branch.inputs))
+        results, pullback = linearize(lambda *inputs: replay(branch, inputs), operands[own], wanted[own])
+        # Where the branches differ in a size, a cotangent has the size of the one that ran.
+        seeds = [
+            g if y.shape is None else ops.reshape(g, tuple(y.shape), allowzero=True)
+            for g, y in zip(back.cotangents, results, strict=True)
+        ]
+        found = dict(enumerate(pullback(seeds), first))
+        return [found[i] if i in found else zeros_for(x, predicate) for i, x in enumerate(operands) if wanted[i]]
+
+    parts = iter(cond(predicate, lambda: gradients(if_true, 0), lambda: gradients(if_false, len(if_true.inputs))))
+    return [None, *[next(parts) if want else None for want in wanted]]
+
+
 def _samples() -> Iterator[Sample]:
-    yield Sample(np.array(True), values(3, 4), smooth=False)
-    yield Sample(np.array([False]), values(3, 4), smooth=False)
+    yield Sample(np.array(True), values(3, 4))
+    yield Sample(np.array([False]), values(3, 4))
     yield Sample(values(), values(3, 4), error=DTypeError, match="predicate must be bool")
 
 
@@ -97,6 +127,7 @@ COND = register(
         _infer,
         _reference,
         inputs=("predicate",),
+        gradient=Gradient(_vjp, outputs=()),
         samples=_samples,
         function=lambda predicate, x: cond(predicate, lambda: (x * 2, x[1:, :]), lambda: (x - 1, x[:1, :])),
         multiple=True,

@@ -67,7 +67,7 @@ def take_along_axis(x: Tensor, indices: Any, axis: int = -1) -> Tensor:
     if indices.ndim != len(shape):
         raise ShapeError(f"take_along_axis: indices must have the rank of x, {len(shape)}, got rank {indices.ndim}")
     dtypes.require_dtype("take_along_axis: indices", dtype_of(indices), dtypes.INTEGER)
-    indices = ops.astype(_beside(indices, x), "int64")
+    indices = ops.astype(beside(indices, x), "int64")
     coordinates = [
         indices if index == axis else ops.expand_dims(ops.arange(size, like=x), range(1, len(shape) - index))
         for index, size in enumerate(shape)
@@ -82,7 +82,7 @@ def _as_indices(indices: Any) -> Tensor:
     return np.zeros(0, np.int64) if isinstance(indices, list | tuple) and not indices else indices
 
 
-def _beside(indices: Tensor, x: Tensor) -> Tensor:
+def beside(indices: Tensor, x: Tensor) -> Tensor:
     return constant(indices, x) if type(indices) is np.ndarray else indices
 
 
@@ -220,7 +220,7 @@ def _coordinates(indices: Array) -> tuple[Array, ...]:
 def flatten_coordinates(x: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
     """`x` with the indexed axes merged, and each row of `indices` as a position along the merged axis."""
     shape: Shape = known_shape("gather_nd", x)
-    coordinates = ops.unstack(ops.astype(_beside(indices, x), "int64"), -1)
+    coordinates = ops.unstack(ops.astype(beside(indices, x), "int64"), -1)
     total = dims.product(shape[: len(coordinates)])
     position, inside = None, None
     for size, coordinate in zip(shape, coordinates, strict=False):

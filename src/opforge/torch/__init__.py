@@ -1,4 +1,4 @@
-"""Layers for PyTorch models: `GRU` and `LSTM` in place of `torch.nn`'s, and the reversals as modules."""
+"""Layers for PyTorch models: `RNN`, `GRU` and `LSTM` in place of `torch.nn`'s, and the reversals as modules."""
 
 from opforge.core.extras import import_extra as _import_extra
 
@@ -6,7 +6,7 @@ from opforge.core.extras import import_extra as _import_extra
 _import_extra("opforge.arrays.torch", "torch", "opforge.torch")
 
 from opforge.torch.conversion import convert  # noqa: E402
-from opforge.torch.recurrent import GRU, LSTM  # noqa: E402
+from opforge.torch.recurrent import GRU, LSTM, RNN  # noqa: E402
 from opforge.torch.reversal import Reverse, ReverseSequence  # noqa: E402
 
-__all__ = ["GRU", "LSTM", "Reverse", "ReverseSequence", "convert"]
+__all__ = ["GRU", "LSTM", "RNN", "Reverse", "ReverseSequence", "convert"]

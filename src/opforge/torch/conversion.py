@@ -7,15 +7,15 @@ import torch
 from torch.nn.utils import parametrize
 
 from opforge.core.errors import DTypeError
-from opforge.torch.recurrent import GRU, LSTM
+from opforge.torch.recurrent import GRU, LSTM, RNN
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-_REPLACEMENTS: dict[type, type[torch.nn.Module]] = {torch.nn.GRU: GRU, torch.nn.LSTM: LSTM}
+_REPLACEMENTS: dict[type, type[torch.nn.Module]] = {torch.nn.RNN: RNN, torch.nn.GRU: GRU, torch.nn.LSTM: LSTM}
 
 
 def convert(model: Model) -> Model:
-    """Make every `torch.nn.GRU` and `LSTM` in `model` one of opforge's, in place, and return `model`.
+    """Make every `torch.nn.RNN`, `GRU` and `LSTM` in `model` one of opforge's, in place, and return `model`.
 
     Only each layer's class changes, so its parameters, hooks and ties stay, and so does an optimizer built earlier. A
     subclass may have a `forward` of its own, so it is left as it is, with a warning.

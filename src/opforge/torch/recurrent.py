@@ -1,4 +1,4 @@
-"""`torch.nn.GRU` and `LSTM` on opforge's operators."""
+"""`torch.nn.RNN`, `GRU` and `LSTM` on opforge's operators."""
 
 from typing import Any
 
@@ -9,7 +9,6 @@ from torch.nn.utils.rnn import PackedSequence
 
 from opforge import ops
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
-from opforge.torch.projection import projected_lstm
 
 # One entry per state of the cell, each [layers * D, B, H]. A missing initial state is None.
 States = list[Any]
@@ -18,7 +17,7 @@ States = list[Any]
 class _Recurrent(torch.nn.RNNBase):
     """The base brings the parameters and their initialisation. Dynamo refuses subclasses of `nn.GRU` and `nn.LSTM`."""
 
-    def _layer(self, index: int, x: Tensor, lengths: Any, states: States, seq_axis: int) -> tuple[Tensor, ...]:
+    def _layer(self, index: int, x: Tensor, lengths: Any, states: States, **options: Any) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
     def _stacked(self, name: str, index: int) -> Any:
@@ -33,21 +32,24 @@ class _Recurrent(torch.nn.RNNBase):
     def _weights(self, index: int) -> list[Any]:
         return [self._stacked(name, index) for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
 
-    def _run(self, input: Any, states: States, lengths: Any) -> tuple[Any, States]:
+    def _run(self, input: Any, states: States, lengths: Any, resets: Any) -> tuple[Any, States]:
         if isinstance(input, PackedSequence):
             if lengths is not None:
                 raise ArgumentError(f"{self.mode}: a PackedSequence carries its own lengths, so lengths must be None")
+            if resets is not None:
+                raise ArgumentError(f"{self.mode}: resets need a padded input, not a PackedSequence")
             return self._run_packed(input, states)
         self._check_input(input, (2, 3))
         if input.dim() == 3:
             seq_axis = int(self.batch_first)
             self._check_states(states, (input.shape[1 - seq_axis],))
-            return self._run_layers(input, lengths, states, seq_axis)
+            return self._run_layers(input, lengths, resets, states, seq_axis)
         self._check_states(states, ())
         states = [None if state is None else state.unsqueeze(1) for state in states]
         if lengths is not None and not isinstance(lengths, (list, tuple)):
             lengths = lengths.reshape(-1) if hasattr(lengths, "reshape") else [lengths]
-        y, finals = self._run_layers(input.unsqueeze(1), lengths, states, 0)
+        resets = None if resets is None else torch.as_tensor(resets).unsqueeze(-1)
+        y, finals = self._run_layers(input.unsqueeze(1), lengths, resets, states, 0)
         return y.squeeze(1), [final.squeeze(1) for final in finals]
 
     def _run_packed(self, packed: PackedSequence, states: States) -> tuple[PackedSequence, States]:
@@ -58,12 +60,12 @@ class _Recurrent(torch.nn.RNNBase):
         real = torch.arange(rows, device=batch_sizes.device) < batch_sizes.unsqueeze(1)  # [T, B], longest row first
         positions = real.flatten().nonzero().squeeze(1).to(data.device)
         states = [state if state is None or order is None else state.index_select(1, order) for state in states]
-        y, finals = self._run_layers(_spread(data, positions, steps, rows), real.sum(0), states, 0, positions)
+        y, finals = self._run_layers(_spread(data, positions, steps, rows), real.sum(0), None, states, 0, positions)
         output = PackedSequence(y.flatten(0, 1).index_select(0, positions), batch_sizes, order, inverse)
         return output, [final if inverse is None else final.index_select(1, inverse) for final in finals]
 
     def _run_layers(
-        self, x: Tensor, lengths: Any, states: States, seq_axis: int, positions: Tensor | None = None
+        self, x: Tensor, lengths: Any, resets: Any, states: States, seq_axis: int, positions: Tensor | None = None
     ) -> tuple[Tensor, States]:
         directions = 2 if self.bidirectional else 1
         finals = []
@@ -73,7 +75,7 @@ class _Recurrent(torch.nn.RNNBase):
             own = states
             if self.num_layers > 1:
                 own = [None if state is None else state.narrow(0, index * directions, directions) for state in states]
-            x, *final = self._layer(index, x, lengths, own, seq_axis)
+            x, *final = self._layer(index, x, lengths, own, seq_axis=seq_axis, resets=resets)
             finals.append(final)
         if self.num_layers == 1:
             return x, finals[0]
@@ -112,10 +114,51 @@ def _spread(data: Tensor, positions: Tensor, steps: int, rows: int) -> Tensor:
     return data.new_zeros(steps * rows, size).index_copy_(0, positions, data).view(steps, rows, size)
 
 
+class RNN(_Recurrent):
+    """`torch.nn.RNN`, which also takes `lengths` and `resets`, by the rules of `GRU`.
+
+    >>> output, h = RNN(3, 4, nonlinearity="relu")(torch.ones(5, 2, 3), lengths=[5, 2])
+    >>> output.shape, h.shape
+    (torch.Size([5, 2, 4]), torch.Size([1, 2, 4]))
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if nonlinearity not in ("tanh", "relu"):
+            raise ArgumentError(f"RNN: nonlinearity must be 'tanh' or 'relu', got {nonlinearity!r}")
+        self.nonlinearity, mode = nonlinearity, f"RNN_{nonlinearity.upper()}"
+        super().__init__(
+            mode, input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, 0, device, dtype
+        )
+
+    def forward(
+        self, input: Any, hx: Tensor | None = None, lengths: Any = None, resets: Any = None
+    ) -> tuple[Any, Tensor]:
+        output, (h,) = self._run(input, [hx], lengths, resets)
+        return output, h
+
+    def _layer(self, index: int, x: Tensor, lengths: Any, states: States, **options: Any) -> tuple[Tensor, ...]:
+        # As in `torch.nn`, it is the mode that counts.
+        activation = "relu" if self.mode == "RNN_RELU" else "tanh"
+        return ops.rnn(x, lengths, *self._weights(index), *states, activation=activation, **options)
+
+
 class GRU(_Recurrent):
     """`torch.nn.GRU`, which also takes a padded batch with `lengths`, one per row.
 
     Padded outputs are 0, a final state is that of the row's last real step, and an empty row keeps its initial state.
+    `resets`, bools shaped like the input's first two axes, mark the steps at which a new sequence starts from zeros.
 
     >>> output, h = GRU(3, 4, batch_first=True, bidirectional=True)(torch.ones(2, 5, 3), lengths=[5, 2])
     >>> output.shape, h.shape
@@ -138,12 +181,14 @@ class GRU(_Recurrent):
             "GRU", input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, 0, device, dtype
         )
 
-    def forward(self, input: Any, hx: Tensor | None = None, lengths: Any = None) -> tuple[Any, Tensor]:
-        output, (h,) = self._run(input, [hx], lengths)
+    def forward(
+        self, input: Any, hx: Tensor | None = None, lengths: Any = None, resets: Any = None
+    ) -> tuple[Any, Tensor]:
+        output, (h,) = self._run(input, [hx], lengths, resets)
         return output, h
 
-    def _layer(self, index: int, x: Tensor, lengths: Any, states: States, seq_axis: int) -> tuple[Tensor, ...]:
-        return ops.gru(x, lengths, *self._weights(index), *states, seq_axis=seq_axis)
+    def _layer(self, index: int, x: Tensor, lengths: Any, states: States, **options: Any) -> tuple[Tensor, ...]:
+        return ops.gru(x, lengths, *self._weights(index), *states, **options)
 
 
 class LSTM(_Recurrent):
@@ -182,14 +227,13 @@ class LSTM(_Recurrent):
         )
 
     def forward(
-        self, input: Any, hx: tuple[Tensor, Tensor] | None = None, lengths: Any = None
+        self, input: Any, hx: tuple[Tensor, Tensor] | None = None, lengths: Any = None, resets: Any = None
     ) -> tuple[Any, tuple[Tensor, Tensor]]:
         if hx is not None and (not isinstance(hx, (tuple, list)) or len(hx) != 2):
             raise DTypeError(f"LSTM: hx must be the pair (h0, c0), got {type(hx).__name__}; pass lengths by keyword")
-        output, (h, c) = self._run(input, [None, None] if hx is None else list(hx), lengths)
+        output, (h, c) = self._run(input, [None, None] if hx is None else list(hx), lengths, resets)
         return output, (h, c)
 
-    def _layer(self, index: int, x: Tensor, lengths: Any, states: States, seq_axis: int) -> tuple[Tensor, ...]:
-        if self.proj_size:
-            return projected_lstm(x, lengths, self._weights(index), self._stacked("weight_hr", index), states, seq_axis)
-        return ops.lstm(x, lengths, *self._weights(index), *states, seq_axis=seq_axis)
+    def _layer(self, index: int, x: Tensor, lengths: Any, states: States, **options: Any) -> tuple[Tensor, ...]:
+        w_hr = self._stacked("weight_hr", index) if self.proj_size else None
+        return ops.lstm(x, lengths, *self._weights(index), *states, w_hr=w_hr, **options)

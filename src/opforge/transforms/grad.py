@@ -14,6 +14,7 @@ from opforge.core.kinds import as_tensor, dtype_of, type_of
 from opforge.core.replay import replay
 from opforge.core.tape import linearize, stand_in
 from opforge.core.tracing import Trace
+from opforge.core.trees import flatten, unflatten
 from opforge.core.types import Tensor, format_shape
 from opforge.ops.operands import scalar
 from opforge.transforms.simplify import prune
@@ -32,7 +33,7 @@ def vjp(fn: Callable[..., Any], *arrays: Any) -> tuple[Any, Callable[[Any], tupl
     if not callable(fn):
         raise DTypeError(f"vjp: fn must be a function, got {type(fn).__name__}; of.value_and_grad takes graphs")
     leaves: list[Tensor] = []
-    layout = _flatten(tuple(arrays), leaves)
+    layout = flatten(tuple(arrays), leaves)
     leaves = _with_typed_floats(leaves)
     wanted = [type(x) not in (int, bool) and is_inexact(dtype_of(x)) for x in leaves]
     result_layout = None
@@ -40,7 +41,7 @@ def vjp(fn: Callable[..., Any], *arrays: Any) -> tuple[Any, Callable[[Any], tupl
     def flat(*inputs: Tensor) -> list[Tensor]:
         nonlocal result_layout
         outputs: list[Tensor] = []
-        result_layout = _flatten(fn(*_unflatten(layout, inputs)), outputs)
+        result_layout = flatten(fn(*unflatten(layout, inputs)), outputs)
         return outputs
 
     outputs, flat_pullback = linearize(flat, leaves, wanted)
@@ -51,10 +52,10 @@ def vjp(fn: Callable[..., Any], *arrays: Any) -> tuple[Any, Callable[[Any], tupl
         given: list[Any] = [None] * len(templates)
         _match(result_layout, cotangent, given)
         seeds = [_as_cotangent(g, y, like) for g, y in zip(given, templates, strict=True)]
-        gradients: tuple[Any, ...] = _unflatten(layout, _unshared(flat_pullback(seeds), seeds))
+        gradients: tuple[Any, ...] = unflatten(layout, _unshared(flat_pullback(seeds), seeds))
         return gradients
 
-    return _unflatten(result_layout, outputs), pullback
+    return unflatten(result_layout, outputs), pullback
 
 
 def value_and_grad(graph: Graph, *, wrt: str | Sequence[str]) -> Graph:
@@ -97,18 +98,6 @@ def _typed_like(gradient: Tensor, x: Tensor) -> Tensor:
     return gradient if x.shape in (None, gradient.shape) else ops.reshape(gradient, x.shape, allowzero=True)
 
 
-def _flatten(tree: Any, leaves: list[Tensor]) -> Any:
-    """Append the tensors of `tree` to `leaves`, and return the tree with their positions in their place."""
-    if tree is None:
-        return None
-    if isinstance(tree, dict):
-        return {key: _flatten(item, leaves) for key, item in tree.items()}
-    if isinstance(tree, tuple) or (isinstance(tree, list) and not _is_numbers(tree)):
-        return _same_container(tree, [_flatten(item, leaves) for item in tree])
-    leaves.append(tree if type(tree) in (int, bool, float) else as_tensor(tree))
-    return len(leaves) - 1
-
-
 def _with_typed_floats(leaves: list[Tensor]) -> list[Tensor]:
     """A Python float takes the dtype and library of the real arrays beside it, as it would in a plain call."""
     if float not in map(type, leaves):
@@ -117,25 +106,6 @@ def _with_typed_floats(leaves: list[Tensor]) -> list[Tensor]:
     found = {dtype_of(x) for x in reals}
     dtype = found.pop() if len(found) == 1 else np.dtype(np.float64)
     return [scalar("vjp", x, dtype, reals[0] if reals else None) if type(x) is float else x for x in leaves]
-
-
-def _unflatten(layout: Any, leaves: Sequence[Any]) -> Any:
-    if isinstance(layout, dict):
-        return {key: _unflatten(item, leaves) for key, item in layout.items()}
-    if isinstance(layout, tuple | list):
-        return _same_container(layout, [_unflatten(item, leaves) for item in layout])
-    return None if layout is None else leaves[layout]
-
-
-def _same_container(container: Any, items: list[Any]) -> Any:
-    return container._make(items) if hasattr(container, "_make") else type(container)(items)
-
-
-def _is_numbers(items: list[Any]) -> bool:
-    """Whether a list spells out one array, as lengths often do."""
-    return all(
-        _is_numbers(i) if isinstance(i, list) else isinstance(i, int | float | complex | np.number) for i in items
-    )
 
 
 def _match(layout: Any, tree: Any, leaves: list[Any]) -> None:

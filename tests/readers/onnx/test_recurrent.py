@@ -32,7 +32,7 @@ def layer(folder, kind, direction, attributes="", *, steps="T", peepholes=False,
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize(
     ("kind", "attributes", "fused"),
-    [("GRU", "", "gru"), ("GRU", "linear_before_reset=1", "gru"), ("LSTM", "", "lstm"), ("RNN", "", "gru")],
+    [("GRU", "", "gru"), ("GRU", "linear_before_reset=1", "gru"), ("LSTM", "", "lstm"), ("RNN", "", "rnn")],
 )
 def test_usual_layers_are_fused_in_both_layouts(tmp_path, kind, attributes, fused, direction):
     path, inputs = layer(tmp_path, kind, direction, attributes)
@@ -66,8 +66,9 @@ VARIANTS = [
 
 
 @pytest.mark.parametrize(("kind", "attributes", "peepholes"), VARIANTS)
-def test_other_variants_run_step_by_step(tmp_path, kind, attributes, peepholes):
-    assert_runs_like_onnx_runtime(*layer(tmp_path, kind, "bidirectional", attributes, peepholes=peepholes))
+def test_other_variants_are_fused_cells(tmp_path, kind, attributes, peepholes):
+    graph = assert_runs_like_onnx_runtime(*layer(tmp_path, kind, "bidirectional", attributes, peepholes=peepholes))
+    assert "recurrent" in [node.op for node in graph.nodes]
 
 
 def test_other_backends_unroll_a_variant_or_refuse_it(tmp_path):

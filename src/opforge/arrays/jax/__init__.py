@@ -15,6 +15,8 @@ from opforge.core.errors import DTypeError, TracingError
 from opforge.core.operator import Attrs, Operator
 from opforge.core.types import Array, Tensor
 
+HAS_CONTROL_FLOW = True
+
 
 def dtype_of(x: Tensor) -> DType:
     return as_dtype(x.dtype)
@@ -27,8 +29,7 @@ def constant(data: Array, like: Tensor) -> Tensor:
 def to_host(x: Tensor) -> Array:
     if isinstance(x, jax.core.Tracer):
         raise TracingError(
-            f"the values of a {x.dtype}{list(x.shape)} that JAX is tracing are needed now; "
-            "pass shapes as Python ints, and use jax.lax.cond in place of ops.cond"
+            f"the values of a {x.dtype}{list(x.shape)} that JAX is tracing are needed now; pass shapes as Python ints"
         )
     data = peek(x)
     if data is None:

@@ -22,7 +22,7 @@ from opforge.core.operator import Attrs, Operator
 from opforge.core.types import Array, Tensor, TensorType
 from opforge.ops.cross import CROSS
 from opforge.ops.lengths import clamp
-from opforge.ops.recurrent.layers import GRU, LSTM
+from opforge.ops.recurrent.layer import LayerOperator, has_role
 from opforge.ops.reverse import REVERSE
 from opforge.ops.reverse_sequence import REVERSE_SEQUENCE
 
@@ -42,9 +42,6 @@ KERNEL_FROM = {
     CROSS: Threshold(2**20, 2**20),
 }
 
-_TRAINING = (GRU.training, LSTM.training)
-_RECURRENT = (GRU.forward, LSTM.forward, *_TRAINING, GRU.backward, LSTM.backward)
-
 Items = tuple[tuple[str, Any], ...]
 
 
@@ -62,18 +59,18 @@ def choose(
         kernel = op.kernel is not None and _wants_kernel(op, outputs[0], traced) and not devices.spread_out(inputs)
     if kernel and devices.on_cpu(inputs):
         # XLA needs every size beforehand, that of the reserve too.
-        attrs = {**attrs, "padded": True} if op in _TRAINING else attrs
-        run = _on_host if traced or op in _RECURRENT or op in KERNEL_FROM else _now_on_host
+        attrs = {**attrs, "padded": True} if has_role(op, "training") else attrs
+        run = _on_host if traced or isinstance(op, LayerOperator) or op in KERNEL_FROM else _now_on_host
         return Route(functools.partial(run, op, tuple(attrs.items())), needs_rule=True)
     # JAX keeps what a scan needs for its gradient. Our rule would run the scan again, having no reserve to read.
-    needs_rule = op not in _RECURRENT and (op.gradient is not None or op.decompose is None)
+    needs_rule = not isinstance(op, LayerOperator) and (op.gradient is not None or op.decompose is None)
     # Another decomposition may read values or check lengths, which compiling it as a whole would hide.
-    run = _compiled if op in _RECURRENT or op in KERNEL_FROM else _composed
+    run = _compiled if isinstance(op, LayerOperator) or op in KERNEL_FROM else _composed
     return Route(functools.partial(run, op, tuple(attrs.items())), needs_rule)
 
 
 def _wants_kernel(op: Operator, result: TensorType, traced: bool) -> bool:
-    if op in _TRAINING and (jax.debug_nans.value or jax.debug_infs.value):
+    if has_role(op, "training") and (jax.debug_nans.value or jax.debug_infs.value):
         # JAX would inspect the reserve, whose unused part holds whatever was in memory.
         return False
     if op in KERNEL_FROM:
@@ -82,6 +79,8 @@ def _wants_kernel(op: Operator, result: TensorType, traced: bool) -> bool:
 
 
 def _composed(op: Operator, items: Items, *inputs: Tensor) -> Any:
+    if isinstance(op, LayerOperator):
+        return op.by_steps(*inputs, **dict(items))
     primitive = find_primitive(TABLE, op)
     if primitive is not None:
         return primitive(devices.place_of(*inputs), *inputs, **dict(items))
@@ -123,7 +122,7 @@ def _on_host(op: Operator, items: Items, *inputs: Tensor) -> Any:
 
 def _writer(op: Operator, attrs: Attrs, place: Place, same_dtypes: bool) -> Callable[[list[Array], list[Array]], Any]:
     """A function that stores the results for some inputs in given arrays, directly where a kernel can."""
-    if op in _RECURRENT:
+    if isinstance(op, LayerOperator):
         run_into = importlib.import_module("opforge.kernels.cpu.recurrent").run_into
         return lambda inputs, outputs: run_into(op, inputs, attrs, outputs)
     if same_dtypes and not op.multiple:

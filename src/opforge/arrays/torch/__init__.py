@@ -3,4 +3,6 @@
 from opforge.arrays.torch.buffers import constant, dtype_of, is_traced, to_host
 from opforge.arrays.torch.routing import call, call_into
 
-__all__ = ["call", "call_into", "constant", "dtype_of", "is_traced", "to_host"]
+HAS_CONTROL_FLOW = False
+
+__all__ = ["HAS_CONTROL_FLOW", "call", "call_into", "constant", "dtype_of", "is_traced", "to_host"]

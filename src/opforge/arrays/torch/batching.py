@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from opforge.arrays.torch import buffers, checks
-from opforge.arrays.torch.execution import Tensors, is_layer
+from opforge.arrays.torch.execution import Tensors
 from opforge.arrays.torch.gradients import Task
 from opforge.ops.cross import CROSS, axis_from_end
+from opforge.ops.recurrent.layer import has_role
 from opforge.ops.reverse import REVERSE
 from opforge.ops.reverse_sequence import REVERSE_SEQUENCE
 
@@ -52,7 +53,7 @@ def _merged(task: Task, inputs: Tensors, mapped: Sequence[bool], step: Step) -> 
             return step(merged, [x, inputs[1][0]])
         (y,) = step(merged, [_into_rows(x, batch_axis), inputs[1].flatten()])
         return [_out_of_rows(y, batch_axis, x.shape[0])]
-    if is_layer(op) and not task.reserve:
+    if has_role(op, "forward") and not task.reserve:
         return _merged_layer(task, inputs, mapped, step)
     return None
 
@@ -60,7 +61,8 @@ def _merged(task: Task, inputs: Tensors, mapped: Sequence[bool], step: Step) -> 
 def _merged_layer(task: Task, inputs: Tensors, mapped: Sequence[bool], step: Step) -> Tensors | None:
     """With shared weights, the mapped axis is only more rows."""
     sequence_rows = -2 - task.attrs["seq_axis"]
-    row_axes = {"x": sequence_rows, "lengths": -1, "h0": -2, "c0": -2}
+    states = task.attrs["cell"].states if "cell" in task.attrs else ("h0", "c0")
+    row_axes = {"x": sequence_rows, "lengths": -1, "resets": sequence_rows + 1, **dict.fromkeys(states, -2)}
     given = task.attrs["given"]
     if any(is_mapped and name not in row_axes for name, is_mapped in zip(given, mapped, strict=True)):
         return None

@@ -18,14 +18,14 @@ Keywords = dict[str, Any]
 def call_function(name: str, arguments: Arguments, keywords: Keywords) -> Any:
     if name == "cond" and _is_for_torch(arguments, keywords):
         return _cond(*arguments, **keywords)
-    if name == "to_dim" or not _is_for_torch(arguments, keywords):
-        return _uncompiled(name, arguments, keywords)
+    if name in ("scan", "to_dim", "while_loop") or not _is_for_torch(arguments, keywords):
+        return uncompiled(name, arguments, keywords)
     return _recorded_function(name, arguments, keywords)
 
 
 def call_operator(op: Operator, inputs: Arguments, attrs: Keywords) -> Any:
     if not _is_for_torch(inputs, {}):
-        return _uncompiled(op, inputs, attrs)
+        return uncompiled(op, inputs, attrs)
     # Taking the id makes Dynamo guard on which operator this is.
     return _recorded_operator(_key_of(op, id(op)), inputs, attrs)
 
@@ -65,7 +65,7 @@ def _with_plain_numbers(arguments: Arguments, keywords: Keywords) -> tuple[Argum
 def _recorded_function(name: str, arguments: Arguments, keywords: Keywords) -> Any:
     if torch.compiler.is_dynamo_compiling():
         # Dynamo could not record the call, broke the graph there, and now tries to compile this frame.
-        return _uncompiled(name, arguments, keywords)
+        return uncompiled(name, arguments, keywords)
     arguments, keywords = _with_plain_numbers(arguments, keywords)
     return getattr(ops, name)(*arguments, **keywords)
 
@@ -73,7 +73,7 @@ def _recorded_function(name: str, arguments: Arguments, keywords: Keywords) -> A
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _recorded_operator(key: str, inputs: Arguments, attrs: Keywords) -> Any:
     if torch.compiler.is_dynamo_compiling():
-        return _uncompiled(library.operator_named(key), inputs, attrs)
+        return uncompiled(library.operator_named(key), inputs, attrs)
     inputs, attrs = _with_plain_numbers(inputs, attrs)
     return library.operator_named(key)(*inputs, **attrs)
 
@@ -83,9 +83,9 @@ def _key_of(op: Operator, identity: int) -> str:
     return library.key_of(op)
 
 
-_WHY_UNCOMPILED = "opforge runs on NumPy arrays, and reads sizes from tensors, outside the graph"
+_WHY_UNCOMPILED = "opforge runs on NumPy arrays, reads sizes from tensors and traces a step outside the graph"
 
 
 @torch.compiler.disable(reason=_WHY_UNCOMPILED)  # type: ignore[untyped-decorator, no-untyped-call]
-def _uncompiled(callee: str | Operator, arguments: Arguments, keywords: Keywords) -> Any:
+def uncompiled(callee: str | Callable[..., Any], arguments: Arguments, keywords: Keywords) -> Any:
     return (getattr(ops, callee) if isinstance(callee, str) else callee)(*arguments, **keywords)

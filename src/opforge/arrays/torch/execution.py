@@ -14,14 +14,10 @@ from opforge.core.threads import using_threads
 from opforge.core.types import TensorType
 from opforge.kernels import gpu
 from opforge.ops.lengths import BOUND_LENGTHS, clamp
-from opforge.ops.recurrent.composed import step_by_step
-from opforge.ops.recurrent.layers import GRU, LSTM, backward_by_steps
-from opforge.ops.recurrent.signature import Operands
+from opforge.ops.recurrent.layer import Layer, LayerOperator
 
 Tensors = Sequence[torch.Tensor]
 Compute = Callable[[Operator, Tensors, Attrs], tuple[torch.Tensor, ...]]
-
-LAYERS = {op: layer for layer in (GRU, LSTM) for op in (layer.forward, layer.training, layer.backward)}
 
 
 def compute(op: Operator, tensors: Tensors, attrs: Attrs) -> tuple[torch.Tensor, ...]:
@@ -35,8 +31,8 @@ def compute(op: Operator, tensors: Tensors, attrs: Attrs) -> tuple[torch.Tensor,
         op.check_values(*map(buffers.view_of, tensors), **attrs)
     tensors = tensors if on_host else upload(op, tensors, attrs, device)
     result = NotImplemented if on_host else gpu.run(op, tensors, attrs)
-    if result is NotImplemented and op in LAYERS and op is LAYERS[op].backward:
-        result = _vendor_backward(op, tensors, attrs, device)
+    if result is NotImplemented and isinstance(op, LayerOperator) and op.role == "backward":
+        result = _vendor_backward(op.layer, tensors, attrs, device)
     if result is NotImplemented:
         result = compose(op, tensors, attrs, types, device)
     if result is not NotImplemented:
@@ -63,8 +59,8 @@ def on_cpu(op: Operator, tensors: Tensors, attrs: Attrs) -> tuple[torch.Tensor, 
 
 def compose(op: Operator, tensors: Tensors, attrs: Attrs, types: Sequence[TensorType], device: torch.device) -> Any:
     """The result from calls that PyTorch can differentiate, or NotImplemented. All inputs are on `device`."""
-    if op in LAYERS:
-        return _compose_layer(op, tensors, attrs, types, device)
+    if isinstance(op, LayerOperator):
+        return _compose_layer(op, tensors, attrs, device)
     if op is BOUND_LENGTHS:
         return clamp(*tensors, **attrs)
     if native.covers(op):
@@ -72,34 +68,27 @@ def compose(op: Operator, tensors: Tensors, attrs: Attrs, types: Sequence[Tensor
     return NotImplemented if op.decompose is None else op.decompose(*tensors, **attrs)
 
 
-def _compose_layer(op: Operator, tensors: Tensors, attrs: Attrs, types: Sequence[Any], device: torch.device) -> Any:
-    layer = LAYERS[op]
-    if op is layer.backward:
-        return backward_by_steps(layer.cell, tensors, **attrs)
-    options = {name: value for name, value in attrs.items() if name not in ("given", "padded")}
-    run = step_by_step if modes.is_host(device) or modes.needs_own_operators(tensors) else vendor_recurrent.run
-    results = run(layer.cell, Operands.of(tensors, attrs["given"]), **options)
-    if op is layer.forward:
-        return results
-    return *results, tensors[0].new_zeros(types[-1].shape if attrs.get("padded") else 0)
+def _compose_layer(op: LayerOperator, tensors: Tensors, attrs: Attrs, device: torch.device) -> Any:
+    if op.role == "backward" or modes.is_host(device) or modes.needs_own_operators(tensors):
+        return op.by_steps(*tensors, **attrs)
+    results = vendor_recurrent.run(
+        op.layer, tensors, **{name: attr for name, attr in attrs.items() if name != "padded"}
+    )
+    return results if op.role == "forward" else (*results, op.unfilled_reserve(tensors, attrs))
 
 
-def _vendor_backward(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -> Any:
+def _vendor_backward(layer: Layer, tensors: Tensors, attrs: Attrs, device: torch.device) -> Any:
     """A layer's backward operator, by running the vendor's layer again under autograd."""
     count = len(attrs["given"])
     with modes.with_autograd():
         operands = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors[:count]]
-        results = _compose_layer(LAYERS[op].forward, operands, attrs, (), device)
+        results = _compose_layer(layer.forward, operands, attrs, device)
         # With no steps at all, some results depend on nothing.
         pairs = [(y, g) for y, g in zip(results, tensors[count + 1 :], strict=True) if y.requires_grad]
         leaves = [x for x in operands if x.requires_grad]
         if not pairs:
             return [torch.zeros_like(x) for x in leaves]
         return torch.autograd.grad([y for y, _ in pairs], leaves, [g for _, g in pairs], materialize_grads=True)
-
-
-def is_layer(op: Operator) -> bool:
-    return op in LAYERS and op is LAYERS[op].forward
 
 
 def upload(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -> Tensors:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from opforge.arrays.torch import buffers, modes
-from opforge.arrays.torch.execution import LAYERS, Compute, Tensors
+from opforge.arrays.torch.execution import Compute, Tensors
 from opforge.core.dispatch import apply
 from opforge.core.errors import GradientError
 from opforge.core.operator import Attrs, Backward, Gradient, Operator
 from opforge.core.tape import Unsaved, zeros_for
+from opforge.ops.recurrent.layer import LayerOperator
 
 
 @dataclass(slots=True)
@@ -32,7 +33,8 @@ class Task:
         if not self.reserve:
             return self.op, self.attrs
         assert self.op.gradient is not None and self.op.gradient.forward is not None
-        return self.op.gradient.forward, {**self.attrs, "padded": True} if padded and self.op in LAYERS else self.attrs
+        padded &= isinstance(self.op, LayerOperator)
+        return self.op.gradient.forward, {**self.attrs, "padded": True} if padded else self.attrs
 
 
 def save(ctx: Any, task: Task, inputs: Tensors, outputs: Tensors) -> None:
@@ -85,7 +87,7 @@ def pull(ctx: Any, cotangents: Sequence[torch.Tensor | None], wanted: Sequence[b
 
 
 def _late_reserve(task: Task, inputs: Tensors) -> Any:
-    if task.op in LAYERS and not modes.is_host(inputs[0].device):
+    if isinstance(task.op, LayerOperator) and not modes.is_host(inputs[0].device):
         # Only the CPU kernels read a layer's reserve.
         return inputs[0].new_empty(0)
     op, attrs = Task(task.op, task.attrs, reserve=True).to_run(padded=True)

@@ -1,8 +1,9 @@
 """`torch.ops.opforge.apply`: any operator as one opaque step, for the compiler, the exporter and `torch.func`."""
 
+import functools
 import json
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,11 @@ import torch
 from opforge.arrays.torch import batching, buffers, checks, execution, gradients
 from opforge.arrays.torch.execution import Tensors
 from opforge.arrays.torch.gradients import Task
-from opforge.core.dims import Dim
+from opforge.core.dims import Dim, symbol
 from opforge.core.dtypes import as_dtype, name_of
 from opforge.core.errors import ArgumentError, ShapeError
-from opforge.core.operator import Operator, registry
+from opforge.core.operator import Attrs, Operator, registry
+from opforge.ops.recurrent.cell import Cell
 
 _unregistered: weakref.WeakValueDictionary[str, Operator] = weakref.WeakValueDictionary()
 
@@ -50,6 +52,12 @@ def _encode(op: Operator, value: Any, sizes: list[torch.SymInt]) -> Any:
         return [_encode(op, item, sizes) for item in value]
     if isinstance(value, np.dtype):
         return {"dtype": name_of(value)}
+    if isinstance(value, Cell):
+        return {"cell": _encode(op, (value.description, value.carries), sizes)}
+    if isinstance(value, Operator):
+        return {"operator": key_of(value)}
+    if isinstance(value, Dim) and value.name is not None:
+        return {"symbol": value.name}
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, complex):
         return {"complex": [value.real, value.imag]}
@@ -66,12 +74,31 @@ def _decode(value: Any, sizes: Sequence[int]) -> Any:
         return tuple([_decode(item, sizes) for item in value])
     if isinstance(value, dict):
         ((kind, content),) = value.items()
-        return sizes[content] if kind == "size" else as_dtype(content) if kind == "dtype" else complex(*content)
+        return sizes[content] if kind == "size" else _DECODERS[kind](_decode(content, sizes))
     return value
 
 
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "cell": lambda parts: Cell.described(*parts),
+    "complex": lambda parts: complex(*parts),
+    "dtype": as_dtype,
+    "operator": operator_named,
+    "symbol": symbol,
+}
+
+
+@functools.lru_cache(maxsize=256)
+def _without_sizes(attrs: str) -> Attrs:
+    """Reading a cell takes as long as running a small layer."""
+    return _attributes(attrs, ())
+
+
+def _attributes(attrs: str, sizes: Sequence[int]) -> Attrs:
+    return {name: _decode(value, sizes) for name, value in json.loads(attrs).items()}
+
+
 def _task(op: str, attrs: str, sizes: Sequence[int], reserve: bool) -> Task:
-    return Task(operator_named(op), {name: _decode(value, sizes) for name, value in json.loads(attrs).items()}, reserve)
+    return Task(operator_named(op), _attributes(attrs, sizes) if sizes else _without_sizes(attrs), reserve)
 
 
 @torch.library.custom_op("opforge::apply", mutates_args=())

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from opforge.arrays.torch.buffers import torch_dtype
-from opforge.arrays.torch.execution import LAYERS, Tensors, is_layer
+from opforge.arrays.torch.execution import Tensors
 from opforge.core.operator import Attrs, Operator
-from opforge.ops.recurrent.signature import Operands
+from opforge.ops.recurrent.built_in import BuiltInLayer
+from opforge.ops.recurrent.layer import LayerOperator
 from opforge.ops.reverse_sequence import REVERSE_SEQUENCE
 
 
@@ -19,10 +20,10 @@ def lower(op: Operator, tensors: Tensors, attrs: Attrs) -> Any:
     if op is REVERSE_SEQUENCE:
         reversal = importlib.import_module("opforge.backends.onnx.reversal")
         return reversal.lower_reverse_sequence(_emit, *tensors, **attrs)
-    if is_layer(op):
-        recurrent = importlib.import_module("opforge.backends.onnx.recurrent")
-        options = {name: value for name, value in attrs.items() if name != "given"}
-        return recurrent.lower_layer(_emit, LAYERS[op].cell, Operands.of(tensors, attrs["given"]), **options)
+    if isinstance(op, LayerOperator) and op.role == "forward" and isinstance(op.layer, BuiltInLayer):
+        if "w_hr" in attrs["given"]:
+            return op.layer.decompose(*tensors, **attrs)
+        return importlib.import_module("opforge.backends.onnx.recurrent").lower_layer(_emit, op.layer, tensors, **attrs)
     return NotImplemented
 
 

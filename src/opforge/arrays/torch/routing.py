@@ -18,6 +18,7 @@ from opforge.core.operator import Attrs, Operator
 from opforge.core.threads import using_threads
 from opforge.core.types import Tensor
 from opforge.kernels import gpu
+from opforge.ops.recurrent.layer import has_role
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -98,7 +99,7 @@ def _is_composed(op: Operator, tensors: Tensors, eager: bool, on_host: bool) -> 
         return True
     if op.gradient is not None:
         # Off the host, the vendor's layer brings its own gradient. Traced, it would be unrolled over a fixed length.
-        return eager and not on_host and execution.is_layer(op)
+        return eager and not on_host and has_role(op, "forward")
     return op.decompose is not None and (op.kernel is None or not eager or modes.wants_gradient(tensors))
 
 

@@ -15,6 +15,7 @@ from opforge.core.plans import PlanCache, Runner
 from opforge.core.program import Program
 from opforge.core.types import Array
 from opforge.ops.control import COND, branch_operands
+from opforge.ops.loops import SCAN, WHILE_LOOP, scan_by_calls, while_by_calls
 
 _PLANS_PER_NODE = 64
 # The first slot holds the values of the symbols, which grow as data-dependent sizes appear.
@@ -87,6 +88,10 @@ class NativeProgram(Program):
         op = node.operator
         if op is COND:
             return _conditional(attrs["if_true"], attrs["if_false"])
+        if op is SCAN or op is WHILE_LOOP:
+            programs = [NativeProgram(attrs[name]) for name in ("condition", "body") if name in attrs]
+            by_calls: Any = scan_by_calls if op is SCAN else while_by_calls
+            return lambda *operands: by_calls(*programs, operands, **attrs)
         if op.kernel is None and all(map(self._is_verified, node.inputs)) and self._late.isdisjoint(node.symbols):
             return plans.with_value_check(op, plans.reference_runner(op, attrs, [v.type for v in node.outputs]), attrs)
         return _planned(node, attrs)

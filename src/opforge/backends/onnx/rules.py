@@ -18,8 +18,7 @@ from opforge.core.dims import Size
 from opforge.core.dtypes import name_of
 from opforge.core.graph import Node, Value
 from opforge.core.types import Shape, Tensor
-from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL, Cell
-from opforge.ops.recurrent.signature import Operands
+from opforge.ops.recurrent.built_in import LAYERS, BuiltInLayer
 from opforge.ops.windows import Ints, Pads
 
 OPSET = 19
@@ -29,7 +28,7 @@ _COMMON = (*_FLOATS, "int32", "int64")
 _ORDERED = (*_COMMON, "uint64")
 # The dtypes in which an operator runs as it is. One that is not listed takes any but half precision.
 _KERNELS = {
-    **dict.fromkeys(("conv", "conv_transpose", "avg_pool", "erf", "gru", "lstm"), ("float32",)),
+    **dict.fromkeys(("conv", "conv_transpose", "avg_pool", "erf", "gru", "lstm", "rnn"), ("float32",)),
     **dict.fromkeys(("negative", "pow", "sum", "prod", "cumulative_sum", "where", "scatter_add"), _COMMON),
     **dict.fromkeys(("max", "min", "argmax", "argmin"), _COMMON),
     **dict.fromkeys(("maximum", "minimum", "matmul", "relu", "floor_divide", "remainder"), _ORDERED),
@@ -39,7 +38,7 @@ _KERNELS = {
 }
 _MOVES = (
     *("identity", "astype", "cond", "reshape", "reshape_dynamic", "transpose", "concat", "split", "slice", "reverse"),
-    *("reverse_sequence", "take", "gather_nd", "scatter_nd"),
+    *("reverse_sequence", "take", "gather_nd", "scatter_nd", "scan", "while_loop"),
 )
 # The first of these that an operator has stands in for a dtype. Integers wrap when they are cast back.
 _WIDER = {
@@ -161,9 +160,9 @@ def _layer_norm(t: Translation, x: Value, *, axis: int, epsilon: float) -> Tenso
     return t.call("LayerNormalization", x, ops.ones(sizes, dtype=x.dtype, like=x), axis=axis, epsilon=epsilon)
 
 
-def _layer(cell: Cell, t: Translation, *inputs: Value, given: Sequence[str], **attrs: Any) -> Sequence[Tensor]:
+def _layer(layer: BuiltInLayer, t: Translation, *inputs: Value, **attrs: Any) -> Any:
     with t.trusting():
-        return lower_layer(t.emit, cell, Operands.of(inputs, given), may_be_empty=t.may_arrive_empty, **attrs)
+        return lower_layer(t.emit, layer, inputs, may_be_empty=t.may_arrive_empty, **attrs)
 
 
 def _along_axis(op_type: str) -> Rule:
@@ -230,8 +229,7 @@ RULES: dict[str, Rule] = {
     "batch_norm": _batch_norm,
     "layer_norm": _layer_norm,
     "reverse_sequence": lambda t, x, lengths, **axes: lower_reverse_sequence(t.emit, x, lengths, **axes),
-    "gru": functools.partial(_layer, GRU_CELL),
-    "lstm": functools.partial(_layer, LSTM_CELL),
+    **{layer.name: functools.partial(_layer, layer) for layer in LAYERS},
 }
 
 ONNX = Target("ONNX", RULES, _screen, dtypes.COMPLEX, ("Shape", {}), lambda t, a, b: a / b)

@@ -20,7 +20,7 @@ from opforge.core.graph import Node, Value
 from opforge.core.types import Array, Shape, Tensor, replace_axis
 from opforge.ops.gathering import flatten_coordinates
 from opforge.ops.lengths import bounded_lengths
-from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL
+from opforge.ops.recurrent.built_in import LAYERS
 from opforge.ops.windows import Pads, spans_of
 
 OPSET = "opset16"
@@ -35,7 +35,7 @@ def _is_exact(data: Array) -> bool:
 
 def _screen(t: Translation, node: Node) -> Any:
     half = next((x.dtype for x in node.inputs if dtypes.is_half(x.dtype)), None)
-    if half is not None and node.op not in ("astype", "cond"):
+    if half is not None and node.op not in ("astype", "cond", "scan", "while_loop"):
         return rules.in_dtype(node, half, "float32")
     return integers.screen(t, node)
 
@@ -282,8 +282,7 @@ RULES: dict[str, Rule] = {
     "avg_pool": _avg_pool,
     "layer_norm": _layer_norm,
     "reverse_sequence": _reverse_sequence,
-    "gru": functools.partial(lower_layer, GRU_CELL),
-    "lstm": functools.partial(lower_layer, LSTM_CELL),
+    **{layer.name: functools.partial(lower_layer, layer) for layer in LAYERS},
 }
 
 OPENVINO = Target(

@@ -37,6 +37,8 @@ class Kernel:
         self._engine.finalize_object()
         address = self._engine.get_function_address
         self.serial: Callable[[tuple[Array, ...]], None] = ctypes.CFUNCTYPE(None, _ARRAYS)(address("opforge_serial"))
+        # For another kernel to call, on data of its own choosing.
+        self.entry: int = address("opforge_work")
         self._part = ctypes.CFUNCTYPE(None, _ARRAYS, _INT, _INT)(address("opforge_part"))
         self._team = ctypes.CFUNCTYPE(None, _ARRAYS, _INT, _INT, ctypes.c_void_p)(address("opforge_team"))
 
@@ -63,7 +65,7 @@ _loading = threading.RLock()
 
 
 def kernel(name: str, *variant: Any) -> Kernel:
-    """The kernel that the factory `name` of `source` makes for these arguments, of which there are few.
+    """The kernel that the factory `name` of `source` makes for these arguments.
 
     Call it from a planner: it raises `first_use.Unfinished` in a call that interrupted a compilation, and
     `plans.choose_kernel` then declines.

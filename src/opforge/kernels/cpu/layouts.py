@@ -82,33 +82,21 @@ class Crossing(NamedTuple):
     component_out: int
 
 
-# The reserve starts with this many elements: the panel width and the number of groups that it was written with.
-RESERVE_HEADER = 32
-
-
 class Recurrence(NamedTuple):
-    """The sizes of a recurrent call. Strides and pitches are in elements; a padded size is a whole number of panels.
+    """The sizes of a recurrent call. Strides and pitches are in elements.
 
     Rows are dealt into `groups` that run independently, shared among `workers` per direction. Each real step of a row
-    has a record: its input, then slots of `hidden_padded` for each gate, one more value and the previous state.
+    has a record, and `chunk` records are the least that the chunked stages take at a time.
     """
 
     directions: int
     rows: int
     steps: int
-    features: int
-    hidden: int
-    gates: int
-    features_padded: int
-    hidden_padded: int
     reverse: int
-    has_b_ih: int
-    has_b_hh: int
-    has_h0: int
-    has_c0: int
-    # The GRU's candidate gate keeps its two biases apart when the reset gate multiplies one of them.
-    split_bias: int
     saving: int
+    has_resets: int
+    # A bit for each state that starts at zero and has no array.
+    absent_states: int
     groups: int
     workers: int
     group_rows: int
@@ -119,32 +107,125 @@ class Recurrence(NamedTuple):
     y_step: int
     dx_row: int
     dx_step: int
-    record_pitch: int
-    state_pitch: int
-    slope_pitch: int
-    # Per direction, and per worker.
-    packed_size: int
+    reset_row: int
+    reset_step: int
+    # Per worker.
     scratch_size: int
 
 
-class PackArrays(NamedTuple):
-    packed: Any
-    w_ih: Any
-    w_hh: Any
-    b_ih: Any
-    b_hh: Any
+class Script(NamedTuple):
+    """The start of a table that describes one pass of a cell. Lists are given by their position in the table.
+
+    In the backward pass `x` and `y` locate their cotangents.
+    """
+
+    # The address of the cell's compiled loops.
+    loops: int
+    # The elements of a reserve before its first record.
+    header: int
+    features: int
+    outputs: int
+    x: int
+    y: int
+    y_place: int
+    record_pitch: int
+    slope_pitch: int
+    temporary_pitch: int
+    state_pitch: int
+    sums_size: int
+    # Per direction: the vectors, then the panels of each product.
+    packed_size: int
+    # The widest right operand of an outer sum.
+    widest: int
+    # `first_count` instructions are of the pass's first phase.
+    instructions: int
+    first_count: int
+    count: int
+    # An offset and a width for each.
+    states: int
+    state_count: int
+    packings: int
+    packing_count: int
+    panels: int
+    weights: int
+    weight_count: int
+
+
+# `kernels.cells.memory.Place`, repeated because compiled kernels are keyed by this file.
+RECORD, SLOPES, TEMPORARY, STATE, NEXT, VECTORS, SUMS = range(7)
+# A frame holds the loop to run and its table, whether to save, then each place's address and pitch.
+FRAME_LOOP, FRAME_TABLE, FRAME_TRAINING, FRAME_PLACES = range(4)
+FRAME_ELEMENTS = 64
+
+LOOPS = 0  # `count` loops from number `a` on, `block` rows at a time; `table` lists their tables
+PRODUCT = 1  # c = b + a @ the panels at `table`, whose `depth` comes in `count` blocks; b is a packed vector
+OUTER_SUM = 2  # c += a.T @ b, where c has `depth` rows that lie `block` apart
+LINE_SUM = 3  # c += each line of b
+
+
+class Instruction(NamedTuple):
+    kind: int
+    a_place: int = 0
+    a: int = 0
+    b_place: int = 0
+    b: int = 0
+    c_place: int = 0
+    c: int = 0
+    depth: int = 0
+    columns: int = 0
+    count: int = 0
+    block: int = 0
+    table: int = 0
+
+
+BY_ROWS = 0  # panels of a matrix that is [depth, columns] in memory
+BY_COLUMNS = 1  # of one that is [columns, depth]
+AS_IT_IS = 2  # a copy of `columns` elements, then `depth` zeros
+
+
+class Packing(NamedTuple):
+    """Threads share the work by `panels`. `stride` leads from one direction's source to the next."""
+
+    kind: int
+    first_panel: int
+    panels: int
+    array: int = 0
+    stride: int = 0
+    source: int = 0
+    pitch: int = 0
+    target: int = 0
+    depth: int = 0
+    columns: int = 0
+
+
+class WeightShape(NamedTuple):
+    rows: int
+    columns: int
+    shares: int
+    share_count: int
+
+
+class GradientShare(NamedTuple):
+    """A rectangle of a weight, and where a worker sums its gradient."""
+
+    row: int
+    column: int
+    rows: int
+    columns: int
+    sums: int
+    pitch: int
+
+
+# Both passes take the sizes, the script, the schedule and the resets, then their own arrays.
+RESETS_ARRAY, FIRST_OWN_ARRAY = 3, 4
 
 
 class ForwardArrays(NamedTuple):
     packed: Any
     scratch: Any
-    x: Any
-    h0: Any
-    c0: Any
-    y: Any
-    h: Any
-    c: Any
     reserve: Any
+    x: Any
+    y: Any
 
 
 class BackwardArrays(NamedTuple):
@@ -152,14 +233,6 @@ class BackwardArrays(NamedTuple):
     scratch: Any
     reserve: Any
     dy: Any
-    dh: Any
-    dc: Any
     dx: Any
     # The second direction's share of dx, over real steps only.
     dx_second: Any
-    dh0: Any
-    dc0: Any
-    dw_ih: Any
-    dw_hh: Any
-    db_ih: Any
-    db_hh: Any

@@ -1,26 +1,31 @@
-"""Planning and launching GRU and LSTM layers, forward and backward."""
+"""Planning and launching recurrent layers, forward and backward."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from opforge.core import plans, threads
 from opforge.core.errors import LengthError
-from opforge.core.operator import Attrs, Operator, registry
+from opforge.core.operator import Attrs, Operator
 from opforge.core.plans import Call, PlanCache, Runner
+from opforge.core.replay import rebuild
 from opforge.core.types import Array, TensorType
+from opforge.kernels.cells import program_for
+from opforge.kernels.cells.program import RESERVE_HEADER
 from opforge.kernels.cpu import processor
 from opforge.kernels.cpu.launch import aligned_bytes, kernel, workspace
-from opforge.kernels.cpu.layouts import RESERVE_HEADER, as_array
-from opforge.kernels.cpu.recurrent_sizes import Scheduler, measure, reserve_size, useful_threads
+from opforge.kernels.cpu.layouts import as_array
+from opforge.kernels.cpu.recurrent_script import compiled
+from opforge.kernels.cpu.recurrent_sizes import Scheduler, measure, useful_threads
 from opforge.kernels.cpu.results import allocator, result_bytes
-from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL, Cell
-from opforge.ops.recurrent.signature import Operands
+from opforge.ops.recurrent.cell import Cell
+from opforge.ops.recurrent.custom import ROWS
+from opforge.ops.recurrent.layer import LayerOperator
+from opforge.ops.recurrent.signature import MARKS, named
+from opforge.transforms.purity import warn_once
 
 _ABSENT = np.zeros(0)
-_WEIGHTS = ("w_ih", "w_hh", "b_ih", "b_hh")
 # The shares of a call that are remembered: one per thread count, or per reserve layout, in use.
 _SHARINGS = 4
 
@@ -28,27 +33,29 @@ _SHARINGS = 4
 class _Pass:
     """What the forward and backward passes share: finding operands, and making the layouts that the kernels read."""
 
-    def __init__(self, cell: Cell, call: Call) -> None:
-        self.cell, self.attrs, self.unit = cell, call.attrs, processor.vector_unit()
+    def __init__(self, op: LayerOperator, cell: Cell, call: Call, result_count: int) -> None:
+        self.layer, self.attrs, self.unit = op.layer, call.attrs, processor.vector_unit()
         given, self.dtype = call.attrs["given"], call.inputs[0].dtype
-        self.element = self.dtype.name
-        self.variant = "gru_reset_before" if call.attrs.get("reset_after") is False else cell.name
-        # An absent operand reads the placeholder that `operands` appends.
-        self.positions = [given.index(name) if name in given else -1 for name in Operands._fields]
+        self.script = compiled(cell, self.unit, op.role == "backward")
+        self.pack = kernel("recurrent_weights.pack", self.dtype.name, self.unit)
+        # An absent operand reads the placeholder that `laid_out` appends.
+        (self.lengths, self.resets), self.states, self.weights = (
+            [given.index(name) if name in given else -1 for name in names]
+            for names in (MARKS, cell.states, cell.weights)
+        )
         sequences = (0, len(given) + 1)  # x and dy, which the kernels address by row and step
         self.to_copy = [
             position
             for position, x in enumerate(call.inputs)
-            if position != self.positions[1]
+            if position != self.lengths
             and not (x.flags.c_contiguous or (position in sequences and _has_plain_steps(x)))
         ]
-        shapes = [tuple([int(size) for size in t.shape or ()]) for t in call.outputs[: self.result_count(call)]]
+        shapes = [tuple([int(size) for size in t.shape or ()]) for t in call.outputs[:result_count]]
         self.allocators = [allocator(shape, self.dtype) for shape in shapes]
-        self.most_threads = useful_threads(cell, Operands.of(call.inputs, given))
+        self.directions = len(call.inputs[max(*self.states, *self.weights, 0)])
+        self.packed_bytes = self.directions * self.script.header.packed_size * self.dtype.itemsize
+        self.most_threads = useful_threads(self.script.work, call.inputs[0], self.directions)
         self.sharings = PlanCache(_SHARINGS)
-
-    def result_count(self, call: Call) -> int:
-        return len(call.outputs)
 
     def laid_out(self, arrays: Sequence[Array]) -> list[Array]:
         result = [*arrays, _ABSENT]
@@ -56,94 +63,95 @@ class _Pass:
             result[position] = np.ascontiguousarray(result[position])
         return result
 
-    def share(self, key: Any, arrays: Sequence[Array], team: int, **options: Any) -> Any:
-        operands = Operands.of(arrays, self.attrs["given"])
-        sizes = measure(self.cell, operands, self.attrs, self.unit, min(team, self.most_threads), **options)
-        return self.sharings.keep(key, (sizes, as_array(sizes), Scheduler(self.cell.name, sizes)))
+    def share(self, key: Any, x: Array, team: int, **options: Any) -> Any:
+        absent = sum(1 << k for k, position in enumerate(self.states) if position < 0)
+        options |= {"directions": self.directions, "absent_states": absent}
+        sizes = measure(self.script.header, x, self.attrs, min(team, self.most_threads), **options)
+        scheduler = Scheduler(self.layer.name, sizes)
+        return self.sharings.keep(key, (sizes, as_array(sizes), scheduler), scheduler.nbytes)
+
+    def pack_into(self, packed: Array, plan: Array, arrays: Sequence[Array], team: int) -> Array:
+        sources = (plan, self.script.table, packed, self.script.numbers, *[arrays[p] for p in self.weights])
+        self.pack.run(sources, min(team, self.most_threads), team)
+        return packed
+
+    def reserve_size(self, real_steps: int) -> int:
+        return RESERVE_HEADER + self.directions * real_steps * self.script.header.record_pitch
 
 
 class _Forward(_Pass):
-    def __init__(self, cell: Cell, call: Call, saving: bool) -> None:
-        super().__init__(cell, call)
-        self.saving = saving
+    def __init__(self, op: LayerOperator, cell: Cell, call: Call) -> None:
+        super().__init__(op, cell, call, 1 + cell.carries)
+        self.saving = op.role == "training"
         self.padded_size = int((call.outputs[-1].shape or ())[0]) if call.attrs.get("padded") else None
-        self.pack = kernel("recurrent_forward.pack", self.element, self.unit)
-        self.forward = kernel("recurrent_forward.forward", self.variant, self.element, self.unit)
-        weights = {position for position, name in enumerate(call.attrs["given"]) if name in _WEIGHTS}
-        self.memo = call.memo if weights <= call.constants else None
-
-    def result_count(self, call: Call) -> int:
-        return 1 + len(self.cell.states)
+        self.forward = kernel("recurrent_forward.forward", self.dtype.name, self.unit)
+        self.memo = call.memo if call.constants.issuperset(self.weights) else None
 
     def __call__(self, *inputs: Array, into: Sequence[Array] | None = None) -> tuple[Array, ...]:
         arrays = self.laid_out(inputs)
-        x, lengths, w_ih, w_hh, b_ih, b_hh, h0, c0 = [arrays[position] for position in self.positions]
+        x, itemsize = arrays[0], self.dtype.itemsize
         team = threads.get_num_threads() if self.most_threads > 1 else 1
-        sizes, plan, scheduler = self.sharings.get(team) or self.share(team, arrays, team, saving=self.saving)
-        schedule, real_steps = scheduler(None if lengths is _ABSENT else lengths)
-        itemsize, parts = x.itemsize, sizes.directions * sizes.workers
-        packed = None if self.memo is None else self.memo.get(self.unit)
-        if packed is None:
-            size = sizes.directions * sizes.packed_size * itemsize
-            packed = workspace("weights", size) if self.memo is None else aligned_bytes(size)
-            self.pack.run((plan, packed, w_ih, w_hh, b_ih, b_hh), min(team, self.most_threads), team)
-            if self.memo is not None:
-                self.memo[self.unit] = packed
+        sizes, plan, scheduler = self.sharings.get(team) or self.share(team, x, team, saving=self.saving)
+        schedule, real_steps = scheduler(None if self.lengths < 0 else arrays[self.lengths])
+        if self.memo is None:
+            packed = self.pack_into(workspace("weights", self.packed_bytes), plan, arrays, team)
+        elif (packed := self.memo.get(self.unit)) is None:
+            packed = self.memo[self.unit] = self.pack_into(aligned_bytes(self.packed_bytes), plan, arrays, team)
         results = [allocate() for allocate in self.allocators] if into is None else list(into)
-        y, h, c = results[0], results[1], results[len(self.allocators) - 1]
         if self.saving:
             if into is None and self.padded_size is None:
-                results.append(result_bytes(reserve_size(sizes, real_steps) * itemsize).view(self.dtype))
+                results.append(result_bytes(self.reserve_size(real_steps) * itemsize).view(self.dtype))
             elif into is None:
                 results.append(aligned_bytes((self.padded_size or 0) * itemsize, np.zeros).view(self.dtype))
             results[-1][:RESERVE_HEADER] = 0
-            results[-1][:2] = self.unit.panel_bytes, sizes.groups
+            results[-1][:2] = self.script.header.record_pitch, sizes.groups
+        parts = self.directions * sizes.workers
         scratch = workspace("scratch", parts * sizes.scratch_size * itemsize)
-        self.forward.run((plan, schedule, packed, scratch, x, h0, c0, y, h, c, results[-1]), parts, team)
+        own = (packed, scratch, results[-1], x, results[0], *[arrays[position] for position in self.states])
+        self.forward.run((plan, self.script.table, schedule, arrays[self.resets], *own, *results[1:]), parts, team)
         return tuple(results)
 
 
 class _Backward(_Pass):
-    def __init__(self, cell: Cell, call: Call) -> None:
-        super().__init__(cell, call)
-        self.pack = kernel("recurrent_backward.pack", self.element, self.unit)
-        self.backward = kernel("recurrent_backward.backward", self.variant, self.element, self.unit)
-        self.finish = kernel("recurrent_backward.finish", self.element, self.unit)
+    def __init__(self, op: LayerOperator, cell: Cell, call: Call) -> None:
+        super().__init__(op, cell, call, len(call.outputs))
+        self.backward = kernel("recurrent_backward.backward", self.dtype.name, self.unit)
+        self.finish = kernel("recurrent_weights.finish", self.dtype.name, self.unit)
+        names = [name for name in call.attrs["given"] if name not in MARKS]
+        self.gradients = [names.index(name) if name in names else -1 for name in (*cell.states, *cell.weights)]
 
     def __call__(self, *inputs: Array, into: Sequence[Array] | None = None) -> tuple[Array, ...]:
-        given, arrays = self.attrs["given"], self.laid_out(inputs)
-        x, lengths, w_ih, w_hh, *_ = [arrays[position] for position in self.positions]
-        reserve, dy, dh, dc, *_ = arrays[len(given) :]
+        count, arrays = len(self.attrs["given"]), self.laid_out(inputs)
+        x, (reserve, dy, *dstates) = arrays[0], arrays[count:-1]
         team = threads.get_num_threads() if self.most_threads > 1 else 1
 
         def prepare(reserve: Array) -> Any:
             """None unless the reserve was written by these kernels and is long enough for these lengths."""
-            panel, groups = reserve[:2].tolist() if len(reserve) >= RESERVE_HEADER else (0, 0)
-            if panel != self.unit.panel_bytes or not 1 <= groups <= x.shape[1 - self.attrs["seq_axis"]]:
+            pitch, groups = reserve[:2].tolist() if len(reserve) >= RESERVE_HEADER else (0, 0)
+            if pitch != self.script.header.record_pitch or not 1 <= groups <= x.shape[1 - self.attrs["seq_axis"]]:
                 return None
             key, options = (team, groups), {"saving": True, "backward_groups": int(groups), "y_strides": dy.strides}
-            sizes, plan, scheduler = self.sharings.get(key) or self.share(key, arrays, team, **options)
-            schedule, real_steps = scheduler(None if lengths is _ABSENT else lengths)
-            return (sizes, plan, schedule, real_steps) if len(reserve) >= reserve_size(sizes, real_steps) else None
+            sizes, plan, scheduler = self.sharings.get(key) or self.share(key, x, team, **options)
+            schedule, real_steps = scheduler(None if self.lengths < 0 else arrays[self.lengths])
+            return (sizes, plan, schedule, real_steps) if len(reserve) >= self.reserve_size(real_steps) else None
 
         prepared = prepare(reserve)
         if prepared is None:
-            reserve = registry[f"{self.cell.name}_training"](*inputs[: len(given)], **self.attrs)[-1]
+            reserve = self.layer.training(*inputs[:count], **self.attrs)[-1]
             prepared = prepare(reserve)
         if prepared is None:
-            raise LengthError(f"{self.cell.name}: lengths were changed by another thread during the call")
+            raise LengthError(f"{self.layer.name}: lengths were changed by another thread during the call")
         sizes, plan, schedule, real_steps = prepared
-        itemsize, parts, helpers = x.itemsize, sizes.directions * sizes.workers, min(team, self.most_threads)
-        packed = workspace("weights", sizes.directions * sizes.packed_size * itemsize)
-        self.pack.run((plan, packed, w_ih, w_hh, _ABSENT, _ABSENT), helpers, team)
+        packed = self.pack_into(workspace("weights", self.packed_bytes), plan, arrays, team)
         results = [allocate() for allocate in self.allocators] if into is None else list(into)
-        named = dict(zip([name for name in given if name != "lengths"], results, strict=True))
-        scratch = workspace("scratch", parts * sizes.scratch_size * itemsize)
-        second = workspace("steps", (sizes.directions - 1) * real_steps * sizes.features * itemsize)
-        gradients = [named.get(name, _ABSENT) for name in ("h0", "c0", *_WEIGHTS)]
-        operands = (plan, schedule, packed, scratch, reserve, dy, dh, dc, named["x"], second, *gradients)
+        parts = self.directions * sizes.workers
+        scratch = workspace("scratch", parts * sizes.scratch_size * x.itemsize)
+        second = workspace("steps", (self.directions - 1) * real_steps * x.shape[2] * x.itemsize)
+        gradients = [_ABSENT if position < 0 else results[position] for position in self.gradients]
+        own = (packed, scratch, reserve, dy, results[0], second, *dstates, *gradients)
+        operands = (plan, self.script.table, schedule, arrays[self.resets], *own)
         self.backward.run(operands, parts, team)
-        self.finish.run(operands, helpers, team)
+        self.finish.run(operands, min(team, self.most_threads), team)
         return tuple(results)
 
 
@@ -152,23 +160,31 @@ def _has_plain_steps(x: Array) -> bool:
     return (x.shape[2] == 1 or x.strides[2] == x.itemsize) and not any(stride % x.itemsize for stride in x.strides[:2])
 
 
-def _planner(cell: Cell, make: Callable[[Cell, Call], Runner]) -> Callable[[Call], Runner | str]:
-    def plan(call: Call) -> Runner | str:
-        x = call.inputs[0]
-        if x.dtype not in (np.float32, np.float64):
-            return f"{x.dtype} is computed in float32 by the public function"
-        return "there is nothing to compute" if 0 in x.shape[:2] else make(cell, call)
+def plan(call: Call) -> Runner | str:
+    op, x = call.op, call.inputs[0]
+    assert isinstance(op, LayerOperator)
+    if x.dtype not in (np.float32, np.float64):
+        return f"{x.dtype} is computed in float32 by the public function"
+    if 0 in x.shape[:2]:
+        return "there is nothing to compute"
+    cell = _at_sizes(op.layer.cell(named(call.inputs, call.attrs["given"]), call.attrs), call)
+    if isinstance(reason := program_for(cell), str):
+        warn_once(cell, f"{op.label}: the step", reason, 1)
+        return reason
+    return (_Backward if op.role == "backward" else _Forward)(op, cell, call)
 
-    return plan
 
+def _at_sizes(cell: Cell, call: Call) -> Cell:
+    """The cell with the widths of this call in place of any symbols."""
+    if all(isinstance(size, int) or size == ROWS for value in cell.graph.inputs for size in value.shape or ()):
+        return cell
+    shapes = {name: x.shape for name, x in named(call.inputs, call.attrs["given"]).items()}
+    types = [
+        TensorType(value.dtype, (ROWS, shapes[value.name][2]) if position <= cell.carries else shapes[value.name][1:])
+        for position, value in enumerate(cell.graph.inputs)
+    ]
+    return Cell(rebuild(cell.graph, types=types), cell.carries)
 
-_inference, _training = (functools.partial(_Forward, saving=saving) for saving in (False, True))
-plan_gru, plan_gru_training, plan_gru_backward = (
-    _planner(GRU_CELL, make) for make in (_inference, _training, _Backward)
-)
-plan_lstm, plan_lstm_training, plan_lstm_backward = (
-    _planner(LSTM_CELL, make) for make in (_inference, _training, _Backward)
-)
 
 _plans_into = PlanCache()
 

@@ -5,19 +5,38 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from opforge.core import dtypes
+from opforge.core.types import TensorType
+from opforge.kernels.cells import program_for
 from opforge.kernels.cpu import cache, cross, layouts, processor, reverse
 from opforge.kernels.cpu.launch import CACHE_LINE
+from opforge.kernels.cpu.recurrent_script import loop_source
+from opforge.ops.recurrent.built_in import GRU, LSTM, RNN
+
+
+def _built_in_loops(element: str) -> set[str]:
+    """Neither sizes nor biases change a cell's source."""
+    options = [(RNN, {"activation": name}, ()) for name in ("tanh", "relu")]
+    options += [(GRU, {"reset_after": after}, ()) for after in (True, False)]
+    options += [(LSTM, {}, ()), (LSTM, {}, ("w_hr",))]
+    texts = set()
+    for layer, attrs, more in options:
+        given = ("x", "w_ih", "w_hh", *more)
+        program = program_for(
+            layer.cell(dict.fromkeys(given, TensorType(element, (1, 2, 3))), {"given": given, **attrs})
+        )
+        assert not isinstance(program, str)
+        texts |= {loop_source(program, backward).text for backward in (False, True)}
+    return texts
 
 
 def variants() -> Iterator[tuple[Any, ...]]:
     """The arguments of `launch.kernel`."""
     unit = processor.vector_unit()
     for element in ("float32", "float64"):
-        for name in ("recurrent_forward.pack", "recurrent_backward.pack", "recurrent_backward.finish"):
-            yield name, element, unit
-        for cell in ("gru", "gru_reset_before", "lstm"):
-            yield "recurrent_forward.forward", cell, element, unit
-            yield "recurrent_backward.backward", cell, element, unit
+        for name in ("forward.forward", "backward.backward", "weights.pack", "weights.finish"):
+            yield f"recurrent_{name}", element, unit
+        for text in _built_in_loops(element):
+            yield "cell_loops.loops", text, element, unit
     solid = sorted({reverse.block_variant(width) for width in range(1, reverse.LONG_BLOCK + 1)})
     strided = [("strided", size) for size in (1, 2, 4, 8, 16)]
     for method, blocks in (
@@ -42,6 +61,9 @@ def variants() -> Iterator[tuple[Any, ...]]:
 def tasks() -> list[tuple[str, Callable[[], object]]]:
     """A label and a function that compiles and stores it, for each kernel."""
     return [
-        (" ".join(part for part in variant if isinstance(part, str)), functools.partial(cache.store, *variant))
+        (
+            " ".join(part for part in variant if isinstance(part, str) and "\n" not in part),
+            functools.partial(cache.store, *variant),
+        )
         for variant in variants()
     ]

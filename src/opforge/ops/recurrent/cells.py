@@ -1,26 +1,24 @@
-"""What differs between recurrent layers: the gate arithmetic of one step."""
+"""The built-in cells. Their kernels and gradients are derived from these functions."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from opforge import ops
 from opforge.core.types import Tensor
+from opforge.ops.recurrent.cell import States
 
-States = tuple[Tensor, ...]
+Weights = Mapping[str, Tensor]
 
 
-class Cell(NamedTuple):
-    """`step(projected, states, w_hh, b_hh, **options)` gives the next states, `h` first.
-
-    `projected` is the input times `w_ih` plus `b_ih`, [B, gates * H]. `w_hh` is [gates * H, H] and `b_hh` may be None.
-    """
+class BuiltIn(NamedTuple):
+    """A cell whose operands are laid out as PyTorch's. `step(x, states, weights, **options)` takes named weights."""
 
     name: str
     gates: int
     states: tuple[str, ...]
-    step: Callable[..., States]
-    # The values of a step that training keeps, in units of H.
-    saved: int
+    step: Callable[..., tuple[Tensor, States]]
+    # For a cell with a state that `y` does not show: the sign of an input to each gate that keeps that state as it is.
+    freezing: tuple[int, ...] | None = None
 
 
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -28,23 +26,38 @@ def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return product if bias is None else product + bias
 
 
-def _gru_step(projected: Tensor, states: Sequence[Tensor], w_hh: Tensor, b_hh: Any, *, reset_after: bool) -> States:
-    (h,) = states
-    x_reset, x_update, x_new = ops.split(projected, 3, -1)
-    w_reset, w_update, w_new = ops.split(w_hh, 3)
-    b_reset, b_update, b_new = (None,) * 3 if b_hh is None else ops.split(b_hh, 3)
-    reset = ops.sigmoid(x_reset + affine(h, w_reset, b_reset))
-    update = ops.sigmoid(x_update + affine(h, w_update, b_update))
-    new = ops.tanh(x_new + (reset * affine(h, w_new, b_new) if reset_after else affine(reset * h, w_new, b_new)))
-    return ((1 - update) * new + update * h,)
+def from_input(x: Tensor, w: Weights) -> Tensor:
+    return affine(x, w["w_ih"], w.get("b_ih"))
 
 
-def _lstm_step(projected: Tensor, states: Sequence[Tensor], w_hh: Tensor, b_hh: Any) -> States:
+def from_state(h: Tensor, w: Weights, first: int | None = None, last: int | None = None) -> Tensor:
+    """The hidden product, for a range of its columns."""
+    return affine(h, w["w_hh"][first:last], w["b_hh"][first:last] if "b_hh" in w else None)
+
+
+def _rnn(x: Tensor, states: States, w: Weights, *, activation: str) -> tuple[Tensor, States]:
+    h = getattr(ops, activation)(from_input(x, w) + from_state(states[0], w))
+    return h, (h,)
+
+
+def _gru(x: Tensor, states: States, w: Weights, *, reset_after: bool) -> tuple[Tensor, States]:
+    (h,), gated = states, 2 * states[0].shape[1]
+    inputs, hidden = from_input(x, w), from_state(h, w, last=None if reset_after else gated)
+    reset, update = ops.split(ops.sigmoid(inputs[:, :gated] + hidden[:, :gated]), 2, -1)
+    new = ops.tanh(inputs[:, gated:] + (reset * hidden[:, gated:] if reset_after else from_state(reset * h, w, gated)))
+    h = (1 - update) * new + update * h
+    return h, (h,)
+
+
+def _lstm(x: Tensor, states: States, w: Weights) -> tuple[Tensor, States]:
     h, c = states
-    enter, forget, new, output = ops.split(projected + affine(h, w_hh, b_hh), 4, -1)
+    enter, forget, new, output = ops.split(from_input(x, w) + from_state(h, w), 4, -1)
     c = ops.sigmoid(forget) * c + ops.sigmoid(enter) * ops.tanh(new)
-    return ops.sigmoid(output) * ops.tanh(c), c
+    h = ops.sigmoid(output) * ops.tanh(c)
+    h = affine(h, w["w_hr"], None) if "w_hr" in w else h
+    return h, (h, c)
 
 
-GRU_CELL = Cell("gru", 3, ("h0",), _gru_step, saved=5)
-LSTM_CELL = Cell("lstm", 4, ("h0", "c0"), _lstm_step, saved=6)
+RNN_CELL = BuiltIn("rnn", 1, ("h0",), _rnn)
+GRU_CELL = BuiltIn("gru", 3, ("h0",), _gru)
+LSTM_CELL = BuiltIn("lstm", 4, ("h0", "c0"), _lstm, freezing=(-1, 1, 0, 0))

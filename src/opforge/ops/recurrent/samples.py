@@ -7,13 +7,13 @@ import numpy as np
 
 from opforge.core.errors import ArgumentError, DTypeError, LengthError, ShapeError
 from opforge.core.operator import Sample
-from opforge.ops.recurrent.cells import Cell
+from opforge.ops.recurrent.cells import BuiltIn
 from opforge.ops.recurrent.signature import Operands
 from opforge.ops.sampling import ints, strided, values
 
 
 def random_operands(
-    cell: Cell,
+    cell: BuiltIn,
     lengths: list[int],
     steps: int = 4,
     features: int = 3,
@@ -38,10 +38,11 @@ def random_operands(
     return Operands(x, ints(lengths), *rest)
 
 
-def layer_samples(cell: Cell) -> Iterator[Sample]:
+def layer_samples(cell: BuiltIn) -> Iterator[Sample]:
     def sample(operands: Operands, *without: str, **keywords: Any) -> Sample:
         operands = operands._replace(**dict.fromkeys(without))
-        return Sample(*operands.present, given=operands.given, **keywords)
+        more = {name: keywords.pop(name) for name in ("resets", "w_hr") if name in keywords}
+        return Sample(*operands.present, *more.values(), given=(*operands.given, *more), **keywords)
 
     usual = random_operands(cell, [4, 0, 2])
     one_way = random_operands(cell, [3, 4], directions=1)
@@ -58,6 +59,16 @@ def layer_samples(cell: Cell) -> Iterator[Sample]:
     yield sample(usual._replace(x=np.where(np.arange(4)[:, None] < usual.lengths[:, None, None], usual.x, np.nan)))
     yield sample(random_operands(cell, []))
     yield sample(random_operands(cell, [0, 0], steps=0))
+    resets = np.array([[0, 1, 0, 1], [1, 0, 0, 0], [1, 0, 1, 0]], bool)
+    yield sample(usual, resets=resets)
+    if cell.name == "rnn":
+        yield sample(usual, activation="relu")
+        yield sample(usual, activation="gelu", error=ArgumentError, match="'tanh' or 'relu'")
+    if cell.name == "lstm":
+        projected = usual._replace(w_hh=usual.w_hh[..., :2], h0=usual.h0[..., :2])
+        yield sample(projected, w_hr=values(2, 2, 5) / 3)
+        yield sample(projected, "lengths", w_hr=values(2, 2, 5) / 3)
+        yield sample(usual, w_hr=values(2, 2, 5), error=ShapeError, match="w_hr must be [D, P, H]")
     if cell.name == "gru":
         yield sample(usual, reset_after=False)
         yield sample(one_way, "b_ih", reverse=True, reset_after=False)
@@ -67,5 +78,7 @@ def layer_samples(cell: Cell) -> Iterator[Sample]:
     yield sample(usual._replace(h0=usual.h0[:1]), error=ShapeError, match="h0 must be [D, B, H]")
     yield sample(usual._replace(x=usual.x[0]), error=ShapeError, match="x must have rank 3")
     yield sample(usual._replace(x=usual.x.astype(np.float64)), error=DTypeError, match="same dtype")
+    yield sample(usual, resets=resets.T, error=ShapeError, match="resets must be shaped like")
+    yield sample(usual, resets=resets * 1.0, error=DTypeError, match="resets must be bool")
     yield sample(usual, reverse=True, error=ArgumentError, match="single direction")
     yield sample(usual, seq_axis=2, error=ShapeError, match="seq_axis must be")

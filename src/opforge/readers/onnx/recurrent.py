@@ -1,4 +1,4 @@
-"""GRU, LSTM and RNN. With their usual activations they become the fused layers; `stepwise` runs the other variants."""
+"""GRU, LSTM and RNN. With their usual activations they become the built-in layers, and else cells of `variants`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,11 +8,12 @@ from opforge.core.conditions import require_equal
 from opforge.core.errors import ModelError
 from opforge.core.graph import Value
 from opforge.core.types import Tensor, require_rank
-from opforge.ops.recurrent.signature import Operands
-from opforge.ops.recurrent.simple import tanh_as_gru
+from opforge.ops.recurrent.built_in import GRU, LSTM, RNN
+from opforge.ops.recurrent.signature import Operands, named, require_shape
 from opforge.readers.onnx.site import Converter, Site
-from opforge.readers.onnx.stepwise import Activation, Variant, run_stepwise
+from opforge.readers.onnx.variants import Activation, Variant, run_variants
 
+_LAYERS = {"GRU": GRU, "LSTM": LSTM, "RNN": RNN}
 _USUAL = {"GRU": ("Sigmoid", "Tanh"), "LSTM": ("Sigmoid", "Tanh", "Tanh"), "RNN": ("Tanh",)}
 # The defaults of alpha, then beta, for each activation. They are those of the operators with the same names.
 _PARAMETERS: dict[str, tuple[float, ...]] = {
@@ -51,14 +52,14 @@ def _layer(kind: str) -> Converter:
             *[_swap_if(seq_axis, state) for state in (h0, c0)],
         )
         variants = _variants(site, kind, count)
-        usual = Variant(kind, tuple([Activation(name) for name in _USUAL[kind]]), reset_after=variants[0].reset_after)
         if peepholes is not None and peepholes.constant is not None and not peepholes.constant.any():
             peepholes = None
         how: dict[str, Any] = {"seq_axis": seq_axis, "reverse": direction == "reverse"}
-        if peepholes is None and all(variant == usual for variant in variants):
-            y, *states = _fused(usual, operands, how)
+        options = _built_in_options(variants[0]) if peepholes is None and len(set(variants)) == 1 else None
+        if options is None:
+            y, *states = _other_cells(variants, operands, peepholes, how)
         else:
-            y, *states = run_stepwise(variants, operands, peepholes, **how)
+            y, *states = _LAYERS[kind].call(operands, **how, **options)
         y = ops.reshape(y, (*y.shape[:2], count, hidden), allowzero=True)
         return [y if seq_axis else ops.transpose(y, (0, 2, 1, 3)), *[_swap_if(seq_axis, state) for state in states]]
 
@@ -97,12 +98,27 @@ def _variants(site: Site, kind: str, count: int) -> list[Variant]:
     return [Variant(kind, tuple(activations[d * each : (d + 1) * each]), clip, *flags) for d in range(count)]
 
 
-def _fused(variant: Variant, operands: Operands, how: dict[str, Any]) -> Sequence[Tensor]:
-    if variant.kind == "LSTM":
-        return ops.lstm(*operands, **how)
-    if variant.kind == "GRU":
-        return ops.gru(*operands[:-1], reset_after=variant.reset_after, **how)
-    return ops.gru(*tanh_as_gru(operands)[:-1], **how)
+def _built_in_options(variant: Variant) -> dict[str, Any] | None:
+    """None where the variant is none of the built-in cells."""
+    names = tuple([activation.name for activation in variant.activations])
+    if variant.clip is not None or variant.coupled or names not in (_USUAL[variant.kind], ("Relu",)):
+        return None
+    return {"GRU": {"reset_after": variant.reset_after}, "LSTM": {}, "RNN": {"activation": names[0].lower()}}[
+        variant.kind
+    ]
+
+
+def _other_cells(
+    variants: Sequence[Variant], operands: Operands, peepholes: Value | None, how: dict[str, Any]
+) -> Sequence[Tensor]:
+    layer, given = _LAYERS[variants[0].kind], named(operands.present, operands.given)
+    rows, _, directions, (hidden, *_) = layer.sizes({name: x.type for name, x in given.items()}, how)
+    zeros = ops.zeros((directions, rows, hidden), dtype=operands.x.dtype, like=operands.x)
+    if peepholes is not None:
+        require_shape("P", peepholes.type, (directions, 3 * hidden), "[D, 3*H] = ")
+        given["P"] = peepholes
+    states = layer.built_in.states
+    return run_variants(variants, {**dict.fromkeys(states, zeros), **given}, states, **how)
 
 
 CONVERTERS: dict[str, Converter] = {kind: _layer(kind) for kind in _USUAL}

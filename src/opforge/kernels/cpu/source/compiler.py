@@ -1,4 +1,4 @@
-"""From a kernel's Python source to a self-contained object file with three entry points."""
+"""From a kernel's Python source to a self-contained object file with four entry points."""
 
 import importlib
 from typing import Any
@@ -8,8 +8,9 @@ import numba
 from numba import types
 
 from opforge.kernels.cpu.processor import Processor, host, target_machine
+from opforge.kernels.cpu.source.lanewise import C_FUNCTIONS
 
-_ENTRIES = ("opforge_part", "opforge_serial", "opforge_team")
+_ENTRIES = ("opforge_part", "opforge_serial", "opforge_team", "opforge_work")
 
 # Threads of a team take parts from a shared counter, so every part runs however many threads OpenMP grants.
 _WRAPPER = """
@@ -20,6 +21,11 @@ define void @opforge_part(ptr %tuple, i64 %part, i64 %parts) noinline {{
   {enter}
   call void @"{work}"(ptr %arrays, i64 %part, i64 %parts) noinline
   {leave}
+  ret void
+}}
+
+define void @opforge_work(ptr %data, i64 %first, i64 %second) {{
+  call void @"{work}"(ptr %data, i64 %first, i64 %second) noinline
   ret void
 }}
 
@@ -112,6 +118,6 @@ def optimised_module(name: str, variant: tuple[Any, ...], processor: Processor) 
     passes = llvm.create_pass_builder(target_machine(processor), options)
     passes.getModulePassManager().run(module, passes)
     needed = [f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")]
-    if needed:
+    if set(needed) - set(C_FUNCTIONS):
         raise RuntimeError(f"the kernel {name} would not load without Numba: it calls {needed}")
     return module

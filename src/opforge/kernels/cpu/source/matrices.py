@@ -64,20 +64,20 @@ def matrices(element: str, unit: VectorUnit) -> Matrices:
             pack_edge(target + whole * depth, source + whole, pitch, 1, 0, depth, columns - whole)
 
     @routine
-    def pack_transposed(panel: Any, source: Any, depth: int, real: int) -> None:
-        """One panel from `real` contiguous rows of `depth` elements, with zeros for the other lanes."""
+    def pack_transposed(panel: Any, source: Any, pitch: int, depth: int, real: int) -> None:
+        """One panel from `real` rows of `depth` elements, with zeros for the other lanes."""
         squares = depth - depth % side if real == lanes else 0
         for lane in range(0, lanes, side):
             for k in range(0, squares, side):
-                transpose(panel + (k * lanes + lane), lanes, source + (lane * depth + k), depth)
-        pack_edge(panel, source, 1, depth, squares, depth, real)
+                transpose(panel + (k * lanes + lane), lanes, source + (lane * pitch + k), pitch)
+        pack_edge(panel, source, 1, pitch, squares, depth, real)
 
     return Matrices(lanes, copy, clear, add, pack, pack_transposed)
 
 
 @functools.cache
 def multiplier(element: str, unit: VectorUnit) -> Callable[..., None]:
-    lanes, copy, *_ = matrices(element, unit)
+    lanes = matrices(element, unit).lanes
     tile_rows, tile, span_of = unit.tile_rows, tile_multiplier(unit), inline(panels_per_tile)
     as_bytes, panel_bytes = view("uint8"), unit.panel_bytes
 
@@ -86,10 +86,6 @@ def multiplier(element: str, unit: VectorUnit) -> Callable[..., None]:
 
         Going through the panels `backwards` on every other call starts with those that are still in cache.
         """
-        if depth == 0:
-            for row in range(rows):
-                copy(c[0] + row * c[1], start[0] + row * start[1], panels * lanes)
-            return
         tiles = (rows + tile_rows - 1) // tile_rows
         short, taller = rows // tiles, rows % tiles
         span = span_of(rows) if tiles == 1 else 1

@@ -143,7 +143,7 @@ def _set_element(context: Any, builder: Any, sig: Any, args: Any) -> Any:
     return context.get_dummy_value()
 
 
-def _as_vector(context: Any, builder: Any, value: Any, type: Any, vector: Vector) -> Any:
+def as_vector(context: Any, builder: Any, value: Any, type: Any, vector: Vector) -> Any:
     if isinstance(type, Vector):
         return value
     return splat(builder, context.cast(builder, value, type, vector.scalar), vector.lanes)
@@ -155,7 +155,7 @@ def _define_arithmetic(function: Any, emit: Callable[[Any, Any, Any], Any]) -> N
 
     @_operation(function, lambda a, b: a if isinstance(a, Vector) else b, *patterns)
     def lower(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        a, b = (_as_vector(context, builder, *pair, sig.return_type) for pair in zip(args, sig.args, strict=True))
+        a, b = (as_vector(context, builder, *pair, sig.return_type) for pair in zip(args, sig.args, strict=True))
         return emit(builder, a, b)
 
 
@@ -193,7 +193,7 @@ def store(typing: Any, pointer: Any, value: Any) -> Any:
     """Write a vector, or a number into every lane."""
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> None:
-        write(builder, args[0], _as_vector(context, builder, args[1], value, vector_of(pointer)))
+        write(builder, args[0], as_vector(context, builder, args[1], value, vector_of(pointer)))
 
     return types.none(pointer, value), emit
 
@@ -220,15 +220,15 @@ def address(typing: Any, pointer: Any) -> Any:
 
 
 @builtin
-def exponent_from_low_bits(typing: Any, x: Any) -> Any:
-    """The power of two whose biased exponent is the lowest bits of each lane."""
+def call_kernel(typing: Any, entry: Any, data: Any, first: Any, second: Any) -> Any:
+    """Call another kernel's `work` at the address `entry`."""
 
-    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        integer = ir.IntType(x.scalar.bitwidth)
-        mantissa_bits = splat(builder, integer(23 if integer.width == 32 else 52), x.lanes)
-        return builder.bitcast(builder.shl(builder.bitcast(args[0], mantissa_bits.type), mantissa_bits), args[0].type)
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> None:
+        builder.call(
+            builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [BYTES, I64, I64]).as_pointer()), args[1:]
+        )
 
-    return x(x), emit
+    return types.none(types.int64, data, types.int64, types.int64), emit
 
 
 @builtin
@@ -285,6 +285,12 @@ def mirror(width: int) -> Callable[..., Any]:
 def view(element: str, lanes: int = 1) -> Callable[..., Any]:
     """A function that gives any pointer this element type and number of lanes."""
     return builtin(lambda typing, pointer: (Pointer(element, lanes)(pointer), lambda c, b, sig, args: args[0]))
+
+
+def at_address(element: str, lanes: int = 1) -> Callable[..., Any]:
+    """The inverse of `address`."""
+    sig = Pointer(element, lanes)(types.int64)
+    return builtin(lambda typing, number: (sig, lambda context, builder, _, args: builder.inttoptr(args[0], BYTES)))
 
 
 def _data_pointer(builder: Any, arrays: Any, position: Any) -> Any:

@@ -8,14 +8,9 @@ from opforge.core.conditions import require_equal
 from opforge.core.errors import ModelError
 from opforge.core.graph import Value
 from opforge.core.types import Shape, Tensor, known_shape
-from opforge.ops.recurrent.composed import step_by_step
-from opforge.ops.recurrent.signature import Operands, infer_sizes
-from opforge.ops.recurrent.simple import RELU_CELL, tanh_as_gru
+from opforge.ops.recurrent.signature import Operands
 from opforge.readers.paddle.arguments import Data, DataList, Operand, Unused
 from opforge.readers.paddle.table import reads
-
-# Steps of all the layers and directions of one operator that has to be unrolled.
-MAX_UNROLLED_STEPS = 4096
 
 
 @reads(
@@ -55,8 +50,6 @@ def rnn(
             f"got {len(weights)} and {len(states)}"
         )
     require_equal(known_shape("rnn", weights[1])[-1], hidden_size, lambda: "hidden_size does not match the weights")
-    if mode == "RNN_RELU":
-        _check_unrolling(x, cells)
     by_role = weights[: 2 * cells : 2], weights[1 : 2 * cells : 2], weights[2 * cells :: 2], weights[2 * cells + 1 :: 2]
     shape = cells, known_shape("rnn", x)[1], hidden_size
     initial = [
@@ -78,16 +71,9 @@ def _is_zeros(state: Tensor, shape: Shape) -> bool:
     return fill is not None and not fill.any()
 
 
-def _check_unrolling(x: Tensor, cells: int) -> None:
-    steps = known_shape("rnn", x)[0]
-    if not isinstance(steps, int) or steps * cells > MAX_UNROLLED_STEPS:
-        raise ModelError(f"RNN_RELU is unrolled, so it needs a fixed number of steps, {MAX_UNROLLED_STEPS} at most")
-
-
 def _layer(mode: str, operands: Operands) -> Sequence[Tensor]:
     if mode == "LSTM":
         return ops.lstm(*operands, seq_axis=0)
-    if mode == "RNN_RELU":
-        infer_sizes(RELU_CELL, operands, 0, False)
-        return step_by_step(RELU_CELL, operands, seq_axis=0, reverse=False)
-    return ops.gru(*(operands if mode == "GRU" else tanh_as_gru(operands))[:-1], seq_axis=0)
+    if mode == "GRU":
+        return ops.gru(*operands[:-1], seq_axis=0)
+    return ops.rnn(*operands[:-1], seq_axis=0, activation=mode.removeprefix("RNN_").lower())

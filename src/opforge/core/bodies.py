@@ -1,0 +1,46 @@
+"""Tracing a function that becomes an operator's attribute: a branch, or the body of a loop."""
+
+import numpy as np
+
+from opforge.core.dims import Dim
+from opforge.core.graph import Value
+from opforge.core.kinds import dtype_of, kind_of
+from opforge.core.tracer import Tracer, levels
+from opforge.core.tracing import Trace
+from opforge.core.types import Tensor, TensorType
+
+
+class Body(Trace):
+    """A trace inside whatever is running. What the function closes over becomes extra inputs, listed in `operands`.
+
+    That covers values of enclosing traces, values being differentiated and arrays of other libraries, so none of them
+    loses its gradient. NumPy arrays become constants, unless `captures_data` asks for the floating-point ones too.
+    """
+
+    def __init__(self, *, captures_data: bool = False) -> None:
+        super().__init__(parent=Trace.current())
+        self.level, self.operands = next(levels), list[Tensor]()
+        self._captures_data = captures_data
+        self._inner: dict[int, Value] = {}
+
+    def lift(self, x: Tensor) -> Value:
+        if isinstance(x, Tracer):
+            is_operand = 0 < x.level < self.level
+        elif type(x) is np.ndarray:
+            is_operand = self._captures_data and x.dtype.kind == "f" and x.size > 1
+        else:
+            is_operand = kind_of(x) is not None
+        return self.capture(x) if is_operand else super().lift(x)
+
+    def capture(self, outer: Tensor) -> Value:
+        if id(outer) not in self._inner:
+            self._inner[id(outer)] = self.input(self._next_name(), fixed_type(outer))
+            self.operands.append(outer)
+        return self._inner[id(outer)]
+
+
+def fixed_type(x: Tensor, skip: int = 0) -> TensorType:
+    """The type of `x` without its first `skip` axes. PyTorch's symbolic sizes, which no graph can hold, become ints."""
+    if isinstance(x, Tracer) and x.shape is None:
+        return x.type
+    return TensorType(dtype_of(x), [size if isinstance(size, Dim) else int(size) for size in x.shape[skip:]])

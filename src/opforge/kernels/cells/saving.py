@@ -1,0 +1,41 @@
+"""Choosing the values of a step that training keeps. The backward pass computes the others again from those."""
+
+from collections.abc import Iterable, Set
+
+from opforge.kernels.cells.blocks import Block, Builder, Item
+
+# Rough cycles per vector. A saved value is written to memory beyond the caches, and read back from there.
+_SAVING = 20
+_COSTS = {
+    **dict.fromkeys(("number", "spread"), 0),
+    **dict.fromkeys(("divide", "sqrt"), 8),
+    **dict.fromkeys(("exp", "sigmoid", "tanh"), 14),
+    **dict.fromkeys(("erf", "log", "softplus"), 30),
+    **dict.fromkeys(("cos", "floor_divide", "pow", "remainder", "sin"), 200),
+}
+
+
+def cost_of(block: Block) -> int:
+    return _COSTS.get(block.op, 1)
+
+
+def choose_saved(builder: Builder, forward: Set[Item], roots: Iterable[Item]) -> list[Block]:
+    """Start from what the backward `roots` read of the `forward` items, and drop what is cheaper to compute again."""
+    blocks = [item for item in builder.order if isinstance(item, Block) and item.op not in ("number", "spread")]
+    at_hand = {block for block in blocks if (block.buffer if block.op == "view" else block) in forward}
+    # A product is never repeated, and a number per row costs nothing to keep.
+    fixed = {block for block in at_hand if block.op == "view" or block.width is None}
+    saved = at_hand.intersection(builder.needed_by(roots, at_hand))
+    known = fixed | saved
+    for block in sorted(saved - fixed, key=builder.order.__getitem__, reverse=True):
+        chain = [item for item in builder.needed_by(block.args, known) if isinstance(item, Block)]
+        loads = fixed.intersection(chain) - saved
+        again = [block, *[item for item in chain if item not in known]]
+        if sum(map(cost_of, again)) + sum(map(_price, loads)) < _SAVING:
+            saved = saved - {block} | loads
+            known.update(again)
+    return sorted(saved, key=builder.order.__getitem__)
+
+
+def _price(block: Block) -> int:
+    return 0 if block.width is None or block.buffer.kind in ("x", "vector") else _SAVING
