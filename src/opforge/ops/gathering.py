@@ -208,8 +208,13 @@ def _nd_infer(x: TensorType, indices: TensorType) -> TensorType:
     return TensorType(x.dtype, indices.shape[:-1] + x.shape[depth:])
 
 
-def _nd_check(op: str, x: Array, indices: Array) -> None:
-    for axis in range(indices.shape[-1]):
+def _nd_check(op: str, x: Array, indices: Array, *updates: Array) -> None:
+    depth = indices.shape[-1]
+    # Inference leaves these open while the depth is symbolic.
+    if not 1 <= depth <= x.ndim or any(part.shape != indices.shape[:-1] + x.shape[depth:] for part in updates):
+        shapes = ", ".join(format_shape(operand.shape) for operand in (x, indices, *updates))
+        raise ShapeError(f"{op}: the shapes {shapes} do not fit the last size of indices")
+    for axis in range(depth):
         _check_range(op, indices[..., axis], x.shape[axis], axis)
 
 
@@ -281,7 +286,7 @@ SCATTER_ADD_ND = register(
         lambda x, indices, updates: _require_updates(x, _nd_infer(x, indices), updates),
         _scatter_nd_reference,
         inputs=("x", "indices", "updates"),
-        check_values=lambda x, indices, updates: _nd_check("scatter_add_nd", x, indices),
+        check_values=lambda *inputs: _nd_check("scatter_add_nd", *inputs),
         gradient=Gradient(lambda back: [back.cotangent, None, gather_nd(back.cotangent, back.inputs[1])], (1,), ()),
         decompose=_scatter_nd_decompose,
         samples=lambda: _nd_samples(scatter=True),
@@ -296,7 +301,7 @@ SCATTER_ND = register(
         lambda x, indices, updates: _require_updates(x, _nd_infer(x, indices), updates, dtypes.ALL),
         _assign_nd_reference,
         inputs=("x", "indices", "updates"),
-        check_values=lambda x, indices, updates: _nd_check("scatter_nd", x, indices),
+        check_values=lambda *inputs: _nd_check("scatter_nd", *inputs),
         samples=lambda: _nd_samples(scatter=True, repeats=False),
         function=scatter_nd,
         host_inputs=("indices",),

@@ -25,14 +25,15 @@ _SLOPE_TOLERANCE = 1e-6
 def check_op(op: Operator) -> None:
     """Check an operator on each of its samples, and raise `AssertionError` at the first disagreement.
 
-    Inference is compared with real outputs, at known and at symbolic sizes; the eager call, the compiled graph and the
-    decomposition with the reference; and the gradient with finite differences. Bad samples must raise their error.
+    Inference is compared with real outputs, at known, symbolic and zero sizes; the eager call, the compiled graph and
+    the decomposition with the reference; and the gradient with finite differences. Bad samples must raise their error.
     """
     samples = list(op.samples())
     assert any(sample.error is None for sample in samples), f"{op.name} has no valid samples"
+    for_valid = (check_results, check_symbolic, check_empty, check_gradient)
     for sample in samples:
         try:
-            for check in (check_results, check_symbolic, check_gradient) if sample.error is None else (check_error,):
+            for check in for_valid if sample.error is None else (check_error,):
                 check(op, sample)
         except Exception as error:
             error.add_note(f"while checking {op.name} on {sample}")
@@ -83,15 +84,6 @@ def check_symbolic(op: Operator, sample: Sample) -> None:
     assert_matches(_by_references(graph, sample.inputs), expected)
     for form in (graph, decompose(graph)):
         assert_matches(api.compile(form)(*sample.inputs), expected)
-    for inputs in _emptied(sample):
-        try:
-            eager = sample_function(op, sample)(*inputs)
-            program = api.compile(graph)
-            results = program(*inputs)
-        except OpforgeError:
-            continue
-        assert_matches(results, eager)
-        _assert_types(graph, inputs, results)
     _assert_types(graph, sample.inputs, expected)
     try:
         unranked = trace(sample_function(op, sample), *[TensorType(x.dtype, None) for x in sample.inputs])
@@ -99,6 +91,32 @@ def check_symbolic(op: Operator, sample: Sample) -> None:
         assert "rank" in str(error), f"unknown rank was refused for another reason: {error}"
     else:
         assert_matches(api.compile(unranked)(*sample.inputs), expected)
+
+
+def check_empty(op: Operator, sample: Sample) -> None:
+    """With axes cut to size 0, graphs accept what the eager call accepts, and refuse what it refuses."""
+    function, symbolic = sample_function(op, sample), sample_graph(op, sample, symbolic=True)
+    for inputs in _emptied(sample):
+        shapes = [x.shape for x in inputs]
+        # A size that could not be named is traced as 0.
+        fits = all(_fits(value.type, x, {}) for value, x in zip(symbolic.inputs, inputs, strict=True))
+        try:
+            eager, refusal = function(*inputs), None
+        except OpforgeError as error:
+            eager, refusal = [], error
+        for form in ((lambda graph: graph), decompose) if refusal is None else ((lambda graph: graph),):
+            try:
+                graph = symbolic if fits else trace(function, *[TensorType(x.dtype, x.shape) for x in inputs])
+                results = api.compile(form(graph))(*inputs)
+            except OpforgeError as error:
+                assert refusal is not None, f"a graph refuses the shapes {shapes}, which the eager call takes: {error}"
+                continue
+            _assert_types(graph, inputs, results)
+            if refusal is None:
+                assert_matches(results, eager)
+            else:
+                # Tracing can settle what is ambiguous in the call, such as a -1 beside a size that turns out 0.
+                assert op.settle, f"a graph takes the shapes {shapes}, which the eager call refuses: {refusal}"
 
 
 def check_gradient(op: Operator, sample: Sample) -> None:
