@@ -87,7 +87,8 @@ def with_exact_forms(graph: Graph, divide: Divide, *, is_branch: bool) -> Rewrit
         "silu": (lambda x: x / (1 + ops.exp(-x)), _magnifies),
         "softplus": (_softplus, _magnifies),
     }
-    reaching = {sensitive: _reaching(graph, sensitive, is_branch) for sensitive in (_jumps, _magnifies)}
+    tests = {sensitive for _, sensitive in forms.values()}
+    reaching = {sensitive: _reaching(graph, sensitive, is_branch) for sensitive in tests}
     # Replay meets the nodes of each operator in this same order.
     needed = {
         name: iter([node.outputs[0] in reaching[sensitive] for node in graph.nodes if node.op == name])

@@ -335,7 +335,8 @@ def _is_cast_back(y: Value) -> bool:
         sources = [operand for operand in x.producer.inputs if operand.constant is None]
         if len(sources) != 1:
             return False
-        x, cast = sources[0], cast or x.producer.op == "astype"
+        cast |= x.producer.op == "astype"
+        x = sources[0]
     return cast and x.dtype == y.dtype
 
 

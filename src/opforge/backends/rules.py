@@ -196,8 +196,10 @@ def slicing(slice_inputs: SliceInputs) -> dict[str, Rule]:
     def reverse(t: Translation, x: Value, *, axes: Axes) -> Tensor:
         if not axes:
             return x
-        bounds = (vector([size] * len(axes)) for size in (-1, _INT64.min, -1))
-        return t.call("Slice", *slice_inputs(x, *bounds, vector([axis % len(shape_of(x)) for axis in axes])))
+        last, before_first = (vector([size] * len(axes)) for size in (-1, _INT64.min))
+        return t.call(
+            "Slice", *slice_inputs(x, last, before_first, last, vector([axis % len(shape_of(x)) for axis in axes]))
+        )
 
     return {"slice": slice, "reverse": reverse}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from opforge.backends.lowering import Call, Lowered, dim_name, lower, require_names, shape_of
 from opforge.backends.onnx.rules import ONNX, OPSET
@@ -127,7 +127,7 @@ class Writer:
     def _add_empty(self, graph: onnx.GraphProto, value: Value, name: str) -> None:
         """OpenVINO 2026.5 reads an initializer without elements as a scalar, unless it is a shape."""
         shape, zeros = self._fresh("constant"), self._fresh("value")
-        graph.initializer.append(helper.make_tensor(shape, onnx.TensorProto.INT64, [value.ndim], shape_of(value)))
+        graph.initializer.append(numpy_helper.from_array(np.array(shape_of(value), np.int64), shape))
         graph.node.append(helper.make_node("ConstantOfShape", [shape], [zeros], self._fresh("ConstantOfShape")))
         graph.node.append(helper.make_node("Cast", [zeros], [name], self._fresh("Cast"), to=_element_type(value.dtype)))
 

@@ -21,7 +21,7 @@ from opforge.core.types import Array
 from opforge.transforms.simplify import simplify
 
 # The plugin generates code for each new shape and keeps it: about 3 MB for a recurrent node, far less for others.
-_LEAST_KERNELS, _MOST_KERNELS = 112, 5000
+_LEAST_RECURRENT_KERNELS, _LEAST_KERNELS, _MOST_KERNELS = 112, 512, 5000
 _SHAPES_PER_LAYER = 64
 # oneDNN keeps another 1024 for the whole process, unless this variable says otherwise when it starts.
 _SHARED_CACHE, _SHARED_KERNELS = "ONEDNN_PRIMITIVE_CACHE_CAPACITY", 64
@@ -54,12 +54,15 @@ def compile_model(model: Any, **settings: Any) -> Any:
 
 def _kernels_to_keep(lowered: Lowered) -> int:
     """The size of the plugin's cache for each kind of kernel. Layers of one shape share an entry."""
+    calls = list(lowered.walk())
+    is_recurrent = any(call.op_type.endswith(("RNNSequence", "GRUSequence", "LSTMSequence")) for call in calls)
     layers = {
         (call.op_type, *[x.shape for x in call.inputs if x is not None])
-        for call in lowered.walk()
-        if "Convolution" in call.op_type
+        for call in calls
+        if "Convolution" in call.op_type or (call.op_type == "MatMul" and not is_recurrent)
     }
-    return min(max(_SHAPES_PER_LAYER * len(layers), _LEAST_KERNELS), _MOST_KERNELS)
+    least = _LEAST_RECURRENT_KERNELS if is_recurrent else _LEAST_KERNELS
+    return min(max(_SHAPES_PER_LAYER * len(layers), least), _MOST_KERNELS)
 
 
 class Compiled:
