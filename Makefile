@@ -1,4 +1,4 @@
-# Every target but gpu-check creates .venv and installs what it needs.
+# Every target but gpu-check creates an environment and installs what it needs.
 PYTHON ?= python3
 BIN := .venv/bin
 
@@ -6,7 +6,7 @@ BIN := .venv/bin
 export CI := true
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test test-oldest lint bench gpu-check
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -21,12 +21,23 @@ $(BIN)/python:
 	$(BIN)/python -m compileall -q src
 	touch $@ .venv/base
 
+# The lowest version that pyproject.toml allows of each package that it names.
+.venv-oldest/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet uv
+	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest --upgrade --resolution lowest-direct -e '.[test]'
+	touch $@
+
 # make demo TEXT=some/file.txt
 demo: .venv/base
 	$(BIN)/python examples/demo.py $(if $(TEXT),"$$TEXT")
 
 test: .venv/dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+# make test-oldest TESTS="tests/backends tests/cli"
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/python -m pytest -q -n 2 --dist worksteal $(TESTS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
