@@ -148,6 +148,12 @@ def test_compiled_code_tells_operators_apart():
         assert_close(compiled(op, torch.zeros(2)), torch.from_numpy(reference(np.zeros(2, np.float32))))
 
 
+def test_one_compiled_graph_holds_two_of_a_users_operators():
+    sin, cos = (of.Operator("mine", lambda x: x, reference) for reference in (np.sin, np.cos))
+    x = random(3)
+    assert_close(torch.compile(lambda x: sin(cos(x)), backend="aot_eager", fullgraph=True)(x), x.cos().sin())
+
+
 def test_an_operator_without_a_gradient_says_so():
     y = of.Operator("opaque", lambda x: x, np.sin)(random(3).requires_grad_())
     with pytest.raises(of.GradientError, match="opaque has no gradient"):

@@ -1,5 +1,6 @@
 """opforge's calls inside `torch.compile`. Dynamo traces this module's plain functions, and records the marked ones."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +28,7 @@ def call_operator(op: Operator, inputs: Arguments, attrs: Keywords) -> Any:
     if not _is_for_torch(inputs, {}):
         return uncompiled(op, inputs, attrs)
     # Taking the id makes Dynamo guard on which operator this is.
-    return _recorded_operator(_key_of(op, id(op)), inputs, attrs)
+    return _recorded_operator(_key_of(id(op)), inputs, attrs)
 
 
 def _is_for_torch(arguments: Arguments, keywords: Keywords) -> bool:
@@ -79,8 +80,9 @@ def _recorded_operator(key: str, inputs: Arguments, attrs: Keywords) -> Any:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _key_of(op: Operator, identity: int) -> str:
-    return library.key_of(op)
+def _key_of(identity: int) -> str:
+    # PyTorch 2.11 cannot pass a frozen dataclass to this function. The frame being traced keeps the operator alive.
+    return library.key_of(ctypes.cast(identity, ctypes.py_object).value)
 
 
 _WHY_UNCOMPILED = "opforge runs on NumPy arrays, reads sizes from tensors and traces a step outside the graph"
