@@ -4,6 +4,7 @@ import contextlib
 import io
 import re
 import runpy
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -47,3 +48,27 @@ def test_demo(text, elsewhere, monkeypatch, capsys):
     assert all(name in output for name in ("reverse_sequence", "cross", "reshape", "gru", "lstm"))
     assert "\x1b[31m" not in output
     assert text is None or "[bold]café" in output
+
+
+def test_demo_under_an_ascii_locale(tmp_path, monkeypatch):
+    (tmp_path / "text").write_text("café 日本\n", encoding="utf-8")
+    monkeypatch.setattr("sys.argv", ["demo.py", str(tmp_path / "text")])
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)) as printed:
+        runpy.run_path(str(ROOT / "examples" / "demo.py"), run_name="__main__")
+    assert rb"\u672c\u65e5 \xe9fac" in printed.buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("start", "count"), [(b"line\n" * 30_000, 20_000), (b"one endless line", 1)], ids=["many", "one"]
+)
+def test_demo_reads_only_the_start_of_a_large_file(start, count, tmp_path):
+    with (tmp_path / "text").open("wb") as file:
+        file.write(start)
+        file.truncate(1 << 28)
+    read_lines = runpy.run_path(str(ROOT / "examples" / "demo.py"))["read_lines"]
+    tracemalloc.start()
+    try:
+        assert len(read_lines(tmp_path / "text")) == count
+        assert tracemalloc.get_traced_memory()[1] < 1 << 26
+    finally:
+        tracemalloc.stop()

@@ -263,6 +263,20 @@ def test_warmup_runs_every_task(opforge, monkeypatch):
     assert done == ["first", "second"]
 
 
+def test_warmup_succeeds_only_if_the_kernels_are_stored(opforge, monkeypatch):
+    monkeypatch.setattr("opforge.kernels.cpu.warmup.variants", lambda: [("cross.cross", "float32", None, False)])
+    of.cross(np.ones(3, np.float32), np.ones(3, np.float32))  # A kernel in memory serves no other process.
+    Path("file").touch()
+    monkeypatch.setenv("OPFORGE_CACHE_DIR", "file/cache")
+    opforge("warmup").assert_fails("cannot store kernels in file", "OPFORGE_CACHE_DIR")
+    monkeypatch.setenv("OPFORGE_CACHE_DIR", "cache")
+    assert opforge("warmup").status == 0
+    (stored,) = Path("cache").iterdir()
+    stored.write_bytes(b"damaged")
+    assert opforge("warmup").status == 0
+    assert stored.stat().st_size > 100
+
+
 def python(*arguments, **environment):
     return subprocess.run(
         [sys.executable, *map(str, arguments)], capture_output=True, text=True, env=os.environ | environment

@@ -1,5 +1,7 @@
 """Arrays as people hold them, `out=`, and bad arguments."""
 
+import collections
+
 import numpy as np
 import pytest
 
@@ -113,7 +115,6 @@ def test_bad_length_names_its_row_and_writes_nothing(rows, bad):
         (lambda: of.reverse(np.array(["a"]), 0), of.DTypeError, "reverse: x: dtype '<U1' is not supported"),
         (lambda: of.reverse(None, 0), of.DTypeError, "reverse: x"),
         (lambda: of.reverse([[1], [1, 2]], 0), of.ShapeError, "reverse: x: nested sequences must be rectangular"),
-        (lambda: of.reverse(np.ma.masked_all(3), 0), of.DTypeError, "mask"),
         (lambda: of.reverse_sequence(X, [True, False, True]), of.DTypeError, "lengths must be an integer"),
         (lambda: of.reverse_sequence(X, [1.0, 2, 3]), of.DTypeError, "lengths must be an integer"),
         (lambda: of.reshape(X, (2.0, -1)), of.DTypeError, "reshape: each entry of shape"),
@@ -123,6 +124,43 @@ def test_bad_length_names_its_row_and_writes_nothing(rows, bad):
 def test_bad_arguments(call, error, match):
     with pytest.raises(error, match=match):
         call()
+
+
+MASKED = np.ma.masked_array([1, -999, 3], [0, 1, 0])
+
+
+class Variable:
+    """As netCDF's is."""
+
+    def __array__(self, dtype=None, copy=None):
+        return MASKED
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        MASKED,
+        [MASKED, MASKED],
+        ([[1, 2, 3]], [MASKED]),
+        collections.deque([MASKED.data, MASKED]),
+        list(MASKED),
+        [True, np.ma.masked_array(True, True)],
+        Variable(),
+        [Variable()],
+    ],
+)
+def test_a_mask_is_never_dropped(x):
+    program = of.compile(of.trace(lambda x: x + 1, of.TensorType("int64", None)))
+    for call in (lambda x: of.reverse(x, 0), lambda x: of.ops.add(1, x), program):
+        with pytest.raises(of.DTypeError, match="would lose its mask"):
+            call(x)
+
+
+def test_a_list_that_holds_itself():
+    x = []
+    x += [x, x]
+    with pytest.raises(of.ShapeError, match="nested"):
+        of.reverse(x, 0)
 
 
 @pytest.mark.parametrize("dtype", dtypes.HALF)

@@ -13,7 +13,6 @@ import torch
 
 import opforge as of
 from opforge import TensorType, ops
-from opforge.core.operator import Operator
 
 ROWS = TensorType("float32", (2, "T"))
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -58,15 +57,12 @@ def test_a_list_of_lengths_may_hold_dims_and_traced_scalars():
     assert by_dim(X)[0].tolist() == by_scalar(X, 3)[0].tolist() == [[2, 1, 0], [4, 3, 5]]
 
 
-def test_equal_attributes_of_different_types_do_not_share_a_plan_or_a_node():
-    spell = Operator("spell", lambda x, n: x, lambda x, n: np.full_like(x, sum(map(ord, repr(n)))), inputs=("x",))
-    numbers = [1, 1.0, True, 0.0, -0.0, (2,), (2.0,)]
-    expected = [sum(map(ord, repr(n))) for n in numbers]
-    for _ in range(2):
-        assert [spell(X, n=n)[0, 0] for n in numbers] == expected
-    assert [y[0, 0] for y in compiled(lambda x: [spell(x, n=n) for n in numbers], ROWS)(X)] == expected
-    with pytest.raises(of.DTypeError, match="n must be hashable"):
-        spell(X, n=[1])
+@pytest.mark.parametrize("length", [1999, 2000, 30_000])
+def test_a_dim_may_have_a_long_name(length):
+    type = TensorType("float32", ("b" * length, "t" * length))
+    program = compiled(lambda x: (x + 1, of.reshape(ops.concat([x, x], 1), (-1,)), x.shape[1]), type)
+    assert program.graph.outputs[0].type == type
+    np.testing.assert_equal(program(X), (X + 1, np.tile(X, 2).ravel(), 3))
 
 
 @pytest.mark.parametrize(

@@ -2,45 +2,24 @@
 
 import concurrent.futures
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
+import joblib
 import numpy as np
 import pytest
 
 import opforge as of
 from opforge.ops.recurrent.cells import GRU_CELL
 from opforge.ops.recurrent.samples import random_operands
+from tests.kernels.processes import PRELUDE, finish, linux_only, run, start, without_openmp
 
-PRELUDE = """
-import numpy as np, sys, os
-def check():
-    import opforge as of
-    x = np.arange(600_000, dtype=np.int32).reshape(300, 2000)
-    assert (of.reverse(x, 1) == x[:, ::-1]).all()
-    return True
-"""
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses fork, affinity or /proc")
-
-
-def start(script, **environment):
-    variables = {k: v for k, v in {**os.environ, **environment}.items() if v is not None}
-    command = [sys.executable, "-W", "ignore", "-c", PRELUDE + textwrap.dedent(script)]
-    return subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-
-
-def finish(process):
-    try:
-        output, errors = process.communicate(timeout=240)
-    finally:
-        process.kill()
-    assert process.returncode == 0, errors
-    return output.strip()
-
-
-def run(script, **environment):
-    return finish(start(script, **environment))
+several_cores = pytest.mark.skipif(
+    sys.platform != "linux" or joblib.cpu_count() < 2, reason="needs two cores, and Linux's affinity"
+)
 
 
 def test_import_loads_only_numpy():
@@ -94,6 +73,87 @@ def test_first_import_in_a_child_forked_after_pytorch_used_its_threads():
     print(os.waitpid(child, 0)[1])
     """
     assert run(script, OMP_NUM_THREADS="2") == "0"
+
+
+@linux_only
+def test_fork_while_another_thread_compiles(tmp_path):
+    script = """
+    import opforge as of, signal, threading, time
+    threading.Thread(target=check).start()
+    while "numba" not in sys.modules:
+        time.sleep(0.001)
+    if (child := os.fork()) == 0:
+        signal.alarm(120)
+        os._exit(of.reverse(np.arange(5, dtype=np.int16), 0).tolist() != [4, 3, 2, 1, 0])
+    print(os.waitpid(child, 0)[1])
+    """
+    assert run(script, OPFORGE_CACHE_DIR=str(tmp_path)) == "0"
+
+
+@pytest.mark.parametrize(
+    "late",
+    [
+        "threading.Thread(target=lambda: (threading.main_thread().join(), print(check()))).start()",
+        "atexit.register(lambda: print(check()))",
+    ],
+)
+@pytest.mark.parametrize("first", ["pass", "check()"])
+def test_calls_after_the_main_thread_has_returned(first, late):
+    assert run(without_openmp(f"import atexit, threading; {first}; {late}"), OMP_NUM_THREADS=None) == "True"
+
+
+def test_no_thread_can_be_started():
+    script = """
+    import threading
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+    threading.Thread.start = refuse
+    print(check())
+    """
+    assert run(without_openmp(script), OMP_NUM_THREADS="3") == "True"
+
+
+SHUFFLED = """
+import opforge as of
+assert of.reverse_sequence(np.arange(6, dtype="f").reshape(2, 3), [3, 2]).tolist() == [[2, 1, 0], [4, 3, 5]]
+"""
+
+
+@pytest.fixture(scope="module")
+def usual_files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache")
+    run(SHUFFLED, OPFORGE_CACHE_DIR=str(folder))
+    return [file.name for file in folder.iterdir()]
+
+
+@pytest.mark.parametrize(
+    ("variables", "before", "after"),
+    [
+        ({"NUMBA_CPU_NAME": "generic"}, "", "assert numba.config.CPU_NAME == 'generic'"),
+        ({"NUMBA_CPU_FEATURES": "-ssse3"}, "", ""),
+        ({"NUMBA_DISABLE_JIT": "1"}, "", "assert numba.njit(check) is check"),
+        ({"NUMBA_OPT": "0", "NUMBA_DEBUGINFO": "1", "NUMBA_BOUNDSCHECK": "1"}, "", ""),
+        ({}, "numba.config.DISABLE_JIT = True", "assert numba.config.DISABLE_JIT"),
+        ({"NUMBA_CPU_NAME": "generic"}, "numba.njit(lambda: 0)(); del os.environ['NUMBA_CPU_NAME']", ""),
+    ],
+)
+def test_numbas_settings_are_left_to_the_users_functions(variables, before, after, usual_files, tmp_path):
+    run(f"import numba\n{before}{SHUFFLED}{after}", OPFORGE_CACHE_DIR=str(tmp_path), **variables)
+    assert [file.name for file in tmp_path.iterdir()] == usual_files
+
+
+def test_numbas_settings_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path(".numba_config.yaml").write_text("disable_jit: 1\ncpu_name: generic\n")
+    run(SHUFFLED, OPFORGE_CACHE_DIR="cache")
+    assert len(os.listdir("cache")) == 1
+
+
+def test_import_from_a_zip(usual_files, tmp_path):
+    archive = shutil.make_archive(tmp_path / "package", "zip", Path(of.__file__).parents[1], "opforge")
+    script = f"sys.path.insert(0, {archive!r}){SHUFFLED}print(of.__file__)"
+    assert run(script, OPFORGE_CACHE_DIR=str(tmp_path / "cache"), NUMBA_DISABLE_JIT="1").startswith(archive)
+    assert os.listdir(tmp_path / "cache") == usual_files
 
 
 def test_cache_is_shared_survives_damage_and_spares_numba(tmp_path):
@@ -150,6 +210,35 @@ def test_thread_count_follows_affinity_and_the_environment(variable, expected):
     print(opforge.get_num_threads(), 1 + len(os.listdir("/proc/self/task")) - before)
     """
     assert run(script, OMP_NUM_THREADS=variable).split() == [expected, expected]
+
+
+@several_cores
+@pytest.mark.parametrize("binding", [{"OMP_PROC_BIND": "true"}, {"OMP_PLACES": "threads"}])
+@pytest.mark.parametrize("before", ["import torch", "launch._openmp_entry()"])
+def test_a_main_thread_that_openmp_has_bound_still_counts_every_core(before, binding):
+    script = f"""
+    import opforge
+    from opforge.kernels.cpu import launch
+    {before}
+    bound = os.sched_getaffinity(0)
+    print(opforge.get_num_threads(), check(), os.sched_getaffinity(0) == bound)
+    """
+    assert run(script, OMP_NUM_THREADS=None, **binding).split() == [str(joblib.cpu_count()), "True", "True"]
+
+
+@several_cores
+@pytest.mark.parametrize("binding", [None, "true"])
+def test_thread_count_follows_a_containers_quota(binding):
+    script = """
+    import builtins, io, opforge
+    from opforge.kernels.cpu import launch
+    launch._openmp_entry()
+    quota, opened, exists = "/sys/fs/cgroup/cpu.max", open, os.path.exists
+    builtins.open = lambda path, *a, **k: io.StringIO("50000 100000") if path == quota else opened(path, *a, **k)
+    os.path.exists = lambda path: path == quota or exists(path)
+    print(opforge.get_num_threads())
+    """
+    assert run(script, OMP_NUM_THREADS=None, OMP_PROC_BIND=binding) == "1"
 
 
 def test_set_num_threads():

@@ -57,7 +57,7 @@ class Place(NamedTuple):
 
 def check_call(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, peek: Peek) -> tuple[TensorType, ...]:
     """Run inference, and as much of the value check as the visible data allows. Returns the outputs' types."""
-    key = (op, *attrs.items(), *[(dtype_of(x), x.shape) for x in inputs])
+    key = (op, *attrs.items(), op.exact_attrs(attrs), *[(dtype_of(x), x.shape) for x in inputs])
     outputs: tuple[TensorType, ...] = _types.get(key) or _types.keep(
         key, op.output_types([TensorType(dtype_of(x), x.shape) for x in inputs], attrs)
     )

@@ -9,7 +9,7 @@ from numpy import ndarray
 from opforge.core import dims, plans
 from opforge.core.errors import DTypeError, OpforgeError, TracingError
 from opforge.core.kinds import Kind, as_host_array, as_tensor, kind_of, shared_kind
-from opforge.core.operator import Attrs, Operator, exact_key
+from opforge.core.operator import Attrs, Operator
 from opforge.core.tracer import Tracer
 from opforge.core.tracing import Trace
 from opforge.core.types import Array, Tensor
@@ -26,9 +26,8 @@ def apply(op: Operator, inputs: Sequence[Tensor], attrs: Attrs) -> Any:
         key += (x.shape, x.dtype, x.strides)
     runner = _plans.get(key)
     if runner is None:
-        if attrs and not _is_built_in(op):
-            # Our own functions give each attribute one type. A user's may pass 2, and then 2.0.
-            key += (exact_key(tuple(attrs.values())),)
+        if attrs and not op.built_in:
+            key += (op.exact_attrs(attrs),)
             if (runner := _plans.get(key)) is not None:
                 return runner(*inputs)
         if dims.symbols_of(tuple(attrs.values())):
@@ -73,10 +72,6 @@ def apply_into(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, out: Tensor
         return kind.call_into(op, tensors, attrs, out)
     plans.run_into(op, tensors, attrs, as_host_array(out))
     return out
-
-
-def _is_built_in(op: Operator) -> bool:
-    return str(getattr(op.infer, "__module__", "")).startswith("opforge.")
 
 
 def _apply_to_others(op: Operator, inputs: Sequence[Tensor], attrs: Attrs) -> Any:

@@ -1,6 +1,8 @@
 """Recognising arrays of other libraries without importing them, and turning plain data into NumPy arrays."""
 
-from collections.abc import Sequence
+import sys
+from collections import deque
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -10,7 +12,7 @@ from opforge.core.dtypes import DType, as_dtype
 from opforge.core.errors import DTypeError, ShapeError
 from opforge.core.operator import Attrs, Operator
 from opforge.core.tracer import Tracer
-from opforge.core.types import Array, Tensor, TensorType
+from opforge.core.types import MAX_RANK, Array, Tensor, TensorType
 
 
 class Kind(Protocol):
@@ -35,6 +37,8 @@ class Kind(Protocol):
 
 _ADAPTERS = {"torch": "torch", "jax": "jax", "jaxlib": "jax"}
 _OWN_TYPES = (np.ndarray, Tracer, np.generic, list, tuple, int, float, complex)
+_NESTING = (list, tuple, deque)
+_MASKLESS = {bool, int, float, complex, np.ndarray, *np.sctypeDict.values()}
 _kinds: dict[type, Kind] = {}
 
 
@@ -68,12 +72,28 @@ def as_host_array(x: Any) -> Array:
     kind = kind_of(x)
     if kind is not None:
         return kind.to_host(x)
-    if isinstance(x, np.ndarray) and hasattr(x, "mask"):
-        raise DTypeError("a masked array would lose its mask; pass `.filled()` or `.data`")
+    # NumPy drops the masks of an array's parts. There can be none until its module is loaded.
+    if isinstance(x, _NESTING) and "numpy.ma" in sys.modules:
+        _refuse_masks(x, MAX_RANK)
     try:
-        return np.asarray(x)
+        array = np.asanyarray(x)
     except ValueError as error:
         raise ShapeError(f"nested sequences must be rectangular: {error}") from None
+    if type(array) is np.ndarray:
+        return array
+    _refuse_masks([array], 1)
+    return np.asarray(array)
+
+
+def _refuse_masks(parts: Iterable[Any], depth: int) -> None:
+    if not depth:
+        raise ShapeError(f"sequences are nested more than {MAX_RANK} deep")
+    for cls in set(map(type, parts)) - _MASKLESS:
+        for part in [part for part in parts if type(part) is cls]:
+            if isinstance(part, _NESTING):
+                _refuse_masks(part, depth - 1)
+            elif hasattr(cls, "__array__") and hasattr(np.asanyarray(part), "mask"):
+                raise DTypeError("a masked array would lose its mask; pass `.filled()` or `.data`")
 
 
 def as_tensor(x: Any) -> Tensor:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
 from numbers import Number
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
@@ -20,8 +20,15 @@ Attrs: TypeAlias = Mapping[str, Any]
 def exact_key(attr: Any) -> Any:
     """An attribute as a key that tells apart what `==` does not: 1, 1.0 and True, or 0.0 and -0.0."""
     if isinstance(attr, tuple):
-        return tuple([item if type(item) is int else exact_key(item) for item in attr])
-    return (type(attr), repr(attr)) if type(attr) is not int and isinstance(attr, Number | np.generic) else attr
+        return type(attr), *[item if type(item) is int else exact_key(item) for item in attr]
+    if isinstance(attr, frozenset):
+        return frozenset(map(exact_key, attr))
+    if isinstance(attr, Number | np.generic):
+        return attr if type(attr) is int else (type(attr), repr(attr))
+    if is_dataclass(type(attr)) and type(attr).__eq__ is not object.__eq__:
+        parts = [getattr(attr, part.name) for part in fields(attr) if part.compare]
+        return attr, *[exact_key(part) for part in parts if isinstance(part, Hashable)]
+    return attr
 
 
 class Sample:
@@ -119,6 +126,12 @@ class Operator:
     settle: Callable[[Sequence[TensorType], Sequence[TensorType], Attrs], Attrs] | None = None
     # The name in messages, where this record is a variant of a public operator.
     title: str | None = None
+    # Whether the rules are opforge's. Our functions give each attribute one type; a user's may pass 2, and then 2.0.
+    built_in: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        homes = [str(getattr(rule, "__module__", "numpy")).partition(".")[0] for rule in (self.infer, self.reference)]
+        object.__setattr__(self, "built_in", homes[0] == "opforge" and homes[1] in ("opforge", "numpy"))
 
     def __call__(self, *inputs: Tensor, **attrs: Any) -> Any:
         if in_dynamo():
@@ -144,6 +157,10 @@ class Operator:
     def key(self) -> str:
         """The name that passes file rules under. An unregistered operator may share a name with ours, not its rules."""
         return self.name if _operators.get(self.name, self) is self else f"user.{self.name}"
+
+    def exact_attrs(self, attrs: Attrs) -> Any:
+        """What a cache's key needs besides the attributes, to tell apart those that are merely equal."""
+        return None if self.built_in else exact_key(tuple(attrs.items()))
 
     def input_names(self, attrs: Attrs, count: int) -> list[str]:
         names = list(self.inputs(attrs) if callable(self.inputs) else self.inputs)

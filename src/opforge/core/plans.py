@@ -184,7 +184,8 @@ def run_into(op: Operator, inputs: Sequence[Array], attrs: Attrs, out: Array) ->
     overlaps = [np.may_share_memory(x, out) for x in inputs]
     in_place = overlaps[0] and _same_view(inputs[0], out)
     direct = not any(overlaps[in_place:])
-    key = (op, *attrs.values(), in_place, direct, *[(x.shape, x.dtype, x.strides) for x in (*inputs, out)])
+    layouts = [(x.shape, x.dtype, x.strides) for x in (*inputs, out)]
+    key = (op, *attrs.values(), op.exact_attrs(attrs), in_place, direct, *layouts)
     runner = _plans_into.get(key) or _plans_into.keep(key, _plan_into(op, inputs, attrs, out, in_place, direct))
     if op.check_values is not None:
         op.check_values(*inputs, **attrs)

@@ -38,6 +38,8 @@ class Program:
         self._output_names = [value.name for value in graph.outputs]
         self._lengths = _lengths_inputs(graph)
         self._bindings = PlanCache(MAX_BINDINGS)
+        # About how much each result of `_specialize` keeps.
+        self._state_bytes = 0
 
     def __call__(self, *arrays: Any) -> tuple[Array, ...]:
         """The outputs, in the order of `graph.outputs`."""
@@ -49,7 +51,9 @@ class Program:
             if type(x) is not ndarray or x.dtype is not dtype:
                 inputs[position] = _as_input(self.graph.inputs[position], x)
         shapes = tuple([x.shape for x in inputs])
-        lengths, state = self._bindings.get(shapes) or self._bindings.keep(shapes, self._bind(shapes))
+        lengths, state = self._bindings.get(shapes) or self._bindings.keep(
+            shapes, self._bind(shapes), self._state_bytes
+        )
         for op, position, steps, argument in lengths:
             check_lengths(op, inputs[position].reshape(-1), steps, argument)
         return self._execute(inputs, state)

@@ -205,7 +205,9 @@ class Trace:
         value = Value(self, self._next_name(), type)
         shape = list(type.shape or ())
         for axis, size in enumerate(shape):
-            if not isinstance(size, Dim) or (all(map(self._knows, size.symbols)) and len(str(size)) < _LONGEST_DIM):
+            if not isinstance(size, Dim):
+                continue
+            if all(map(self._knows, size.symbols)) and (len(str(size)) < _LONGEST_DIM or size.name):
                 continue
             shape[axis] = size = size if size.name else dims.fresh_symbol()
             self._sources[str(size)] = value, axis

@@ -3,7 +3,6 @@
 A node's `pads` are always plain (before, after) integers: padding that depends on a symbolic size is a `pad` node.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from opforge.core.dispatch import apply
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
 from opforge.core.kinds import as_tensor
 from opforge.core.operator import Operator, Sample, register
+from opforge.core.plans import PlanCache
 from opforge.core.types import Array, Shape, Tensor, TensorType, as_int, require_rank
 from opforge.ops import windows
 from opforge.ops.operands import widened
@@ -208,7 +208,10 @@ def _per_channel(bias: Array, rank: int) -> Array:
     return bias.reshape((-1,) + (1,) * (rank - 2))
 
 
-@functools.lru_cache(maxsize=256)
+_scatter_plans = PlanCache(256)
+_BYTES_PER_TAP = 300
+
+
 def _scatter_plan(
     sizes: Ints, kernel: Ints, strides: Ints, dilations: Ints, pads: Pads, output_padding: Ints
 ) -> tuple[Ints, list[tuple[tuple[Any, ...], tuple[Any, ...]]]]:
@@ -243,7 +246,10 @@ def _transpose_reference(
     output_padding: Ints,
 ) -> Array:
     (batch, channels), sizes, filters = x.shape[:2], x.shape[2:], w.shape[1] * groups
-    shape, moves = _scatter_plan(sizes, w.shape[2:], strides, dilations, pads, output_padding)
+    key = sizes, w.shape[2:], strides, dilations, pads, output_padding
+    shape, moves = _scatter_plans.get(key) or _scatter_plans.keep(
+        key, _scatter_plan(*key), _BYTES_PER_TAP * math.prod(w.shape[2:])
+    )
     matrices = widened(w).reshape(groups, channels // groups, -1).mT
     image = widened(x).reshape(batch, groups, channels // groups, math.prod(sizes))
     products = matrices * image if channels == groups else matrices @ image

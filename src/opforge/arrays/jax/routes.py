@@ -1,7 +1,6 @@
 """Choosing how an operator that is not a plain primitive runs: on the host, or as JAX's own operations."""
 
 import functools
-import importlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,11 +13,11 @@ from opforge.arrays.jax import devices
 from opforge.arrays.jax.native import TABLE
 from opforge.arrays.places import Place, find_lengths, host_only
 from opforge.arrays.primitives import find_primitive
-from opforge.core import plans
+from opforge.core import first_use, plans
 from opforge.core.dispatch import apply
 from opforge.core.errors import TracingError
 from opforge.core.kinds import type_of
-from opforge.core.operator import Attrs, Operator
+from opforge.core.operator import Attrs, Operator, exact_key
 from opforge.core.types import Array, Tensor, TensorType
 from opforge.ops.cross import CROSS
 from opforge.ops.lengths import clamp
@@ -45,6 +44,15 @@ KERNEL_FROM = {
 Items = tuple[tuple[str, Any], ...]
 
 
+class _ExactItems(Items):
+    """Attributes that `jax.jit` does not take for others that are merely equal, such as 2 for 2.0."""
+
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return bool(exact_key(self) == exact_key(other))
+
+
 class Route(NamedTuple):
     run: Callable[..., Any]
     # Whether the gradient comes from the operator's rule. If not, JAX differentiates what `run` does.
@@ -61,12 +69,16 @@ def choose(
         # XLA needs every size beforehand, that of the reserve too.
         attrs = {**attrs, "padded": True} if has_role(op, "training") else attrs
         run = _on_host if traced or isinstance(op, LayerOperator) or op in KERNEL_FROM else _now_on_host
-        return Route(functools.partial(run, op, tuple(attrs.items())), needs_rule=True)
+        return Route(functools.partial(run, op, _items(op, attrs)), needs_rule=True)
     # JAX keeps what a scan needs for its gradient. Our rule would run the scan again, having no reserve to read.
     needs_rule = not isinstance(op, LayerOperator) and (op.gradient is not None or op.decompose is None)
     # Another decomposition may read values or check lengths, which compiling it as a whole would hide.
     run = _compiled if isinstance(op, LayerOperator) or op in KERNEL_FROM else _composed
-    return Route(functools.partial(run, op, tuple(attrs.items())), needs_rule)
+    return Route(functools.partial(run, op, _items(op, attrs)), needs_rule)
+
+
+def _items(op: Operator, attrs: Attrs) -> Items:
+    return tuple(attrs.items()) if op.built_in else _ExactItems(attrs.items())
 
 
 def _wants_kernel(op: Operator, result: TensorType, traced: bool) -> bool:
@@ -123,7 +135,7 @@ def _on_host(op: Operator, items: Items, *inputs: Tensor) -> Any:
 def _writer(op: Operator, attrs: Attrs, place: Place, same_dtypes: bool) -> Callable[[list[Array], list[Array]], Any]:
     """A function that stores the results for some inputs in given arrays, directly where a kernel can."""
     if isinstance(op, LayerOperator):
-        run_into = importlib.import_module("opforge.kernels.cpu.recurrent").run_into
+        run_into = first_use.module("opforge.kernels.cpu.recurrent").run_into
         return lambda inputs, outputs: run_into(op, inputs, attrs, outputs)
     if same_dtypes and not op.multiple:
         return lambda inputs, outputs: plans.run_into(op, inputs, attrs, outputs[0])

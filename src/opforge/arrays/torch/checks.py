@@ -46,7 +46,7 @@ def infer(op: Operator, tensors: Sequence[torch.Tensor], attrs: Attrs) -> tuple[
 
 def infer_cached(op: Operator, tensors: Sequence[torch.Tensor], attrs: Attrs) -> tuple[TensorType, ...]:
     """`infer` for an eager call."""
-    key: tuple[Any, ...] = (op, *attrs.items())
+    key: tuple[Any, ...] = (op, *attrs.items(), op.exact_attrs(attrs))
     for x in tensors:
         key += (x.shape, x.dtype)
     types: tuple[TensorType, ...] = _inferred.get(key) or _inferred.keep(key, infer(op, tensors, attrs))

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from opforge.ops.control import COND, branch_operands
 from opforge.ops.loops import SCAN, WHILE_LOOP, scan_by_calls, while_by_calls
 
 _PLANS_PER_NODE = 64
+# Roughly a runner's closure, with the shapes and slices in it.
+_BYTES_PER_RUNNER = 512
 # The first slot holds the values of the symbols, which grow as data-dependent sizes appear.
 _SIZES = 0
 
@@ -59,6 +62,8 @@ class NativeProgram(Program):
             target = slice(first, first + len(node.outputs)) if node.operator.multiple else first
             self._steps.append(_Step(run, _fetcher(operands), target, tuple(done)))
         self._results = list(zip([slots[value] for value in graph.outputs], _shared_outputs(graph), strict=True))
+        if self._symbolic:
+            self._state_bytes = sys.getsizeof(self._steps) + _BYTES_PER_RUNNER * len(self._symbolic)
 
     def _specialize(self, sizes: dict[str, int]) -> tuple[list[_Step], dict[str, int]]:
         steps = list(self._steps) if self._symbolic else self._steps
