@@ -23,9 +23,9 @@ def exact_key(attr: Any) -> Any:
         return type(attr), *[item if type(item) is int else exact_key(item) for item in attr]
     if isinstance(attr, frozenset):
         return frozenset(map(exact_key, attr))
-    if isinstance(attr, Number | np.generic):
-        return attr if type(attr) is int else (type(attr), repr(attr))
-    if is_dataclass(type(attr)) and type(attr).__eq__ is not object.__eq__:
+    if type(attr) is not int and isinstance(attr, Number | np.generic):
+        return type(attr), repr(attr)
+    if is_dataclass(attr) and not isinstance(attr, type) and "__eq__" in vars(type(attr)):
         parts = [getattr(attr, part.name) for part in fields(attr) if part.compare]
         return attr, *[exact_key(part) for part in parts if isinstance(part, Hashable)]
     return attr
