@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from collections.abc import MutableSequence
 
 import onnx
 
@@ -63,17 +64,17 @@ def _message_places(message):
     for field, value in message.ListFields():
         yield field.full_name, message, field
         if field.message_type is not None and not field.message_type.GetOptions().map_entry:
-            for child in value if field.is_repeated else [value]:
+            for child in value if isinstance(value, MutableSequence) else [value]:
                 yield from _message_places(child)
 
 
 def _damage_field(message, field, peers, random):
     value, peer = getattr(message, field.name), getattr(random.choice(peers)[0], field.name)
-    if field.is_repeated and (field.message_type is not None or random.random() < 0.3):
+    if isinstance(value, MutableSequence) and (field.message_type is not None or random.random() < 0.3):
         _damage_list(value, random)
     elif field.message_type is not None or random.random() < 0.1:
         message.ClearField(field.name)
-    elif field.is_repeated:
+    elif isinstance(value, MutableSequence):
         position = random.randrange(len(value))
         value[position] = _other_value(field, value[position], random.choice(peer), random)
     else:

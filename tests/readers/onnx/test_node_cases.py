@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.case.node import collect_testcases
 
 import opforge as of
 from opforge.readers.onnx import OPERATORS
@@ -81,7 +81,7 @@ def outcome(case, folder, compare=assert_within_case_tolerance):
 # One test, because building the cases takes longer than running them, and every worker would do it again.
 def test_every_node_test_of_a_claimed_operator_passes_or_is_refused(tmp_path):
     with warnings.catch_warnings(action="ignore"):
-        cases = [case for case in load_model_tests(kind="node") if set(operators_of(case.model.graph)) <= {*OPERATORS}]
+        cases = [case for case in collect_testcases(None) if set(operators_of(case.model.graph)) <= {*OPERATORS}]
     own = [case for case in cases if "_expanded" not in case.name]
     outcomes = {case.name: outcome(case, tmp_path) for case in own}
 
