@@ -143,6 +143,7 @@ def test_exact_quotients_are_exact_where_it_shows(divisor, route):
             *(ops.astype(x / divisor, "int32"), x / divisor >= 1, ops.floor(ops.transpose(x / divisor + 1))),
             *(ops.floor(x @ np.eye(8, dtype=np.float32) / divisor), ops.floor(ops.mean(ops.stack([x] * divisor), 0))),
             *ops.cond(d > 0, lambda: ops.floor(x / divisor), lambda: x),
+            ops.floor(*ops.cond(d > 0, lambda: x / divisor, lambda: x)),
         )
 
     inputs = np.arange(-200, 200, dtype=np.float32).reshape(-1, 8) * divisor, np.array(divisor, np.float32)

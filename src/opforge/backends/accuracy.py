@@ -5,7 +5,7 @@ softplus are right to 1e-7 but not to seven digits, so a logarithm of them can b
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,12 @@ from opforge.core import dims
 from opforge.core.dispatch import apply
 from opforge.core.graph import Graph, Node, Value
 from opforge.core.operator import Attrs, Operator
-from opforge.core.replay import Rewrite
 from opforge.core.types import Tensor
 
 # A division whose result is correctly rounded.
 Divide = Callable[[Tensor, Tensor], Tensor]
+# The operands of a node in which one kind of small error would show.
+Sensitivity = Callable[[Node], Sequence[Value]]
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _JUMPS = ("floor", "ceil", "round", "sign", "floor_divide", "remainder", *_COMPARISONS)
@@ -50,7 +51,7 @@ def _normalizes(node: Node) -> bool:
     return node.op == "divide" and node.inputs[1].producer is not None and node.inputs[1].producer.op == "sqrt"
 
 
-def _reaching(graph: Graph, sensitive: Callable[[Node], Sequence[Value]], outputs: bool) -> set[Value]:
+def _reaching(graph: Graph, sensitive: Sensitivity, outputs: bool) -> set[Value]:
     found = set(graph.outputs if outputs else ())
     for node in reversed(graph.nodes):
         if _normalizes(node):
@@ -78,27 +79,36 @@ def _softplus(x: Value) -> Tensor:
     return ops.where(x < _SERIES_BELOW, e * (1 - e * (0.5 - e / 3)), ops.softplus(x))
 
 
-def with_exact_forms(graph: Graph, divide: Divide, *, is_branch: bool) -> Rewrite:
-    """What to apply in place of each node while replaying `graph`. A branch cannot see what reads its results."""
-    forms: dict[str, tuple[Callable[..., Tensor], Callable[[Node], Sequence[Value]]]] = {
-        "divide": (functools.partial(_divide, divide), _jumps),
-        "mean": (functools.partial(_mean, divide), _jumps),
-        "sigmoid": (lambda x: 1 / (1 + ops.exp(-x)), _magnifies),
-        "silu": (lambda x: x / (1 + ops.exp(-x)), _magnifies),
-        "softplus": (_softplus, _magnifies),
-    }
-    tests = {sensitive for _, sensitive in forms.values()}
-    reaching = {sensitive: _reaching(graph, sensitive, is_branch) for sensitive in tests}
-    # Replay meets the nodes of each operator in this same order.
-    needed = {
-        name: iter([node.outputs[0] in reaching[sensitive] for node in graph.nodes if node.op == name])
-        for name, (_, sensitive) in forms.items()
-    }
+class ExactForms:
+    """What to apply in place of each node while replaying `graph`. `outside` is what its outputs go on to meet."""
 
-    def rewrite(op: Operator, inputs: Sequence[Tensor], attrs: Attrs) -> Any:
-        wanted = op.key in needed and next(needed[op.key])
-        if wanted and all(x.dtype == np.float32 and x.shape is not None and 0 not in x.shape for x in inputs):
-            return forms[op.key][0](*inputs, **attrs)
+    def __init__(self, graph: Graph, divide: Divide, outside: Collection[Sensitivity]) -> None:
+        self._forms: dict[str, tuple[Callable[..., Tensor], Sensitivity]] = {
+            "divide": (functools.partial(_divide, divide), _jumps),
+            "mean": (functools.partial(_mean, divide), _jumps),
+            "sigmoid": (lambda x: 1 / (1 + ops.exp(-x)), _magnifies),
+            "silu": (lambda x: x / (1 + ops.exp(-x)), _magnifies),
+            "softplus": (_softplus, _magnifies),
+        }
+        reaching = {
+            kind: _reaching(graph, kind, kind in outside) for kind in {form[1] for form in self._forms.values()}
+        }
+
+        def met_by(node: Node) -> list[Sensitivity]:
+            return [kind for kind, values in reaching.items() if not values.isdisjoint(node.outputs)]
+
+        # Replay meets the nodes of each operator in this same order.
+        self._met = {name: map(met_by, [n for n in graph.nodes if n.op == name]) for name in (*self._forms, "cond")}
+        # What the results of the current node go on to meet.
+        self.ahead: Collection[Sensitivity] = ()
+
+    def __call__(self, op: Operator, inputs: Sequence[Tensor], attrs: Attrs) -> Any:
+        self.ahead = next(self._met[op.key]) if op.key in self._met else ()
+        form, kind = self._forms.get(op.key, (None, None))
+        if form is not None and kind in self.ahead and all(map(_is_filled_float32, inputs)):
+            return form(*inputs, **attrs)
         return apply(op, inputs, attrs)
 
-    return rewrite
+
+def _is_filled_float32(x: Tensor) -> bool:
+    return bool(x.dtype == np.float32) and x.shape is not None and 0 not in x.shape

@@ -18,6 +18,7 @@ from opforge.core import dims
 from opforge.core.dims import Dim
 from opforge.core.graph import Graph, Value
 from opforge.core.types import Tensor
+from opforge.ops.control import branch_operands
 
 
 def conditional(slice_inputs: SliceInputs, reshape: dict[str, Any]) -> Rule:
@@ -44,7 +45,11 @@ def conditional(slice_inputs: SliceInputs, reshape: dict[str, Any]) -> Rule:
             ]
             return [*pinned, np.zeros(1, np.int64)]
 
-        branches = {"then_branch": t.branch(if_true, finish), "else_branch": t.branch(if_false, finish)}
+        for_true, for_false = branch_operands(operands, if_true)
+        branches = {
+            "then_branch": t.branch(if_true, for_true, finish),
+            "else_branch": t.branch(if_false, for_false, finish),
+        }
         inputs = [predicate if predicate.shape == () else ops.reshape(predicate, ()), *operands]
         results = t.emit("If", inputs, branches, [*types, (np.int64, (1,)), *[(np.float32, ())] * t.reports])
         if t.reports:

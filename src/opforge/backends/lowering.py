@@ -14,14 +14,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from opforge import ops
-from opforge.backends.accuracy import with_exact_forms
+from opforge.backends.accuracy import ExactForms
 from opforge.core import dims
 from opforge.core.dims import Dim, Size
 from opforge.core.dtypes import DType, name_of
 from opforge.core.errors import ModelError, OpforgeError
 from opforge.core.graph import Graph, Node, Value
 from opforge.core.operator import Attrs, Operator, registry
-from opforge.core.replay import replay
+from opforge.core.replay import bind_sizes, replay
 from opforge.core.tracing import Trace
 from opforge.core.types import Tensor, TensorType, printable
 from opforge.ops.recurrent.layer import has_role
@@ -109,6 +109,7 @@ class Translation(Trace):
     """A trace that translates each node as it is added. `node` is the one whose rule is running."""
 
     node: Node
+    _exact: ExactForms
 
     def __init__(self, target: Target, checks: list[str] | None, problems: dict[str, None]) -> None:
         super().__init__()
@@ -126,11 +127,14 @@ class Translation(Trace):
         self._filled: set[Size] = set()
         self._given: set[Size] = set()
 
-    def translate(self, graph: Graph, *, is_branch: bool = False, finish: Finish | None = None) -> Lowered:
+    def translate(self, graph: Graph, *, outer: Translation | None = None, finish: Finish | None = None) -> Lowered:
         def exchanged(dtype: DType) -> Any:
             return "float32" if self._checks is not None and not is_branch and name_of(dtype) == "bfloat16" else dtype
 
-        self._is_branch = is_branch
+        is_branch = self._is_branch = outer is not None
+        self._exact = ExactForms(
+            graph, functools.partial(self.target.divide, self), outer._exact.ahead if outer else ()
+        )
         for role, values in (("input", graph.inputs), ("output", graph.outputs)):
             for value in () if is_branch else values:
                 if reason := self._objection(value):
@@ -145,11 +149,7 @@ class Translation(Trace):
                 self._positive |= self._filled
             operands = [ops.astype(x, value.dtype) for x, value in zip(inputs, graph.inputs, strict=True)]
             operands = [ops.zeros_like(x) if 0 in (x.shape or ()) else x for x in operands]
-            outputs = replay(
-                graph,
-                operands,
-                with_exact_forms(graph, functools.partial(self.target.divide, self), is_branch=is_branch),
-            )
+            outputs = replay(graph, operands, self._exact)
             outputs = [self.lift(ops.astype(y, exchanged(y.dtype))) for y in outputs]
             if finish is not None:
                 outputs = finish(self, outputs)
@@ -167,9 +167,12 @@ class Translation(Trace):
         checks = self._checks if self._checks is not None and self._outcome is not None else ()
         return Lowered(inputs, results, _needed(list(self._calls.values()), results), checks)
 
-    def branch(self, graph: Graph, finish: Finish | None = None) -> Lowered:
+    def branch(self, graph: Graph, operands: Sequence[Value], finish: Finish | None = None) -> Lowered:
         """A nested graph. Where there are checks it ends in their outcome, which is to be passed to `report`."""
-        return Translation(self.target, self._checks, self.problems).translate(graph, is_branch=True, finish=finish)
+        inner = Translation(self.target, self._checks, self.problems)
+        sizes = bind_sizes(graph, [x.shape for x in operands])
+        inner._given.update(dims.symbol(name) for name, size in sizes.items() if self.is_given(size))
+        return inner.translate(graph, outer=self, finish=finish)
 
     def emit(
         self,

@@ -73,7 +73,7 @@ class Compiled:
         # The buffer of an output that optimisation has turned into an input would be the array of an earlier call.
         sources = [result.input_value(0).get_node() for result in model.get_runtime_model().get_results()]
         self._shares = all(node.get_type_name() != "Parameter" for node in sources)
-        # On one thread, OpenVINO 2026.5's `infer` swallows every error and returns the results of the call before.
+        # On one thread, OpenVINO 2026.5's `infer` swallows every error, then returns old results or crashes.
         self._waits = model.get_property("INFERENCE_NUM_THREADS") == 1
         # A request serves one call at a time, and a signal handler can start a second.
         self._idle: list[Any] = []
