@@ -120,6 +120,18 @@ def test_a_computed_shape_that_does_not_fit_fails_every_time(route, threads):
         assert_matches(run(x, np.array(good)), [of.reshape(x, good) + 1])
 
 
+@pytest.mark.parametrize("backend", PROGRAMS)
+def test_a_computed_shape_for_what_turns_out_empty(backend):
+    def function(x, shape):
+        return [of.reshape(x[2:], shape)]
+
+    program, x = of.compile(of.trace(function, STEPS, of.TensorType("int64", (2,))), backend), values(2, 2, 3)
+    assert_matches(program(x, [-1, 5]), function(x, [-1, 5]))
+    for shape in ([0, -1], [3, 0]):
+        with pytest.raises(of.ShapeError):
+            program(x, shape)
+
+
 LATE_RULES = {
     "add": lambda part, x: part + x,
     "concat": lambda part, x: ops.concat([part, x], 1),

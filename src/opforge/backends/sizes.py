@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -78,3 +79,19 @@ def size_carrier(t: Translation, size: Value) -> Tensor:
         t.require(size >= 0, "a size cannot be negative")
     t.sizes[str(count)] = ops.maximum(size, 0)
     return ops.zeros((count, 0), dtype="float32", like=size)
+
+
+def fitted_shape(x: Value, shape: Value, allowzero: bool, most_elements: float) -> tuple[Tensor, Tensor]:
+    """A computed shape for `x` with its 0 and -1 resolved, and whether it is valid. It has one entry or more."""
+    source, rank = shape_of(x), int(shape_of(shape)[0])
+    count, wanted = ops.from_dims(dims.product(source)), ops.astype(shape, "int64")
+    if not allowzero:
+        # Past the rank of `x` there is no size to copy, and -2 is never valid.
+        wanted = ops.where(wanted == 0, ops.from_dims([*source, *[-2] * rank][:rank]), wanted)
+    entries = [ops.gather(wanted, axis) for axis in range(rank)]
+    factors = [ops.where(entry == -1, 1, entry) for entry in entries]
+    known, open_sizes = math.prod(factors), sum(ops.astype(entry == -1, "int64") for entry in entries)
+    rest = count // ops.maximum(known, 1)
+    fits = ops.where(open_sizes == 1, (known > 0) & (rest * known == count), (open_sizes == 0) & (known == count))
+    has_not_wrapped = math.prod(ops.astype(factor, "float32") for factor in factors) < most_elements
+    return ops.where(wanted == -1, rest, wanted), fits & has_not_wrapped & ops.all(wanted >= -1)

@@ -13,6 +13,7 @@ from opforge.backends.lowering import Refusal, Rule, Target, Translation, shape_
 from opforge.backends.onnx.recurrent import lower_layer
 from opforge.backends.onnx.reversal import lower_reverse_sequence
 from opforge.backends.rules import Axes, direct, vector
+from opforge.backends.sizes import fitted_shape
 from opforge.core import dtypes
 from opforge.core.dims import Size
 from opforge.core.dtypes import name_of
@@ -99,6 +100,14 @@ def _slice_inputs(x: Tensor, starts: Tensor, stops: Tensor, steps: Tensor, axes:
 
 def _transpose(t: Translation, x: Value, *, axes: Axes) -> Tensor:
     return t.call("Transpose", x, perm=[axis % len(axes) for axis in axes]) if len(axes) > 1 else x
+
+
+def _reshape_dynamic(t: Translation, x: Value, shape: Value, *, allowzero: bool, sizes: Any) -> Tensor:
+    if t.checking and t.node.outputs[0].shape and t.may_be_empty(*shape_of(x)):
+        # ONNX Runtime guesses at a -1 that a size of 0 leaves open.
+        with t.trusting():
+            t.require(fitted_shape(x, shape, allowzero, 2.0**62)[1], "the shape does not fit the elements of x")
+    return t.call("Reshape", x, rules.wide_indices(shape), allowzero=int(allowzero))
 
 
 def _split(t: Translation, x: Value, *, sizes: Shape, axis: int) -> Sequence[Tensor]:
@@ -210,9 +219,7 @@ RULES: dict[str, Rule] = {
     "cumulative_sum": lambda t, x, axis: t.call("CumSum", x, np.int64(axis)),
     "cond": conditional(_slice_inputs, {"allowzero": 1}),
     "reshape": rules.reshaping(lambda copies: {"allowzero": int(not copies)}),
-    "reshape_dynamic": lambda t, x, shape, allowzero, sizes: t.call(
-        "Reshape", x, rules.wide_indices(shape), allowzero=int(allowzero)
-    ),
+    "reshape_dynamic": _reshape_dynamic,
     "transpose": _transpose,
     "broadcast_to": lambda t, x, shape: t.call("Expand", x, vector(shape)),
     "arange": lambda t, count: t.call("Range", np.int64(0), ops.from_dims(count), np.int64(1)),

@@ -1,6 +1,5 @@
 """Nodes whose shape is computed at run time, which OpenVINO checks too little and gets wrong at size 0."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from opforge import ops
 from opforge.backends.lowering import Translation, shape_of
 from opforge.backends.rules import vector
+from opforge.backends.sizes import fitted_shape
 from opforge.core import dims
 from opforge.core.graph import Value
 from opforge.core.types import Shape, Tensor
@@ -33,23 +33,12 @@ def reshape_dynamic(t: Translation, x: Value, shape: Value, *, allowzero: bool, 
     In OpenVINO 2026.5 it accepts some others, such as (2, 3) to [0, 9], and reads past its input. The rest it refuses
     only once: given the same shape again, it keeps that of the call before.
     """
-    source, rank = shape_of(x), len(shape_of(t.node.outputs[0]))
+    rank = len(shape_of(t.node.outputs[0]))
     if not rank:
         return ops.reshape(x, ())
     with t.trusting():
-        count, wanted = ops.from_dims(dims.product(source)), ops.astype(shape, "int64")
-        if not allowzero:
-            # Past the rank of `x` there is no size to copy, and -2 is never valid.
-            wanted = ops.where(wanted == 0, vector([*source, *[-2] * rank][:rank]), wanted)
-        entries = [ops.gather(wanted, axis) for axis in range(rank)]
-        factors = [ops.where(entry == -1, 1, entry) for entry in entries]
-        known, open_sizes = math.prod(factors), sum(ops.astype(entry == -1, "int64") for entry in entries)
-        rest = count // ops.maximum(known, 1)
-        fits = ops.where(open_sizes == 1, (known > 0) & (rest * known == count), (open_sizes == 0) & (known == count))
-        fits &= math.prod(ops.astype(factor, "float32") for factor in factors) < _MOST_ELEMENTS
-        fits &= ops.all(wanted >= -1)
-        flat = vector([*[1] * (rank - 1), dims.product(source)])
-        safe = ops.where(fits, ops.where(wanted == -1, rest, wanted), flat)
+        wanted, fits = fitted_shape(x, shape, allowzero, _MOST_ELEMENTS)
+        safe = ops.where(fits, wanted, vector([*[1] * (rank - 1), dims.product(shape_of(x))]))
         if t.reports:
             t.require(fits, "the shape does not fit the elements of x")
         else:
