@@ -88,3 +88,7 @@ def releases(data):
         yield "argmax of a scalar, keeping the axis", paddle.argmax(x.sum(), 0, keepdim=True)
     if RELEASE >= (3, 0):
         yield "sum of two float types", paddle.add(halves, data(4, dtype="float64"))
+    if LEGACY and RELEASE == (3, 0):
+        matrix = data("B", 2, 3)
+        flat = raw("flatten2", {"X": matrix}, extra=["XShape"], axis=2)
+        yield "gradient of flatten2, which also names X", paddle.static.gradients(flat.sin(), [matrix])[0]

@@ -2,7 +2,7 @@
 
 import paddle
 import paddle.nn.functional as F
-from building import LEGACY, raw
+from building import LEGACY, RELEASE, raw
 from paddle import nn
 
 
@@ -116,6 +116,7 @@ def gradients(data):
             yield case("transpose v1", lambda x: raw("transpose", {"X": x}, axis=[2, 0, 1]), cube)
         else:
             yield case("mean_all", paddle._C_ops.mean_all, cube)
+        if not LEGACY and RELEASE >= (3, 3):
             yield case("linear_v2", lambda *xs: paddle._C_ops.linear_v2(*xs, False), cube, (3, 2), (2,))
 
     return differentiated(cases())

@@ -106,7 +106,7 @@ def reshape_grad(x: Operand, cotangent: Operand, forward: Unused) -> Tensor:
     results="X@GRAD",
     carrier="XShape",
     cotangent="Out@GRAD",
-    forward="ShapeTensor AxesTensor AxesTensorList shape axes axis start_axis stop_axis",
+    forward="X ShapeTensor AxesTensor AxesTensorList shape axes axis start_axis stop_axis",
 )
 def reshape2_grad(carrier: Operand, cotangent: Operand, forward: Unused) -> Tensor:
     shape = known_shape("XShape", carrier)
