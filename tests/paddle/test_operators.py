@@ -106,7 +106,6 @@ def test_the_table_names_the_generations():
         ("cumprod", "unsupported Paddle operators: cumprod, sinh$"),
         ("random dropout", "dropout operator .* random dropout is not supported"),
         ("random dropout between layers", "rnn operator .* random dropout between layers"),
-        ("relu over unknown steps", "needs a fixed number of steps"),
         ("pooling indices", "the Mask of a max_pool2d_with_index operator"),
         ("squeeze of unknown sizes", "a symbolic size may turn out 1"),
     ],

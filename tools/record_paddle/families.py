@@ -349,7 +349,6 @@ def refused(data):
     yield "cumprod", paddle.cumprod(paddle.sinh(x), 1)
     yield "random dropout", F.dropout(x, 0.5)
     yield "random dropout between layers", nn.GRU(3, 2, 2, dropout=0.5)(data("B", "T", 3))[0]
-    yield "relu over unknown steps", nn.SimpleRNN(3, 2, activation="relu")(data("B", "T", 3))[0]
     yield "pooling indices", F.max_pool2d(x, 2, return_mask=True)[1]
     yield "squeeze of unknown sizes", x.squeeze()
 

@@ -34,6 +34,7 @@ def recurrent(data):
     lengths = data("B", dtype="int32", values=[[4, 2], [1, 4, 3]])
     y, h = nn.SimpleRNN(3, 2, 1, "bidirect", activation="relu")(data("B", 4, 3), None, lengths)
     yield from (("relu", y), ("relu, state", h))
+    yield "relu over unknown steps", nn.SimpleRNN(3, 2, activation="relu")(data("B", "T", 3))[0]
 
 
 def differentiated(cases):
