@@ -11,9 +11,9 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 import numpy as np
-import pytest
 
 import opforge as of
+from opforge.core.errors import BoundsError
 from tests.backends.random_graphs import TRIAL, make_inputs, random_program, trace
 
 PROGRAMS = ("native", "openvino", "onnxruntime")
@@ -28,6 +28,7 @@ _LAYERS = ("@", "conv", "gru", "lstm")
 
 @np.errstate(all="ignore")
 def check_program(program, seed, routes=ROUTES):
+    # Imported late, so that `main` can turn off usage events first.
     from tests.backends.routes import runner
 
     rng = np.random.default_rng(seed)
@@ -53,7 +54,7 @@ def check_program(program, seed, routes=ROUTES):
             note = f"seed {seed}, {route}: a call changed an input, or an earlier result"
             assert _contents(copies) == _contents(calls)
             assert _contents([results for results, _ in kept]) == [contents for _, contents in kept]
-        except BaseException as error:
+        except Exception as error:
             error.add_note(f"{note}\n{program}")
             raise
 
@@ -63,25 +64,33 @@ def _contents(groups):
 
 
 def _outcome(program, native, inputs):
-    """The outputs, or None for inputs that must be refused, and the values on the way."""
+    """The outputs, or the error for inputs that must be refused, and the values on the way."""
     try:
         values = program.values(*inputs)
     except (of.OpforgeError, IndexError, ValueError):
         # Tracing settles some of what is ambiguous eagerly, such as a -1 beside a size of 0.
         try:
             results = native(*inputs)
-        except of.OpforgeError:
-            return None, []
+        except of.OpforgeError as error:
+            return error, []
         return results, [np.empty(0), *results]
     return [np.asarray(values[name]) for name in program.outputs], [np.asarray(y) for y in values.values()]
 
 
+def _check_refusal(run, inputs, error):
+    try:
+        results = run(*inputs)
+    except of.OpforgeError:
+        return
+    # Like any dead code, a gather goes unchecked if only an empty result reads it.
+    assert isinstance(error, BoundsError) and not all(y.size for y in results), f"expected an error: {error}"
+
+
 def _check_call(program, route, run, inputs, expected, between):
     """The results, or None if a file's runtime has failed and cannot be trusted again."""
-    if expected is None:
+    if isinstance(expected, of.OpforgeError):
         if route in PROGRAMS:
-            with pytest.raises(of.OpforgeError):
-                run(*inputs)
+            _check_refusal(run, inputs, expected)
         return []
     try:
         results = run(*inputs)
@@ -108,7 +117,7 @@ def _check_call(program, route, run, inputs, expected, between):
 def _report(seed):
     try:
         check_program(random_program(seed), seed)
-    except (Exception, pytest.fail.Exception) as error:
+    except Exception as error:
         return "".join(traceback.format_exception_only(error))
     return ""
 

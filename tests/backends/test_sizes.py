@@ -85,7 +85,12 @@ def test_intermediates_that_turn_out_empty(route):
 
 @pytest.mark.parametrize("backend", PROGRAMS)
 def test_pooling_a_batch_that_turns_out_empty(backend):
-    check(lambda x: (ops.max_pool(x[2:], 2), ops.avg_pool(x[:, 2:], 2)), backend, (3, 3), (2, 3), (3, 2), (4, 4))
+    def function(x):
+        (chosen,) = ops.cond(x[0, 0, 0] < 99, lambda: x[2:], lambda: x)
+        parts = x[2:], x[:, 2:], x[5:2], chosen
+        return [pool(part, 2) for part in parts for pool in (ops.max_pool, ops.avg_pool)]
+
+    check(function, backend, (3, 3), (2, 3), (3, 2), (4, 4))
 
 
 @pytest.mark.parametrize("route", OWN_ROUTES)

@@ -9,7 +9,6 @@ import numpy as np
 
 from opforge.backends.lowering import Lowered, Target, lower
 from opforge.backends.native import NativeProgram
-from opforge.core import dims
 from opforge.core.errors import ModelError, OpforgeError
 from opforge.core.graph import Graph
 from opforge.core.program import Program
@@ -19,8 +18,6 @@ from opforge.core.types import Array, printable
 Runner = Callable[[list[Array]], Sequence[Array]]
 
 _LONGEST_MESSAGE = 400
-# Runtimes refuse some empty operands of these, which are valid.
-_LAYERS = ("conv", "conv_transpose", "max_pool", "avg_pool")
 
 
 @contextlib.contextmanager
@@ -48,8 +45,6 @@ class ForeignProgram(Program):
         self._name, self._checks = name, lowered.checks
         self._passed_as = [value.dtype for value in lowered.inputs]
         self._result_dtypes = [value.dtype for value in graph.outputs]
-        read = [x for node in graph.nodes if node.op in _LAYERS for x in node.inputs if dims.symbols_of(x.shape)]
-        self._vital_sizes = {size for x in (*graph.inputs, *read) for size in x.shape or ()}
         with runtime_errors(f"{name} cannot compile this graph"):
             self._run = load(lowered)
 
@@ -57,12 +52,8 @@ class ForeignProgram(Program):
     def _native(self) -> Program:
         return NativeProgram(self.graph)
 
-    def _specialize(self, sizes: dict[str, int]) -> bool:
-        """Whether an input, or what a layer reads, is empty at these sizes."""
-        return any(dims.substitute(size, sizes) == 0 for size in self._vital_sizes)
-
-    def _execute(self, inputs: list[Array], state: bool) -> tuple[Array, ...]:
-        if state:
+    def _execute(self, inputs: list[Array], state: object) -> tuple[Array, ...]:
+        if not all(x.size for x in inputs):
             # Runtimes treat empty tensors unevenly, down to aborting the process, and there is little to compute.
             return self._native(*inputs)
         arrays = [np.require(x, dtype, ("C", "A")) for x, dtype in zip(inputs, self._passed_as, strict=True)]

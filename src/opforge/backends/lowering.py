@@ -202,6 +202,9 @@ class Translation(Trace):
         with self.trusting():
             return ops.gather(shape, axes)
 
+    def assume_positive(self, *sizes: Size) -> None:
+        self._positive.update(size for size in sizes if isinstance(size, Dim))
+
     def may_be_empty(self, *sizes: Size) -> bool:
         """Whether one of these sizes can be 0 for inputs that the graph accepts."""
         known = [
@@ -280,7 +283,7 @@ class Translation(Trace):
         node, enclosing = self._nodes.pop(), self._outermost and self.node
         self.node, self._outermost = node, self._outermost or node
         if op.key in _WINDOWED:
-            self._positive.update(size for size in (outputs[0].shape or ())[2:] if isinstance(size, Dim))
+            self.assume_positive(*(outputs[0].shape or ())[2:])
         try:
             if enclosing is None and self.checking:
                 self._check_lengths(node)

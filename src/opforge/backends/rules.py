@@ -105,6 +105,21 @@ def extreme(x: Value, over_windows: Callable[[Tensor], Tensor], sign: int = 1) -
     return ops.where(rank == 2 * sign, math.nan, ops.where(rank == sign, over_windows(x), worst))
 
 
+def pooling(rule: Rule) -> Rule:
+    """Runtimes refuse to pool an empty batch, or no channels. A program pads an axis that may turn out so."""
+
+    def padded(t: Translation, x: Value, **attrs: Any) -> Tensor:
+        shape = shape_of(x)
+        more = [dims.maximum(1 - size, 0) if t.reports and t.may_be_empty(size) else 0 for size in shape[:2]]
+        if more == [0, 0]:
+            return rule(t, x, **attrs)
+        op, filled = t.node.operator, ops.pad(x, [(0, size) for size in (*more, *[0] * (len(shape) - 2))])
+        t.assume_positive(*filled.shape[:2])
+        return op(filled, **attrs)[: shape[0], : shape[1]]
+
+    return padded
+
+
 def clip_bounds(x: Value, high: Value) -> tuple[Value, Any, Any] | None:
     """For `minimum(x, high)`, the operand and constant bounds of the clip that it ends, if it does."""
     if x.producer is None or x.producer.op != "maximum" or x.dtype != np.float32:
