@@ -163,6 +163,8 @@ def test_every_operator_traces_with_symbolic_sizes(name):
     assert_close(graph(*inputs), function(*inputs), equal_nan=True)
 
 
+# PyTorch 2.11 warns of its own way of loading any model's weights.
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable:UserWarning:torch.export.pt2_archive._package")
 @pytest.mark.parametrize(("cell", "options", "strict"), [(*model, False) for model in MODELS] + [("GRU", {}, True)])
 def test_export_with_dynamic_batch_and_time(cell, options, strict):
     model, (rows, steps) = Encoder(cell, **options), torch.export.dims("rows", "steps")
