@@ -1,12 +1,13 @@
-"""Layers for PyTorch models: `RNN`, `GRU` and `LSTM` in place of `torch.nn`'s, and the reversals as modules."""
+"""Layers for PyTorch models: `torch.nn`'s recurrent ones, `Recurrent` for any cell, and the reversals."""
 
 from opforge.core.extras import import_extra as _import_extra
 
 # Also registers `torch.ops.opforge`, which a saved exported program needs.
 _import_extra("opforge.arrays.torch", "torch", "opforge.torch")
 
+from opforge.torch.cell_layer import Recurrent  # noqa: E402
 from opforge.torch.conversion import convert  # noqa: E402
 from opforge.torch.recurrent import GRU, LSTM, RNN  # noqa: E402
 from opforge.torch.reversal import Reverse, ReverseSequence  # noqa: E402
 
-__all__ = ["GRU", "LSTM", "RNN", "Reverse", "ReverseSequence", "convert"]
+__all__ = ["GRU", "LSTM", "RNN", "Recurrent", "Reverse", "ReverseSequence", "convert"]

@@ -48,10 +48,10 @@ class Hoisted(NamedTuple):
     prelude: Graph
     per_row: int
 
-    def operands(self, x: Tensor, states: Sequence[Tensor], others: Sequence[Tensor], seq_axis: int) -> list[Tensor]:
+    def operands(self, x: Tensor, others: Sequence[Tensor], seq_axis: int) -> list[Tensor]:
         """The cell's `x` and weights, for one direction. `others` are the step's inputs after the states."""
         dtype, step = dtype_of(x), Unsaved(dtype_of(x), (x.shape[1 - seq_axis], x.shape[2]))
-        values = [ops.astype(value, dtype) for value in replay(self.prelude, [*states, step, *others])]
+        values = [ops.astype(value, dtype) for value in replay(self.prelude, [x, step, *others])]
         count = len(values) - self.per_row
         columns = []
         for value in values[count:]:
@@ -141,8 +141,8 @@ class _Hoister:
                 self.inner[node.outputs[0]] = self._repeat(node)
             cell = Cell(trace.finish([self._for_each_row(value) for value in graph.outputs]), self.carries)
         needed = prune(graph, [*[outer for outer, _ in self.weights.values()], *per_row], keep_checks=False)
-        # Replay takes the library from its first input, and there is no one step of `x` to pass.
-        inputs = [*states, x, *graph.inputs[1 + self.carries :]]
+        # Replay takes the library from its first input, and only sizes from the second.
+        inputs = [Value(x.trace, "like", TensorType(x.dtype, None)), x, *graph.inputs[1 + self.carries :]]
         return Hoisted(cell, Graph(inputs, needed.outputs, needed.nodes, (), needed.sources), len(per_row))
 
     def _check(self, node: Node) -> None:

@@ -172,7 +172,7 @@ class _Call(NamedTuple):
     def _fused(self, hoisted: Hoisted, others: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
         cell, x, states = hoisted.cell, self.operands["x"], self.carried.leaves
         others = [constant(other, x) if type(other) is np.ndarray else other for other in others]
-        x, *weights = hoisted.operands(x, states, others, self.seq_axis)
+        x, *weights = hoisted.operands(x, others, self.seq_axis)
         names, tensors = (*cell.states, *cell.weights), (*states, *weights)
         operands = {**self.operands, "x": x, **{n: ops.expand_dims(t) for n, t in zip(names, tensors, strict=True)}}
         y, *finals = run_cell(cell, operands, seq_axis=self.seq_axis, reverse=self.reverse)

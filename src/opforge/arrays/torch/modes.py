@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 
 _CPU = torch.device("cpu")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -65,6 +66,17 @@ def with_autograd() -> Iterator[None]:
     exclude, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
     with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False), torch.enable_grad():
         yield
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Plain autograd for this block, whatever is tracing, transforming or autocasting around it."""
+    with contextlib.ExitStack() as stack:
+        if _is_watched() or torch._C._is_torch_function_mode_enabled():
+            for guard in (_disable_current_modes, torch._C.DisableTorchFunction, temporarily_clear_interpreter_stack):
+                stack.enter_context(guard())
+        with torch.inference_mode(False), torch.enable_grad(), torch._C._DisableAutocast():
+            yield
 
 
 def is_batching() -> bool:

@@ -106,7 +106,15 @@ class _Writer:
     def _pack_vectors(self) -> None:
         program = self.program
         for weight, (spot, width) in program.vectors.items():
-            self._pack(layouts.AS_IT_IS, 1, array=1 + weight, stride=width, target=spot.offset, columns=width)
+            self._pack(
+                layouts.AS_IT_IS,
+                1,
+                array=1 + weight,
+                stride=width,
+                target=spot.offset,
+                columns=width,
+                depth=spot.slot.size - width,
+            )
         for spot in itertools.islice(program.numbers.values(), 1):
             self._pack(layouts.AS_IT_IS, 1, target=spot.offset, columns=len(program.numbers))
         self._pack(layouts.AS_IT_IS, 1, target=program.zeros.spot.offset, depth=program.zeros.width)

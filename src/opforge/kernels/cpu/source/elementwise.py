@@ -29,7 +29,7 @@ _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
 _TANH_SATURATES = 20.0
 # erf(x) = tanh(x * p(x * x)) within float32's rounding up to this size, beyond which it rounds to 1.
 _ERF_SATURATES = 4.0
-_ERF_SERIES = (
+_ERF_FIT = (
     5.689216702e-09,
     2.21645491e-08,
     -4.754705245e-06,
@@ -39,6 +39,8 @@ _ERF_SERIES = (
     0.1027698972,
     1.128379246,
 )
+# Its own series, for sizes below 0.5.
+_ERF_SERIES = tuple([2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(5, -1, -1)])
 
 
 @inline
@@ -126,9 +128,8 @@ def functions(element: str) -> dict[str, Callable[..., Any]]:
     @inline
     def erf(x: Any) -> Any:
         size = at_most(absolute(x), _ERF_SATURATES)
-        return copy_sign(
-            where(less(size, _ERF_SATURATES), tanh(size * _polynomial(size * size, _ERF_SERIES)), size / size), x
-        )
+        large = where(less(size, _ERF_SATURATES), tanh(size * _polynomial(size * size, _ERF_FIT)), size / size)
+        return copy_sign(where(less(size, 0.5), size * _polynomial(size * size, _ERF_SERIES), large), x)
 
     derived = (sigmoid, tanh, exp, log, softplus, sign, remainder, floor_divide)
     return {

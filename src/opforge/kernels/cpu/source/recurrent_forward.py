@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from opforge.kernels.cpu.layouts import FIRST_OWN_ARRAY, NEXT, RECORD, STATE, ForwardArrays
+from opforge.kernels.cpu.layouts import FIRST_OWN_ARRAY, NEXT, RECORD, STATE, TEMPORARY, ForwardArrays
 from opforge.kernels.cpu.processor import VectorUnit
 from opforge.kernels.cpu.source.loops import share
 from opforge.kernels.cpu.source.matrices import matrices
@@ -42,11 +42,13 @@ def forward(element: str, unit: VectorUnit) -> Callable[..., None]:
         # A step reads one table of states and writes the other.
         frame, states, chunk = open_frame(n, cell, given.scratch + part * n.scratch_size, packed)
         swap = n.group_rows * cell.state_pitch
+        # Lanes past a width reach the reserve, which should repeat from call to call.
+        clear(line_of(frame, TEMPORARY, 0), n.saving * n.group_rows * cell.temporary_pitch)
         for group in range(n.groups):
             if group % n.workers != part % n.workers:
                 continue
             rows, lengths, totals, count = group_of(n, schedule, group)
-            clear(states, swap)
+            clear(states, 2 * swap)
             for k in range(cell.state_count):
                 offset, width, is_given = state_of(n, script, k)
                 for r in range(count if is_given else 0):

@@ -1,0 +1,261 @@
+"""ATen's operators in ours, with PyTorch's values and gradients, at kinks too. Arguments are as in ATen's schemas."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opforge import ops
+from opforge.core.types import Tensor
+from opforge.transforms.hoisting import Unfusable
+
+Rule = Callable[..., Any]
+Dims = Sequence[int] | None
+
+
+def _scaled(x: Any, factor: Any) -> Any:
+    return x if factor == 1 else x * factor
+
+
+def _divide(a: Tensor, b: Any, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode is None:
+        return a / b
+    return a // b if rounding_mode == "floor" else _truncate(a / b)
+
+
+def _truncate(x: Tensor) -> Tensor:
+    return ops.where(x < 0, ops.ceil(x), ops.floor(x))
+
+
+def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    """At a bound the gradient passes."""
+    x = x if min is None else ops.where(x < min, min, x)
+    return x if max is None else ops.where(x > max, max, x)
+
+
+def _hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Tensor:
+    return ops.where(x <= low, low, ops.where(x >= high, high, x))
+
+
+def _expm1(x: Tensor) -> Tensor:
+    is_small = ops.abs(x) < 1
+    half = ops.tanh(ops.where(is_small, x, 0) * 0.5)
+    return ops.where(is_small, 2 * half / (1 - half), ops.exp(x) - 1)
+
+
+def _log1p(x: Tensor) -> Tensor:
+    """The last term restores what adding 1 rounded away."""
+    total = x + 1
+    return ops.log(total) + ops.where(ops.abs(x) < 1, x - (total - 1), 0) / ops.where(ops.abs(x) < 1, total, 1)
+
+
+def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    return _scaled(ops.where(x > 0, x, _scaled(_expm1(_scaled(ops.where(x > 0, 0, x), input_scale)), alpha)), scale)
+
+
+def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    return ops.where(_scaled(x, beta) > threshold, x, _scaled(ops.softplus(_scaled(x, beta)), 1 / beta))
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "none":
+        return ops.gelu(x)
+    return x * 0.5 * (1 + ops.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)))
+
+
+def _glu(x: Tensor, dim: int = -1) -> Tensor:
+    value, gate = ops.split(x, 2, dim)
+    return value * ops.sigmoid(gate)
+
+
+def _axes(dim: Dims) -> tuple[int, ...] | None:
+    return tuple(dim) if dim else None
+
+
+def _reduction(function: Rule) -> Rule:
+    return lambda x, dim=None, keepdim=False, dtype=None: function(x, _axes(dim), keepdims=keepdim)
+
+
+def _extreme(function: Rule) -> Rule:
+    """The indices, which `max` and `min` also return, are not translated."""
+    return lambda x, dim=None, keepdim=False: (function(x, dim, keepdims=keepdim), None)[: 1 + (dim is not None)]
+
+
+def _variance(x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
+    mean = ops.mean(x, _axes(dim), keepdims=True)
+    squares = ops.sum(ops.square(x - mean), _axes(dim), keepdims=keepdim)
+    freedom = max(x.size // max(squares.size, 1) - (1 if correction is None else correction), 0)
+    return squares * (1 / freedom if freedom else math.nan), ops.reshape(mean, squares.shape, allowzero=True)
+
+
+def _root(x: Tensor) -> Tensor:
+    """A square root whose gradient at 0 is 0, as in PyTorch's norms."""
+    return ops.where(x == 0, 0, ops.sqrt(ops.where(x == 0, 1, x)))
+
+
+def _norm(x: Tensor, order: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    if order not in (1, 2, math.inf):
+        raise Unfusable(f"it uses a norm of order {order}")
+    if order == 2:
+        return _root(ops.sum(x * x, _axes(dim), keepdims=keepdim))
+    return (ops.sum if order == 1 else ops.max)(ops.abs(x), _axes(dim), keepdims=keepdim)
+
+
+def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+    top = ops.max(x, tuple(dim), keepdims=True)
+    top = ops.where(ops.abs(top) == math.inf, 0, top)
+    total = ops.log(ops.sum(ops.exp(x - top), tuple(dim), keepdims=True)) + top
+    return total if keepdim else ops.squeeze(total, tuple(dim))
+
+
+def _affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _layer_norm(x: Tensor, shape: Sequence[int], weight: Tensor, bias: Tensor, epsilon: float) -> Any:
+    return ops.layer_norm(x, weight, bias, axis=-len(shape), epsilon=epsilon), None, None
+
+
+def _group_norm(x: Tensor, weight: Tensor, bias: Tensor, *sizes: Any) -> Any:
+    rows, channels, _, groups, epsilon = sizes
+    if x.ndim != 2:
+        raise Unfusable("it normalises groups of a tensor that is not a matrix")
+    grouped = ops.layer_norm(x.reshape(rows, groups, channels // groups), epsilon=epsilon)
+    return _affine(grouped.reshape(x.shape), weight, bias), None, None
+
+
+def _batch_norm(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *settings: Any) -> Any:
+    training, _, epsilon = settings
+    if training or x.ndim != 2:
+        raise Unfusable("it normalises by the statistics of the batch")
+    return _affine((x - mean) * (1 / ops.sqrt(variance + epsilon)), weight, bias), None, None
+
+
+def _add_product(start: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    return _scaled(a @ b, alpha) + _scaled(start, beta) if beta else _scaled(a @ b, alpha)
+
+
+def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    if not dims:
+        raise Unfusable("it rolls a tensor across the rows of the batch")
+    for shift, axis in zip(shifts, dims, strict=True):
+        cut = -shift % max(x.shape[axis], 1)
+        x = ops.concat([ops.slice(x, cut, None, axis=axis), ops.slice(x, 0, cut, axis=axis)], axis)
+    return x
+
+
+def _pad(x: Tensor, widths: Sequence[int], value: float = 0) -> Tensor:
+    pairs = [(0, 0)] * (x.ndim - len(widths) // 2) + list(zip(widths[-2::-2], widths[::-2], strict=True))
+    for axis, (before, after) in enumerate(pairs):
+        if min(before, after) < 0:
+            x = ops.slice(x, max(-before, 0), x.shape[axis] - max(-after, 0), axis=axis)
+    return ops.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], value=value)
+
+
+def _repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
+    x = x.reshape((1,) * (len(counts) - x.ndim) + x.shape)
+    for axis, count in enumerate(counts):
+        x = x if count == 1 else ops.concat([x] * count, axis)
+    return x
+
+
+_SAME_NAME = """
+    abs ceil cos erf exp floor floor_divide log maximum minimum pow relu remainder round sigmoid sign silu sin sqrt tanh
+"""
+
+# Their tensor arguments are first cast to the dtype of the result.
+ARITHMETIC: dict[str, Rule] = {
+    **{name: getattr(ops, name) for name in _SAME_NAME.split()},
+    "_log_softmax": lambda x, dim, half_to_float: ops.log_softmax(x, dim),
+    "_prelu_kernel": lambda x, slope: ops.leaky_relu(x, slope=slope),
+    "_softmax": lambda x, dim, half_to_float: ops.softmax(x, dim),
+    "_to_copy": lambda x, **options: x,
+    "add": lambda a, b, alpha=1: ops.add(a, _scaled(b, alpha)),
+    "addcdiv": lambda x, a, b, value=1: x + _scaled(a / b, value),
+    "addcmul": lambda x, a, b, value=1: x + _scaled(a * b, value),
+    "addmm": _add_product,
+    "amax": _reduction(ops.max),
+    "amin": _reduction(ops.min),
+    "bmm": ops.matmul,
+    "cat": lambda parts, dim=0: ops.concat(parts, dim),
+    "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
+    "clamp": _clamp,
+    "clamp_max": lambda x, max: _clamp(x, None, max),
+    "clamp_min": _clamp,
+    "clone": lambda x, memory_format=None: x,
+    "constant_pad_nd": _pad,
+    "copy": lambda x, source, non_blocking=False: ops.broadcast_to(source, x.shape),
+    "div": _divide,
+    "elu": _elu,
+    "expm1": _expm1,
+    "fill": lambda x, value: ops.full(x.shape, value, dtype=x.dtype, like=x),
+    "flip": lambda x, dims: ops.reverse(x, tuple(dims)),
+    "gelu": _gelu,
+    "glu": _glu,
+    "hardsigmoid": lambda x: _hardtanh(x / 6 + 0.5, 0, 1),
+    "hardswish": lambda x: x * _hardtanh(x / 6 + 0.5, 0, 1),
+    "hardtanh": _hardtanh,
+    "leaky_relu": lambda x, slope=0.01: ops.leaky_relu(x, slope=slope),
+    "lerp": lambda start, end, weight: start + (end - start) * weight,
+    "linalg_vector_norm": _norm,
+    "log1p": _log1p,
+    "log_sigmoid_forward": lambda x: (-ops.softplus(-x), None),
+    "logaddexp": lambda a, b: ops.maximum(a, b) + ops.softplus(-ops.abs(ops.where(a == b, 0, a - b))),
+    "logsumexp": _logsumexp,
+    "max": _extreme(ops.max),
+    "mean": _reduction(ops.mean),
+    "min": _extreme(ops.min),
+    "mish": lambda x: x * ops.tanh(ops.softplus(x)),
+    "mm": ops.matmul,
+    "mul": ops.multiply,
+    "mv": ops.matmul,
+    "native_batch_norm": _batch_norm,
+    "native_group_norm": _group_norm,
+    "native_layer_norm": _layer_norm,
+    "neg": ops.negative,
+    "reciprocal": lambda x: 1 / x,
+    "repeat": _repeat,
+    "roll": _roll,
+    "rsqrt": lambda x: 1 / ops.sqrt(x),
+    "rsub": lambda a, b, alpha=1: ops.subtract(b, _scaled(a, alpha)),
+    "sgn": ops.sign,
+    "softplus": _softplus,
+    "stack": lambda parts, dim=0: ops.stack(parts, dim),
+    "std": lambda *arguments, **keywords: _root(_variance(*arguments, **keywords)[0]),
+    "sub": lambda a, b, alpha=1: ops.subtract(a, _scaled(b, alpha)),
+    "sum": _reduction(ops.sum),
+    "threshold": lambda x, threshold, value: ops.where(x <= threshold, value, x),
+    "trunc": _truncate,
+    "var": lambda *arguments, **keywords: _variance(*arguments, **keywords)[0],
+    "var_mean": _variance,
+    "zero": lambda x: ops.zeros_like(x),
+}
+
+_COMPARISONS = {
+    "eq": "equal",
+    "ne": "not_equal",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+}
+
+# These take masks, or give them. Their floating-point arguments are first cast to the dtype of the step.
+LOGIC: dict[str, Rule] = {
+    **{name: getattr(ops, ours) for name, ours in _COMPARISONS.items()},
+    **{
+        f"{kind}_{name}": getattr(ops, f"logical_{name}")
+        for kind in ("logical", "bitwise")
+        for name in ("and", "or", "xor", "not")
+    },
+    "isnan": ops.isnan,
+    "masked_fill": lambda x, mask, value: ops.where(mask, value, x),
+    "where": ops.where,
+}
+
+# The number that each fills its result with. None stands for its last argument.
+FACTORIES: dict[str, float | None] = {
+    **dict.fromkeys(("empty", "empty_like", "new_empty", "new_zeros", "zeros", "zeros_like"), 0),
+    **dict.fromkeys(("new_ones", "ones", "ones_like"), 1),
+    **dict.fromkeys(("full", "full_like", "new_full", "scalar_tensor"), None),
+}

@@ -1,0 +1,140 @@
+"""Running cell modules as fused layers."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from opforge.arrays.torch import modes
+from opforge.core import trees
+from opforge.core.errors import OpforgeError
+from opforge.core.plans import PlanCache
+from opforge.ops.lengths import as_lengths
+from opforge.ops.loops import Carried
+from opforge.ops.recurrent.cell import describe
+from opforge.ops.recurrent.custom import run_cell
+from opforge.torch.recording import Recording, record
+from opforge.torch.translation import Translation, translate
+from opforge.transforms.hoisting import Unfusable
+from opforge.transforms.purity import VARIES, generator_states, warn_once
+
+_HALVES = (torch.float16, torch.bfloat16)
+# For each module class and recording: the translation, or why there is none.
+_outcomes = PlanCache(256)
+
+
+class Signature(NamedTuple):
+    """What a cell is called with. `layout` is that of its state, and `shapes` are those of one row."""
+
+    layout: Any
+    shapes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[torch.dtype, ...]
+
+    @classmethod
+    def of(cls, layout: Any, x: Tensor, states: Sequence[Tensor]) -> "Signature":
+        tensors = (x, *states)
+        return cls(layout, tuple([tuple(map(int, t.shape[2:])) for t in tensors]), tuple([t.dtype for t in tensors]))
+
+
+class Fused(NamedTuple):
+    translation: Translation
+    leaves: Sequence[Tensor]
+
+
+def fuse(cell: torch.nn.Module, signature: Signature, rows: int | None) -> Fused | str:
+    """The cell for this many rows, or for any number, or why it has to run as a plain loop."""
+    if any(isinstance(part, LazyModuleMixin) and part.has_uninitialized_params() for part in cell.modules()):
+        return ""
+    try:
+        if rows is not None:
+            return _fused_at(cell, signature, rows)
+        fused, other = _fused_at(cell, signature, 5), _fused_at(cell, signature, 7)
+    except Unfusable as reason:
+        return str(reason)
+    if fused.translation.hoisted.per_row or _summary(fused.translation) != _summary(other.translation):
+        return "it depends on the size of the batch, which is not fixed"
+    return fused
+
+
+def warn_of_loop(cell: torch.nn.Module, reason: str) -> None:
+    """A lazy module gives no reason: only its first call is a plain loop."""
+    if reason:
+        warn_once(cell, f"Recurrent: the cell {type(cell).__name__}", reason, 2)
+
+
+def run_fused(
+    cells: Sequence[Fused], x: Tensor, states: Sequence[Tensor], lengths: Any, resets: Any, seq_axis: int
+) -> list[Tensor]:
+    """`y` and the final states, from a cell for each direction. Two alike share one call, and so run side by side."""
+    dtype = x.dtype
+    x, *states = (tensor.float() if tensor.dtype in _HALVES else tensor for tensor in (x, *states))
+    marks = {"lengths": as_lengths("Recurrent", lengths), "resets": resets}
+    marks = {name: mark for name, mark in marks.items() if mark is not None}
+    operands = [
+        translation.hoisted.operands(x, translation.weights_from(leaves, x.device), seq_axis)
+        for translation, leaves in cells
+    ]
+    first, last = cells[0].translation.hoisted, cells[-1].translation.hoisted
+
+    def run(cell: Any, x: Tensor, tensors: Sequence[Tensor], reverse: bool) -> list[Tensor]:
+        named = dict(zip((*cell.states, *cell.weights), tensors, strict=True))
+        return list(run_cell(cell, {"x": x, **marks, **named}, seq_axis=seq_axis, reverse=reverse))
+
+    if len(cells) == 2 and first.cell == last.cell and not first.per_row:
+        stacked = [torch.stack(pair) for pair in zip(operands[0][1:], operands[1][1:], strict=True)]
+        results = run(first.cell, x, [*states, *stacked], False)
+    else:
+        directions = []
+        for d, (own_x, *weights) in enumerate(operands):
+            tensors = [state[d : d + 1] for state in states] if len(cells) == 2 else states
+            directions.append(run((first, last)[d].cell, own_x, [*tensors, *[w.unsqueeze(0) for w in weights]], d == 1))
+        results = join_directions(directions)
+    return [result.to(dtype) for result in results] if dtype in _HALVES else results
+
+
+def join_directions(directions: Sequence[list[Tensor]]) -> list[Tensor]:
+    if len(directions) == 1:
+        return directions[0]
+    return [torch.cat(pair, 0 if position else 2) for position, pair in enumerate(zip(*directions, strict=True))]
+
+
+def _fused_at(cell: torch.nn.Module, signature: Signature, rows: int) -> Fused:
+    recording, leaves = _record(cell, signature, rows)
+    key = (type(cell), recording)
+    outcome = _outcomes.get(key)
+    if outcome is None:
+        before = generator_states()
+        again, seen = _record(cell, signature, rows)
+        with modes.unwatched():
+            same = again == recording and all(a is b or torch.equal(a, b) for a, b in zip(leaves, seen, strict=False))
+        if not same or generator_states() != before:
+            raise Unfusable(VARIES)
+        try:
+            outcome = _outcomes.keep(key, translate(recording))
+        except Unfusable as reason:
+            outcome = _outcomes.keep(key, str(reason))
+    if isinstance(outcome, str):
+        raise Unfusable(outcome)
+    return Fused(outcome, leaves)
+
+
+def _record(cell: torch.nn.Module, signature: Signature, rows: int) -> tuple[Recording, list[Tensor]]:
+    def step(x: Tensor, *states: Tensor) -> Sequence[Tensor]:
+        state = trees.unflatten(signature.layout, states)
+        return Carried.of("Recurrent", "hx", state, ()).following(states, cell(x, state))
+
+    try:
+        return record(cell, step, [(rows, *shape) for shape in signature.shapes], signature.dtypes)
+    except (Unfusable, OpforgeError):
+        raise
+    except Exception as error:
+        # A cell that is simply wrong raises its error again in the plain loop.
+        raise Unfusable(f"it cannot be traced ({type(error).__name__}: {error})") from None
+
+
+def _summary(translation: Translation) -> Any:
+    """All that a translation does, without the shapes of the step's inputs."""
+    hoisted = translation.hoisted
+    return hoisted.cell, describe(hoisted.prelude)[1:], translation[1:]

@@ -1,0 +1,242 @@
+"""The ATen calls of one step of a cell module.
+
+The step runs on tensors without data, under a dispatch mode that computes nothing. That is cheap enough to repeat on
+every call, so no edit to the module can be missed. `make_fx` would import Dynamo, which alone takes over a second.
+"""
+
+import contextlib
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils import parametrize
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from opforge.arrays.torch import modes
+from opforge.core.plans import PlanCache
+from opforge.transforms.hoisting import Unfusable
+
+_META, _CPU = torch.device("meta"), torch.device("cpu")
+_REFUSED_TAGS = {
+    torch.Tag.nondeterministic_seeded: "it draws random numbers",
+    torch.Tag.data_dependent_output: "its control flow depends on the data",
+    torch.Tag.dynamic_output_shape: "one of its shapes depends on the data",
+}
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=_META)
+
+    def zeros(self) -> Tensor:
+        span = 1 + sum(stride * max(size - 1, 0) for size, stride in zip(self.shape, self.strides, strict=True))
+        return torch.zeros(span, dtype=self.dtype, device=_CPU).as_strided(self.shape, self.strides)
+
+
+class Ref(NamedTuple):
+    """A tensor in a recording. The step's inputs have the first numbers."""
+
+    number: int
+    layout: Layout
+
+
+class Call(NamedTuple):
+    """Lists among the arguments are held as tuples. Under `no_grad`, as in an autograd function, it has no gradient."""
+
+    function: Any
+    arguments: tuple[Any, ...]
+    keywords: tuple[tuple[str, Any], ...]
+    results: tuple[Ref, ...]
+    has_gradient: bool
+
+    @property
+    def name(self) -> str:
+        return str(self.function.overloadpacket.__name__)
+
+    @property
+    def operands(self) -> list[Ref]:
+        found: list[Ref] = []
+        self.bound(found.append)
+        return found
+
+    def bound(self, value_of: Callable[[Ref], Any], device: Any = None) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments and keywords, with `value_of` each tensor, and any device replaced."""
+
+        def bind(item: Any) -> Any:
+            if type(item) is tuple:
+                return [bind(part) for part in item]
+            return value_of(item) if type(item) is Ref else device if type(item) is torch.device else item
+
+        return bind(self.arguments), {name: bind(item) for name, item in self.keywords}
+
+
+class Recording(NamedTuple):
+    """`leaves` are the tensors that the step found elsewhere: parameters, buffers and constants."""
+
+    inputs: tuple[Ref, ...]
+    leaves: tuple[Ref, ...]
+    calls: tuple[Call, ...]
+    outputs: tuple[Ref, ...]
+
+    @property
+    def literals(self) -> set[Ref]:
+        """The leaves that `torch.tensor` made during the step."""
+        return {call.arguments[0] for call in self.calls if call.name == "lift_fresh"}
+
+
+def record(
+    module: torch.nn.Module,
+    step: Callable[..., Sequence[Tensor]],
+    shapes: Sequence[Sequence[int]],
+    dtypes: Sequence[torch.dtype],
+) -> tuple[Recording, list[Tensor]]:
+    """What `step`, which calls `module`, does with inputs of these types, and the tensors of its leaves."""
+    modules = list(module.modules())
+    if any(part._forward_hooks for part in modules):
+        raise Unfusable("it has a forward hook, which must see every step")
+    transformed = modes.in_functorch()
+    with modes.unwatched(), _standing_in(modules if transformed else ()) as originals:
+        recorder = _Recorder(originals)
+        inputs = [
+            torch.empty(shape, dtype=dtype, device=_META, requires_grad=dtype.is_floating_point)
+            for shape, dtype in zip(shapes, dtypes, strict=True)
+        ]
+        refs = tuple(map(recorder.add, inputs))
+        with _restoring(modules) as assigned, recorder:
+            results = step(*inputs)
+        outputs = tuple(map(recorder.describe, results))
+    if any(tensor._backward_hooks for tensor in recorder.tensors if tensor.is_meta):
+        raise Unfusable("it registers a hook on a tensor")
+    recording = Recording(refs, tuple(recorder.leaves), tuple(recorder.calls), outputs)
+    for name, value in assigned:
+        # `weight_norm` and pruning store the weight that they compute, which every step would compute alike.
+        if id(value) not in recorder.refs or recorder.refs[id(value)] in depending_on(recording, refs):
+            raise Unfusable(f"each step changes its attribute {name!r}")
+    leaves = [recorder.tensors[leaf.number] for leaf in recorder.leaves]
+    if transformed and any(
+        id(t) not in originals and ref not in recording.literals
+        for ref, t in zip(recording.leaves, leaves, strict=True)
+    ):
+        raise Unfusable("under torch.func, each tensor that it reads must be an attribute of the module")
+    return recording, [originals.get(id(leaf), leaf) for leaf in leaves]
+
+
+def depending_on(recording: Recording, roots: Sequence[Ref]) -> set[Ref]:
+    found = set(roots)
+    for call in recording.calls:
+        if not found.isdisjoint(call.operands):
+            found.update(call.results)
+    return found
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, stand_ins: Container[int]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.stand_ins = stand_ins
+        self.tensors: list[Tensor] = []
+        self.refs: dict[int, Ref] = {}
+        self.leaves: list[Ref] = []
+        self.calls: list[Call] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Skipping it would import it."""
+        return False
+
+    def add(self, tensor: Tensor, layout: Layout | None = None) -> Ref:
+        ref = self.refs[id(tensor)] = Ref(len(self.tensors), layout or _layout_of(tensor))
+        self.tensors.append(tensor)
+        return ref
+
+    def describe(self, item: Any) -> Any:
+        if isinstance(item, Tensor):
+            if id(item) not in self.refs:
+                if item.is_meta and id(item) not in self.stand_ins:
+                    raise Unfusable("it uses `.data`, or a tensor without data")
+                self.leaves.append(self.add(item))
+            return self.refs[id(item)]
+        return tuple([self.describe(part) for part in item]) if isinstance(item, list | tuple) else item
+
+    def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function.namespace == "prim":
+            return function(*arguments, **keywords or {})
+        if function is torch.ops.aten.detach.default and not arguments[0].requires_grad:
+            # Factories detach their results under a mode, and that stops no gradient.
+            function = torch.ops.aten.alias.default
+        named = tuple([(name, self.describe(item)) for name, item in keywords.items()]) if keywords else ()
+        key = (function, self.describe(arguments), named)
+        layouts, container = _results.get(key) or _results.keep(key, _try_out(Call(*key, (), True)))
+        if container is None:
+            results, refs = [arguments[0]], (key[1][0],)
+        else:
+            results = [layout.empty() for layout in layouts]
+            refs = tuple(map(self.add, results, layouts))  # type: ignore[assignment]
+        self.calls.append(Call(*key, refs, torch.is_grad_enabled()))
+        return results[0] if container in (None, Tensor) else container(results)
+
+
+_results = PlanCache()
+
+
+def _try_out(call: Call) -> tuple[list[Layout], type | None]:
+    """The layouts of a call's results, and their container: `Tensor` for one, and None for the argument written to."""
+    for tag in set(call.function.tags) & _REFUSED_TAGS.keys():
+        raise Unfusable(f"{_REFUSED_TAGS[tag]} ({call.name})")
+    if call.function._schema.is_mutable:
+        if not call.name.endswith("_") or torch.Tag.inplace_view in call.function.tags:
+            raise Unfusable(f"it uses {call.name} to change a tensor")
+        return [], None
+    arguments, keywords = call.bound(lambda ref: ref.layout.zeros(), _CPU)
+    result = call.function(*arguments, **keywords)
+    results = list(result) if isinstance(result, list | tuple) else [result]
+    if not all(isinstance(tensor, Tensor) for tensor in results):
+        raise Unfusable(f"it uses {call.name}")
+    return [_layout_of(tensor) for tensor in results], Tensor if isinstance(result, Tensor) else type(result)
+
+
+def _layout_of(tensor: Tensor) -> Layout:
+    return Layout(tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride())), tensor.dtype)
+
+
+@contextlib.contextmanager
+def _standing_in(modules: Sequence[torch.nn.Module]) -> Iterator[dict[int, Tensor]]:
+    """Replace the modules' tensors for this block, and give the original for the `id` of each stand-in.
+
+    A dispatch mode would see the tensors of `torch.func` without their wrappers, and so without their gradients.
+    """
+    tables: list[Any] = [table for module in modules for table in (vars(module), module._parameters, module._buffers)]
+    found = [(table, name, item) for table in tables for name, item in table.items() if isinstance(item, Tensor)]
+    stand_ins = [_layout_of(item).empty().requires_grad_(item.is_floating_point()) for _, _, item in found]
+    try:
+        for (table, name, _), stand_in in zip(found, stand_ins, strict=True):
+            table[name] = stand_in
+        yield {id(stand_in): item for (_, _, item), stand_in in zip(found, stand_ins, strict=True)}
+    finally:
+        for table, name, item in found:
+            table[name] = item
+
+
+@contextlib.contextmanager
+def _restoring(modules: Sequence[torch.nn.Module]) -> Iterator[list[tuple[str, Any]]]:
+    """Undo what the block assigns or appends to the modules' attributes, and then list it in the result."""
+    tables = [table for module in modules for table in (vars(module), module._buffers)]
+    before, cached = [table.copy() for table in tables], parametrize._cache.copy()
+    lists = [(name, item, len(item)) for table in before for name, item in table.items() if type(item) is list]
+    assigned: list[tuple[str, Any]] = []
+    try:
+        yield assigned
+    finally:
+        for table, old in zip(tables, before, strict=True):
+            for name in [name for name, item in table.items() if item is not old.get(name, old)]:
+                assigned.append((name, table.pop(name) if name not in old else table[name]))
+                table.update({name: old[name]} if name in old else {})
+        for name, item, length in lists:
+            assigned += [(name, None)] * (len(item) != length)
+            del item[length:]
+        for key in parametrize._cache.keys() - cached.keys():
+            del parametrize._cache[key]
