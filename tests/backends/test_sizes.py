@@ -72,13 +72,19 @@ def test_two_recurrent_layers_on_one_input(shape, ragged, route):
     assert_matches(runner(of.trace(function, of.TensorType("float32", shape)), route)(x), function(x))
 
 
-@pytest.mark.parametrize("route", OWN_ROUTES)
+@pytest.mark.parametrize("route", ROUTES)
 def test_intermediates_that_turn_out_empty(route):
     def function(x):
         rest = x[:, 2:]
         image = ops.conv(rest[:, None], weights(2, 1, 2, 2), weights(2), pads=1)
         spread = ops.broadcast_to(x[:, :1], rest.shape) + x[:, :1]
-        return ops.sum(ops.ones_like(rest) * 2), spread, ops.zeros_like(rest, dtype="int32") - 1, image
+        return (
+            ops.sum(ops.ones_like(rest) * 2),
+            spread,
+            ops.zeros_like(rest, dtype="int32") - 1,
+            image,
+            ops.ones_like(rest[0, :, 0]) * 2,
+        )
 
     check(function, route, (2, 2), (2, 5), (1, 1), (3, 3))
 

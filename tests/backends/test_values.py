@@ -161,6 +161,15 @@ def test_logarithms_of_small_activations(route):
     check(function, route, np.array([-80, -30, -18, -5.5, -4.5, 1, 18], np.float32))
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_choosing_between_bools(route):
+    def function(counts, x):
+        flags = ops.astype(counts, "bool")
+        return ops.where(flags, flags, flags), ops.where(flags, x > 0, ~flags)
+
+    check(function, route, np.array([0, 2, 1, 0]), np.array([1, 1, -1, -1], np.float32))
+
+
 def test_other_divisions_and_sigmoids_stay_single_nodes():
     graph = of.trace(lambda x: ops.sigmoid(x / 41), of.TensorType("float32", ("N",)))
     for target in (ONNX, OPENVINO):

@@ -9,6 +9,7 @@ import numpy as np
 from opforge import ops
 from opforge.backends import rules
 from opforge.backends.conditional import conditional
+from opforge.backends.convolution import only_padding, zeros_if_empty
 from opforge.backends.lowering import Refusal, Rule, Target, Translation, shape_of
 from opforge.backends.onnx.recurrent import lower_layer
 from opforge.backends.onnx.reversal import lower_reverse_sequence
@@ -102,6 +103,16 @@ def _transpose(t: Translation, x: Value, *, axes: Axes) -> Tensor:
     return t.call("Transpose", x, perm=[axis % len(axes) for axis in axes]) if len(axes) > 1 else x
 
 
+def _broadcast_to(t: Translation, x: Value, *, shape: Shape) -> Tensor:
+    if t.reports or not t.may_be_empty(*shape):
+        return t.call("Expand", x, vector(shape))
+    # OpenVINO 2026.5, reading the file, would move arithmetic ahead of Expand and take 1 for a size of 0. A Reshape
+    # stops that, but it drops one between vectors.
+    wider = (1, *shape) if len(shape) == 1 else shape
+    (y,) = t.emit("Expand", [x, vector(wider)], {}, [(x.dtype, wider)])
+    return t.call("Reshape", y, vector(shape), allowzero=1)
+
+
 def _reshape_dynamic(t: Translation, x: Value, shape: Value, *, allowzero: bool, sizes: Any) -> Tensor:
     if t.checking and t.node.outputs[0].shape and t.may_be_empty(*shape_of(x)):
         # ONNX Runtime guesses at a -1 that a size of 0 leaves open.
@@ -133,7 +144,12 @@ def _convolution(op_type: str) -> Rule:
         more = geometry.get("output_padding", ())
         if any(extra >= stride for extra, stride in zip(more, geometry["strides"], strict=False)):
             return _extended_transpose(*inputs, groups=groups, pads=pads, **geometry)
-        return t.call(op_type, *inputs, group=groups, pads=_flat(pads), **geometry)
+        x, w, *bias = inputs
+        empty = only_padding(t, x, shape_of(w)[2:], geometry["dilations"], pads) if op_type == "Conv" else []
+        if t.reports or not empty:
+            return t.call(op_type, *inputs, group=groups, pads=_flat(pads), **geometry)
+        y = zeros_if_empty(t.call(op_type, x, w, group=groups, pads=_flat(pads), **geometry), empty)
+        return y + ops.expand_dims(bias[0], (0, *range(2, len(shape_of(x))))) if bias else y
 
     return rule
 
@@ -221,7 +237,7 @@ RULES: dict[str, Rule] = {
     "reshape": rules.reshaping(lambda copies: {"allowzero": int(not copies)}),
     "reshape_dynamic": _reshape_dynamic,
     "transpose": _transpose,
-    "broadcast_to": lambda t, x, shape: t.call("Expand", x, vector(shape)),
+    "broadcast_to": _broadcast_to,
     "arange": lambda t, count: t.call("Range", np.int64(0), ops.from_dims(count), np.int64(1)),
     "split": _split,
     "pad": _pad,

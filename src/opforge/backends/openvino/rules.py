@@ -10,6 +10,7 @@ import numpy as np
 from opforge import ops
 from opforge.backends import rules
 from opforge.backends.conditional import conditional
+from opforge.backends.convolution import only_padding, zeros_if_empty
 from opforge.backends.lowering import Refusal, Rule, Target, Translation, shape_of
 from opforge.backends.openvino import integers, shapes
 from opforge.backends.openvino.recurrent import lower_layer
@@ -21,7 +22,7 @@ from opforge.core.types import Array, Shape, Tensor, replace_axis
 from opforge.ops.gathering import flatten_coordinates
 from opforge.ops.lengths import bounded_lengths
 from opforge.ops.recurrent.built_in import LAYERS
-from opforge.ops.windows import Pads, spans_of
+from opforge.ops.windows import Pads
 
 OPSET = "opset16"
 # The note on a node that keeps OpenVINO from multiplying by a reciprocal.
@@ -46,6 +47,9 @@ def _astype(t: Translation, x: Value, *, dtype: dtypes.DType) -> Tensor:
 
 
 def _where(t: Translation, condition: Value, a: Value, b: Value) -> Tensor:
+    if a.dtype == bool:
+        # In OpenVINO 2026.5, a Select of bools can fail when it runs.
+        return (condition & a) | (~condition & b)
     source = condition.producer
     if a.dtype.kind in "iu" and source is not None and source.inputs and source.inputs[0].dtype.kind not in "iu":
         # Fused with a comparison of floats, Select would round its integers. A cast keeps the two apart.
@@ -163,14 +167,6 @@ def _window(pads: Pads, **geometry: Any) -> dict[str, Any]:
     return lists | {"auto_pad": "explicit"}
 
 
-def _zeros_from_nothing(t: Translation, x: Value, y: Tensor, spans: Sequence[Size], pads: Pads) -> Tensor:
-    """OpenVINO 2026.5 skips a convolution of an empty image, even where windows fit in the padding alone."""
-    for size, span, pair in zip(shape_of(x)[2:], spans, pads, strict=True):
-        if sum(pair) >= span and t.may_be_empty(size):
-            y = ops.zeros_like(y) if size == 0 else ops.where(ops.from_dims(size) > 0, y, 0)
-    return y
-
-
 def _convolution(op_type: str) -> Rule:
     def rule(t: Translation, x: Value, w: Value, bias: Value | None = None, *, groups: int, **geometry: Any) -> Tensor:
         if dims.symbols_of(w.shape):
@@ -178,12 +174,12 @@ def _convolution(op_type: str) -> Rule:
         # The kernels need the number of channels, which only `w` may tell.
         channels = shape_of(w)[1] * groups if op_type == "Convolution" else shape_of(w)[0]
         x = x if shape_of(x)[1] == channels else ops.reshape(x, replace_axis(shape_of(x), 1, channels), allowzero=True)
-        spans = spans_of(shape_of(w)[2:], geometry["dilations"])
+        kernel = shape_of(w)[2:]
         if groups > 1:
             w = ops.reshape(w, replace_axis(shape_of(w), 0, groups, shape_of(w)[0] // groups))
         y = t.call(op_type if groups == 1 else f"Group{op_type}", x, w, **_window(**geometry))
         if op_type == "Convolution":
-            y = _zeros_from_nothing(t, x, y, spans, geometry["pads"])
+            y = zeros_if_empty(y, only_padding(t, x, kernel, geometry["dilations"], geometry["pads"]))
         return y if bias is None else y + ops.expand_dims(bias, (0, *range(2, len(shape_of(x)))))
 
     return rule
