@@ -1,4 +1,4 @@
-"""Pad the lines of a text file into a batch, and time opforge's operators on it beside NumPy."""
+"""Pad the lines of a text file into a batch, and time opforge's operators and a cell of our own beside NumPy."""
 
 import argparse
 import io
@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.table import Table
 
 import opforge as of
+from opforge import ops
 
 MOST_LINES, MOST_CHARACTERS = 20_000, 200
 # Reading stops here even within a line, which can be as long as its file.
@@ -68,6 +69,23 @@ def numpy_bidirectional(step: Callable[..., Any], x: Any, lengths: Any, w_ih: An
     return y.reshape(*x.shape[:2], -1)
 
 
+def own_cell(x: Any, state: Any, weights: Any) -> tuple[Any, Any]:
+    """A layer-norm LSTM, which no library has a kernel for. `of.recurrent` derives one from this function."""
+    h, c = state
+    enter, forget, new, output = ops.split(ops.layer_norm(x @ weights[0].T + h @ weights[1].T), 4, 1)
+    c = ops.sigmoid(forget) * c + ops.sigmoid(enter) * ops.tanh(new)
+    h = ops.sigmoid(output) * ops.tanh(c)
+    return h, (h, c)
+
+
+def own_cell_in_a_loop(x: Any, lengths: Any, state: Any, weights: Any) -> Any:
+    outputs = []
+    for t in range(x.shape[1]):
+        y, state = own_cell(x[:, t], state, weights)
+        outputs.append(y * (t < lengths[:, None]))
+    return np.stack(outputs, 1)
+
+
 def microseconds(call: Callable[[], Any]) -> float:
     time.sleep(0.15)  # The other library's threads spin for a while after their last task.
     times: list[float] = []
@@ -89,6 +107,7 @@ def workloads(codes: Any, lengths: Any) -> dict[str, tuple[Any, Callable[[], Any
         [rng.standard_normal((2, gates * HIDDEN, size), np.float32) / 16 for size in (FEATURES, HIDDEN)]
         for gates in (3, 4)
     )
+    own = (np.zeros((len(x), HIDDEN), np.float32),) * 2, (lstm[0][0], lstm[1][0])
     return {
         "reverse_sequence": (
             codes,
@@ -107,6 +126,11 @@ def workloads(codes: Any, lengths: Any) -> dict[str, tuple[Any, Callable[[], Any
             x,
             lambda: of.lstm(x, n, *lstm)[0],
             lambda: numpy_bidirectional(lstm_step, x, n, *lstm),
+        ),
+        "own cell: fused, and its loop": (
+            x,
+            lambda: of.recurrent(own_cell, x, n, *own)[0],
+            lambda: own_cell_in_a_loop(x, n, *own),
         ),
     }
 

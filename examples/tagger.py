@@ -1,7 +1,8 @@
-"""Train a bidirectional GRU part-of-speech tagger, with opforge's layer or with PyTorch's.
+"""Train a bidirectional part-of-speech tagger: a GRU, opforge's or PyTorch's, or a layer-norm LSTM, fused or as a loop.
 
 The file is UTF-8 text with a word, a tab and its tag on each line, and a blank line after each sentence. From one seed,
-both layers give the same losses. It needs `pip install '.[torch]'` in a clone, or `'.[torch-onnx]'` to export ONNX.
+both ways of running a cell give the same losses. It needs `pip install '.[torch]'` in a clone, or `'.[torch-onnx]'` to
+export ONNX.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from opforge.core.extras import import_extra
 from opforge.core.files import writing
 
 try:
-    from opforge.torch import GRU
+    from opforge.torch import GRU, Recurrent
 except MissingExtraError as error:
     sys.exit(f"tagger: {error}")
 
@@ -29,6 +30,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_se
 Sentence = list[tuple[str, str]]
 # Words [B, T], tags [B, T] and lengths [B].
 Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+State = tuple[torch.Tensor, ...]
 
 UNKNOWN_WORD = 0
 PADDING_TAG = -100  # what cross_entropy ignores
@@ -41,20 +43,57 @@ class FileError(Exception):
     """A file that cannot be used, and why."""
 
 
+class LayerNormLSTM(torch.nn.Module):
+    """A cell in plain PyTorch, which knows nothing of opforge."""
+
+    def __init__(self, features: int, hidden: int) -> None:
+        super().__init__()
+        self.from_input = torch.nn.Linear(features, 4 * hidden, bias=False)
+        self.from_state = torch.nn.Linear(hidden, 4 * hidden, bias=False)
+        self.input_norm, self.state_norm = torch.nn.LayerNorm(4 * hidden), torch.nn.LayerNorm(4 * hidden)
+        self.output_norm = torch.nn.LayerNorm(hidden)
+
+    def forward(self, x: torch.Tensor, state: State) -> State:
+        h, c = state
+        gates = self.input_norm(self.from_input(x)) + self.state_norm(self.from_state(h))
+        enter, forget, new, output = gates.chunk(4, 1)
+        c = forget.sigmoid() * c + enter.sigmoid() * new.tanh()
+        return output.sigmoid() * self.output_norm(c).tanh(), c
+
+
+def plain_loop(layer: Recurrent, x: torch.Tensor, hx: State, lengths: torch.Tensor) -> torch.Tensor:
+    """What a bidirectional, batch-first layer computes, as it is written without opforge."""
+    steps, directions = list(enumerate(x.unbind(1))), []
+    for d, cell in enumerate((layer.cell, layer.reverse_cell)):
+        state, outputs = tuple([part[d] for part in hx]), []
+        for t, x_t in reversed(steps) if d else steps:
+            real, new = (t < lengths)[:, None], cell(x_t, state)
+            state = tuple([torch.where(real, a, b) for a, b in zip(new, state, strict=True)])
+            outputs.append(new[0] * real)
+        directions.append(torch.stack(outputs[::-1] if d else outputs, 1))
+    return torch.cat(directions, 2)
+
+
 class Tagger(torch.nn.Module):
     def __init__(self, words: int, tags: int, layer: str = "opforge") -> None:
         super().__init__()
-        self.embedding = torch.nn.Embedding(words, SIZE)
-        self.gru = (GRU if layer == "opforge" else torch.nn.GRU)(SIZE, SIZE, batch_first=True, bidirectional=True)
+        self.embedding, self.layer = torch.nn.Embedding(words, SIZE), layer
+        if layer.startswith("layer-norm"):
+            self.cells = Recurrent(LayerNormLSTM(SIZE, SIZE), LayerNormLSTM(SIZE, SIZE), batch_first=True)
+        else:
+            self.gru = (GRU if layer == "opforge" else torch.nn.GRU)(SIZE, SIZE, batch_first=True, bidirectional=True)
         self.scores = torch.nn.Linear(2 * SIZE, tags)
 
     def forward(self, words: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         x = self.embedding(words)
-        if isinstance(self.gru, GRU):
+        if self.layer == "opforge":
             y, _ = self.gru(x, lengths=lengths)
-        else:
+        elif self.layer == "torch":
             y, _ = self.gru(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
             y, _ = pad_packed_sequence(y, batch_first=True)
+        else:
+            hx = (x.new_zeros(2, x.shape[0], SIZE),) * 2
+            y = self.cells(x, hx, lengths)[0] if self.layer == "layer-norm" else plain_loop(self.cells, x, hx, lengths)
         return self.scores(y)
 
 
@@ -154,7 +193,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tagger", description=__doc__)
     parser.add_argument("file", type=Path, help="the tagged sentences to train on")
     parser.add_argument("--test", type=Path, metavar="FILE", help="tagged sentences to measure accuracy on")
-    parser.add_argument("--layer", choices=("opforge", "torch"), default="opforge", help="whose GRU to use")
+    layers = ("opforge", "torch", "layer-norm", "layer-norm-loop")
+    parser.add_argument("--layer", choices=layers, default="opforge", help="whose GRU, or how to run the other cell")
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--export", type=Path, metavar="FILE", help="where to save the model: .onnx or .pt2")
@@ -164,8 +204,12 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     if not 0 <= arguments.seed < 2**64:
         parser.error(f"--seed must be in [0, 2**64), got {arguments.seed}")
     if arguments.export is not None:
-        if arguments.layer == "torch":
-            parser.error("--export needs --layer opforge: PyTorch cannot export a packed layer")
+        if arguments.layer in ("torch", "layer-norm-loop"):
+            parser.error(
+                "--export needs one of opforge's layers: PyTorch cannot export packing, or a loop of any length"
+            )
+        if arguments.layer == "layer-norm" and arguments.export.suffix.lower() == ".onnx":
+            parser.error("--export: ONNX has no node for this cell; use .pt2")
         if arguments.export.suffix.lower() not in (".onnx", ".pt2"):
             parser.error(f"--export must end in .onnx or .pt2, got {arguments.export}")
         if not arguments.export.parent.is_dir():

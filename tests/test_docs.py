@@ -45,7 +45,7 @@ def test_demo(text, elsewhere, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["demo.py", *["my text.txt"] * bool(text)])
     runpy.run_path(str(ROOT / "examples" / "demo.py"), run_name="__main__")
     output = capsys.readouterr().out
-    assert all(name in output for name in ("reverse_sequence", "cross", "reshape", "gru", "lstm"))
+    assert all(name in output for name in ("reverse_sequence", "cross", "reshape", "gru", "lstm", "own cell"))
     assert "\x1b[31m" not in output
     assert text is None or "[bold]café" in output
 

@@ -20,6 +20,7 @@ NAMES = sorted(name for name, op in registry.items() if op.infer.__module__.star
 EITHER = {
     "does not compute in complex": ".*",
     "gradient runs only natively": "(gru|lstm|rnn|recurrent)_.*",
+    "known number of steps": "scan|(gru|lstm|rnn|recurrent).*",
     "end depends on the data": "while_loop",
     "no such operator": "sum_to_shape",
 }
@@ -46,7 +47,9 @@ def symbolic_graph(op, sample):
     types = typed(*sample.inputs, symbolic=True)
     roles = sample.keywords.get("given") or op.input_names({}, len(types))
     for position, (role, x) in enumerate(zip(roles, sample.inputs, strict=True)):
-        if role in ("w", "w_ih", "w_hh", "b_ih", "b_hh") or (role == "indices" and op.name.endswith("_nd")):
+        if role in ("w", "w_ih", "w_hh", "w_hr", "b_ih", "b_hh", "gain") or (
+            role == "indices" and op.name.endswith("_nd")
+        ):
             (types[position],) = typed(x)
     try:
         graph = of.trace(sample_function(op, sample), *types)

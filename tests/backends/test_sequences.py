@@ -6,7 +6,7 @@ import pytest
 
 import opforge as of
 from opforge import ops
-from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL
+from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL, RNN_CELL
 from opforge.ops.recurrent.samples import random_operands
 from opforge.testing import assert_matches
 from tests.backends.routes import FILES, PROGRAMS, ROUTES, runner, typed
@@ -16,6 +16,8 @@ LAYERS = {
     "reversed gru": (GRU_CELL, 1, {"reverse": True, "reset_after": False, "seq_axis": 0}),
     "bilstm": (LSTM_CELL, 2, {}),
     "time-major lstm": (LSTM_CELL, 1, {"seq_axis": 0}),
+    "birnn": (RNN_CELL, 2, {}),
+    "reversed relu rnn": (RNN_CELL, 1, {"reverse": True, "activation": "relu"}),
 }
 
 

@@ -6,21 +6,11 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from examples import tagger
 
-class LayerNormLSTM(nn.Module):
+
+class LayerNormLSTM(tagger.LayerNormLSTM):
     states = 2
-
-    def __init__(self, features, hidden):
-        super().__init__()
-        self.from_input = nn.Linear(features, 4 * hidden, bias=False)
-        self.from_state = nn.Linear(hidden, 4 * hidden, bias=False)
-        self.norms = nn.ModuleList([nn.LayerNorm(4 * hidden), nn.LayerNorm(4 * hidden), nn.LayerNorm(hidden)])
-
-    def forward(self, x, state):
-        h, c = state
-        enter, forget, new, output = (self.norms[0](self.from_input(x)) + self.norms[1](self.from_state(h))).chunk(4, 1)
-        c = forget.sigmoid() * c + enter.sigmoid() * new.tanh()
-        return output.sigmoid() * torch.tanh(self.norms[2](c)), c
 
 
 class LightGRU(nn.Module):
@@ -39,8 +29,6 @@ class LightGRU(nn.Module):
 
 
 class SLSTM(nn.Module):
-    """Its normaliser is 0 / 0 on zeros where the input gate underflows, so padding must not be computed on."""
-
     states = 4
 
     def __init__(self, features, hidden):

@@ -15,6 +15,8 @@ import opforge.torch
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections is not supported with oneDNN")
 
 CONFIGURATIONS = [
+    ("RNN", {"batch_first": True}),
+    ("RNN", {"nonlinearity": "relu", "num_layers": 2, "bidirectional": True}),
     ("GRU", {}),
     ("GRU", {"num_layers": 2, "bidirectional": True, "batch_first": True, "dropout": 0.3}),
     ("GRU", {"bias": False, "bidirectional": True}),
@@ -115,6 +117,41 @@ def test_an_empty_row_keeps_its_state_and_its_padding_is_never_read(name, option
     assert all(gradient.isfinite().all() for gradient in gradients)
 
 
+@every_configuration
+def test_each_stretch_between_resets_is_a_sequence_of_its_own(name, options):
+    ours, theirs = (layer.eval() for layer in pair(name, **options))
+    x, axis = batch(ours, 2), int(ours.batch_first)
+    resets = torch.tensor([[0, 0, 1, 1, 0], [1, 0, 1, 0, 1]], dtype=torch.bool).transpose(0, 1 - axis)
+
+    def by_stretches(layer):
+        rows = []
+        for row, sizes in enumerate(([2, 1, 2], [2, 2])):
+            parts = x.select(1 - axis, row)[: sum(sizes)].split(sizes)
+            rows.append(torch.nn.functional.pad(torch.cat([layer(part)[0] for part in parts]), (0, 0, 0, row)))
+        return torch.stack(rows, 1 - axis), ()
+
+    found = outputs_and_gradients(ours, lambda layer: (layer(x, lengths=[5, 4], resets=resets)[0], ()), x)
+    assert_close(found, outputs_and_gradients(theirs, by_stretches, x))
+
+
+@pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM"])
+def test_no_nan_or_gradient_crosses_a_reset(name):
+    layer = pair(name, bidirectional=True)[0]
+    x, resets = torch.randn(6, 1, 3, dtype=torch.float64), torch.tensor([0, 0, 1, 0, 1, 0], dtype=torch.bool)[:, None]
+    x[2] = torch.nan
+    y, _ = layer(x.requires_grad_(), resets=resets)
+    (gradient,) = torch.autograd.grad(y[:2].sum(), x)
+    assert y.isnan().any(2).flatten().tolist() == [False, False, True, True, False, False]
+    assert gradient[:2].isfinite().all() and not gradient[4:].any()
+
+
+def test_a_plain_layer_recovers_from_an_infinite_input():
+    ours, theirs = pair("RNN")
+    x = batch(ours).detach()
+    x[1, :, 0] = torch.inf
+    assert_close(ours(x), theirs(x))
+
+
 @both_cells
 def test_unbatched_input_takes_one_length(name):
     layer, x = pair(name, bidirectional=True)[0], torch.randn(5, 3, dtype=torch.float64)
@@ -213,14 +250,13 @@ def test_bad_calls(call, error, message):
 
 def test_convert_keeps_parameters_hooks_and_results():
     inner = torch.nn.ModuleList([torch.nn.LSTM(3, 4), parametrizations.weight_norm(torch.nn.GRU(3, 4), "weight_hh_l0")])
-    model = torch.nn.ModuleDict({"gru": torch.nn.GRU(3, 4), "inner": inner, "plain": torch.nn.RNN(3, 4)})
-    layers, x, calls = [model["gru"], *inner], torch.randn(5, 4, 3), []
+    model = torch.nn.ModuleDict({"gru": torch.nn.GRU(3, 4), "inner": inner, "plain": torch.nn.RNN(3, 4, 1, "relu")})
+    layers, x, calls = [model["gru"], model["plain"], *inner], torch.randn(5, 4, 3), []
     expected, parameters = [layer(x) for layer in layers], [id(p) for p in model.parameters()]
     model["gru"].register_forward_hook(lambda *arguments: calls.append(1))
 
     assert opforge.torch.convert(model) is model
-    assert all(isinstance(layer, opforge.torch.GRU | opforge.torch.LSTM) for layer in layers)
-    assert type(model["plain"]) is torch.nn.RNN
+    assert all(isinstance(layer, opforge.torch.GRU | opforge.torch.LSTM | opforge.torch.RNN) for layer in layers)
     assert [id(p) for p in model.parameters()] == parameters
     assert_close([layer(x, lengths=[5] * 4) for layer in layers], expected)
     assert calls == [1]

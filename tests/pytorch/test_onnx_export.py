@@ -23,7 +23,7 @@ class Model(torch.nn.Module):
     def forward(self, x, lengths):
         x = of.cross(of.reverse(self.flip(x, lengths), -1), self.axis)
         start = self.start.expand(-1, lengths.shape[0], -1)
-        hx = start if self.layer.mode == "GRU" else (start[..., : self.layer.proj_size or 4], -start)
+        hx = start if self.layer.mode != "LSTM" else (start[..., : self.layer.proj_size or 4], -start)
         y, states = self.layer(x, hx, lengths if self.ragged else None)
         return y, *(states if isinstance(states, tuple) else [states])
 
@@ -37,6 +37,7 @@ class Model(torch.nn.Module):
     [
         ("GRU", {"bidirectional": True, "batch_first": True}),
         ("LSTM", {"bidirectional": True, "proj_size": 2}),
+        ("RNN", {"bidirectional": True, "nonlinearity": "relu"}),
         ("LSTM", {"ragged": False, "num_layers": 2, "bias": False}),
     ],
     ids=str,

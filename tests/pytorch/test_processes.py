@@ -11,7 +11,8 @@ import torch, opforge.torch
 rank, store = int(sys.argv[1]), sys.argv[2]
 patience = datetime.timedelta(seconds=240)
 torch.distributed.init_process_group("gloo", f"file://{store}", patience, world_size=2, rank=rank)
-for cell in (opforge.torch.GRU, opforge.torch.LSTM):
+own_cells = lambda *sizes, **_: opforge.torch.Recurrent(torch.nn.GRUCell(3, 4), torch.nn.GRUCell(3, 4))
+for cell in (opforge.torch.GRU, opforge.torch.LSTM, own_cells):
     torch.manual_seed(0)
     layer, x, lengths = cell(3, 4, 2, bidirectional=True), torch.randn(5, 4, 3), torch.tensor([5, 0, 2, 3])
     expected = torch.autograd.grad(layer(x, lengths=lengths)[0].sin().mean(), list(layer.parameters()))

@@ -23,8 +23,9 @@ def corpus(tmp_path):
     return path
 
 
-def test_both_layers_give_the_same_falling_losses(corpus, capsys):
-    ours, theirs = (losses(capsys, corpus, "--epochs", 3, "--layer", layer) for layer in ("opforge", "torch"))
+@pytest.mark.parametrize("layers", [("opforge", "torch"), ("layer-norm", "layer-norm-loop")])
+def test_both_layers_give_the_same_falling_losses(layers, corpus, capsys):
+    ours, theirs = (losses(capsys, corpus, "--epochs", 3, "--layer", layer) for layer in layers)
     assert len(ours) == 3
     assert ours[2] < ours[1] < ours[0]
     assert ours == pytest.approx(theirs, abs=2e-4)

@@ -19,7 +19,7 @@ from opforge.ops.broadcasting import BROADCAST_TO
 from opforge.ops.control import branch_operands
 from opforge.ops.gathering import flatten_coordinates
 from opforge.ops.lengths import clamp
-from opforge.ops.loops import replaying, scan_by_calls, while_by_calls
+from opforge.ops.loops import scan_by_replay, while_by_replay
 from opforge.ops.reshape import reshape
 from opforge.ops.sizes import FROM_DIMS, SIZE_CARRIER
 from opforge.ops.slicing import slice_span
@@ -190,8 +190,6 @@ PRIMITIVES: dict[str, Primitive] = {
     "size_carrier": lambda place, size: place.constant(SIZE_CARRIER(as_host_array(size))),
     "sum_to_shape": _sum_to_shape,
     "cond": _cond,
-    "scan": lambda place, *operands, **attrs: scan_by_calls(replaying(attrs["body"]), operands, **attrs),
-    "while_loop": lambda place, *operands, condition, body: while_by_calls(
-        replaying(condition), replaying(body), operands, condition=condition, body=body
-    ),
+    "scan": lambda place, *operands, **attrs: scan_by_replay(*operands, **attrs),
+    "while_loop": lambda place, *operands, **attrs: while_by_replay(*operands, **attrs),
 }

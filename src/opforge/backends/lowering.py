@@ -149,7 +149,7 @@ class Translation(Trace):
                 self._positive |= self._filled
             operands = [ops.astype(x, value.dtype) for x, value in zip(inputs, graph.inputs, strict=True)]
             operands = [ops.zeros_like(x) if 0 in (x.shape or ()) else x for x in operands]
-            outputs = replay(graph, operands, self._exact)
+            outputs = replay(graph, operands, self._exact, traced=True)
             outputs = [self.lift(ops.astype(y, exchanged(y.dtype))) for y in outputs]
             if finish is not None:
                 outputs = finish(self, outputs)
@@ -329,8 +329,10 @@ class Translation(Trace):
         if result is NotImplemented and node.operator.decompose is not None:
             result = node.operator.decompose(*node.inputs, **node.attrs)
         if result is NotImplemented:
-            is_backward = has_role(node.operator, "backward")
-            raise Refusal("a recurrent layer's gradient runs only natively" if is_backward else "no such operator")
+            if has_role(node.operator, "backward"):
+                raise Refusal("a recurrent layer's gradient runs only natively")
+            is_loop = node.op == "while_loop"
+            raise Refusal("a loop whose end depends on the data runs only natively" if is_loop else "no such operator")
         return result
 
 

@@ -14,10 +14,10 @@ from opforge.core import dims, dtypes
 from opforge.core.dims import Dim, Size
 from opforge.core.dispatch import apply
 from opforge.core.dtypes import DType
-from opforge.core.graph import Graph, Node, Value
+from opforge.core.graph import Node, Value
 from opforge.core.types import Shape, Tensor, replace_axis
 from opforge.ops.lengths import clamp
-from opforge.ops.loops import replaying, scan_by_calls
+from opforge.ops.loops import scan_by_replay
 
 Axes = tuple[int, ...]
 # From x, starts, stops, steps and axes to the inputs of the target's Slice.
@@ -272,16 +272,11 @@ def _scan(t: Translation, *operands: Value, **attrs: Any) -> Sequence[Tensor]:
         raise Refusal(
             f"a loop is unrolled, so it needs a known number of steps, {MAX_UNROLLED_STEPS} at most; got {steps}"
         )
-    return scan_by_calls(replaying(attrs["body"]), operands, **attrs)
-
-
-def _while_loop(t: Translation, *operands: Value, condition: Graph, body: Graph) -> Sequence[Tensor]:
-    raise Refusal("a loop whose end depends on the data runs only natively")
+    return scan_by_replay(*operands, **attrs)
 
 
 SHARED: dict[str, Rule] = {
     "scan": _scan,
-    "while_loop": _while_loop,
     "identity": lambda t, x: x,
     "from_dims": from_dims,
     "size_carrier": size_carrier,

@@ -34,7 +34,9 @@ class Trace:
     """
 
     def __init__(self, parent: Trace | None = None) -> None:
-        self.parent, self.level = parent, parent.level if parent else 0
+        self.parent = parent
+        # Values under tapes of a lower level are operands here. See `Body`.
+        self.level: int = parent.level if parent else 0
         self.captured: dict[Value, Value] = {}
         self.fold_budget: folding.Budget = parent.fold_budget if parent else folding.Budget()
         self._inputs: dict[str, Value] = {}

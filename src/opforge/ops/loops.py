@@ -12,7 +12,7 @@ import numpy as np
 from opforge import ops
 from opforge.core import dims, trees
 from opforge.core.bodies import Body, fixed_type
-from opforge.core.conditions import require_equal
+from opforge.core.conditions import require_at_least, require_equal
 from opforge.core.dispatch import apply, innermost
 from opforge.core.dtypes import is_inexact
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
@@ -22,7 +22,7 @@ from opforge.core.operator import Backward, Gradient, Operator, Sample, register
 from opforge.core.replay import bind_sizes, replay
 from opforge.core.tape import linearize
 from opforge.core.tracing import Trace
-from opforge.core.types import Array, Tensor, TensorType, as_size, known_shape
+from opforge.core.types import Tensor, TensorType, as_size, known_shape
 from opforge.ops.control import check_predicate
 from opforge.ops.operands import promote, scalar
 from opforge.ops.sampling import values
@@ -49,6 +49,8 @@ def scan(
     count = _count(sequences, length)
     sequences = sequences or [ops.arange(count, like=next(iter(state.leaves), None))]
     ys_layout = None
+    if int in map(type, trees.by_path(carry, "").values()):
+        state = _with_promoted_ints(state, carry, sequences, lambda c, x: step(c, trees.unflatten(xs_layout, x))[0])
 
     def flat(carried: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
         nonlocal ys_layout
@@ -58,7 +60,7 @@ def scan(
         return state.following(carried, new), [_as_tensor(y, slices[0]) for y in ys]
 
     if count != 0 and not _is_traced([*state.leaves, *sequences]):
-        carried, ys = run_scan(flat, state.leaves, sequences, bool(reverse))
+        last, stacked = run_scan(flat, state.leaves, sequences, bool(reverse))
     else:
         with Body() as trace:
             inputs = [trace.input(f"carry_{i}", fixed_type(x)) for i, x in enumerate(state.leaves)]
@@ -67,8 +69,8 @@ def scan(
             body = trace.finish([*carried, *ys])
         attrs = {"body": body, "carries": len(inputs), "sequences": len(slices), "reverse": bool(reverse)}
         results = _apply(SCAN, [*state.leaves, *sequences, *trace.operands], attrs) if body.outputs else ()
-        carried, ys = results[: len(inputs)], results[len(inputs) :]
-    return state.tree(carried), trees.unflatten(ys_layout, ys)
+        last, stacked = results[: len(inputs)], list(results[len(inputs) :])
+    return state.tree(last), trees.unflatten(ys_layout, stacked)
 
 
 def while_loop(condition: Callable[[Any], Tensor], body: Callable[[Any], Any], carry: Any) -> Any:
@@ -201,8 +203,34 @@ def while_by_calls(
     return tuple(map(ops.copy, last))
 
 
-def replaying(graph: Graph) -> Callable[..., Tensors]:
+def scan_by_replay(*operands: Tensor, **attrs: Any) -> tuple[Tensor, ...]:
+    return scan_by_calls(_replaying(attrs["body"]), operands, **attrs)
+
+
+def while_by_replay(*operands: Tensor, condition: Graph, body: Graph) -> tuple[Tensor, ...]:
+    return while_by_calls(_replaying(condition), _replaying(body), operands, condition=condition, body=body)
+
+
+def _replaying(graph: Graph) -> Callable[..., Tensors]:
     return lambda *inputs: replay(graph, inputs)
+
+
+def _with_promoted_ints(state: Carried, carry: Any, sequences: Tensors, step: Callable[..., Any]) -> Carried:
+    """As in JAX, a Python int in the carry is promoted if a step makes it floating-point, as a sum from 0 does."""
+    given = list(trees.by_path(carry, state.root).values())
+    try:
+        with Body() as trace:
+            inputs = [trace.input(f"carry_{i}", fixed_type(x)) for i, x in enumerate(state.leaves)]
+            slices = [trace.input(f"x_{i}", fixed_type(x, 1)) for i, x in enumerate(sequences)]
+            found = trees.by_path(step(state.tree(inputs), slices), state.root)
+            floats = [
+                type(x) is int and is_inexact(dtype_of(found[name])) for name, x in zip(state.names, given, strict=True)
+            ]
+    except Exception:
+        # The loop itself reports a wrong step, and runs one that cannot be traced.
+        return state
+    promoted = [float(x) if is_float else x for x, is_float in zip(given, floats, strict=True)]
+    return Carried.of(state.op, state.root, state.tree(promoted), sequences)
 
 
 def _is_traced(tensors: Tensors) -> bool:
@@ -229,6 +257,7 @@ def _count(sequences: Tensors, length: Any) -> dims.Size:
     counts = [x.shape[0] for x in sequences] + ([] if length is None else [as_size("scan", "length", length)])
     if not counts:
         raise ArgumentError("scan: without xs, length must be given")
+    require_at_least(counts[0], 0, lambda: f"scan: length cannot be negative, got {length}")
     for other in counts[1:]:
         require_equal(counts[0], other, lambda: f"scan: xs and length must agree in the number of steps, got {counts}")
     count: dims.Size = counts[0]
@@ -236,7 +265,7 @@ def _count(sequences: Tensors, length: Any) -> dims.Size:
 
 
 def _require_same_type(problem: str, old: Tensor, new: Tensor) -> None:
-    if old.dtype == new.dtype and old.shape is not None and new.shape == old.shape:
+    if dtype_of(old) == dtype_of(new) and old.shape is not None and new.shape == old.shape:
         return
     message = f"{problem} from {type_of(old)} to {type_of(new)}"
     if dtype_of(old) != dtype_of(new):
@@ -278,7 +307,7 @@ def _scan_vjp(back: Backward, *, body: Graph, carries: int, sequences: int, reve
 
     def step(totals: Any, inputs: Any) -> tuple[Any, Any]:
         (d_carried, d_closed), (c, x, d_ys) = totals, inputs
-        _, pullback = linearize(replaying(body), [*c, *x, *closed], wanted)
+        _, pullback = linearize(_replaying(body), [*c, *x, *closed], wanted)
         d_carried, d_xs, parts = map(tuple, scan_operands(pullback([*d_carried, *d_ys]), carries, sequences))
         sums = tuple([None if part is None else total + part for total, part in zip(d_closed, parts, strict=True)])
         return (d_carried, sums), d_xs
@@ -331,19 +360,11 @@ def _while_sample_call(x: Tensor, limit: Tensor) -> Any:
     )
 
 
-def _scan_reference(*arrays: Array, **attrs: Any) -> tuple[Array, ...]:
-    return scan_by_calls(replaying(attrs["body"]), arrays, **attrs)
-
-
-def _while_reference(*arrays: Array, condition: Graph, body: Graph) -> tuple[Array, ...]:
-    return while_by_calls(replaying(condition), replaying(body), arrays, condition=condition, body=body)
-
-
 SCAN = register(
     Operator(
         "scan",
         _scan_infer,
-        _scan_reference,
+        scan_by_replay,
         gradient=Gradient(_scan_vjp, outputs=()),
         samples=_scan_samples,
         function=_scan_sample_call,
@@ -355,7 +376,7 @@ WHILE_LOOP = register(
     Operator(
         "while_loop",
         _while_infer,
-        _while_reference,
+        while_by_replay,
         samples=_while_samples,
         function=_while_sample_call,
         multiple=True,

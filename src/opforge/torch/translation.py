@@ -181,7 +181,7 @@ def _view(call: Call, position: int) -> _View:
         axis = arguments[0]
         span = range(base.layout.shape[axis])[arguments[1] :][:1]
     elif name == "slice":
-        axis, *bounds = (*arguments, *(0, None, None, 1)[len(arguments) :])
+        axis, *bounds = [*arguments, *(0, None, None, 1)[len(arguments) :]]
         span = range(base.layout.shape[axis])[slice(*bounds)]
     else:
         return _View(base, refuse, refuse)

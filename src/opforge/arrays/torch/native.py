@@ -16,6 +16,7 @@ from opforge.arrays.torch import windows
 from opforge.arrays.torch.buffers import torch_dtype
 from opforge.core.operator import Attrs, Operator
 from opforge.ops.cross import CROSS
+from opforge.ops.loops import scan_by_replay, while_by_replay
 from opforge.ops.slicing import slice_span
 
 Axes = tuple[int, ...] | None
@@ -40,7 +41,7 @@ def run(op: Operator, tensors: Sequence[Tensor], attrs: Attrs, result: Any, devi
     if not tensors:
         return function(result=result, device=device, **attrs)
     unsigned = [x.dtype for x in tensors if x.dtype in _WIDE_UNSIGNED]
-    if not unsigned or op.name in _VIEWS:
+    if not unsigned or op.name in _VIEWS or op.multiple:
         return function(*tensors, result=result, **attrs)
     if torch.uint64 in unsigned and op.name in _READS_SIGN:
         return NotImplemented
@@ -230,4 +231,6 @@ TABLE: dict[str, Callable[..., Any]] = {
     "cumulative_sum": lambda x, result, axis: x.cumsum(axis, dtype=x.dtype),
     "arange": lambda result, device, count: torch.arange(count, device=device),
     "from_dims": _from_dims,
+    "scan": lambda *operands, result, **attrs: scan_by_replay(*operands, **attrs),
+    "while_loop": lambda *operands, result, **attrs: while_by_replay(*operands, **attrs),
 }

@@ -140,7 +140,7 @@ class Script(NamedTuple):
     # `first_count` instructions are of the pass's first phase.
     instructions: int
     first_count: int
-    count: int
+    instruction_count: int
     # An offset and a width for each.
     states: int
     state_count: int
@@ -157,8 +157,8 @@ RECORD, SLOPES, TEMPORARY, STATE, NEXT, VECTORS, SUMS = range(7)
 FRAME_LOOP, FRAME_TABLE, FRAME_TRAINING, FRAME_PLACES = range(4)
 FRAME_ELEMENTS = 64
 
-LOOPS = 0  # `count` loops from number `a` on, `block` rows at a time; `table` lists their tables
-PRODUCT = 1  # c = b + a @ the panels at `table`, whose `depth` comes in `count` blocks; b is a packed vector
+LOOPS = 0  # `repeats` loops from number `a` on, `block` rows at a time; `table` lists their tables
+PRODUCT = 1  # c = b + a @ the panels at `table`, whose `depth` comes in `repeats` blocks; b is a packed vector
 OUTER_SUM = 2  # c += a.T @ b, where c has `depth` rows that lie `block` apart
 LINE_SUM = 3  # c += each line of b
 
@@ -173,7 +173,7 @@ class Instruction(NamedTuple):
     c: int = 0
     depth: int = 0
     columns: int = 0
-    count: int = 0
+    repeats: int = 0
     block: int = 0
     table: int = 0
 

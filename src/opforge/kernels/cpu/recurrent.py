@@ -95,7 +95,9 @@ class _Forward(_Pass):
         schedule, real_steps = scheduler(None if self.lengths < 0 else arrays[self.lengths])
         if self.memo is None:
             packed = self.pack_into(workspace("weights", self.packed_bytes), plan, arrays, team)
-        elif (packed := self.memo.get(self.unit)) is None:
+        elif self.unit in self.memo:
+            packed = self.memo[self.unit]
+        else:
             packed = self.memo[self.unit] = self.pack_into(aligned_bytes(self.packed_bytes), plan, arrays, team)
         results = [allocate() for allocate in self.allocators] if into is None else list(into)
         if self.saving:

@@ -82,7 +82,7 @@ class _Writer:
             widest=max([round_up(outer.right.width, ALIGNMENT) for outer in outers], default=0),
             instructions=self._append([*first, *second]),
             first_count=len(first),
-            count=len(first) + len(second),
+            instruction_count=len(first) + len(second),
             states=self._append([(state.spot.offset, state.width) for state in program.states]),
             state_count=len(program.states),
             packings=self._append(self.packings),
@@ -131,7 +131,7 @@ class _Writer:
                 block = max(_ROW_BLOCK_BYTES // row_bytes, 2) if len(loops) > 1 else 2**31
                 table = self._append([starts])
                 instructions.append(
-                    Instruction(layouts.LOOPS, a=numbers[0], count=len(loops), block=block, table=table)
+                    Instruction(layouts.LOOPS, a=numbers[0], repeats=len(loops), block=block, table=table)
                 )
             else:
                 instructions += [self._product(stage) if kind is Product else self._outer_sum(stage) for stage in run]
@@ -164,7 +164,7 @@ class _Writer:
             c=stage.result.offset,
             depth=depth,
             columns=columns,
-            count=-(-depth // block),
+            repeats=-(-depth // block),
             block=block,
             table=start,
         )

@@ -15,7 +15,7 @@ from opforge.ops.recurrent.built_in import GRU, LSTM, RNN
 
 def _built_in_loops(element: str) -> set[str]:
     """Neither sizes nor biases change a cell's source."""
-    options = [(RNN, {"activation": name}, ()) for name in ("tanh", "relu")]
+    options: list[Any] = [(RNN, {"activation": name}, ()) for name in ("tanh", "relu")]
     options += [(GRU, {"reset_after": after}, ()) for after in (True, False)]
     options += [(LSTM, {}, ()), (LSTM, {}, ("w_hr",))]
     texts = set()

@@ -103,9 +103,9 @@ def _built_in_options(variant: Variant) -> dict[str, Any] | None:
     names = tuple([activation.name for activation in variant.activations])
     if variant.clip is not None or variant.coupled or names not in (_USUAL[variant.kind], ("Relu",)):
         return None
-    return {"GRU": {"reset_after": variant.reset_after}, "LSTM": {}, "RNN": {"activation": names[0].lower()}}[
-        variant.kind
-    ]
+    if variant.kind == "RNN":
+        return {"activation": names[0].lower()}
+    return {"reset_after": variant.reset_after} if variant.kind == "GRU" else {}
 
 
 def _other_cells(

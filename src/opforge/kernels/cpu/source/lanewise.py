@@ -30,9 +30,8 @@ def _on_vectors(arity: int, emit: Function) -> Function:
 
     # Numba reads the number of arguments from the signature.
     names = ("typing", "a", "b", "c")[: 1 + arity]
-    definition.__signature__ = inspect.Signature(
-        [inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names]
-    )  # type: ignore[attr-defined]
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    definition.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return builtin(definition)
 
 

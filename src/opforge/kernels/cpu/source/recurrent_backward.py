@@ -84,7 +84,7 @@ def backward(element: str, unit: VectorUnit) -> Callable[..., None]:
                         clear(line_of(frame, NEXT, r), cell.state_pitch)
                 filled = capacity - free
                 if filled >= n.chunk or step == 0:
-                    run_stages(frame, script, cell.first_count, cell.count, packed, panels, filled, False)
+                    run_stages(frame, script, cell.first_count, cell.instruction_count, packed, panels, filled, False)
                     for r in range(filled):
                         copy(dx + places[free + r], line_of(frame, SLOPES, r) + cell.x, cell.features)
                     free = capacity

@@ -78,7 +78,9 @@ def forward(element: str, unit: VectorUnit) -> Callable[..., None]:
                     for r in range(active if n.has_resets else 0):
                         if is_reset(n, arrays, rows[r], step, lengths[r], backwards):
                             clear(line_of(frame, STATE, r), cell.state_pitch)
-                    run_stages(frame, script, cell.first_count, cell.count, packed, chunk, active, step & 1 == 1)
+                    run_stages(
+                        frame, script, cell.first_count, cell.instruction_count, packed, chunk, active, step & 1 == 1
+                    )
                     for r in range(active):
                         output = y + (rows[r] * n.y_row + time_of(step, lengths[r], backwards) * n.y_step)
                         copy(output, line_of(frame, cell.y_place, r) + cell.y, cell.outputs)

@@ -28,8 +28,8 @@ def stage_runner(element: str, unit: VectorUnit) -> Callable[..., None]:
         operand, pitch = line_of(frame, stage.a_place, 0) + stage.a, pitch_of(frame, stage.a_place)
         result = (line_of(frame, stage.c_place, 0) + stage.c, pitch_of(frame, stage.c_place))
         start, panels = (packed + stage.b, np.int64(0)), (stage.columns + lanes - 1) // lanes
-        for index in range(stage.count):
-            first = (stage.count - 1 - index if flip else index) * stage.block
+        for index in range(stage.repeats):
+            first = (stage.repeats - 1 - index if flip else index) * stage.block
             depth = min(stage.block, stage.depth - first)
             weights = (packed + (stage.table + first * panels * lanes), depth * lanes)
             multiply(result, start, (operand + first, pitch, 1), weights, rows, panels, depth, flip)
@@ -59,7 +59,7 @@ def stage_runner(element: str, unit: VectorUnit) -> Callable[..., None]:
                 # A few rows pass through all the loops while their values are in the nearest cache.
                 row = 0
                 while row < rows:
-                    for index in range(stage.count):
+                    for index in range(stage.repeats):
                         frame[FRAME_LOOP] = stage.a + index
                         frame[FRAME_TABLE] = address(script + script[stage.table + index])
                         call_kernel(header.loops, frame, row, min(row + stage.block, rows))
