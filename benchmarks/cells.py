@@ -13,6 +13,13 @@ from examples.tagger import LayerNormLSTM
 Parameters = Mapping[str, Any]
 
 
+def calm_layer_norm_lstm(features: int, hidden: int) -> LayerNormLSTM:
+    """At its initial gain the cell is chaotic over hundreds of steps, and no two float32 runs could be compared."""
+    cell = LayerNormLSTM(features, hidden)
+    torch.nn.init.constant_(cell.state_norm.weight, 0.3)
+    return cell
+
+
 class LightGRU(torch.nn.Module):
     def __init__(self, features: int, hidden: int) -> None:
         super().__init__()
@@ -82,7 +89,7 @@ class Twins(NamedTuple):
 
 CELLS = {
     "layer-norm LSTM": Twins(
-        LayerNormLSTM, 2, lambda x, p: _norm(x @ p["from_input.weight"].T, p, "input_norm"), _layer_norm_lstm
+        calm_layer_norm_lstm, 2, lambda x, p: _norm(x @ p["from_input.weight"].T, p, "input_norm"), _layer_norm_lstm
     ),
     "light GRU": Twins(LightGRU, 1, _biased, _light_gru),
     "sLSTM": Twins(SLSTM, 4, _biased, _slstm),

@@ -62,6 +62,9 @@ class Recurrent(torch.nn.Module):
             from opforge.torch.cell_graphs import run_in_graph
 
             results = run_in_graph(cells, layout, input, states, lengths, resets, seq_axis)
+        elif type(steps := input.shape[seq_axis]) is int and steps == 1:
+            # A decoder's single step is over before it could be traced.
+            results = None
         else:
             rows, signature = input.shape[1 - seq_axis], Signature.of(layout, input, states)
             outcomes = [fuse(cell, signature, rows if type(rows) is int and rows else None) for cell in cells]

@@ -27,15 +27,26 @@ def choose_saved(builder: Builder, forward: Set[Item], roots: Iterable[Item]) ->
     fixed = {block for block in at_hand if block.op == "view" or block.width is None}
     saved = at_hand.intersection(builder.needed_by(roots, at_hand))
     known = fixed | saved
-    for block in sorted(saved - fixed, key=builder.order.__getitem__, reverse=True):
+    # Wide blocks come first: one that gives way to a whole product makes the views of its parts free.
+    for block in sorted(saved - fixed, key=lambda block: (block.units, builder.order[block]), reverse=True):
         chain = [item for item in builder.needed_by(block.args, known) if isinstance(item, Block)]
         loads = fixed.intersection(chain) - saved
         again = [block, *[item for item in chain if item not in known]]
-        if sum(map(cost_of, again)) + sum(map(_price, loads)) < _SAVING:
+        if sum(map(cost_of, again)) + sum(_price(load, saved) for load in loads) < _SAVING:
             saved = saved - {block} | loads
             known.update(again)
     return sorted(saved, key=builder.order.__getitem__)
 
 
-def _price(block: Block) -> int:
-    return 0 if block.width is None or block.buffer.kind in ("x", "vector") else _SAVING
+def _price(load: Block, saved: Set[Block]) -> int:
+    if load.width is None or load.buffer.kind in ("x", "vector"):
+        return 0
+    spans = [
+        range(view.detail, view.detail + view.units + 1)
+        for view in saved
+        if view.op == "view" and view.buffer is load.buffer
+    ]
+    if any(load.detail in span and load.detail + load.units in span for span in spans):
+        return 0
+    # A product is written in any case.
+    return _SAVING - 3 * (load.buffer.kind == "product")

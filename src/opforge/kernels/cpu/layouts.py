@@ -135,6 +135,8 @@ class Script(NamedTuple):
     sums_size: int
     # Per direction: the vectors, then the panels of each product.
     packed_size: int
+    # The bytes of a record, if a step's weights stay in the cache and so leave its products free to fetch records; else 0.
+    fetched_bytes: int
     # The widest right operand of an outer sum.
     widest: int
     # `first_count` instructions are of the pass's first phase.
@@ -153,11 +155,12 @@ class Script(NamedTuple):
 
 # `kernels.cells.memory.Place`, repeated because compiled kernels are keyed by this file.
 RECORD, SLOPES, TEMPORARY, STATE, NEXT, VECTORS, SUMS = range(7)
-# A frame holds the loop to run and its table, whether to save, then each place's address and pitch.
-FRAME_LOOP, FRAME_TABLE, FRAME_TRAINING, FRAME_PLACES = range(4)
+# A frame holds the loop to run and its table; whether to save; the address and the bytes of records that the next product
+# should fetch meanwhile; then each place's address and pitch.
+FRAME_LOOP, FRAME_TABLE, FRAME_TRAINING, FRAME_FETCH, FRAME_FETCH_BYTES, FRAME_PLACES = range(6)
 FRAME_ELEMENTS = 64
 
-LOOPS = 0  # `repeats` loops from number `a` on, `block` rows at a time; `table` lists their tables
+LOOP = 0  # the cell's loop number `a`, with its `table`
 PRODUCT = 1  # c = b + a @ the panels at `table`, whose `depth` comes in `repeats` blocks; b is a packed vector
 OUTER_SUM = 2  # c += a.T @ b, where c has `depth` rows that lie `block` apart
 LINE_SUM = 3  # c += each line of b
@@ -203,6 +206,8 @@ class WeightShape(NamedTuple):
     columns: int
     shares: int
     share_count: int
+    # Whether the first share is the whole weight, as it usually is, and so needs no zeros to be added to.
+    is_covered: int
 
 
 class GradientShare(NamedTuple):

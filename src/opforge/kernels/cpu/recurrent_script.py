@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from opforge.kernels.cells import program_for
 from opforge.kernels.cells.emit import numba_source
 from opforge.kernels.cells.memory import ALIGNMENT, Place, round_up
 from opforge.kernels.cells.program import RESERVE_HEADER, OuterSum, Program
-from opforge.kernels.cells.stages import Loop, Product, loops_of
+from opforge.kernels.cells.stages import Loop, Product, Stage, loops_of
 from opforge.kernels.cpu import layouts
 from opforge.kernels.cpu.launch import kernel
 from opforge.kernels.cpu.layouts import GradientShare, Instruction, Packing, Script, WeightShape
@@ -21,9 +21,9 @@ from opforge.kernels.cpu.processor import VectorUnit
 from opforge.ops.recurrent.cell import Cell
 
 # A panel of weights is cut into blocks of at most this size.
-_PANEL_BYTES = 32 << 10
-# Rows pass through a run of loops so many bytes at a time.
-_ROW_BLOCK_BYTES = 16 << 10
+_PANEL_BYTES = 64 << 10
+# Weights of a step up to this many bytes stay in the second-level cache.
+_CACHED_WEIGHTS = 512 << 10
 
 
 class Compiled(NamedTuple):
@@ -61,10 +61,13 @@ class _Writer:
         program, source = self.program, loop_source(self.program, backward)
         phases: Any = (program.step_back, program.behind) if backward else (program.ahead, program.step)
         self._pack_vectors()
-        tables = iter(enumerate([self._append([table]) for table in source.tables]))
-        first, second = (self._instructions(phase, tables) for phase in phases)
+        tables = enumerate(source.tables)
+        first, second = ([self._instruction(stage, tables) for stage in phase] for phase in phases)
         x, y = (program.dx, program.dy) if backward else (program.x, program.y)
         outers = [stage for stage in program.behind if isinstance(stage, OuterSum) and stage.left is not None]
+        step_weights = (
+            sum(math.prod(s.matrix.shape) for s in program.step if isinstance(s, Product)) * self.dtype.itemsize
+        )
         header = Script(
             loops=kernel("cell_loops.loops", source.text, self.dtype.name, self.unit).entry,
             header=RESERVE_HEADER,
@@ -79,6 +82,7 @@ class _Writer:
             state_pitch=program.pitches[Place.STATE],
             sums_size=program.pitches[Place.SUMS],
             packed_size=self.packed_size,
+            fetched_bytes=program.pitches[Place.RECORD] * self.dtype.itemsize * (step_weights <= _CACHED_WEIGHTS),
             widest=max([round_up(outer.right.width, ALIGNMENT) for outer in outers], default=0),
             instructions=self._append([*first, *second]),
             first_count=len(first),
@@ -119,23 +123,11 @@ class _Writer:
             self._pack(layouts.AS_IT_IS, 1, target=spot.offset, columns=len(program.numbers))
         self._pack(layouts.AS_IT_IS, 1, target=program.zeros.spot.offset, depth=program.zeros.width)
 
-    def _instructions(self, stages: Sequence[Any], tables: Any) -> list[Instruction]:
-        instructions = []
-        for kind, run in itertools.groupby(stages, type):
-            if kind is Loop:
-                loops = list(run)
-                numbers, starts = zip(*itertools.islice(tables, len(loops)), strict=True)
-                row_bytes = (
-                    max(loop.width * (len(loop.loads) + len(loop.stores)) for loop in loops) * self.dtype.itemsize
-                )
-                block = max(_ROW_BLOCK_BYTES // row_bytes, 2) if len(loops) > 1 else 2**31
-                table = self._append([starts])
-                instructions.append(
-                    Instruction(layouts.LOOPS, a=numbers[0], repeats=len(loops), block=block, table=table)
-                )
-            else:
-                instructions += [self._product(stage) if kind is Product else self._outer_sum(stage) for stage in run]
-        return instructions
+    def _instruction(self, stage: Stage | OuterSum, tables: Iterator[tuple[int, list[int]]]) -> Instruction:
+        if isinstance(stage, Loop):
+            number, table = next(tables)
+            return Instruction(layouts.LOOP, a=number, table=self._append([table]))
+        return self._product(stage) if isinstance(stage, Product) else self._outer_sum(stage)
 
     def _product(self, stage: Product) -> Instruction:
         matrix, (depth, columns) = stage.matrix, stage.matrix.shape
@@ -190,4 +182,5 @@ class _Writer:
         ]
         size = self.weight_sizes[weight]
         columns = own[0].matrix.pitch if own else size
-        return WeightShape(size // columns if size else 0, columns, self._append(shares), len(shares))
+        is_covered = bool(own) and math.prod(own[0].matrix.shape) == size
+        return WeightShape(size // columns if size else 0, columns, self._append(shares), len(shares), is_covered)

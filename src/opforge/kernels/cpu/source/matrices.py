@@ -10,7 +10,9 @@ from numba import types
 from opforge.kernels.cpu.processor import VectorUnit
 from opforge.kernels.cpu.source.blocks import byte_copier
 from opforge.kernels.cpu.source.tiles import panels_per_tile, tile_multiplier, transposer
-from opforge.kernels.cpu.source.vectors import Pointer, inline, load, routine, store, view
+from opforge.kernels.cpu.source.vectors import Pointer, at_address, inline, load, routine, store, view
+
+_CACHE_LINE = 64
 
 
 class Matrices(NamedTuple):
@@ -79,23 +81,30 @@ def matrices(element: str, unit: VectorUnit) -> Matrices:
 def multiplier(element: str, unit: VectorUnit) -> Callable[..., None]:
     lanes = matrices(element, unit).lanes
     tile_rows, tile, span_of = unit.tile_rows, tile_multiplier(unit), inline(panels_per_tile)
-    as_bytes, panel_bytes = view("uint8"), unit.panel_bytes
+    as_bytes, bytes_at, panel_bytes = view("uint8"), at_address("uint8"), unit.panel_bytes
 
-    def multiply(c: Any, start: Any, a: Any, b: Any, rows: int, panels: int, depth: int, backwards: bool) -> None:
+    def multiply(
+        c: Any, start: Any, a: Any, b: Any, rows: int, panels: int, depth: int, backwards: bool, fetch: Any
+    ) -> None:
         """c = start + a @ b. Each matrix is a (pointer, pitch) pair, and `a` also has its step along the depth.
 
-        Going through the panels `backwards` on every other call starts with those that are still in cache.
+        Going through the panels `backwards` on every other call starts with those that are still in cache. `fetch`
+        is the address and the size of bytes to bring into the cache meanwhile, in place of the next panel.
         """
         tiles = (rows + tile_rows - 1) // tile_rows
         short, taller = rows // tiles, rows % tiles
         span = span_of(rows) if tiles == 1 else 1
         done, pace = 0, (panel_bytes + tiles - 1) // tiles
+        if fetch[1]:
+            pace = min(fetch[1] // (panels * tiles * depth) + 1, _CACHE_LINE)
         while done < panels:
             count = span if done + span <= panels else 1
             panel = panels - done - count if backwards else done
             row, column, weights = 0, panel * lanes, b[0] + panel * b[1]
             # The tiles of one panel fetch the next between them, which hides weights that do not fit in cache.
             following = as_bytes(weights + (-b[1] if backwards else b[1]))
+            if fetch[1]:
+                following = bytes_at(fetch[0] + done * tiles * depth * pace)
             for index in range(tiles):
                 height = short + (index < taller)
                 into, onto = c[0] + (row * c[1] + column), start[0] + (row * start[1] + column)
@@ -107,4 +116,7 @@ def multiplier(element: str, unit: VectorUnit) -> Callable[..., None]:
     # Without a signature, Numba would compile the tiles again for each constant that a caller passes.
     pointer, n = Pointer(element, lanes), types.int64
     matrix = types.Tuple((pointer, n))
-    return routine(multiply, types.none(matrix, matrix, types.Tuple((pointer, n, n)), matrix, n, n, n, types.boolean))
+    return routine(
+        multiply,
+        types.none(matrix, matrix, types.Tuple((pointer, n, n)), matrix, n, n, n, types.boolean, types.UniTuple(n, 2)),
+    )

@@ -11,6 +11,7 @@ from opforge.kernels.cpu.processor import VectorUnit
 from opforge.kernels.cpu.source.matrices import matrices
 from opforge.kernels.cpu.source.schedule import (
     as_integers,
+    fetch_meanwhile,
     group_of,
     is_reset,
     line_reader,
@@ -78,6 +79,7 @@ def backward(element: str, unit: VectorUnit) -> Callable[..., None]:
                     places[free + r] = (
                         (totals[r] + time) * cell.features if direction else rows[r] * n.dx_row + time * n.dx_step
                     )
+                fetch_meanwhile(frame, records + -active * cell.record_pitch, active * cell.fetched_bytes)
                 run_stages(frame, script, 0, cell.first_count, packed, panels, active, step & 1 == 1)
                 for r in range(active if n.has_resets else 0):
                     if is_reset(n, arrays, rows[r], step, lengths[r], backwards):

@@ -8,6 +8,7 @@ from opforge.kernels.cpu.processor import VectorUnit
 from opforge.kernels.cpu.source.loops import share
 from opforge.kernels.cpu.source.matrices import matrices
 from opforge.kernels.cpu.source.schedule import (
+    fetch_meanwhile,
     group_of,
     is_reset,
     line_reader,
@@ -75,6 +76,7 @@ def forward(element: str, unit: VectorUnit) -> Callable[..., None]:
                     point(frame, RECORD, records)
                     point(frame, STATE, states + (step & 1) * swap)
                     point(frame, NEXT, states + (~step & 1) * swap)
+                    fetch_meanwhile(frame, records, n.saving * active * cell.fetched_bytes)
                     for r in range(active if n.has_resets else 0):
                         if is_reset(n, arrays, rows[r], step, lengths[r], backwards):
                             clear(line_of(frame, STATE, r), cell.state_pitch)

@@ -63,7 +63,7 @@ def pack(element: str, unit: VectorUnit) -> Callable[..., None]:
 
 def finish(element: str, unit: VectorUnit) -> Callable[..., None]:
     """Add up the workers' sums in a fixed order and the directions' shares of dx, and clear the padding of dx."""
-    lanes, _, clear, add, _, _ = matrices(element, unit)
+    lanes, copy, clear, add, _, _ = matrices(element, unit)
     read_arrays, floats = arguments(BackwardArrays, element, lanes), argument(element, lanes)
 
     def work(arrays: Any, part: int, parts: int) -> None:
@@ -75,12 +75,17 @@ def finish(element: str, unit: VectorUnit) -> Callable[..., None]:
             for line in range(first, last):
                 target = floats(arrays, _FIRST_LISTED + 2 * header.state_count + weight) + line * shape.columns
                 scratch, row = given.scratch + line // shape.rows * n.workers * n.scratch_size, line % shape.rows
-                clear(target, shape.columns)
+                is_new = shape.is_covered != 0
+                clear(target, 0 if is_new else shape.columns)
                 for position in range(shape.share_count):
                     own = _read_share(script + (shape.shares + position * _SHARE))
                     for worker in range(n.workers if own.row <= row < own.row + own.rows else 0):
                         sums = scratch + (worker * n.scratch_size + own.sums + (row - own.row) * own.pitch)
-                        add(target + own.column, sums, own.columns)
+                        if is_new:
+                            copy(target, sums, own.columns)
+                        else:
+                            add(target + own.column, sums, own.columns)
+                        is_new = False
         first, last = share(n.rows, part, parts)
         for r in range(first, last):
             dx, length = given.dx + schedule[r] * n.dx_row, schedule[n.rows + r]

@@ -10,7 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 from opforge.kernels.cpu import layouts
-from opforge.kernels.cpu.layouts import FRAME_ELEMENTS, FRAME_PLACES, FRAME_TRAINING, RESETS_ARRAY
+from opforge.kernels.cpu.layouts import (
+    FRAME_ELEMENTS,
+    FRAME_FETCH,
+    FRAME_FETCH_BYTES,
+    FRAME_PLACES,
+    FRAME_TRAINING,
+    RESETS_ARRAY,
+)
 from opforge.kernels.cpu.source.vectors import address, argument, at_address, fields, inline, view
 
 read_sizes, read_script = fields(layouts.Recurrence), fields(layouts.Script)
@@ -55,6 +62,12 @@ def point(frame: Any, place: int, first_line: Any) -> None:
 
 
 @inline
+def fetch_meanwhile(frame: Any, records: Any, size: int) -> None:
+    """A reserve outgrows the caches, and only a product has the time to wait for it."""
+    frame[FRAME_FETCH], frame[FRAME_FETCH_BYTES] = address(records), size
+
+
+@inline
 def pitch_of(frame: Any, place: int) -> Any:
     return frame[FRAME_PLACES + 2 * place + 1]
 
@@ -77,7 +90,7 @@ def open_frame(n: Any, cell: Any, scratch: Any, packed: Any) -> tuple[Any, Any, 
     pitches = (cell.record_pitch, cell.slope_pitch, cell.temporary_pitch, cell.state_pitch, cell.state_pitch, 0, 0)
     for place in range(len(pitches)):
         frame[FRAME_PLACES + 2 * place + 1] = pitches[place]
-    frame[FRAME_TRAINING] = n.saving
+    frame[FRAME_TRAINING], frame[FRAME_FETCH_BYTES] = n.saving, 0
     point(frame, layouts.TEMPORARY, temporary)
     point(frame, layouts.VECTORS, packed)
     states = temporary + n.group_rows * cell.temporary_pitch

@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from opforge.kernels.cpu.layouts import FRAME_LOOP, FRAME_TABLE, LOOPS, OUTER_SUM, PRODUCT, Instruction
+from opforge.kernels.cpu.layouts import (
+    FRAME_FETCH,
+    FRAME_FETCH_BYTES,
+    FRAME_LOOP,
+    FRAME_TABLE,
+    LOOP,
+    OUTER_SUM,
+    PRODUCT,
+    Instruction,
+)
 from opforge.kernels.cpu.processor import VectorUnit
 from opforge.kernels.cpu.source.matrices import matrices, multiplier
 from opforge.kernels.cpu.source.schedule import line_reader, pitch_of, read_script
@@ -24,7 +33,7 @@ def stage_runner(element: str, unit: VectorUnit) -> Callable[..., None]:
 
     @inline
     def product(frame: Any, stage: Any, packed: Any, rows: int, flip: bool) -> None:
-        """The depth is taken in blocks, so that a panel stays in the nearest cache for all its tiles."""
+        """The depth is taken in blocks, so that a panel stays in cache for all its tiles."""
         operand, pitch = line_of(frame, stage.a_place, 0) + stage.a, pitch_of(frame, stage.a_place)
         result = (line_of(frame, stage.c_place, 0) + stage.c, pitch_of(frame, stage.c_place))
         start, panels = (packed + stage.b, np.int64(0)), (stage.columns + lanes - 1) // lanes
@@ -32,7 +41,18 @@ def stage_runner(element: str, unit: VectorUnit) -> Callable[..., None]:
             first = (stage.repeats - 1 - index if flip else index) * stage.block
             depth = min(stage.block, stage.depth - first)
             weights = (packed + (stage.table + first * panels * lanes), depth * lanes)
-            multiply(result, start, (operand + first, pitch, 1), weights, rows, panels, depth, flip)
+            multiply(
+                result,
+                start,
+                (operand + first, pitch, 1),
+                weights,
+                rows,
+                panels,
+                depth,
+                flip,
+                (frame[FRAME_FETCH], frame[FRAME_FETCH_BYTES]),
+            )
+            frame[FRAME_FETCH_BYTES] = 0
             start = result
 
     @inline
@@ -46,7 +66,17 @@ def stage_runner(element: str, unit: VectorUnit) -> Callable[..., None]:
         for first in range(0, stage.depth, tile_rows):
             sums = (line_of(frame, stage.c_place, 0) + (stage.c + first * stage.block), stage.block)
             height = min(tile_rows, stage.depth - first)
-            multiply(sums, sums, (left + first, 1, pitch), (panels, rows * lanes), height, count, rows, False)
+            multiply(
+                sums,
+                sums,
+                (left + first, 1, pitch),
+                (panels, rows * lanes),
+                height,
+                count,
+                rows,
+                False,
+                (np.int64(0), np.int64(0)),
+            )
 
     def run(frame: Any, script: Any, first: int, last: int, packed: Any, panels: Any, rows: int, flip: bool) -> None:
         """`flip` goes through the weights from their end, where the previous step left off."""
@@ -55,15 +85,9 @@ def stage_runner(element: str, unit: VectorUnit) -> Callable[..., None]:
             stage = _read_instruction(script + (header.instructions + position * _FIELDS))
             if stage.kind == PRODUCT:
                 product(frame, stage, packed, rows, flip)
-            elif stage.kind == LOOPS:
-                # A few rows pass through all the loops while their values are in the nearest cache.
-                row = 0
-                while row < rows:
-                    for index in range(stage.repeats):
-                        frame[FRAME_LOOP] = stage.a + index
-                        frame[FRAME_TABLE] = address(script + script[stage.table + index])
-                        call_kernel(header.loops, frame, row, min(row + stage.block, rows))
-                    row += stage.block
+            elif stage.kind == LOOP:
+                frame[FRAME_LOOP], frame[FRAME_TABLE] = stage.a, address(script + stage.table)
+                call_kernel(header.loops, frame, 0, rows)
             elif stage.kind == OUTER_SUM:
                 outer_sum(frame, stage, panels, rows)
             else:
