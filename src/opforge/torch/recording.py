@@ -18,6 +18,7 @@ from opforge.core.plans import PlanCache
 from opforge.transforms.hoisting import Unfusable
 
 _META, _CPU = torch.device("meta"), torch.device("cpu")
+_DETACH, _DEVICE = torch.ops.aten.detach.default, torch.ops.prim.device.default
 _REFUSED_TAGS = {
     torch.Tag.nondeterministic_seeded: "it draws random numbers",
     torch.Tag.data_dependent_output: "its control flow depends on the data",
@@ -139,6 +140,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.stand_ins = stand_ins
         self.tensors: list[Tensor] = []
+        self.aliases: list[Tensor] = []
         self.refs: dict[int, Ref] = {}
         self.leaves: list[Ref] = []
         self.calls: list[Call] = []
@@ -163,11 +165,14 @@ class _Recorder(TorchDispatchMode):
         return tuple([self.describe(part) for part in item]) if isinstance(item, list | tuple) else item
 
     def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        if function.namespace == "prim":
-            return function(*arguments, **keywords or {})
-        if function is torch.ops.aten.detach.default and not arguments[0].requires_grad:
-            # Factories detach their results under a mode, and that stops no gradient.
-            function = torch.ops.aten.alias.default
+        if function is _DETACH and not arguments[0].requires_grad:
+            # Factories, and autograd as it saves them, detach new results under a mode. That stops no gradient.
+            ref = self.describe(arguments[0])
+            self.aliases.append(alias := ref.layout.empty())
+            self.refs[id(alias)] = ref
+            return alias
+        if function is _DEVICE:
+            return function(*arguments)
         named = tuple([(name, self.describe(item)) for name, item in keywords.items()]) if keywords else ()
         key = (function, self.describe(arguments), named)
         layouts, container = _results.get(key) or _results.keep(key, _try_out(Call(*key, (), True)))

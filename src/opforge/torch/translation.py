@@ -99,7 +99,7 @@ class _Translator:
         depends = not self.inside.isdisjoint(call.operands)
         if depends:
             self.inside.update(call.results)
-        elif call.name not in (*FACTORIES, *_FREE_VIEWS, "alias"):
+        elif call.name not in (*FACTORIES, *_FREE_VIEWS):
             return
         if _is_view(call):
             self.views |= {ref: _view(call, position) for position, ref in enumerate(call.results)}

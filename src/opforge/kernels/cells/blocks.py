@@ -121,13 +121,23 @@ class Builder:
         """An elementwise operator, on blocks of one width and on numbers."""
         width = next((arg.width for arg in args if arg.width is not None), None)
         args = tuple([arg.args[0] if arg.op == "spread" else arg for arg in args])
+        if op == "add" and any(arg.op == "negative" for arg in args):
+            first, second = sorted(args, key=lambda arg: arg.op == "negative")
+            if first.op == "negative" and first.width == second.width:
+                return self._widened(
+                    self.compute("negative", self.compute("add", first.args[0], second.args[0])), width
+                )
+            return self._widened(self.compute("subtract", first, second.args[0]), width)
         neutral = {"add": 0, "multiply": 1}.get(op)
         kept = [arg for arg in args if not is_literal(arg, neutral)]
         if len(kept) < len(args):
             result = kept[0] if kept else args[0]
         else:
             result = self._block(op, width if any(arg.width for arg in args) else None, args)
-        return self.spread(result, width) if width and result.width is None else result
+        return self._widened(result, width)
+
+    def _widened(self, block: Block, width: int | None) -> Block:
+        return self.spread(block, width) if width and block.width is None else block
 
     def elementwise(self, op: str, *rows: Row) -> Row:
         return tuple([self.compute(op, *blocks) for blocks in self.aligned(rows)])
@@ -147,6 +157,8 @@ class Builder:
         if block.op == "spread" and (op == "max" or block.width == 1):
             scalar: Block = block.args[0]
             return scalar
+        if op == "sum" and block.op == "negative":
+            return self.compute("negative", self.reduce(op, block.args[0]))
         return self._block(op, None, (block,))
 
     def total(self, blocks: Iterable[Block]) -> Block:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Set
 
 from opforge.kernels.cells.blocks import Block, Builder, Item
 
-# Rough cycles per vector. A saved value is written to memory beyond the caches, and read back from there.
-_SAVING = 20
+# Rough cycles per vector. A saved value goes beyond the caches and back, while products hide part of the wait.
+_SAVING = 12
 _COSTS = {
     **dict.fromkeys(("number", "spread"), 0),
     **dict.fromkeys(("divide", "sqrt"), 8),

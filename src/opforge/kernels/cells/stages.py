@@ -18,7 +18,7 @@ from opforge.kernels.cells.memory import Place, Slot, Spot, Use
 from opforge.kernels.cells.saving import cost_of
 
 # A value that a later loop needs is computed again there up to this cost, and else passed through memory.
-_CHEAP = 5
+_CHEAP = 8
 
 
 class Store(NamedTuple):
@@ -168,8 +168,7 @@ class Pass:
         loadable: set[Block],
         costs: dict[Block, int],
     ) -> None:
-        needed = self.builder.needed_by([block for block, _ in outputs], loadable)
-        loop = Loop(width, [item for item in needed if isinstance(item, Block)])
+        loop = Loop(width, _depth_first([block for block, _ in outputs], loadable))
         self.times[loop] = time = sum(map(len, self.phases))
         self.phases[phase].append(loop)
         for block in loop.blocks:
@@ -184,6 +183,19 @@ class Pass:
         for block, store in outputs:
             if store is not None:
                 loop.stores[block].append(store)
+
+
+def _depth_first(roots: Sequence[Block], loaded: Set[Block]) -> list[Block]:
+    """The roots and what they are made from, each as late as possible, which keeps few values in registers."""
+    done: dict[Block, None] = {}
+    pending = list(reversed(roots))
+    while pending:
+        missing = [arg for arg in (() if pending[-1] in loaded else pending[-1].args) if arg not in done]
+        if missing:
+            pending += reversed(missing)
+        else:
+            done[pending.pop()] = None
+    return list(done)
 
 
 def _families(items: Sequence[Item], loaded: Mapping[Block, Spot]) -> dict[Block, Block]:

@@ -95,6 +95,8 @@ class Recurrence(NamedTuple):
     reverse: int
     saving: int
     has_resets: int
+    # Whether steps are worth fetching ahead.
+    outgrows_cache: int
     # A bit for each state that starts at zero and has no array.
     absent_states: int
     groups: int
@@ -155,10 +157,20 @@ class Script(NamedTuple):
 
 # `kernels.cells.memory.Place`, repeated because compiled kernels are keyed by this file.
 RECORD, SLOPES, TEMPORARY, STATE, NEXT, VECTORS, SUMS = range(7)
-# A frame holds the loop to run and its table; whether to save; the address and the bytes of records that the next product
-# should fetch meanwhile; then each place's address and pitch.
-FRAME_LOOP, FRAME_TABLE, FRAME_TRAINING, FRAME_FETCH, FRAME_FETCH_BYTES, FRAME_PLACES = range(6)
-FRAME_ELEMENTS = 64
+# A frame holds the loop to run and its table; whether to save; a `Fetch`; then each place's address and pitch.
+FRAME_LOOP, FRAME_TABLE, FRAME_TRAINING, FRAME_FETCH, FRAME_PLACES = 0, 1, 2, 3, 7
+# The room for a frame, and after it for each row's pieces to fetch.
+FRAME_ELEMENTS, FETCH_ELEMENTS = 64, 16
+
+
+class Fetch(NamedTuple):
+    """What a product brings into the cache meanwhile: a run of bytes, and a list of (address, bytes) of short pieces."""
+
+    run: int
+    run_bytes: int
+    pieces: int
+    piece_count: int
+
 
 LOOP = 0  # the cell's loop number `a`, with its `table`
 PRODUCT = 1  # c = b + a @ the panels at `table`, whose `depth` comes in `repeats` blocks; b is a packed vector
@@ -229,8 +241,8 @@ class ForwardArrays(NamedTuple):
     packed: Any
     scratch: Any
     reserve: Any
-    x: Any
     y: Any
+    x: Any
 
 
 class BackwardArrays(NamedTuple):

@@ -1,5 +1,6 @@
 """Planning and launching recurrent layers, forward and backward."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from opforge.kernels.cells import program_for
 from opforge.kernels.cells.program import RESERVE_HEADER
 from opforge.kernels.cpu import processor
 from opforge.kernels.cpu.launch import aligned_bytes, kernel, workspace
-from opforge.kernels.cpu.layouts import as_array
+from opforge.kernels.cpu.layouts import Recurrence, as_array
 from opforge.kernels.cpu.recurrent_script import compiled
 from opforge.kernels.cpu.recurrent_sizes import Scheduler, measure, useful_threads
 from opforge.kernels.cpu.results import allocator, result_bytes
@@ -37,6 +38,7 @@ class _Pass:
         self.layer, self.attrs, self.unit = op.layer, call.attrs, processor.vector_unit()
         given, self.dtype = call.attrs["given"], call.inputs[0].dtype
         self.script = compiled(cell, self.unit, op.role == "backward")
+        self.table, self.itemsize = self.script.table, self.dtype.itemsize
         self.pack = kernel("recurrent_weights.pack", self.dtype.name, self.unit)
         # An absent operand reads the placeholder that `laid_out` appends.
         (self.lengths, self.resets), self.states, self.weights = (
@@ -53,7 +55,7 @@ class _Pass:
         shapes = [tuple([int(size) for size in t.shape or ()]) for t in call.outputs[:result_count]]
         self.allocators = [allocator(shape, self.dtype) for shape in shapes]
         self.directions = len(call.inputs[max(*self.states, *self.weights, 0)])
-        self.packed_bytes = self.directions * self.script.header.packed_size * self.dtype.itemsize
+        self.packed_bytes = self.directions * self.script.header.packed_size * self.itemsize
         self.most_threads = useful_threads(self.script.work, call.inputs[0], self.directions)
         self.sharings = PlanCache(_SHARINGS)
 
@@ -71,7 +73,7 @@ class _Pass:
         return self.sharings.keep(key, (sizes, as_array(sizes), scheduler), scheduler.nbytes)
 
     def pack_into(self, packed: Array, plan: Array, arrays: Sequence[Array], team: int) -> Array:
-        sources = (plan, self.script.table, packed, self.script.numbers, *[arrays[p] for p in self.weights])
+        sources = (plan, self.table, packed, self.script.numbers, *[arrays[p] for p in self.weights])
         self.pack.run(sources, min(team, self.most_threads), team)
         return packed
 
@@ -85,33 +87,35 @@ class _Forward(_Pass):
         self.saving = op.role == "training"
         self.padded_size = int((call.outputs[-1].shape or ())[0]) if call.attrs.get("padded") else None
         self.forward = kernel("recurrent_forward.forward", self.dtype.name, self.unit)
+        self.x_and_states = operator.itemgetter(0, *self.states)
         self.memo = call.memo if call.constants.issuperset(self.weights) else None
 
     def __call__(self, *inputs: Array, into: Sequence[Array] | None = None) -> tuple[Array, ...]:
         arrays = self.laid_out(inputs)
-        x, itemsize = arrays[0], self.dtype.itemsize
         team = threads.get_num_threads() if self.most_threads > 1 else 1
-        sizes, plan, scheduler = self.sharings.get(team) or self.share(team, x, team, saving=self.saving)
+        sizes, plan, scheduler = self.sharings.get(team) or self.share(team, arrays[0], team, saving=self.saving)
         schedule, real_steps = scheduler(None if self.lengths < 0 else arrays[self.lengths])
         if self.memo is None:
             packed = self.pack_into(workspace("weights", self.packed_bytes), plan, arrays, team)
-        elif self.unit in self.memo:
-            packed = self.memo[self.unit]
-        else:
+        elif (packed := self.memo.get(self.unit, _ABSENT)) is _ABSENT:
             packed = self.memo[self.unit] = self.pack_into(aligned_bytes(self.packed_bytes), plan, arrays, team)
         results = [allocate() for allocate in self.allocators] if into is None else list(into)
-        if self.saving:
-            if into is None and self.padded_size is None:
-                results.append(result_bytes(self.reserve_size(real_steps) * itemsize).view(self.dtype))
-            elif into is None:
-                results.append(aligned_bytes((self.padded_size or 0) * itemsize, np.zeros).view(self.dtype))
-            results[-1][:RESERVE_HEADER] = 0
-            results[-1][:2] = self.script.header.record_pitch, sizes.groups
+        reserve = self._reserve(results, sizes, real_steps) if self.saving else _ABSENT
         parts = self.directions * sizes.workers
-        scratch = workspace("scratch", parts * sizes.scratch_size * itemsize)
-        own = (packed, scratch, results[-1], x, results[0], *[arrays[position] for position in self.states])
-        self.forward.run((plan, self.script.table, schedule, arrays[self.resets], *own, *results[1:]), parts, team)
+        scratch = workspace("scratch", parts * sizes.scratch_size * self.itemsize)
+        leading = (plan, self.table, schedule, arrays[self.resets], packed, scratch, reserve, results[0])
+        self.forward.run((*leading, *self.x_and_states(arrays), *results[1:]), parts, team)
         return tuple(results)
+
+    def _reserve(self, results: list[Array], sizes: Recurrence, real_steps: int) -> Array:
+        """The last result, with its header written. It is added here unless the caller gave one."""
+        if len(results) == len(self.allocators) and self.padded_size is None:
+            results.append(result_bytes(self.reserve_size(real_steps) * self.itemsize).view(self.dtype))
+        elif len(results) == len(self.allocators):
+            results.append(aligned_bytes((self.padded_size or 0) * self.itemsize, np.zeros).view(self.dtype))
+        results[-1][:RESERVE_HEADER] = 0
+        results[-1][:2] = self.script.header.record_pitch, sizes.groups
+        return results[-1]
 
 
 class _Backward(_Pass):
@@ -151,7 +155,7 @@ class _Backward(_Pass):
         second = workspace("steps", (self.directions - 1) * real_steps * x.shape[2] * x.itemsize)
         gradients = [_ABSENT if position < 0 else results[position] for position in self.gradients]
         own = (packed, scratch, reserve, dy, results[0], second, *dstates, *gradients)
-        operands = (plan, self.script.table, schedule, arrays[self.resets], *own)
+        operands = (plan, self.table, schedule, arrays[self.resets], *own)
         self.backward.run(operands, parts, team)
         self.finish.run(operands, min(team, self.most_threads), team)
         return tuple(results)

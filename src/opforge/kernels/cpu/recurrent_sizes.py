@@ -11,7 +11,7 @@ from opforge.core.operator import Attrs
 from opforge.core.types import Array
 from opforge.kernels.cells.memory import round_up
 from opforge.kernels.cpu.launch import CACHE_LINE
-from opforge.kernels.cpu.layouts import FRAME_ELEMENTS, Recurrence, Script
+from opforge.kernels.cpu.layouts import FETCH_ELEMENTS, FRAME_ELEMENTS, Recurrence, Script
 
 # More rows than this would push a group's states and one step's records out of the second-level cache.
 _MOST_GROUP_ROWS = 96
@@ -20,6 +20,8 @@ _FORWARD_CHUNK = 128
 _BACKWARD_CHUNK = 80
 # Below this many multiply-adds per thread, waking a thread costs more than it saves.
 _WORK_PER_PART = 400_000
+# What a worker's second-level cache can be expected to hold.
+_CACHED_BYTES = 1 << 20
 
 
 def useful_threads(work: int, x: Array, directions: int) -> int:
@@ -50,7 +52,7 @@ def measure(
     workers = max(min(threads // directions, backward_groups or rows), 1)
     groups = backward_groups or min(round_up(-(-rows // _MOST_GROUP_ROWS), workers), rows)
     group_rows = -(-rows // groups)
-    scratch = FRAME_ELEMENTS + group_rows * (script.temporary_pitch + 2 * script.state_pitch)
+    scratch = FRAME_ELEMENTS + group_rows * (FETCH_ELEMENTS + script.temporary_pitch + 2 * script.state_pitch)
     if backward_groups is None:
         chunk = _FORWARD_CHUNK
         scratch += 0 if saving else (chunk + group_rows) * script.record_pitch
@@ -58,6 +60,7 @@ def measure(
         chunk = _BACKWARD_CHUNK
         # Each record of a chunk has its slopes, its share of the panels, and the place of its dx.
         scratch += script.sums_size + (chunk + group_rows) * (script.slope_pitch + script.widest + 8 // x.itemsize)
+    per_step = script.features + script.outputs + saving * script.record_pitch
     return Recurrence(
         directions,
         rows,
@@ -65,6 +68,7 @@ def measure(
         attrs["reverse"],
         saving,
         "resets" in attrs["given"],
+        rows * steps * per_step * x.itemsize > workers * _CACHED_BYTES,
         absent_states,
         groups,
         workers,

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
+from opforge.kernels.cpu.layouts import Fetch
 from opforge.kernels.cpu.processor import VectorUnit
 from opforge.kernels.cpu.source.blocks import byte_copier
 from opforge.kernels.cpu.source.tiles import panels_per_tile, tile_multiplier, transposer
-from opforge.kernels.cpu.source.vectors import Pointer, at_address, inline, load, routine, store, view
+from opforge.kernels.cpu.source.vectors import Pointer, at_address, inline, load, prefetch, routine, store, view
 
 _CACHE_LINE = 64
 
@@ -81,6 +82,7 @@ def matrices(element: str, unit: VectorUnit) -> Matrices:
 def multiplier(element: str, unit: VectorUnit) -> Callable[..., None]:
     lanes = matrices(element, unit).lanes
     tile_rows, tile, span_of = unit.tile_rows, tile_multiplier(unit), inline(panels_per_tile)
+    integers_at = at_address("int64")
     as_bytes, bytes_at, panel_bytes = view("uint8"), at_address("uint8"), unit.panel_bytes
 
     def multiply(
@@ -88,24 +90,29 @@ def multiplier(element: str, unit: VectorUnit) -> Callable[..., None]:
     ) -> None:
         """c = start + a @ b. Each matrix is a (pointer, pitch) pair, and `a` also has its step along the depth.
 
-        Going through the panels `backwards` on every other call starts with those that are still in cache. `fetch`
-        is the address and the size of bytes to bring into the cache meanwhile, in place of the next panel.
+        Going through the panels `backwards` on every other call starts with those that are still in cache. The
+        run of `fetch` is fetched in place of the next panel, and its pieces between tiles.
         """
         tiles = (rows + tile_rows - 1) // tile_rows
         short, taller = rows // tiles, rows % tiles
         span = span_of(rows) if tiles == 1 else 1
         done, pace = 0, (panel_bytes + tiles - 1) // tiles
-        if fetch[1]:
-            pace = min(fetch[1] // (panels * tiles * depth) + 1, _CACHE_LINE)
+        if fetch.run_bytes:
+            pace = min(fetch.run_bytes // (panels * tiles * depth) + 1, _CACHE_LINE)
+        piece, pieces_per_tile = 0, fetch.piece_count * span // (panels * tiles) + 1 if fetch.piece_count else 0
         while done < panels:
             count = span if done + span <= panels else 1
             panel = panels - done - count if backwards else done
             row, column, weights = 0, panel * lanes, b[0] + panel * b[1]
             # The tiles of one panel fetch the next between them, which hides weights that do not fit in cache.
             following = as_bytes(weights + (-b[1] if backwards else b[1]))
-            if fetch[1]:
-                following = bytes_at(fetch[0] + done * tiles * depth * pace)
+            if fetch.run_bytes:
+                following = bytes_at(fetch.run + done * tiles * depth * pace)
             for index in range(tiles):
+                for _ in range(min(pieces_per_tile, fetch.piece_count - piece)):
+                    entry, piece = integers_at(fetch.pieces) + 2 * piece, piece + 1
+                    for line in range(entry[0] & -_CACHE_LINE, entry[0] + entry[1], _CACHE_LINE):
+                        prefetch(bytes_at(line))
                 height = short + (index < taller)
                 into, onto = c[0] + (row * c[1] + column), start[0] + (row * start[1] + column)
                 left, ahead = a[0] + row * a[1], following + index * depth * pace
@@ -118,5 +125,15 @@ def multiplier(element: str, unit: VectorUnit) -> Callable[..., None]:
     matrix = types.Tuple((pointer, n))
     return routine(
         multiply,
-        types.none(matrix, matrix, types.Tuple((pointer, n, n)), matrix, n, n, n, types.boolean, types.UniTuple(n, 2)),
+        types.none(
+            matrix,
+            matrix,
+            types.Tuple((pointer, n, n)),
+            matrix,
+            n,
+            n,
+            n,
+            types.boolean,
+            types.NamedUniTuple(n, len(Fetch._fields), Fetch),
+        ),
     )

@@ -11,7 +11,8 @@ from opforge.kernels.cpu.processor import VectorUnit
 from opforge.kernels.cpu.source.matrices import matrices
 from opforge.kernels.cpu.source.schedule import (
     as_integers,
-    fetch_meanwhile,
+    fetch_piece,
+    fetch_run,
     group_of,
     is_reset,
     line_reader,
@@ -24,7 +25,7 @@ from opforge.kernels.cpu.source.schedule import (
     totals_of,
 )
 from opforge.kernels.cpu.source.stages import stage_runner
-from opforge.kernels.cpu.source.vectors import argument, arguments, integers, prefetch
+from opforge.kernels.cpu.source.vectors import argument, arguments, integers
 
 FLUSHES_DENORMALS = True
 
@@ -35,7 +36,7 @@ def backward(element: str, unit: VectorUnit) -> Callable[..., None]:
     """After the `BackwardArrays` come the cotangents of the final states, then the initial states' gradients."""
     (lanes, copy, clear, *_), run_stages = matrices(element, unit), stage_runner(element, unit)
     read_arrays, floats = arguments(BackwardArrays, element, lanes), argument(element, lanes)
-    line_of, per_cache_line = line_reader(element, lanes), 64 * lanes // unit.panel_bytes
+    line_of = line_reader(element, lanes)
 
     def work(arrays: Any, part: int, parts: int) -> None:
         n, script, schedule = read_sizes(integers(arrays, 0)), integers(arrays, 1), integers(arrays, 2)
@@ -74,12 +75,13 @@ def backward(element: str, unit: VectorUnit) -> Callable[..., None]:
                     time = time_of(step, lengths[r], backwards)
                     cotangent = dy + (rows[r] * n.y_row + time * n.y_step)
                     copy(line_of(frame, cell.y_place, r) + cell.y, cotangent, cell.outputs)
-                    for j in range(0, cell.outputs, per_cache_line):
-                        prefetch(cotangent + (j + (n.y_step if backwards else -n.y_step)))
                     places[free + r] = (
                         (totals[r] + time) * cell.features if direction else rows[r] * n.dx_row + time * n.dx_step
                     )
-                fetch_meanwhile(frame, records + -active * cell.record_pitch, active * cell.fetched_bytes)
+                    if n.outgrows_cache:
+                        fetch_piece(frame, cotangent + (n.y_step if backwards else -n.y_step), cell.outputs)
+                        fetch_piece(frame, dx + places[free + r], cell.features)
+                fetch_run(frame, records + -active * cell.record_pitch, n.outgrows_cache * active * cell.fetched_bytes)
                 run_stages(frame, script, 0, cell.first_count, packed, panels, active, step & 1 == 1)
                 for r in range(active if n.has_resets else 0):
                     if is_reset(n, arrays, rows[r], step, lengths[r], backwards):

@@ -8,7 +8,8 @@ from opforge.kernels.cpu.processor import VectorUnit
 from opforge.kernels.cpu.source.loops import share
 from opforge.kernels.cpu.source.matrices import matrices
 from opforge.kernels.cpu.source.schedule import (
-    fetch_meanwhile,
+    fetch_piece,
+    fetch_run,
     group_of,
     is_reset,
     line_reader,
@@ -70,13 +71,19 @@ def forward(element: str, unit: VectorUnit) -> Callable[..., None]:
                     end, filled = end + 1, filled + running
                 point(frame, RECORD, records)
                 run_stages(frame, script, 0, cell.first_count, packed, chunk, filled, False)
+                span = end - step
                 while step < end:
                     while lengths[active - 1] <= step:
                         active -= 1
                     point(frame, RECORD, records)
                     point(frame, STATE, states + (step & 1) * swap)
                     point(frame, NEXT, states + (~step & 1) * swap)
-                    fetch_meanwhile(frame, records, n.saving * active * cell.fetched_bytes)
+                    for r in range(active if n.outgrows_cache else 0):
+                        time, later = time_of(step, lengths[r], backwards), time_of(step + span, lengths[r], backwards)
+                        fetch_piece(frame, y + (rows[r] * n.y_row + time * n.y_step), cell.outputs)
+                        if step + span < lengths[r]:
+                            fetch_piece(frame, given.x + (rows[r] * n.x_row + later * n.x_step), cell.features)
+                    fetch_run(frame, records, n.outgrows_cache * n.saving * active * cell.fetched_bytes)
                     for r in range(active if n.has_resets else 0):
                         if is_reset(n, arrays, rows[r], step, lengths[r], backwards):
                             clear(line_of(frame, STATE, r), cell.state_pitch)

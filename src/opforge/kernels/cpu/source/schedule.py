@@ -11,9 +11,9 @@ from typing import Any
 
 from opforge.kernels.cpu import layouts
 from opforge.kernels.cpu.layouts import (
+    FETCH_ELEMENTS,
     FRAME_ELEMENTS,
     FRAME_FETCH,
-    FRAME_FETCH_BYTES,
     FRAME_PLACES,
     FRAME_TRAINING,
     RESETS_ARRAY,
@@ -62,9 +62,22 @@ def point(frame: Any, place: int, first_line: Any) -> None:
 
 
 @inline
-def fetch_meanwhile(frame: Any, records: Any, size: int) -> None:
-    """A reserve outgrows the caches, and only a product has the time to wait for it."""
-    frame[FRAME_FETCH], frame[FRAME_FETCH_BYTES] = address(records), size
+def fetch_run(frame: Any, records: Any, size: int) -> None:
+    """Have the next product fetch these bytes. Only a product has the time to wait for memory."""
+    frame[FRAME_FETCH], frame[FRAME_FETCH + 1] = address(records), size
+
+
+@inline
+def fetch_piece(frame: Any, start: Any, count: int) -> None:
+    """Likewise for one step of one row of a sequence, at most twice per row. The address need not be valid."""
+    entry = integers_at(frame[FRAME_FETCH + 2]) + 2 * frame[FRAME_FETCH + 3]
+    entry[0], entry[1] = address(start), address(start + count) - address(start)
+    frame[FRAME_FETCH + 3] += 1
+
+
+@inline
+def forget_fetches(frame: Any) -> None:
+    frame[FRAME_FETCH + 1] = frame[FRAME_FETCH + 3] = 0
 
 
 @inline
@@ -86,11 +99,12 @@ def line_reader(element: str, lanes: int) -> Callable[..., Any]:
 @inline
 def open_frame(n: Any, cell: Any, scratch: Any, packed: Any) -> tuple[Any, Any, Any]:
     """Set up a frame at the start of a worker's scratch. Returns it, two tables of states, and what is left."""
-    frame, temporary = as_integers(scratch), scratch + FRAME_ELEMENTS
+    frame, temporary = as_integers(scratch), scratch + (FRAME_ELEMENTS + n.group_rows * FETCH_ELEMENTS)
     pitches = (cell.record_pitch, cell.slope_pitch, cell.temporary_pitch, cell.state_pitch, cell.state_pitch, 0, 0)
     for place in range(len(pitches)):
         frame[FRAME_PLACES + 2 * place + 1] = pitches[place]
-    frame[FRAME_TRAINING], frame[FRAME_FETCH_BYTES] = n.saving, 0
+    frame[FRAME_TRAINING], frame[FRAME_FETCH + 2] = n.saving, address(scratch + FRAME_ELEMENTS)
+    forget_fetches(frame)
     point(frame, layouts.TEMPORARY, temporary)
     point(frame, layouts.VECTORS, packed)
     states = temporary + n.group_rows * cell.temporary_pitch

@@ -9,20 +9,20 @@ from numba import types
 
 from opforge.kernels.cpu.layouts import (
     FRAME_FETCH,
-    FRAME_FETCH_BYTES,
     FRAME_LOOP,
     FRAME_TABLE,
     LOOP,
     OUTER_SUM,
     PRODUCT,
+    Fetch,
     Instruction,
 )
 from opforge.kernels.cpu.processor import VectorUnit
 from opforge.kernels.cpu.source.matrices import matrices, multiplier
-from opforge.kernels.cpu.source.schedule import line_reader, pitch_of, read_script
+from opforge.kernels.cpu.source.schedule import forget_fetches, line_reader, pitch_of, read_script
 from opforge.kernels.cpu.source.vectors import Pointer, address, call_kernel, fields, inline, routine
 
-_read_instruction = fields(Instruction)
+_read_instruction, _read_fetch = fields(Instruction), fields(Fetch)
 _FIELDS = len(Instruction._fields)
 
 
@@ -50,9 +50,9 @@ def stage_runner(element: str, unit: VectorUnit) -> Callable[..., None]:
                 panels,
                 depth,
                 flip,
-                (frame[FRAME_FETCH], frame[FRAME_FETCH_BYTES]),
+                _read_fetch(frame + FRAME_FETCH),
             )
-            frame[FRAME_FETCH_BYTES] = 0
+            forget_fetches(frame)
             start = result
 
     @inline
@@ -75,7 +75,7 @@ def stage_runner(element: str, unit: VectorUnit) -> Callable[..., None]:
                 count,
                 rows,
                 False,
-                (np.int64(0), np.int64(0)),
+                _read_fetch(frame + FRAME_FETCH),
             )
 
     def run(frame: Any, script: Any, first: int, last: int, packed: Any, panels: Any, rows: int, flip: bool) -> None:
@@ -97,6 +97,7 @@ def stage_runner(element: str, unit: VectorUnit) -> Callable[..., None]:
                         line_of(frame, stage.b_place, row) + stage.b,
                         stage.columns,
                     )
+        forget_fetches(frame)
 
     table, floats, n = Pointer("int64"), Pointer(element, lanes), types.int64
     return routine(run, types.none(table, table, n, n, floats, floats, n, types.boolean))
