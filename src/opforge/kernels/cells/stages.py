@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -74,6 +74,8 @@ class Pass:
         # Copies of states, for where the state itself is gone.
         self.copies: dict[Buffer, Buffer] = {}
         self._kept: set[Block] = set()
+        # Products that the backward pass writes straight into a state's cotangent.
+        self._direct: dict[Buffer, Spot] = {}
 
     def schedule(
         self,
@@ -86,6 +88,7 @@ class Pass:
         """`targets` are the joins that become the next states, and `sums` the blocks to accumulate."""
         items = self.builder.needed_by([*roots, *sums], self.saved)
         stamps, families = self._stamps(items, floors), _families(items, self.saved)
+        readers = Counter([*roots, *sums, *[arg for item in items if item not in self.saved for arg in item.args]])
         products: dict[Stamp, list[Buffer]] = defaultdict(list)
         outputs: dict[Stamp, dict[Block, list[tuple[Block, Store | None]]]] = defaultdict(lambda: defaultdict(list))
 
@@ -98,6 +101,8 @@ class Pass:
                     output(stamps[item.args[0]], item.args[0], item, None)
             elif item.kind == "product":
                 products[stamps[item]].append(item)
+            elif item in targets and self.chunked and _is_one_product(item, readers):
+                self._direct[item.args[0].buffer] = targets[item].at(0, item.width, is_next=True)
             elif item.kind == "join":
                 for block, offset in zip(item.args, offsets(item.args), strict=False):
                     stamp = max(stamps[block], (int(item in floors), 0))
@@ -157,7 +162,7 @@ class Pass:
         assert buffer.matrix is not None
         time = sum(map(len, self.phases))
         start = None if buffer.bias is None else self.read(buffer.bias, phase, time)
-        result = self.slot(buffer, phase).at(0, buffer.width)
+        result = self._direct.get(buffer) or self.slot(buffer, phase).at(0, buffer.width)
         self.phases[phase].append(Product(self.read(buffer.args[0], phase, time), buffer.matrix, start, result))
 
     def _add_loop(
@@ -183,6 +188,13 @@ class Pass:
         for block, store in outputs:
             if store is not None:
                 loop.stores[block].append(store)
+
+
+def _is_one_product(join: Buffer, readers: Mapping[Item, int]) -> bool:
+    """Whether the join is the whole of a product that nothing else reads."""
+    if len(join.args) != 1 or (view := join.args[0]).op != "view" or view.buffer.kind != "product":
+        return False
+    return view.width == view.buffer.width and readers[view] == readers[view.buffer] == 1
 
 
 def _depth_first(roots: Sequence[Block], loaded: Set[Block]) -> list[Block]:

@@ -99,6 +99,9 @@ class Recurrence(NamedTuple):
     outgrows_cache: int
     # A bit for each state that starts at zero and has no array.
     absent_states: int
+    # The address of the kernel that packs, where each worker packs its own direction, and where its arrays start.
+    packer: int
+    packer_arrays: int
     groups: int
     workers: int
     group_rows: int
@@ -137,7 +140,7 @@ class Script(NamedTuple):
     sums_size: int
     # Per direction: the vectors, then the panels of each product.
     packed_size: int
-    # The bytes of a record, if a step's weights stay in the cache and so leave its products free to fetch records; else 0.
+    # The bytes of a record if a step's weights stay in the cache, which leaves its products free to fetch; else 0.
     fetched_bytes: int
     # The widest right operand of an outer sum.
     widest: int
@@ -164,7 +167,7 @@ FRAME_ELEMENTS, FETCH_ELEMENTS = 64, 16
 
 
 class Fetch(NamedTuple):
-    """What a product brings into the cache meanwhile: a run of bytes, and a list of (address, bytes) of short pieces."""
+    """What a product fetches meanwhile: a run of bytes, and a list of the (address, bytes) of short pieces."""
 
     run: int
     run_bytes: int
@@ -172,7 +175,7 @@ class Fetch(NamedTuple):
     piece_count: int
 
 
-LOOP = 0  # the cell's loop number `a`, with its `table`
+LOOP = 0  # the cell's loop number `a`, with its `table`; `b` marks one that only saves
 PRODUCT = 1  # c = b + a @ the panels at `table`, whose `depth` comes in `repeats` blocks; b is a packed vector
 OUTER_SUM = 2  # c += a.T @ b, where c has `depth` rows that lie `block` apart
 LINE_SUM = 3  # c += each line of b

@@ -16,7 +16,7 @@ from opforge.kernels.cells import program_for
 from opforge.kernels.cells.program import RESERVE_HEADER
 from opforge.kernels.cpu import processor
 from opforge.kernels.cpu.launch import aligned_bytes, kernel, workspace
-from opforge.kernels.cpu.layouts import Recurrence, as_array
+from opforge.kernels.cpu.layouts import FIRST_OWN_ARRAY, BackwardArrays, ForwardArrays, Recurrence, as_array
 from opforge.kernels.cpu.recurrent_script import compiled
 from opforge.kernels.cpu.recurrent_sizes import Scheduler, measure, useful_threads
 from opforge.kernels.cpu.results import allocator, result_bytes
@@ -57,7 +57,7 @@ class _Pass:
         self.directions = len(call.inputs[max(*self.states, *self.weights, 0)])
         self.packed_bytes = self.directions * self.script.header.packed_size * self.itemsize
         self.most_threads = useful_threads(self.script.work, call.inputs[0], self.directions)
-        self.sharings = PlanCache(_SHARINGS)
+        self.sharings, self.packer = PlanCache(_SHARINGS), (0, 0)
 
     def laid_out(self, arrays: Sequence[Array]) -> list[Array]:
         result = [*arrays, _ABSENT]
@@ -67,15 +67,18 @@ class _Pass:
 
     def share(self, key: Any, x: Array, team: int, **options: Any) -> Any:
         absent = sum(1 << k for k, position in enumerate(self.states) if position < 0)
-        options |= {"directions": self.directions, "absent_states": absent}
+        options |= {"directions": self.directions, "absent_states": absent, "packer": self.packer}
         sizes = measure(self.script.header, x, self.attrs, min(team, self.most_threads), **options)
         scheduler = Scheduler(self.layer.name, sizes)
         return self.sharings.keep(key, (sizes, as_array(sizes), scheduler), scheduler.nbytes)
 
-    def pack_into(self, packed: Array, plan: Array, arrays: Sequence[Array], team: int) -> Array:
-        sources = (plan, self.table, packed, self.script.numbers, *[arrays[p] for p in self.weights])
+    def packing(self, sizes: Recurrence, plan: Array, packed: Array, arrays: Sequence[Array], team: int) -> Any:
+        """Pack the weights, or else return the arrays with which the pass does that itself."""
+        sources = (plan, self.table, packed, self.script.numbers, *[arrays[position] for position in self.weights])
+        if sizes.packer:
+            return sources
         self.pack.run(sources, min(team, self.most_threads), team)
-        return packed
+        return ()
 
     def reserve_size(self, real_steps: int) -> int:
         return RESERVE_HEADER + self.directions * real_steps * self.script.header.record_pitch
@@ -89,6 +92,8 @@ class _Forward(_Pass):
         self.forward = kernel("recurrent_forward.forward", self.dtype.name, self.unit)
         self.x_and_states = operator.itemgetter(0, *self.states)
         self.memo = call.memo if call.constants.issuperset(self.weights) else None
+        if self.memo is None:
+            self.packer = self.pack.entry, FIRST_OWN_ARRAY + len(ForwardArrays._fields) + 2 * cell.carries + self.saving
 
     def __call__(self, *inputs: Array, into: Sequence[Array] | None = None) -> tuple[Array, ...]:
         arrays = self.laid_out(inputs)
@@ -96,15 +101,19 @@ class _Forward(_Pass):
         sizes, plan, scheduler = self.sharings.get(team) or self.share(team, arrays[0], team, saving=self.saving)
         schedule, real_steps = scheduler(None if self.lengths < 0 else arrays[self.lengths])
         if self.memo is None:
-            packed = self.pack_into(workspace("weights", self.packed_bytes), plan, arrays, team)
-        elif (packed := self.memo.get(self.unit, _ABSENT)) is _ABSENT:
-            packed = self.memo[self.unit] = self.pack_into(aligned_bytes(self.packed_bytes), plan, arrays, team)
+            packed = workspace("weights", self.packed_bytes)
+            sources = self.packing(sizes, plan, packed, arrays, team)
+        else:
+            sources = ()
+            if (packed := self.memo.get(self.unit, _ABSENT)) is _ABSENT:
+                self.packing(sizes, plan, packed := aligned_bytes(self.packed_bytes), arrays, team)
+                self.memo[self.unit] = packed
         results = [allocate() for allocate in self.allocators] if into is None else list(into)
         reserve = self._reserve(results, sizes, real_steps) if self.saving else _ABSENT
         parts = self.directions * sizes.workers
         scratch = workspace("scratch", parts * sizes.scratch_size * self.itemsize)
         leading = (plan, self.table, schedule, arrays[self.resets], packed, scratch, reserve, results[0])
-        self.forward.run((*leading, *self.x_and_states(arrays), *results[1:]), parts, team)
+        self.forward.run((*leading, *self.x_and_states(arrays), *results[1:], *sources), parts, team)
         return tuple(results)
 
     def _reserve(self, results: list[Array], sizes: Recurrence, real_steps: int) -> Array:
@@ -123,6 +132,8 @@ class _Backward(_Pass):
         super().__init__(op, cell, call, len(call.outputs))
         self.backward = kernel("recurrent_backward.backward", self.dtype.name, self.unit)
         self.finish = kernel("recurrent_weights.finish", self.dtype.name, self.unit)
+        listed = 2 * cell.carries + len(cell.weights)
+        self.packer = self.pack.entry, FIRST_OWN_ARRAY + len(BackwardArrays._fields) + listed
         names = [name for name in call.attrs["given"] if name not in MARKS]
         self.gradients = [names.index(name) if name in names else -1 for name in (*cell.states, *cell.weights)]
 
@@ -148,14 +159,15 @@ class _Backward(_Pass):
         if prepared is None:
             raise LengthError(f"{self.layer.name}: lengths were changed by another thread during the call")
         sizes, plan, schedule, real_steps = prepared
-        packed = self.pack_into(workspace("weights", self.packed_bytes), plan, arrays, team)
+        packed = workspace("weights", self.packed_bytes)
+        sources = self.packing(sizes, plan, packed, arrays, team)
         results = [allocate() for allocate in self.allocators] if into is None else list(into)
         parts = self.directions * sizes.workers
         scratch = workspace("scratch", parts * sizes.scratch_size * x.itemsize)
         second = workspace("steps", (self.directions - 1) * real_steps * x.shape[2] * x.itemsize)
         gradients = [_ABSENT if position < 0 else results[position] for position in self.gradients]
         own = (packed, scratch, reserve, dy, results[0], second, *dstates, *gradients)
-        operands = (plan, self.table, schedule, arrays[self.resets], *own)
+        operands = (plan, self.table, schedule, arrays[self.resets], *own, *sources)
         self.backward.run(operands, parts, team)
         self.finish.run(operands, min(team, self.most_threads), team)
         return tuple(results)

@@ -126,7 +126,8 @@ class _Writer:
     def _instruction(self, stage: Stage | OuterSum, tables: Iterator[tuple[int, list[int]]]) -> Instruction:
         if isinstance(stage, Loop):
             number, table = next(tables)
-            return Instruction(layouts.LOOP, a=number, table=self._append([table]))
+            only_saves = all(store.only_training for stores in stage.stores.values() for store in stores)
+            return Instruction(layouts.LOOP, a=number, b=only_saves, table=self._append([table]))
         return self._product(stage) if isinstance(stage, Product) else self._outer_sum(stage)
 
     def _product(self, stage: Product) -> Instruction:

@@ -38,6 +38,7 @@ def measure(
     directions: int,
     absent_states: int,
     saving: bool,
+    packer: tuple[int, int],
     backward_groups: int | None = None,
     y_strides: Sequence[int] | None = None,
 ) -> Recurrence:
@@ -70,6 +71,8 @@ def measure(
         "resets" in attrs["given"],
         rows * steps * per_step * x.itemsize > workers * _CACHED_BYTES,
         absent_states,
+        # With a thread for each direction, packing needs no launch of its own, and leaves the panels in the right cache.
+        *(packer if threads <= directions else (0, 0)),
         groups,
         workers,
         group_rows,

@@ -26,6 +26,8 @@ from opforge.kernels.cpu.source.vectors import at_least, at_most, inline
 _LN2 = math.log(2)
 # ln(2) in two parts, of which the first has few enough bits to be multiplied exactly.
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
+# 2**x within float32's rounding for |x| <= 0.5: a minimax fit that keeps 2**0 exact.
+_POWER_OF_TWO_FIT = (0.001326466333, 0.009671511847, 0.05550733887, 0.240222421, 0.6931469776, 1.0)
 _TANH_SATURATES = 20.0
 # erf(x) = tanh(x * p(x * x)) within float32's rounding up to this size, beyond which it rounds to 1.
 _ERF_SATURATES = 4.0
@@ -78,25 +80,29 @@ def functions(element: str) -> dict[str, Callable[..., Any]]:
     rounder = 1.5 * 2.0**info.nmant + (info.maxexp - 1)
     smallest, infinite, tiny = info.minexp * _LN2, info.maxexp * _LN2, float(info.smallest_normal)
     exp_series = tuple([1 / math.factorial(power) for power in range(6 if is_single else 13, 0, -1)])
+    doubled_series = tuple([c * 2.0 ** (len(exp_series) - k) for k, c in enumerate(exp_series)])
     longer_series = (1 / math.factorial(len(exp_series) + 1), *exp_series)
+    power_series = (
+        _POWER_OF_TWO_FIT
+        if is_single
+        else (*[c * _LN2 ** (len(exp_series) - k) for k, c in enumerate(exp_series)], 1.0)
+    )
     log_series = tuple([2 / power for power in range(9 if is_single else 21, 0, -2)])
 
     @inline
-    def exponential(x: Any, factor: float) -> tuple[Any, Any, Any]:
-        """exp(factor * x) = scale * (1 + rest * ratio), with scale a power of two and |rest| at most ln(2) / 2."""
-        shifted = x * (factor / _LN2) + rounder
-        rest = x * factor - (shifted - rounder) * _LN2
-        return exponent_from_low_bits(shifted), rest, _polynomial(rest, exp_series)
-
-    @inline
     def sigmoid(x: Any) -> Any:
-        scale, rest, ratio = exponential(at_most(at_least(x, -infinite), -smallest), -1.0)
-        return 1.0 / (scale * (rest * ratio + 1.0) + 1.0)
+        x = at_most(at_least(x, -infinite), -smallest)
+        shifted = x * (-1 / _LN2) + rounder
+        rest = x * (-1 / _LN2) - (shifted - rounder)
+        return 1.0 / (exponent_from_low_bits(shifted) * _polynomial(rest, power_series) + 1.0)
 
     @inline
     def tanh(x: Any) -> Any:
-        scale, rest, ratio = exponential(at_most(at_least(x, -_TANH_SATURATES), _TANH_SATURATES), 2.0)
-        less_one = scale * (rest * ratio) + (scale - 1.0)
+        """exp(2 * x) - 1 is formed without adding and taking away the 1, which would lose a small x."""
+        x = at_most(at_least(x, -_TANH_SATURATES), _TANH_SATURATES)
+        shifted = x * (2 / _LN2) + rounder
+        scale, half_rest = exponent_from_low_bits(shifted), x - (shifted - rounder) * (_LN2 / 2)
+        less_one = scale * (half_rest * _polynomial(half_rest, doubled_series)) + (scale - 1.0)
         return less_one / (less_one + 2.0)
 
     @inline

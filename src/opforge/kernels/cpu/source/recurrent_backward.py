@@ -17,6 +17,7 @@ from opforge.kernels.cpu.source.schedule import (
     is_reset,
     line_reader,
     open_frame,
+    pack_if_asked,
     point,
     read_script,
     read_sizes,
@@ -43,6 +44,7 @@ def backward(element: str, unit: VectorUnit) -> Callable[..., None]:
         cell, given = read_script(script), read_arrays(arrays, FIRST_OWN_ARRAY)
         direction, capacity = part // n.workers, n.chunk + n.group_rows
         backwards = direction == 1 or n.reverse == 1
+        pack_if_asked(n, arrays, direction)
         packed, dy = given.packed + direction * cell.packed_size, given.dy + direction * cell.outputs
         sums, dx = given.scratch + part * n.scratch_size, given.dx_second if direction else given.dx
         frame, states, chunk = open_frame(n, cell, sums + cell.sums_size, packed)

@@ -14,6 +14,7 @@ from opforge.kernels.cpu.source.schedule import (
     is_reset,
     line_reader,
     open_frame,
+    pack_if_asked,
     point,
     read_script,
     read_sizes,
@@ -40,6 +41,7 @@ def forward(element: str, unit: VectorUnit) -> Callable[..., None]:
         cell, given = read_script(script), read_arrays(arrays, FIRST_OWN_ARRAY)
         direction, pitch = part // n.workers, cell.record_pitch
         backwards = direction == 1 or n.reverse == 1
+        pack_if_asked(n, arrays, direction)
         packed, y = given.packed + direction * cell.packed_size, given.y + direction * cell.outputs
         # A step reads one table of states and writes the other.
         frame, states, chunk = open_frame(n, cell, given.scratch + part * n.scratch_size, packed)

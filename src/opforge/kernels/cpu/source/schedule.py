@@ -18,7 +18,7 @@ from opforge.kernels.cpu.layouts import (
     FRAME_TRAINING,
     RESETS_ARRAY,
 )
-from opforge.kernels.cpu.source.vectors import address, argument, at_address, fields, inline, view
+from opforge.kernels.cpu.source.vectors import address, argument, at_address, call_kernel, fields, inline, view
 
 read_sizes, read_script = fields(layouts.Recurrence), fields(layouts.Script)
 as_integers, integers_at = view("int64"), at_address("int64")
@@ -94,6 +94,12 @@ def line_reader(element: str, lanes: int) -> Callable[..., Any]:
         return floats_at(frame[FRAME_PLACES + 2 * place]) + row * pitch_of(frame, place)
 
     return line_of
+
+
+@inline
+def pack_if_asked(n: Any, arrays: Any, direction: int) -> None:
+    if n.packer:
+        call_kernel(n.packer, as_integers(arrays) + n.packer_arrays, direction, n.directions)
 
 
 @inline

@@ -11,6 +11,7 @@ from opforge.kernels.cpu.layouts import (
     FRAME_FETCH,
     FRAME_LOOP,
     FRAME_TABLE,
+    FRAME_TRAINING,
     LOOP,
     OUTER_SUM,
     PRODUCT,
@@ -87,7 +88,8 @@ def stage_runner(element: str, unit: VectorUnit) -> Callable[..., None]:
                 product(frame, stage, packed, rows, flip)
             elif stage.kind == LOOP:
                 frame[FRAME_LOOP], frame[FRAME_TABLE] = stage.a, address(script + stage.table)
-                call_kernel(header.loops, frame, 0, rows)
+                if frame[FRAME_TRAINING] or not stage.b:
+                    call_kernel(header.loops, frame, 0, rows)
             elif stage.kind == OUTER_SUM:
                 outer_sum(frame, stage, panels, rows)
             else:
