@@ -71,7 +71,7 @@ def measure(
         "resets" in attrs["given"],
         rows * steps * per_step * x.itemsize > workers * _CACHED_BYTES,
         absent_states,
-        # With a thread for each direction, packing needs no launch of its own, and leaves the panels in the right cache.
+        # With a thread for each direction, packing needs no launch, and leaves the panels in the right cache.
         *(packer if threads <= directions else (0, 0)),
         groups,
         workers,
