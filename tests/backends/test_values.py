@@ -60,7 +60,6 @@ def test_onnx_runtime_wraps_integers_and_survives_dividing_the_lowest_by_minus_1
         ("openvino", lambda x: ops.astype(x + 1, "uint8"), [300, 1], "astype: it would saturate"),
         ("openvino", lambda x: ops.astype(x, "int64"), np.float32([3e9, 1]), "astype: it would saturate or cut"),
         ("onnxruntime", ops.sum, [2**60, 1], "sum: it would round"),
-        ("onnxruntime", lambda x: x**x, [2, -1], "negative power"),
     ],
 )
 def test_values_that_would_change_are_refused_and_others_are_not(backend, function, data, reason):
@@ -70,6 +69,16 @@ def test_values_that_would_change_are_refused_and_others_are_not(backend, functi
         program(data)
     small = np.array([3, 2], data.dtype)
     assert_matches(program(small), [function(small)])
+
+
+@pytest.mark.parametrize("backend", ["eager", "native", *PROGRAMS])
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_integers_have_no_negative_powers(backend, dtype):
+    bad, good = np.array([2, -1], dtype), np.array([3, 0], dtype)
+    run = ops.pow if backend == "eager" else of.compile(of.trace(ops.pow, *typed(good, good, symbolic=True)), backend)
+    with pytest.raises(of.ArgumentError, match="pow: an integer cannot be raised to a negative power, got -1"):
+        run(good, bad)
+    assert np.ravel(run(bad, good)).tolist() == [8, 1]
 
 
 def test_every_problem_is_listed_before_anything_runs():

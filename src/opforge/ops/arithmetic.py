@@ -10,7 +10,7 @@ import numpy as np
 from opforge import ops
 from opforge.core import dims
 from opforge.core.dtypes import FLOAT, INEXACT, NUMERIC, REAL, is_integer
-from opforge.core.errors import UndecidableError
+from opforge.core.errors import ArgumentError, UndecidableError
 from opforge.core.kinds import dtype_of
 from opforge.core.types import Array, Tensor
 from opforge.ops.elementwise import Binary, Unary, elementwise, no_slope, per_entry
@@ -27,6 +27,18 @@ def _fold_division(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
         return operation(a, b)
 
     return per_entry(divide_entries)
+
+
+def _power(x1: Array, x2: Array) -> Any:
+    """Not a `check_values` rule, which would make every power of floats on a device show its data to the host."""
+    try:
+        return np.power(x1, x2)
+    except ValueError:
+        if x2.dtype.kind != "i" or not (x2 < 0).any():
+            raise
+        raise ArgumentError(
+            f"pow: an integer cannot be raised to a negative power, got {x2.min()} in x2; cast x1 to a float dtype"
+        ) from None
 
 
 def _share(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
@@ -116,8 +128,8 @@ remainder: Binary = _binary(
 )
 pow: Binary = _binary(
     "pow",
-    "`x1 ** x2`.",
-    np.power,
+    "`x1 ** x2`. Integers cannot have a negative exponent.",
+    _power,
     NUMERIC,
     [
         lambda g, a, b, y: g * b * pow(a, ops.where(b == 0, 1, b - 1)),
