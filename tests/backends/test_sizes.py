@@ -203,3 +203,16 @@ for batches in (range(1, 11), range(11, 21)):
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     before, after = map(int, printed.split())
     assert after < 1.1 * before
+
+
+@pytest.mark.parametrize("route", OWN_ROUTES)
+def test_sizes_are_divided_exactly(route):
+    def function(x):
+        n = x.shape[0]
+        return ops.from_dims([n // 2, (n + 3) // 4, (n - 9) // 8, (5 - n) // 2, n // 3], like=x)
+
+    run = runner(of.trace(function, of.TensorType("uint8", ("N",))), route)
+    # The last two are not float32 numbers.
+    for size in (1, 2, 3, 8, 9, 41, 2**24 + 1, 2**24 + 3):
+        x = np.zeros(size, np.uint8)
+        assert_matches(run(x), [function(x)])

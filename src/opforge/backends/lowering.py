@@ -53,6 +53,8 @@ class Target(NamedTuple):
     shape: tuple[str, dict[str, Any]]
     # A division of floats whose result is correctly rounded, for a divisor that is no constant.
     divide: Callable[[Translation, Tensor, Tensor], Tensor]
+    # The floor of a size over a positive constant.
+    divide_size: Callable[[Translation, Tensor, int], Tensor] = lambda t, size, divisor: size // divisor
 
 
 class Call(NamedTuple):

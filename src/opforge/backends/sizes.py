@@ -19,6 +19,7 @@ from opforge.core.types import Shape, Tensor
 class _Shifted:
     """`base + offset`. With the constant held back, the dim `max(T - 1, 0) + 1` becomes one node, `max(T, 1)`."""
 
+    t: Translation
     base: Tensor
     offset: int = 0
 
@@ -28,21 +29,23 @@ class _Shifted:
 
     def __add__(self, other: _Shifted | int) -> _Shifted:
         if isinstance(other, int):
-            return _Shifted(self.base, self.offset + other)
-        return _Shifted(self.base + other.base, self.offset + other.offset)
+            return _Shifted(self.t, self.base, self.offset + other)
+        return _Shifted(self.t, self.base + other.base, self.offset + other.offset)
 
     def __mul__(self, other: _Shifted | int) -> _Shifted:
         if isinstance(other, int):
-            return _Shifted(self.base * other, self.offset * other)
-        return _Shifted(self.tensor * other.tensor)
+            return _Shifted(self.t, self.base * other, self.offset * other)
+        return _Shifted(self.t, self.tensor * other.tensor)
 
     __rmul__ = __mul__
 
     def __floordiv__(self, other: _Shifted | int) -> _Shifted:
-        return _Shifted(self.tensor // _tensor(other))
+        if isinstance(other, int):
+            return _Shifted(self.t, self.t.target.divide_size(self.t, self.tensor, other))
+        return _Shifted(self.t, self.tensor // other.tensor)
 
     def __rfloordiv__(self, other: int) -> _Shifted:
-        return _Shifted(other // self.tensor)
+        return _Shifted(self.t, other // self.tensor)
 
 
 def _tensor(size: _Shifted | int) -> Tensor:
@@ -50,11 +53,11 @@ def _tensor(size: _Shifted | int) -> Tensor:
 
 
 def _at_least(size: _Shifted, least: int) -> _Shifted:
-    return _Shifted(ops.maximum(size.base, least - size.offset), size.offset)
+    return _Shifted(size.t, ops.maximum(size.base, least - size.offset), size.offset)
 
 
 def _unless_one(a: _Shifted, b: _Shifted) -> _Shifted:
-    return _Shifted(ops.where(a.tensor == 1, b.tensor, a.tensor))
+    return _Shifted(a.t, ops.where(a.tensor == 1, b.tensor, a.tensor))
 
 
 def from_dims(t: Translation, *, sizes: Shape, shape: Shape, dtype: DType) -> Tensor:
@@ -62,9 +65,9 @@ def from_dims(t: Translation, *, sizes: Shape, shape: Shape, dtype: DType) -> Te
 
     def lookup(name: str) -> _Shifted:
         if name in t.sizes:
-            return _Shifted(ops.reshape(t.sizes[name], each))
+            return _Shifted(t, ops.reshape(t.sizes[name], each))
         source = t.source_of(name)
-        return _Shifted(t.measure(source, np.full(each, shape_of(source).index(dims.symbol(name)), np.int64)))
+        return _Shifted(t, t.measure(source, np.full(each, shape_of(source).index(dims.symbol(name)), np.int64)))
 
     with t.trusting():
         parts = [_tensor(dims.evaluate(size, lookup, _at_least, _unless_one)) for size in sizes]

@@ -81,6 +81,14 @@ def _require_fits(t: Translation, x: Value, dtype: dtypes.DType) -> None:
         t.require(fits, f"it would saturate or cut values when it casts to {dtype}")
 
 
+def divide_size(t: Translation, size: Tensor, divisor: int) -> Tensor:
+    """A stride is usually a power of two, and then one exact node replaces the twelve of a floor division."""
+    if divisor.bit_count() != 1:
+        return size // divisor
+    bits = np.int64(divisor.bit_length() - 1)
+    return t.emit("BitwiseRightShift", [size, bits], {}, [(size.dtype, size.shape)])[0]
+
+
 def quotient(t: Translation, a: Value, b: Value) -> Tensor:
     """OpenVINO divides in float32. Dividing what is left over once more gives back the bits that this loses."""
     rough = t.call("Divide", a, b, m_pythondiv=True)

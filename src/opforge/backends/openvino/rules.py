@@ -288,4 +288,5 @@ OPENVINO = Target(
     ("float64", *dtypes.COMPLEX),
     ("ShapeOf", {"output_type": np.dtype(np.int64)}),
     _exact_divide,
+    integers.divide_size,
 )
