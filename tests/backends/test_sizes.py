@@ -216,3 +216,14 @@ def test_sizes_are_divided_exactly(route):
     for size in (1, 2, 3, 8, 9, 41, 2**24 + 1, 2**24 + 3):
         x = np.zeros(size, np.uint8)
         assert_matches(run(x), [function(x)])
+
+
+def test_openvino_raises_on_one_thread_without_handing_over_the_call(monkeypatch):
+    with using_threads(1):
+        program = of.compile(of.trace(ops.add, *typed(values(2), values(3), symbolic=True)), "openvino")
+    monkeypatch.setattr("openvino.InferRequest.start_async", None)
+    for _ in range(2):
+        assert_matches(program(values(2), values(2)), [values(2) * 2])
+        # Past the program's own check of the sizes.
+        with pytest.raises(RuntimeError, match="shape"):
+            program._run([values(2), values(3)])

@@ -73,7 +73,8 @@ class Compiled:
         # The buffer of an output that optimisation has turned into an input would be the array of an earlier call.
         sources = [result.input_value(0).get_node() for result in model.get_runtime_model().get_results()]
         self._shares = all(node.get_type_name() != "Parameter" for node in sources)
-        # On one thread, OpenVINO 2026.5's `infer` swallows every error, then returns old results or crashes.
+        # On a stream of one thread, OpenVINO 2026.5's `infer` swallows every error, then returns old results or
+        # crashes. The plugin can choose such a stream by itself, where it finds only one core.
         self._waits = model.get_property("INFERENCE_NUM_THREADS") == 1
         # A request serves one call at a time, and a signal handler can start a second.
         self._idle: list[Any] = []
@@ -109,6 +110,9 @@ class _Session:
             "INFERENCE_NUM_THREADS": get_num_threads(),
             "CPU_RUNTIME_CACHE_CAPACITY": _kernels_to_keep(lowered),
         }
+        if get_num_threads() == 1:
+            # Without a stream, `infer` computes on the caller's thread alone, and raises its errors.
+            self._settings["NUM_STREAMS"] = 0
         # The plugin runs a model's calls one after another in any case.
         self._turn = threading.RLock()
         self._compiled: Compiled | None = self._compile()
