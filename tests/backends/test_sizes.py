@@ -8,9 +8,12 @@ import pytest
 
 import opforge as of
 from opforge import ops
+from opforge.backends.lowering import lower
+from opforge.backends.openvino.rules import OPENVINO
 from opforge.core.threads import using_threads
 from opforge.core.tracing import as_outputs
 from opforge.ops.sampling import values
+from opforge.readers.formulas import extreme
 from opforge.testing import assert_matches
 from tests.backends.random_graphs import layer, weights
 from tests.backends.routes import PROGRAMS, ROUTES, runner, typed
@@ -227,3 +230,22 @@ def test_openvino_raises_on_one_thread_without_handing_over_the_call(monkeypatch
         # Past the program's own check of the sizes.
         with pytest.raises(RuntimeError, match="shape"):
             program._run([values(2), values(3)])
+
+
+@pytest.mark.parametrize(
+    ("source", "padded_in", "least_steps"),
+    [
+        (lambda x: x, ["file"], 0),
+        (lambda x: x[:, 2:], ["file", "program"], 0),
+        (lambda x: ops.moveaxis(ops.conv(ops.moveaxis(x, 1, 2), values(3, 3, 2)), 2, 1), [], 2),
+    ],
+)
+def test_a_maximum_is_padded_only_where_its_axis_can_be_empty(source, padded_in, least_steps):
+    def function(x):
+        return extreme(source(x), (1,), False, largest=True)
+
+    for kind in ("file", "program"):
+        calls = lower(of.trace(function, STEPS), OPENVINO, for_program=kind == "program").calls
+        assert any(call.op_type == "Pad" for call in calls) == (kind in padded_in)
+    for route in OWN_ROUTES:
+        check(function, route, (2, 5), (2, 2), (2, least_steps), (1, 4))

@@ -281,6 +281,8 @@ class Translation(Trace):
     def _add_node(
         self, op: Operator, inputs: tuple[Value, ...], attrs: Attrs, types: Sequence[TensorType]
     ) -> tuple[Value, ...]:
+        if op.key == "pad" and self._pads_nothing(inputs[0], attrs["widths"]):
+            return inputs[:1]
         outputs = super()._add_node(op, inputs, attrs, types)
         node, enclosing = self._nodes.pop(), self._outermost and self.node
         self.node, self._outermost = node, self._outermost or node
@@ -301,6 +303,13 @@ class Translation(Trace):
             else:
                 self.node = enclosing
         return outputs
+
+    def _pads_nothing(self, x: Value, widths: Sequence[Sequence[Size]]) -> bool:
+        """Readers give an element to a reduced axis that may be empty. Here more is known about which ones can be."""
+        return x.shape is not None and all(
+            before == 0 and (after == 0 or (after == dims.maximum(1 - size, 0) and not self.may_be_empty(size)))
+            for size, (before, after) in zip(x.shape, widths, strict=True)
+        )
 
     def _check_lengths(self, node: Node) -> None:
         """Before it runs, a program can check lengths only outside branches, and against sizes that its inputs give."""
