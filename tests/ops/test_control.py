@@ -101,6 +101,21 @@ def test_a_length_stands_in_for_xs():
     assert_matches(of.compile(graph)([1, 2, 3]), [np.vander([1, 2, 3], increasing=True).T])
 
 
+def test_a_scan_without_a_carry_has_a_gradient():
+    graph = of.trace(lambda xs: ops.sum(ops.scan(lambda _, x: (None, x * x), None, xs)[1]), TYPES[1])
+    assert_matches(of.compile(of.value_and_grad(graph, wrt=["xs"]))(ARRAYS[1])[1:], [2 * ARRAYS[1]])
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, jax.jit])
+def test_jax_may_enter_a_loop_only_through_what_it_closes_over(transform):
+    def powers(w):
+        return ops.sum(ops.scan(lambda c, _: (c * w, c), np.float32(1), None, length=4)[1])
+
+    assert transform(jax.value_and_grad(powers))(jnp.float32(2)) == (15, 17)
+    assert transform(lambda n: ops.while_loop(lambda c: c < n, lambda c: c + 2, 0))(jnp.int32(5)) == 6
+    assert transform(lambda w: ops.while_loop(lambda c: c < 9, lambda c: c * w, np.float32(1)))(jnp.float32(2)) == 16
+
+
 def test_a_loop_over_constants_is_not_run_while_tracing():
     graph = of.trace(lambda: ops.while_loop(lambda n: n >= 0, lambda n: n * 1, np.array(1)))
     assert [node.op for node in graph.nodes] == ["while_loop"]

@@ -29,7 +29,7 @@ def cond(predicate: Tensor, if_true: Callable[[], Any], if_false: Callable[[], A
     """
     predicate = as_tensor(predicate)
     check_predicate("cond: predicate", type_of(predicate))
-    known = _known(predicate)
+    known = known_predicate(predicate)
     if known is not None:
         return tuple(as_outputs(if_true() if known.item() else if_false()))
     branches: list[Graph] = []
@@ -42,7 +42,8 @@ def cond(predicate: Tensor, if_true: Callable[[], Any], if_false: Callable[[], A
     return results
 
 
-def _known(predicate: Tensor) -> Array | None:
+def known_predicate(predicate: Tensor) -> Array | None:
+    """None while it is traced, by us or by a library with control flow of its own."""
     if isinstance(predicate, Value):
         return predicate.constant
     try:

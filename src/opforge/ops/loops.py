@@ -13,7 +13,7 @@ from opforge import ops
 from opforge.core import dims, trees
 from opforge.core.bodies import Body, fixed_type
 from opforge.core.conditions import require_at_least, require_equal
-from opforge.core.dispatch import apply, innermost
+from opforge.core.dispatch import apply, constant, innermost
 from opforge.core.dtypes import is_inexact
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
 from opforge.core.graph import Graph
@@ -23,7 +23,7 @@ from opforge.core.replay import bind_sizes, replay
 from opforge.core.tape import linearize
 from opforge.core.tracing import Trace
 from opforge.core.types import Tensor, TensorType, as_size, known_shape
-from opforge.ops.control import check_predicate
+from opforge.ops.control import check_predicate, known_predicate
 from opforge.ops.operands import promote, scalar
 from opforge.ops.sampling import values
 
@@ -92,7 +92,12 @@ def while_loop(condition: Callable[[Any], Tensor], body: Callable[[Any], Any], c
         return state.following(carried, body(state.tree(carried)))
 
     if not _is_traced(state.leaves):
-        return state.tree(run_while(test, advance, state.leaves))
+        while (known := known_predicate(predicate := test(*state.leaves))) is not None:
+            if not known.item():
+                return state.tree(state.leaves)
+            state = state._replace(leaves=list(advance(*state.leaves)))
+        # JAX is tracing something that the functions close over, so the rest is its own loop.
+        state = state._replace(leaves=list(_of_one_library([predicate, *state.leaves])[1:]))
     operands, graphs = list(state.leaves), {}
     for name, function in (("condition", lambda *carried: [test(*carried)]), ("body", advance)):
         with Body() as trace:
@@ -158,7 +163,9 @@ def run_scan(
         for first, y in zip(outputs[0] if outputs else (), ys, strict=False):
             _require_same_type("scan: y changes between steps", first, y)
         outputs.append(ys)
-    return carried, [ops.stack(parts[::-1] if reverse else parts) for parts in zip(*outputs, strict=True)]
+    return carried, [
+        ops.stack(_of_one_library(parts[::-1] if reverse else parts)) for parts in zip(*outputs, strict=True)
+    ]
 
 
 def run_while(condition: Callable[..., Tensor], body: Callable[..., Tensors], carried: Tensors) -> Tensors:
@@ -247,6 +254,15 @@ def _apply(op: Operator, operands: Tensors, attrs: Mapping[str, Any]) -> Tensors
     return results
 
 
+def _of_one_library(tensors: Tensors) -> Tensors:
+    """A carry that starts as a Python number is NumPy's until it meets what the step closes over."""
+    like = next((x for x in tensors if kind_of(innermost(x)) is not None), None)
+    return [
+        constant(np.asarray(x), like) if like is not None and isinstance(x, np.ndarray | np.generic) else x
+        for x in tensors
+    ]
+
+
 def _as_tensor(x: Any, like: Tensor) -> Tensor:
     return promote("scan", x, like=like)[0] if type(x) in _NUMBERS else x
 
@@ -303,7 +319,7 @@ def _scan_vjp(back: Backward, *, body: Graph, carries: int, sequences: int, reve
     """One scan finds the carry of each step again, and one in the other direction passes the cotangents back."""
     carried, xs, closed = map(tuple, scan_operands(back.inputs, carries, sequences))
     wanted = [*(is_inexact(dtype_of(x)) for x in carried), *back.wanted[carries:]]
-    _, history = scan(lambda c, x: (replay(body, [*c, *x, *closed])[:carries], c), carried, xs, reverse=reverse)
+    _, history = scan(lambda c, x: (tuple(replay(body, [*c, *x, *closed])[:carries]), c), carried, xs, reverse=reverse)
 
     def step(totals: Any, inputs: Any) -> tuple[Any, Any]:
         (d_carried, d_closed), (c, x, d_ys) = totals, inputs
