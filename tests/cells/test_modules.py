@@ -1,20 +1,28 @@
 """`opforge.torch.Recurrent` against a float64 loop over the same modules. A warning, and so a fallback, is an error."""
 
+import collections
+import contextlib
 import copy
+import functools
 import io
 import random
 import subprocess
 import sys
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import opforge as of
+from opforge.core.replay import replay
 from opforge.kernels.cpu import launch
 from opforge.torch import Recurrent
+from opforge.torch.fusing import Signature, fuse
 from tests.cells.modules import CELLS, IndRNN, LayerNormLSTM, LightGRU, by_loop
 
 LENGTHS = [6, 0, 3, 5, 1]
@@ -78,6 +86,12 @@ def total_of(*functions):
     return lambda z, h: sum(function(z + position / 7) for position, function in enumerate(functions)) / 5
 
 
+def writing(z, h):
+    z[z < -1] = 0
+    z[:, 0] = 0.25
+    return z * ((z > 0) * (h > 0)) + h * z.new_tensor(0.3) + torch.tensor([1.0, 2, 3, 4, 5], device=z.device) / 9
+
+
 FUSED = {
     "smooth activations": total_of(
         *(functional.silu, functional.mish, functional.elu, functional.selu, functional.softsign, nn.CELU(2)),
@@ -101,6 +115,12 @@ FUSED = {
         + functional.glu(z.repeat(1, 2))
         + functional.pad(z, (1, -1)) * torch.tensor(0.5)
     ),
+    "rarer functions": total_of(
+        *(lambda z: (z / 9).sinh() + (z / 9).cosh() + (z / 99).tan(), lambda z: (z.tanh() / 2).atanh()),
+        *(lambda z: (z * z + 1).log2() - (z * z + 1).log10(), lambda z: (-z.abs()).exp2(), nn.Softshrink()),
+        *(nn.Hardshrink(), lambda z: z.nan_to_num(0, 9, -9), lambda z: torch.mul(*torch.std_mean(z, 1, keepdim=True))),
+    ),
+    "writes and literals": writing,
 }
 
 
@@ -108,6 +128,148 @@ FUSED = {
 def test_functions_are_fused(name):
     layer, x, hx, resets = problem(applying(FUSED[name]), directions=1)
     assert_like_loop(layer, x, hx, LENGTHS, resets)
+
+
+class Products(nn.Module):
+    """Forms that move the batch off the first axis."""
+
+    states = 1
+
+    def __init__(self, features, hidden, form):
+        super().__init__()
+        self.linear, self.form = nn.Linear(features, hidden), form
+        self.w, self.heads = nn.Parameter(torch.randn(hidden, hidden)), nn.Parameter(torch.randn(2, 3, 3))
+
+    def forward(self, x, h):
+        return (self.linear(x) + self.form(self, h) / 4).tanh()
+
+
+ROW_WISE = [
+    lambda m, h: torch.einsum("bi,ij->bj", h, m.w),
+    lambda m, h: (m.w @ h.T).T * torch.zeros_like(h).add_(m.w[1]),
+    lambda m, h: torch.einsum("bhi,hij->bhj", h.view(-1, 2, 3), m.heads).flatten(1),
+    lambda m, h: torch.stack([h, h.sin(), m.w[0].expand_as(h)]).softmax(0)[1],
+    lambda m, h: functional.layer_norm(functional.linear(h.view(-1, 3), m.heads[0], m.heads[1, 0]), [3]).view_as(h),
+    lambda m, h: torch.einsum("bi,bi->b", h, h.cos())[:, None],
+    lambda m, h: torch.baddbmm(m.w[0, :3], h[:, :3].expand(2, -1, -1), m.heads).permute(1, 0, 2).flatten(1),
+]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_batch_may_move_to_any_axis(compiled):
+    torch.compiler.reset()
+    make = functools.partial(Products, form=lambda m, h: sum(form(m, h) for form in ROW_WISE))
+    layer, x, h, resets = problem(make, hidden=6, directions=1)
+    run = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
+    assert_like_loop(layer, x, h, LENGTHS, resets, run)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 6])
+def test_rows_are_told_from_other_axes_of_their_size(rows):
+    x, h = torch.randn(rows, 3), torch.randn(rows, 6)
+    signature = Signature.of(0, x[None], [h[None]])
+    mixing = [
+        lambda m, h: h.T.reshape(h.shape),
+        lambda m, h: h.reshape(2, -1).softmax(0).view_as(h),
+        lambda m, h: h.T.flip(1).T,
+        lambda m, h: (h.T @ m.w[:rows, :rows]).T,
+        lambda m, h: torch.cat([h, -h])[1 : rows + 1],
+    ]
+    for form in [*ROW_WISE, *mixing]:
+        cell = Products(3, 6, form)
+        fused = fuse(cell, signature, rows)
+        if form in mixing and rows > 1:
+            assert "across the rows" in fused
+            continue
+        hoisted, weights = fused.translation.hoisted, fused.translation.weights_from(fused.leaves, x.device)
+        inputs, *weights = hoisted.operands(x[None], weights, 0)
+        assert_close(replay(hoisted.cell.graph, [inputs[0], h, *weights])[0], cell(x, h))
+
+
+class Leaky(nn.Module):
+    def forward(self, x, v):
+        return v.mul_(0.5).add_(x.neg_())
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_cell_may_write_to_its_arguments(steps, hooked):
+    layer, x, v, seen = Recurrent(Leaky()), torch.ones(steps, 2, 3), torch.zeros(1, 2, 3), []
+    if hooked:
+        layer.cell.register_forward_pre_hook(lambda cell, arguments: seen.append(arguments[0].sum().item()))
+    with pytest.warns(UserWarning, match="forward hook") if hooked and steps > 1 else contextlib.nullcontext():
+        y, _ = layer(x, v)
+    assert y[:, 0, 0].tolist() == [-1, -1.5, -1.75][:steps]
+    assert (x == 1).all() and (v == 0).all() and seen == [6] * steps * hooked
+
+
+class Keeping(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.kept = function, {"log": collections.deque(), "counts": types.SimpleNamespace(steps=0)}
+
+    def forward(self, x, h):
+        return self.function(self.kept, h + x)
+
+
+def caching(kept, h):
+    return h * kept.setdefault("twos", torch.full((3,), 2.0, device=h.device))
+
+
+def counting(kept, h):
+    kept["counts"].steps += 1
+    return h * kept["counts"].steps
+
+
+def logging(kept, h):
+    kept["log"].append(h)
+    return h * len(kept["log"])
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"), [(caching, [2, 6, 14]), (counting, [1, 4, 15]), (logging, [1, 4, 15])]
+)
+def test_tracing_leaves_nothing_in_a_cells_containers(function, expected):
+    layer, x, h = Recurrent(Keeping(function)), torch.ones(3, 2, 3), torch.zeros(1, 2, 3)
+    with contextlib.nullcontext() if function is caching else pytest.warns(UserWarning, match="attribute 'kept'"):
+        assert layer(x, h)[0][:, 0, 0].tolist() == expected
+    assert not layer.cell(x[0], h[0]).is_meta
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_torchscript():
+    layer, x, h, resets = problem(IndRNN)
+    scripted = Recurrent(torch.jit.script(layer.cell), torch.jit.script(layer.reverse_cell), batch_first=True)
+    for _ in range(4):
+        assert_like_loop(layer, x, h, LENGTHS, resets, scripted)
+    traced = torch.jit.trace(layer, (x[:1], h[:, :1]))
+    assert_close(traced(x[:, :4].nan_to_num(), h), layer(x[:, :4].nan_to_num(), h))
+
+
+def test_threads_may_share_a_cell_that_assigns_its_weight():
+    layer, x, h, _ = problem(IndRNN, directions=1)
+    prune.l1_unstructured(layer.cell, "w", 0.3)
+    expected, interval = layer(x, h, LENGTHS), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            assert_close(list(pool.map(lambda _: layer(x, h, LENGTHS), range(60))), [expected] * 60)
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_each_state_keeps_its_dtype():
+    layer = Recurrent(Returning(lambda h, c: (c.half(), c / 3)))
+    y, (h, c) = layer(torch.ones(2, 2, 3).half(), (torch.ones(1, 2, 3).half(), torch.ones(1, 2, 3)))
+    assert y.dtype == h.dtype == torch.float16
+    assert_close(c, torch.full((1, 2, 3), 1 / 9))
+
+
+def test_rounding_on_purpose_is_kept():
+    layer = Recurrent(Returning(lambda h, c: (h.bfloat16().float(), c)))
+    with pytest.warns(UserWarning, match="rounds to torch.bfloat16"):
+        y, _ = layer(torch.ones(2, 2, 3), (torch.full((1, 2, 3), 1.001),) * 2)
+    assert (y == 1).all()
 
 
 class Surrogate(torch.autograd.Function):

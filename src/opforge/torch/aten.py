@@ -48,6 +48,35 @@ def _log1p(x: Tensor) -> Tensor:
     return ops.log(total) + ops.where(ops.abs(x) < 1, x - (total - 1), 0) / ops.where(ops.abs(x) < 1, total, 1)
 
 
+def _sinh(x: Tensor) -> Tensor:
+    return (_expm1(x) - _expm1(-x)) * 0.5
+
+
+def _shrink(x: Tensor, bound: float, by: float) -> Tensor:
+    return ops.where(ops.abs(x) <= bound, 0, x - ops.sign(x) * by if by else x)
+
+
+def _nan_to_num(x: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Tensor:
+    """PyTorch's default for infinities is the largest number of the cell's own dtype, which half precision hides."""
+    if posinf is None or neginf is None:
+        raise Unfusable("it uses nan_to_num without posinf and neginf")
+    return ops.where(ops.isnan(x), nan or 0, ops.where(x == math.inf, posinf, ops.where(x == -math.inf, neginf, x)))
+
+
+def _fill(x: Tensor, value: Any) -> Tensor:
+    if isinstance(value, int | float):
+        return ops.full(x.shape, value, dtype=x.dtype, like=x)
+    return ops.broadcast_to(value, x.shape)
+
+
+def _assign_where(x: Tensor, indices: Sequence[Any], value: Tensor, accumulate: bool = False) -> Tensor:
+    """`x[mask] = number`."""
+    mask = indices[0]
+    if len(indices) != 1 or mask.dtype.kind != "b" or mask.shape != x.shape or value.ndim or accumulate:
+        raise Unfusable("it assigns through an index")
+    return ops.where(mask, value, x)
+
+
 def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     return _scaled(ops.where(x > 0, x, _scaled(_expm1(_scaled(ops.where(x > 0, 0, x), input_scale)), alpha)), scale)
 
@@ -90,6 +119,10 @@ def _variance(x: Tensor, dim: Dims = None, *, correction: float | None = None, k
 def _root(x: Tensor) -> Tensor:
     """A square root whose gradient at 0 is 0, as in PyTorch's norms."""
     return ops.where(x == 0, 0, ops.sqrt(ops.where(x == 0, 1, x)))
+
+
+def _deviation(variance: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
+    return _root(variance), mean
 
 
 def _norm(x: Tensor, order: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
@@ -176,6 +209,8 @@ ARITHMETIC: dict[str, Rule] = {
     "addmm": _add_product,
     "amax": _reduction(ops.max),
     "amin": _reduction(ops.min),
+    "atanh": lambda x: (_log1p(x) - _log1p(-x)) * 0.5,
+    "baddbmm": _add_product,
     "bmm": ops.matmul,
     "cat": lambda parts, dim=0: ops.concat(parts, dim),
     "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
@@ -185,20 +220,25 @@ ARITHMETIC: dict[str, Rule] = {
     "clone": lambda x, memory_format=None: x,
     "constant_pad_nd": _pad,
     "copy": lambda x, source, non_blocking=False: ops.broadcast_to(source, x.shape),
+    "cosh": lambda x: (ops.exp(x) + ops.exp(-x)) * 0.5,
     "div": _divide,
     "elu": _elu,
+    "exp2": lambda x: ops.pow(2.0, x),
     "expm1": _expm1,
-    "fill": lambda x, value: ops.full(x.shape, value, dtype=x.dtype, like=x),
+    "fill": _fill,
     "flip": lambda x, dims: ops.reverse(x, tuple(dims)),
     "gelu": _gelu,
     "glu": _glu,
+    "hardshrink": lambda x, bound=0.5: _shrink(x, bound, 0),
     "hardsigmoid": lambda x: _hardtanh(x / 6 + 0.5, 0, 1),
     "hardswish": lambda x: x * _hardtanh(x / 6 + 0.5, 0, 1),
     "hardtanh": _hardtanh,
     "leaky_relu": lambda x, slope=0.01: ops.leaky_relu(x, slope=slope),
     "lerp": lambda start, end, weight: start + (end - start) * weight,
     "linalg_vector_norm": _norm,
+    "log10": lambda x: ops.log(x) * (1 / math.log(10)),
     "log1p": _log1p,
+    "log2": lambda x: ops.log(x) * (1 / math.log(2)),
     "log_sigmoid_forward": lambda x: (-ops.softplus(-x), None),
     "logaddexp": lambda a, b: ops.maximum(a, b) + ops.softplus(-ops.abs(ops.where(a == b, 0, a - b))),
     "logsumexp": _logsumexp,
@@ -209,6 +249,7 @@ ARITHMETIC: dict[str, Rule] = {
     "mm": ops.matmul,
     "mul": ops.multiply,
     "mv": ops.matmul,
+    "nan_to_num": _nan_to_num,
     "native_batch_norm": _batch_norm,
     "native_group_norm": _group_norm,
     "native_layer_norm": _layer_norm,
@@ -219,11 +260,15 @@ ARITHMETIC: dict[str, Rule] = {
     "rsqrt": lambda x: 1 / ops.sqrt(x),
     "rsub": lambda a, b, alpha=1: ops.subtract(b, _scaled(a, alpha)),
     "sgn": ops.sign,
+    "sinh": _sinh,
     "softplus": _softplus,
+    "softshrink": lambda x, bound=0.5: _shrink(x, bound, bound),
     "stack": lambda parts, dim=0: ops.stack(parts, dim),
     "std": lambda *arguments, **keywords: _root(_variance(*arguments, **keywords)[0]),
+    "std_mean": lambda *arguments, **keywords: _deviation(*_variance(*arguments, **keywords)),
     "sub": lambda a, b, alpha=1: ops.subtract(a, _scaled(b, alpha)),
     "sum": _reduction(ops.sum),
+    "tan": lambda x: ops.sin(x) / ops.cos(x),
     "threshold": lambda x, threshold, value: ops.where(x <= threshold, value, x),
     "trunc": _truncate,
     "var": lambda *arguments, **keywords: _variance(*arguments, **keywords)[0],
@@ -248,6 +293,7 @@ LOGIC: dict[str, Rule] = {
         for kind in ("logical", "bitwise")
         for name in ("and", "or", "xor", "not")
     },
+    "index_put": _assign_where,
     "isnan": ops.isnan,
     "masked_fill": lambda x, mask, value: ops.where(mask, value, x),
     "where": ops.where,

@@ -26,7 +26,7 @@ def run_in_graph(
         if number is None:
             return None
         # Dynamo guards on all that this step reads, so any change recompiles. The unused result is then dropped.
-        own = [state[d] for state in states]
+        own = [state[d].clone() for state in states]
         step = x.new_zeros(x.shape[1 - seq_axis], *x.shape[2:])
         cell(step, own[0] if layout == 0 else type(layout)(*own) if hasattr(layout, "_fields") else type(layout)(own))
         numbers.append(number)

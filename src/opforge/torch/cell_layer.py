@@ -147,6 +147,8 @@ def _loop(
 
 
 def _step(cell: Any, layout: Any, x: Tensor, states: list[Tensor]) -> list[Tensor]:
+    # A cell may write to its arguments, which are also the caller's tensors and earlier outputs.
+    x, *states = [tensor.clone() for tensor in (x, *states)]
     state = states[0] if layout == 0 else _like(layout, states)
     new = cell(x, state)
     if torch.compiler.is_dynamo_compiling():

@@ -1,6 +1,7 @@
 """Running cell modules as fused layers."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +36,9 @@ class Signature(NamedTuple):
     @classmethod
     def of(cls, layout: Any, x: Tensor, states: Sequence[Tensor]) -> "Signature":
         tensors = (x, *states)
-        return cls(layout, tuple([tuple(map(int, t.shape[2:])) for t in tensors]), tuple([t.dtype for t in tensors]))
+        with _unseen_by_jit():
+            shapes = tuple([tuple(map(int, t.shape[2:])) for t in tensors])
+        return cls(layout, shapes, tuple([t.dtype for t in tensors]))
 
 
 class Fused(NamedTuple):
@@ -48,9 +51,10 @@ def fuse(cell: torch.nn.Module, signature: Signature, rows: int | None) -> Fused
     if any(isinstance(part, LazyModuleMixin) and part.has_uninitialized_params() for part in cell.modules()):
         return ""
     try:
-        if rows is not None:
-            return _fused_at(cell, signature, rows)
-        fused, other = _fused_at(cell, signature, 5), _fused_at(cell, signature, 7)
+        with _unseen_by_jit():
+            if rows is not None:
+                return _fused_at(cell, signature, rows)
+            fused, other = _fused_at(cell, signature, 5), _fused_at(cell, signature, 7)
     except Unfusable as reason:
         return str(reason)
     if fused.translation.hoisted.per_row or _summary(fused.translation) != _summary(other.translation):
@@ -68,7 +72,7 @@ def run_fused(
     cells: Sequence[Fused], x: Tensor, states: Sequence[Tensor], lengths: Any, resets: Any, seq_axis: int
 ) -> list[Tensor]:
     """`y` and the final states, from a cell for each direction. Two alike share one call, and so run side by side."""
-    dtype = x.dtype
+    dtypes = [state.dtype for state in (states[0], *states)]
     x, *states = (tensor.float() if tensor.dtype in _HALVES else tensor for tensor in (x, *states))
     marks = {"lengths": as_lengths("Recurrent", lengths), "resets": resets}
     marks = {name: mark for name, mark in marks.items() if mark is not None}
@@ -91,13 +95,24 @@ def run_fused(
             tensors = [state[d : d + 1] for state in states] if len(cells) == 2 else states
             directions.append(run((first, last)[d].cell, own_x, [*tensors, *[w.unsqueeze(0) for w in weights]], d == 1))
         results = join_directions(directions)
-    return [result.to(dtype) for result in results] if dtype in _HALVES else results
+    return [result.to(dtype) if dtype in _HALVES else result for result, dtype in zip(results, dtypes, strict=True)]
 
 
 def join_directions(directions: Sequence[list[Tensor]]) -> list[Tensor]:
     if len(directions) == 1:
         return directions[0]
     return [torch.cat(pair, 0 if position else 2) for position, pair in enumerate(zip(*directions, strict=True))]
+
+
+@contextlib.contextmanager
+def _unseen_by_jit() -> Iterator[None]:
+    """`torch.jit.trace` would keep the calls on tensors without data, and turn their sizes into tensors."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def _fused_at(cell: torch.nn.Module, signature: Signature, rows: int) -> Fused:

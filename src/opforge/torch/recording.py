@@ -5,12 +5,18 @@ every call, so no edit to the module can be missed. `make_fx` would import Dynam
 """
 
 import contextlib
+import copy
+import operator
+import threading
+from collections import deque
 from collections.abc import Callable, Container, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opforge.arrays.torch import modes
@@ -24,6 +30,13 @@ _REFUSED_TAGS = {
     torch.Tag.data_dependent_output: "its control flow depends on the data",
     torch.Tag.dynamic_output_shape: "one of its shapes depends on the data",
 }
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+# A step may assign attributes, which another thread's recording would take for its own.
+_recording = threading.RLock()
+
+
+class _WithoutData(Unfusable):
+    """A tensor that the recorder did not see being made."""
 
 
 class Layout(NamedTuple):
@@ -98,13 +111,42 @@ def record(
 ) -> tuple[Recording, list[Tensor]]:
     """What `step`, which calls `module`, does with inputs of these types, and the tensors of its leaves."""
     modules = list(module.modules())
-    if any(part._forward_hooks for part in modules):
-        raise Unfusable("it has a forward hook, which must see every step")
+    for part in modules:
+        # PyTorch's own hooks, as of `weight_norm` and pruning, only compute a weight.
+        before = [hook for hook in part._forward_pre_hooks.values() if not _is_pytorchs(hook)]
+        if before or part._forward_hooks:
+            raise Unfusable("it has a forward hook, which must see every step")
+        if isinstance(part, torch.jit.ScriptModule) and _assigns_attributes(part):
+            raise Unfusable("it is TorchScript that assigns attributes")
+    # TorchScript's optimiser would hide the calls in an autograd function.
+    with _recording, torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+        try:
+            return _record(modules, step, shapes, dtypes)
+        except _WithoutData:
+            return _record(modules, _HostLiterals().around(step), shapes, dtypes)
+
+
+def _is_pytorchs(hook: Any) -> bool:
+    return type(hook).__module__.startswith("torch.nn.utils.")
+
+
+def _assigns_attributes(module: Any) -> bool:
+    methods = [module._c._get_method(name) for name in module._c._method_names()]
+    return any(method.graph.findNode("prim::SetAttr") is not None for method in methods)
+
+
+def _record(
+    modules: Sequence[torch.nn.Module],
+    step: Callable[..., Sequence[Tensor]],
+    shapes: Sequence[Sequence[int]],
+    dtypes: Sequence[torch.dtype],
+) -> tuple[Recording, list[Tensor]]:
     transformed = modes.in_functorch()
     with modes.unwatched(), _standing_in(modules if transformed else ()) as originals:
         recorder = _Recorder(originals)
+        # Autograd refuses writes to a leaf, so these are copies.
         inputs = [
-            torch.empty(shape, dtype=dtype, device=_META, requires_grad=dtype.is_floating_point)
+            torch.empty(shape, dtype=dtype, device=_META, requires_grad=dtype.is_floating_point).clone()
             for shape, dtype in zip(shapes, dtypes, strict=True)
         ]
         refs = tuple(map(recorder.add, inputs))
@@ -135,6 +177,36 @@ def depending_on(recording: Recording, roots: Sequence[Ref]) -> set[Ref]:
     return found
 
 
+class _HostLiterals(TorchFunctionMode):
+    """Keeps the values of `torch.tensor(0.5, device=x.device)`. It slows every call, so it is a second attempt."""
+
+    def around(self, step: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
+        def watched(*inputs: Tensor) -> Sequence[Tensor]:
+            with torch._C._EnableTorchFunction(), _without_other_modes(), self:
+                return step(*inputs)
+
+        return watched
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        if function is Tensor.new_tensor:
+            like, *arguments = arguments
+            function, keywords = torch.tensor, {"dtype": like.dtype, "device": like.device, **keywords}
+        if function in (torch.tensor, torch.as_tensor) and str(keywords.get("device")) == "meta":
+            return function(*arguments, **{**keywords, "device": None}).to(_META)
+        return function(*arguments, **keywords)
+
+
+@contextlib.contextmanager
+def _without_other_modes() -> Iterator[None]:
+    others = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(others):
+            torch._C._push_on_torch_function_stack(mode)
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self, stand_ins: Container[int]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -159,7 +231,7 @@ class _Recorder(TorchDispatchMode):
         if isinstance(item, Tensor):
             if id(item) not in self.refs:
                 if item.is_meta and id(item) not in self.stand_ins:
-                    raise Unfusable("it uses `.data`, or a tensor without data")
+                    raise _WithoutData("it uses `.data`, or a tensor without data")
                 self.leaves.append(self.add(item))
             return self.refs[id(item)]
         return tuple([self.describe(part) for part in item]) if isinstance(item, list | tuple) else item
@@ -175,7 +247,9 @@ class _Recorder(TorchDispatchMode):
             return function(*arguments)
         named = tuple([(name, self.describe(item)) for name, item in keywords.items()]) if keywords else ()
         key = (function, self.describe(arguments), named)
-        layouts, container = _results.get(key) or _results.keep(key, _try_out(Call(*key, (), True)))
+        # 1 and 1.0 are equal, but give different dtypes.
+        typed = (key, *map(type, arguments))
+        layouts, container = _results.get(typed) or _results.keep(typed, _try_out(Call(*key, (), True)))
         if container is None:
             results, refs = [arguments[0]], (key[1][0],)
         else:
@@ -228,20 +302,45 @@ def _standing_in(modules: Sequence[torch.nn.Module]) -> Iterator[dict[int, Tenso
 
 @contextlib.contextmanager
 def _restoring(modules: Sequence[torch.nn.Module]) -> Iterator[list[tuple[str, Any]]]:
-    """Undo what the block assigns or appends to the modules' attributes, and then list it in the result."""
-    tables = [table for module in modules for table in (vars(module), module._buffers)]
-    before, cached = [table.copy() for table in tables], parametrize._cache.copy()
-    lists = [(name, item, len(item)) for table in before for name, item in table.items() if type(item) is list]
+    """Undo what the block assigns to the modules' attributes, or within them, and then list it in the result."""
+    found: dict[int, tuple[str, Any]] = {}
+    for module in modules:
+        found |= {id(table): ("", table) for table in (vars(module), module._buffers) if isinstance(table, dict)}
+        for name in vars(module).keys() - _OF_EVERY_MODULE:
+            _find_containers(name, vars(module)[name], found)
+    before, cached = [copy.copy(container) for _, container in found.values()], parametrize._cache.copy()
     assigned: list[tuple[str, Any]] = []
     try:
         yield assigned
     finally:
-        for table, old in zip(tables, before, strict=True):
-            for name in [name for name, item in table.items() if item is not old.get(name, old)]:
-                assigned.append((name, table.pop(name) if name not in old else table[name]))
-                table.update({name: old[name]} if name in old else {})
-        for name, item, length in lists:
-            assigned += [(name, None)] * (len(item) != length)
-            del item[length:]
+        for (name, now), old in zip(found.values(), before, strict=True):
+            if len(now) == len(old) and all(map(operator.is_, _items(now), _items(old))):
+                continue
+            if isinstance(now, dict):
+                changed = [key for key, item in now.items() if item is not old.get(key, old)]
+                assigned += [(name or key, now[key]) for key in changed]
+                assigned += [(name or key, None) for key in old.keys() - now.keys()]
+                for key, item in old.items():
+                    now[key] = item
+                for key in now.keys() - old.keys():
+                    del now[key]
+            else:
+                assigned.append((name, None))
+                now.clear()
+                now.update(old) if isinstance(now, set) else now.extend(old)
         for key in parametrize._cache.keys() - cached.keys():
             del parametrize._cache[key]
+
+
+def _find_containers(name: str, item: Any, found: dict[int, tuple[str, Any]], depth: int = 3) -> None:
+    """What a step may use as a cache, a log or a counter, by the attribute that leads to it."""
+    if isinstance(item, SimpleNamespace) or hasattr(type(item), "__dataclass_fields__"):
+        item = getattr(item, "__dict__", None)
+    if isinstance(item, dict | list | deque | set) and id(item) not in found:
+        found[id(item)] = name, item
+        for part in _items(item) if depth else ():
+            _find_containers(name, part, found, depth - 1)
+
+
+def _items(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container

@@ -87,6 +87,7 @@ class _Translator:
         for ref in recording.inputs:
             self.values[ref] = trace.input(f"input_{ref.number}", _type_of(ref))
         self.dtype = _type_of(recording.inputs[0]).dtype
+        self.has_halves = any(_is_half(ref) for ref in recording.inputs)
         roots: dict[Ref, Ref] = {}
         for call in filter(_is_view, recording.calls):
             roots |= dict.fromkeys(call.results, roots.get(call.arguments[0], call.arguments[0]))
@@ -136,6 +137,10 @@ class _Translator:
             fill = call.arguments[-1] if FACTORIES[name] is None else FACTORIES[name]
             return [ops.broadcast_to(self.trace.constant(np.array(fill, types[0].dtype)), types[0].shape)]
         _require_gradient(call)
+        if name == "_to_copy" and _is_half(call.results[0]) and not self.has_halves:
+            raise Unfusable(f"it rounds to {call.results[0].layout.dtype}")
+        if types[0].dtype.kind == "b":
+            name = {"mul": "logical_and", "add": "logical_or"}.get(name, name)
         rule = ARITHMETIC.get(name) or LOGIC.get(name)
         if rule is None:
             raise Unfusable(f"it uses {name}")
@@ -181,7 +186,8 @@ def _view(call: Call, position: int) -> _View:
         axis = arguments[0]
         span = range(base.layout.shape[axis])[arguments[1] :][:1]
     elif name == "slice":
-        axis, *bounds = [*arguments, *(0, None, None, 1)[len(arguments) :]]
+        defaults: list[Any] = [0, None, None, 1]
+        axis, *bounds = [*arguments, *defaults[len(arguments) :]]
         span = range(base.layout.shape[axis])[slice(*bounds)]
     else:
         return _View(base, refuse, refuse)
@@ -225,6 +231,10 @@ def _type_of(ref: Ref) -> TensorType:
     except OpforgeError:
         raise Unfusable(f"it computes in {ref.layout.dtype}") from None
     return TensorType(np.float32 if is_half(dtype) else dtype, ref.layout.shape)
+
+
+def _is_half(ref: Ref) -> bool:
+    return ref.layout.dtype in (torch.float16, torch.bfloat16)
 
 
 def _compared_as(dtype: DType, step: DType) -> DType:

@@ -1,5 +1,6 @@
 """From a traced step to a cell: checking that it works row by row, and moving out what depends on weights alone."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from opforge.core.tracing import Trace
 from opforge.core.types import Shape, Tensor, TensorType, printable
 from opforge.ops.recurrent.cell import Cell, descendants
 from opforge.ops.recurrent.custom import ROWS
+from opforge.transforms.row_axis import MixesRows, rows_first
 from opforge.transforms.simplify import prune
 
 # Compiling takes about a second for each 20 operations.
@@ -39,6 +41,10 @@ _TRANSPARENT = frozenset({"expand_dims", "full", "log_softmax", "softmax", "spli
 
 class Unfusable(Exception):
     """What keeps a step from being fused."""
+
+
+class _RowsMoved(Unfusable):
+    """The batch is not on the first axis, which `rows_first` may mend."""
 
 
 class Hoisted(NamedTuple):
@@ -67,9 +73,26 @@ def hoist(graph: Graph, carries: int) -> Hoisted:
         if value.dtype != x.dtype or x.dtype not in (np.float32, np.float64) or value.ndim != 2:
             raise Unfusable(f"{name} is {value.type}; x, y and the states must be matrices of one floating-point dtype")
     try:
-        return _Hoister(expanded(graph), carries).run()
+        hoister = _Hoister(prune(rebuild(expanded(graph), _broadcasting_late), keep_checks=False), carries)
+        try:
+            return hoister.run()
+        except _RowsMoved:
+            if hoister.batch == 0:
+                raise
+        return _Hoister(expanded(rows_first(hoister.graph, carries, ELEMENTWISE)), carries).run()
+    except MixesRows as error:
+        raise Unfusable(_reason(error.node, hoister.rows)) from None
     except ShapeError as error:
         raise Unfusable(f"a size is unknown ({error})") from None
+
+
+def _reason(node: Node, rows: set[Value]) -> str:
+    name = printable(node.operator.label)
+    if node.op not in _FUSED:
+        return f"it uses {name}"
+    if node.op == "matmul" and rows.issuperset(node.inputs):
+        return "the right operand of its matmul is not a matrix of weights"
+    return f"its {name} works across the rows of the batch"
 
 
 def expanded(graph: Graph) -> Graph:
@@ -95,6 +118,33 @@ def _expansion(op: Operator, inputs: Sequence[Tensor]) -> Any:
     if op.key == "layer_norm":
         return _layer_norm
     return op.decompose if op.key in _TRANSPARENT or (op.gradient is None and op.key not in _FUSED) else None
+
+
+def _broadcasting_late(op: Operator, inputs: Sequence[Tensor], attrs: Attrs) -> Any:
+    """`zeros_like(h) + bias` becomes a broadcast of the sum, which shows that its rows are alike."""
+    result = apply(op, inputs, attrs)
+    if not (op.key in ELEMENTWISE or op.key == "reshape") or result.shape is None:
+        return result
+    sources = list(map(_before_broadcast, inputs))
+    if all(map(operator.is_, sources, inputs)) or any(x.shape is None for x in (*inputs, *sources)):
+        return result
+    if op.key == "reshape":
+        before, source = inputs[0].shape, sources[0]
+        if [size for size in before if size != 1] != [size for size in result.shape if size != 1]:
+            return result
+        padded = (1,) * (len(before) - len(_shape(source))) + _shape(source)
+        kept = iter([own for own, size in zip(padded, before, strict=True) if size != 1])
+        narrow = ops.reshape(source, tuple([1 if size == 1 else next(kept) for size in result.shape]), allowzero=True)
+    else:
+        narrow = apply(op, sources, attrs)
+    return narrow if narrow.shape == result.shape else ops.broadcast_to(narrow, result.shape)
+
+
+def _before_broadcast(value: Value) -> Value:
+    if value.constant is not None and value.constant.size > 1 and (value.constant == value.constant.flat[0]).all():
+        return Trace.active().constant(np.asarray(value.constant.flat[0]))
+    node = value.producer
+    return node.inputs[0] if node is not None and node.op == "broadcast_to" else value
 
 
 def _layer_norm(x: Tensor, *, axis: int, epsilon: float) -> Tensor:
@@ -148,12 +198,12 @@ class _Hoister:
     def _check(self, node: Node) -> None:
         name, attrs, result = printable(node.operator.label), node.attrs, node.outputs[0]
         if node.op not in _FUSED:
-            raise Unfusable(f"it uses {name}")
+            raise Unfusable(_reason(node, self.rows))
         if result.dtype not in (self.x.dtype, np.bool_) or result.shape is None:
             raise Unfusable(f"its {name} gives {result.type}, where x is {self.x.dtype}")
         first, others = node.inputs[0], node.inputs[1:]
         if node.op == "matmul" and (others[0] in self.rows or others[0].ndim != 2):
-            raise Unfusable("the right operand of its matmul is not a matrix of weights")
+            raise _RowsMoved("the right operand of its matmul is not a matrix of weights")
         if node.op in ("take", "pad") and others[0].constant is None:
             raise Unfusable(f"its {name} has an operand that is not constant")
         rank = len(_shape(first))
@@ -167,7 +217,7 @@ class _Hoister:
         else:
             is_row_wise = touched is not None and 0 not in touched and -rank not in touched
         if not is_row_wise or result.shape[:1] != (self.batch,) or (node.op == "matmul" and rank < 2):
-            raise Unfusable(f"its {name} works across the rows of the batch")
+            raise _RowsMoved(_reason(node, self.rows))
 
     def _is_per_row(self, value: Value, node: Node) -> bool:
         """Whether a value that depends on no row has an entry for each."""
