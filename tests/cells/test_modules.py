@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils import prune
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import opforge as of
 from opforge.core.replay import replay
@@ -256,6 +257,40 @@ def test_threads_may_share_a_cell_that_assigns_its_weight():
             assert_close(list(pool.map(lambda _: layer(x, h, LENGTHS), range(60))), [expected] * 60)
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_a_log_outside_the_module_gets_every_step():
+    log = []
+    layer, x, h, _ = problem(applying(lambda z, h: log.append(z) or z), directions=1)
+    with pytest.warns(UserWarning, match="keeps one of its tensors"):
+        layer(x, h, LENGTHS)
+    assert sum(not z.is_meta for z in log) == 6
+
+
+def test_checkpointing_and_offloading_see_only_real_tensors():
+    (layer, x, h, resets), saved = problem(IndRNN), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.is_meta) or t, lambda t: t):
+        layer(x, h, LENGTHS)
+    assert saved and not any(saved)
+    assert_like_loop(layer, x, h, LENGTHS, resets, functools.partial(checkpoint, layer, use_reentrant=False))
+
+
+def test_a_cell_that_stops_its_recording_is_exported_as_its_loop():
+    layer, x, h, _ = problem(applying(lambda z, h: functional.dropout(z, 1e-12)), directions=1)
+    with pytest.warns(UserWarning, match="random numbers"):
+        assert_close(torch.export.export(layer, (x[:1], h[:, :1])).module()(x[:1], h[:, :1]), layer(x[:1], h[:, :1]))
+
+
+def test_an_assigned_column_is_fused_for_any_number_of_rows():
+    layer, x, h, _ = problem(applying(writing), directions=1)
+    assert fuse(layer.cell, Signature.of(0, x, [h]), None).translation.hoisted.per_row == 0
+
+
+def test_the_first_of_equal_maxima_gets_the_gradient():
+    layer = Recurrent(Returning(lambda h, c: (h.max(1, keepdim=True).values.expand_as(h), c)))
+    h = torch.tensor([[[0.0, 1, 1], [2, torch.nan, 3]]], requires_grad=True)
+    y, _ = layer(torch.ones(2, 2, 3), (h, h.detach()))
+    assert y[0, 1].isnan().all() and torch.autograd.grad(y[0, 0].sum(), h)[0][0, 0].tolist() == [0, 3, 0]
 
 
 def test_each_state_keeps_its_dtype():

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from opforge import ops
 from opforge.core.types import Tensor
 from opforge.transforms.hoisting import Unfusable
@@ -105,8 +107,18 @@ def _reduction(function: Rule) -> Rule:
 
 
 def _extreme(function: Rule) -> Rule:
-    """The indices, which `max` and `min` also return, are not translated."""
-    return lambda x, dim=None, keepdim=False: (function(x, dim, keepdims=keepdim), None)[: 1 + (dim is not None)]
+    """Along an axis, the first of several ties gets the whole gradient. The indices are not translated."""
+
+    def rule(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+        if dim is None:
+            return function(x)
+        count = x.shape[dim]
+        places = np.arange(count, dtype=x.dtype).reshape(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
+        is_extreme = ops.logical_or(x == function(x, dim, keepdims=True), ops.isnan(x))
+        first = ops.min(ops.where(is_extreme, places, count), dim, keepdims=True)
+        return ops.sum(ops.where(first == places, x, 0), dim, keepdims=keepdim), None
+
+    return rule
 
 
 def _variance(x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Any:

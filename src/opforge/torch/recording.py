@@ -6,8 +6,10 @@ every call, so no edit to the module can be missed. `make_fx` would import Dynam
 
 import contextlib
 import copy
+import gc
 import operator
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Sequence
 from types import SimpleNamespace
@@ -57,6 +59,9 @@ class Ref(NamedTuple):
 
     number: int
     layout: Layout
+
+
+_Made = list[tuple[Ref, weakref.ref[Tensor]]]
 
 
 class Call(NamedTuple):
@@ -119,11 +124,49 @@ def record(
         if isinstance(part, torch.jit.ScriptModule) and _assigns_attributes(part):
             raise Unfusable("it is TorchScript that assigns attributes")
     # TorchScript's optimiser would hide the calls in an autograd function.
-    with _recording, torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+    with _recording, _plain_module_calls(), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
         try:
-            return _record(modules, step, shapes, dtypes)
+            recording, leaves, made = _record(modules, step, shapes, dtypes)
         except _WithoutData:
-            return _record(modules, _HostLiterals().around(step), shapes, dtypes)
+            recording, leaves, made = _record(modules, _HostLiterals().around(step), shapes, dtypes)
+    # Garbage may hold a tensor too, but collecting it is slow, most of all in the oldest generation.
+    for generation in (None, 1, 2):
+        if generation is not None:
+            gc.collect(generation)
+        if not _kept(made, recording):
+            return recording, leaves
+    raise Unfusable("it keeps one of its tensors outside the module")
+
+
+def _kept(made: _Made, recording: Recording) -> bool:
+    """Whether something, such as a log, still holds a tensor that differs from step to step."""
+    alive = [ref for ref, tensor in made if tensor() is not None]
+    return bool(alive) and not depending_on(recording, recording.inputs).isdisjoint(alive)
+
+
+@contextlib.contextmanager
+def _without_saving_hooks() -> Iterator[None]:
+    """Checkpointing and offloading would otherwise count or copy what autograd saves for the recording."""
+    set_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing
+    before = set_tracing(True)
+    try:
+        yield
+    finally:
+        set_tracing(before)
+
+
+@contextlib.contextmanager
+def _plain_module_calls() -> Iterator[None]:
+    """`torch.export` patches them to keep a stack of modules, which an exception leaves in disorder."""
+    module: Any = torch.nn.Module
+    if (patched := module.__call__) is module._wrapped_call_impl:
+        yield
+        return
+    module.__call__ = module._wrapped_call_impl
+    try:
+        yield
+    finally:
+        module.__call__ = patched
 
 
 def _is_pytorchs(hook: Any) -> bool:
@@ -140,9 +183,9 @@ def _record(
     step: Callable[..., Sequence[Tensor]],
     shapes: Sequence[Sequence[int]],
     dtypes: Sequence[torch.dtype],
-) -> tuple[Recording, list[Tensor]]:
+) -> tuple[Recording, list[Tensor], _Made]:
     transformed = modes.in_functorch()
-    with modes.unwatched(), _standing_in(modules if transformed else ()) as originals:
+    with modes.unwatched(), _without_saving_hooks(), _standing_in(modules if transformed else ()) as originals:
         recorder = _Recorder(originals)
         # Autograd refuses writes to a leaf, so these are copies.
         inputs = [
@@ -166,7 +209,8 @@ def _record(
         for ref, t in zip(recording.leaves, leaves, strict=True)
     ):
         raise Unfusable("under torch.func, each tensor that it reads must be an attribute of the module")
-    return recording, [originals.get(id(leaf), leaf) for leaf in leaves]
+    made = [(recorder.refs[id(t)], weakref.ref(t)) for t in (*recorder.tensors, *recorder.aliases) if t.is_meta]
+    return recording, [originals.get(id(leaf), leaf) for leaf in leaves], made
 
 
 def depending_on(recording: Recording, roots: Sequence[Ref]) -> set[Ref]:

@@ -144,7 +144,7 @@ def _before_broadcast(value: Value) -> Value:
     if value.constant is not None and value.constant.size > 1 and (value.constant == value.constant.flat[0]).all():
         return Trace.active().constant(np.asarray(value.constant.flat[0]))
     node = value.producer
-    return node.inputs[0] if node is not None and node.op == "broadcast_to" else value
+    return _before_broadcast(node.inputs[0]) if node is not None and node.op == "broadcast_to" else value
 
 
 def _layer_norm(x: Tensor, *, axis: int, epsilon: float) -> Tensor:
