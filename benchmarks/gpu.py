@@ -1,5 +1,6 @@
 """The benchmark of `make gpu-check`, timed with device events. It is no suite, because `make bench` needs no GPU."""
 
+import functools
 import itertools
 import statistics
 from collections.abc import Callable, Iterator
@@ -9,12 +10,18 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import opforge as of
+import opforge.torch
 from benchmarks import harness, report
+from benchmarks.cells import SLSTM, calm_layer_norm_lstm
 from benchmarks.harness import Contender, Row, Target
 from benchmarks.workloads import LAYERS, reverse_by_gather
+from examples.tagger import plain_loop
 
 COPY = Target("copy", 0.85)
 _CALLS_PER_TURN = 5
+# All run at PyTorch's default precision, which for cuDNN is TF32. In float16 the peers round their states too.
+_TOLERANCES = {torch.float32: 1e-2, torch.float16: 3e-2}
+_CELLS = {"layer-norm LSTM": (calm_layer_norm_lstm, 2), "sLSTM": (SLSTM, 4)}
 
 
 class Workloads(NamedTuple):
@@ -34,19 +41,19 @@ FULL = Workloads(
         "audio": ((1600, 160001), torch.int16, 1),
     },
     {"points": ((40_000_000, 3), -1), "planes": ((160, 3, 512, 512), 1)},
-    {name: LAYERS[name] for name in ("tagger", "speech", "wide")},
+    {**LAYERS, "crowd": (512, 200, 64, 64)},
 )
 
 
-def run(device: torch.device, workloads: Workloads = FULL, rounds: int = 5) -> str:
-    """Check that the contenders agree, time them, and return a Markdown table."""
+def run(device: torch.device, workloads: Workloads = FULL, rounds: int = 3) -> Iterator[str]:
+    """Check that the contenders agree and time them. After each row comes the Markdown table so far."""
     torch.manual_seed(0)
     results = []
     for row in _rows(device, workloads):
         _check_agreement(row)
         seconds = harness.measure(row, rounds, lambda text: None, _time_on_device)
         results.append(harness.Result("gpu", row.name, seconds, list(row.peers), row.targets))
-    return report.table(results)
+        yield report.table(results)
 
 
 def _rows(device: torch.device, workloads: Workloads) -> Iterator[Row]:
@@ -54,9 +61,10 @@ def _rows(device: torch.device, workloads: Workloads) -> Iterator[Row]:
         yield from _reversals(name, torch.randint(2000, shape, dtype=dtype, device=device), seq_axis)
     for name, (shape, axis) in workloads.products.items():
         yield _product(name, torch.randn(shape, device=device), torch.randn(shape, device=device), axis)
-    for name, sizes in workloads.layers.items():
-        for layer in (torch.nn.GRU, torch.nn.LSTM):
-            yield _training(name, layer, *sizes, device)
+    for dtype, (name, sizes), layer in itertools.product(_TOLERANCES, workloads.layers.items(), ("GRU", "LSTM")):
+        yield _training(f"{layer} training, {dtype}: {name}", layer, *sizes, device=device, dtype=dtype)
+    for dtype, (name, sizes), cell in itertools.product(_TOLERANCES, workloads.layers.items(), _CELLS):
+        yield _own_cell(f"{cell} training, {dtype}: {name}", cell, *sizes, device=device, dtype=dtype)
 
 
 def _lengths(rows: int, steps: int) -> torch.Tensor:
@@ -85,27 +93,49 @@ def _product(name: str, a: torch.Tensor, b: torch.Tensor, axis: int) -> Row:
     return Row(f"cross: {name}", Contender(lambda: of.cross(a, b, axis=axis)), peers, [COPY], copy, tolerance=1e-5)
 
 
-def _training(name: str, layer: Any, rows: int, steps: int, features: int, hidden: int, device: torch.device) -> Row:
-    module = layer(features, hidden, batch_first=True, bidirectional=True, device=device)
-    parameters = list(module.parameters())
-    weights = [torch.stack(parameters[kind::4]).detach().requires_grad_() for kind in range(4)]
-    x = torch.randn(rows, steps, features, device=device, requires_grad=True)
-    seed, lengths = torch.randn(rows, steps, 2 * hidden, device=device), _lengths(rows, steps)
-    function, on_device = getattr(of, layer.__name__.lower()), lengths.to(device)
+def _trained(forward: Callable[[], torch.Tensor], x: torch.Tensor, module: torch.nn.Module, seed: Any) -> Contender:
+    def step() -> list[torch.Tensor]:
+        y = forward()
+        return [y, *torch.autograd.grad(y, [x, *module.parameters()], seed)]
 
-    def ours() -> list[torch.Tensor]:
-        y = function(x, on_device, *weights)[0]
-        return [y, *torch.autograd.grad(y, [x, *weights], seed)]
+    return Contender(step)
 
-    def packed() -> list[torch.Tensor]:
-        outputs = module(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))[0]
-        y = pad_packed_sequence(outputs, batch_first=True, total_length=steps)[0]
-        return [y, *torch.autograd.grad(y, [x, *parameters], seed)]
 
-    peer = Contender(packed, lambda found: [*found[:2], *[torch.stack(found[2 + kind :: 4]) for kind in range(4)]])
-    # Both run at PyTorch's default precision, which for cuDNN is TF32.
-    title = f"{layer.__name__} training: {name}"
-    return Row(title, Contender(ours), {"packed": peer}, [Target("packed", 1)], tolerance=1e-2)
+def _batch(rows: int, steps: int, features: int, hidden: int, **placement: Any) -> tuple[torch.Tensor, ...]:
+    """The input, the output's gradient, and the lengths on the host."""
+    x = torch.randn(rows, steps, features, requires_grad=True, **placement)
+    return x, torch.randn(rows, steps, 2 * hidden, **placement) / 8, _lengths(rows, steps)
+
+
+def _training(title: str, name: str, rows: int, steps: int, features: int, hidden: int, **placement: Any) -> Row:
+    make = {"batch_first": True, "bidirectional": True, **placement}
+    layer, theirs = (getattr(library, name)(features, hidden, **make) for library in (opforge.torch, torch.nn))
+    theirs.load_state_dict(layer.state_dict())
+    x, seed, lengths = _batch(rows, steps, features, hidden, **placement)
+    on_device = lengths.to(x.device)
+
+    def packed() -> torch.Tensor:
+        outputs = theirs(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))[0]
+        return pad_packed_sequence(outputs, batch_first=True, total_length=steps)[0]
+
+    return Row(
+        title,
+        _trained(lambda: layer(x, lengths=on_device)[0], x, layer, seed),
+        {"packed": _trained(packed, x, theirs, seed)},
+        [Target("packed", 2), Target("padded", 1)],
+        {"padded": _trained(lambda: theirs(x)[0], x, theirs, seed)},
+        tolerance=_TOLERANCES[x.dtype],
+    )
+
+
+def _own_cell(title: str, name: str, rows: int, steps: int, features: int, hidden: int, **placement: Any) -> Row:
+    make, states = _CELLS[name]
+    layer = opforge.torch.Recurrent(make(features, hidden), make(features, hidden), batch_first=True).to(**placement)
+    x, seed, lengths = _batch(rows, steps, features, hidden, **placement)
+    arguments = x, (x.new_zeros(2, rows, hidden),) * states, lengths.to(x.device)
+    peers = {"loop": _trained(functools.partial(plain_loop, layer, *arguments), x, layer, seed)}
+    ours = _trained(lambda: layer(*arguments)[0], x, layer, seed)
+    return Row(title, ours, peers, [Target("loop", 10)], tolerance=_TOLERANCES[x.dtype])
 
 
 def _check_agreement(row: Row) -> None:

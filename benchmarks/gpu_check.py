@@ -2,33 +2,55 @@
 
 import importlib
 import importlib.util
+import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 OUTPUT = ROOT / "build" / "gpu-check"
 # What the tests need besides. Missing ones are fetched once into the build folder, never into the environment.
 TEST_PACKAGES = ("pytest", "ml_dtypes")
+MOST_SECONDS = 470
 
 
 def main() -> int | str:
     if problem := why_not():
         return f"gpu-check: {problem}. Without a GPU, `make test` runs the kernels in Triton's interpreter."
     sys.path.insert(0, str(ROOT / "src"))
+    # Kernels and choices from an earlier run are used again, so a second run gets further in the same time.
+    os.environ.setdefault("OPFORGE_CACHE_DIR", str(OUTPUT / "cache"))
+    deadline = threading.Timer(MOST_SECONDS, _give_up)
+    deadline.start()
+    try:
+        return _check()
+    finally:
+        deadline.cancel()
+
+
+def _give_up() -> None:
+    """From another thread, because a compiler or a card that hangs would not return to Python."""
+    print(f"gpu-check: out of time; the rows so far are in {OUTPUT / 'results.md'}", file=sys.__stderr__, flush=True)
+    os._exit(1)
+
+
+def _check() -> int | str:
     import torch
     import triton
 
     from benchmarks import gpu
 
+    OUTPUT.mkdir(parents=True, exist_ok=True)
+    results = OUTPUT / "results.md"
+    results.unlink(missing_ok=True)
     absent = _fetch_test_packages()
     if not absent and importlib.import_module("pytest").main(_test_arguments()):
         return "gpu-check: tests failed, so nothing was timed"
     machine = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}"
-    text = f"{machine}\n\n{gpu.run(torch.device('cuda'))}\n"
-    OUTPUT.mkdir(parents=True, exist_ok=True)
-    (OUTPUT / "results.md").write_text(text, encoding="utf-8")
-    print(text)
+    for table in gpu.run(torch.device("cuda")):
+        results.write_text(f"{machine}\n\n{table}\n", encoding="utf-8")
+        print(table.splitlines()[-1], flush=True)
     return f"gpu-check: only the benchmark's own checks ran; the tests need {' and '.join(absent)}" if absent else 0
 
 
@@ -47,7 +69,8 @@ def why_not() -> str | None:
 def _test_arguments() -> list[str]:
     folder = str(ROOT / "tests" / "gpu")
     # The project's own conftest.py needs the development packages.
-    return ["-q", f"--confcutdir={folder}", folder]
+    # The compilation tests use no card.
+    return ["-q", f"--confcutdir={folder}", "--ignore-glob=*compilation.py", folder]
 
 
 def _fetch_test_packages() -> list[str]:

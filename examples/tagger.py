@@ -12,9 +12,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import track
-
 from opforge import MissingExtraError
 from opforge.core.extras import import_extra
 from opforge.core.files import writing
@@ -225,6 +222,10 @@ def run(arguments: argparse.Namespace) -> None:
     encoded = vocabulary.encode(sentences)
     held_out = make_batches(vocabulary.encode(read_sentences(arguments.test))) if arguments.test else []
     print(f"{len(sentences)} sentences, {sum(map(len, sentences))} words, {len(vocabulary.tags)} tags")
+
+    # Imported here, so that the cell and its loop need nothing but PyTorch.
+    from rich.console import Console
+    from rich.progress import track
 
     torch.manual_seed(arguments.seed)
     model = Tagger(len(vocabulary.words) + 1, len(vocabulary.tags), arguments.layer)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import torch
 
 import opforge.torch
-from benchmarks.cells import CELLS, Twins
 from benchmarks.harness import Contender, Result, Row, Target
+from benchmarks.jax_cells import CELLS, Twins
 from benchmarks.peak import best_flops, peak_flops
 from benchmarks.suites.startup import python
 from benchmarks.workloads import LAYERS, random_lengths

@@ -1,15 +1,19 @@
 """Running Triton kernels on a GPU if there is one, and in Triton's interpreter if not."""
 
+import functools
 import importlib
 import importlib.util
+import re
+import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from opforge.core import dispatch, plans
 
-KERNEL_MODULES = ("indexing", "reverse", "cross")
+KERNEL_MODULES = ("indexing", "reverse", "cross", "cell_functions")
 
 
 @pytest.fixture
@@ -27,12 +31,13 @@ def device():
 
 @pytest.fixture
 def as_on_a_gpu(device, monkeypatch):
-    """Public calls take the routes of a GPU, on CPU tensors if there is none, and cuDNN computes in full float32."""
+    """Public calls take the routes of a GPU, on CPU tensors if there is none, and layers run on cuDNN in float32."""
     if device.type == "cpu":
         monkeypatch.setattr("opforge.arrays.torch.modes.is_host", lambda device: False)
     # Expected values come from the NumPy references, so that the GPU's environment needs no Numba.
     monkeypatch.setattr(plans, "choose_kernel", lambda op, call: "only references are wanted")
     monkeypatch.setattr(dispatch, "_plans", plans.PlanCache())
+    monkeypatch.setenv("OPFORGE_GPU_ROUTE", "unfused")
     monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
     return device
 
@@ -48,4 +53,48 @@ def triton_device(device, kernel_modules, monkeypatch):
             for name, kernel in list(vars(module).items()):
                 if isinstance(kernel, triton.JITFunction):
                     monkeypatch.setattr(module, name, triton.jit(kernel.fn))
+        # Triton's own were defined too early, and interpreting them would change its compiler for good.
+        tl = triton.language
+        monkeypatch.setattr(tl, "sum", lambda x, axis: tl.reduce(x, axis, tl.standard._sum_combine))
+        monkeypatch.setattr(tl, "max", lambda x, axis=None: tl.reduce(x, axis, tl.standard._elementwise_max))
     return device
+
+
+@pytest.fixture
+def compiling_for(kernel_modules, monkeypatch):
+    """Triton gets a driver that names a card and launches nothing. The list that is returned fills with its kernels."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    compiled = []
+
+    def compile_only(kernel, grid):
+        return lambda *args, **keywords: compiled.append(kernel.warmup(*args, grid=grid, **keywords))
+
+    def compiling_for(capability):
+        card = SimpleNamespace(
+            get_current_device=lambda: f"sm_{capability}",
+            get_current_stream=lambda device: 0,
+            get_current_target=functools.partial(GPUTarget, "cuda", capability, 32),
+        )
+        monkeypatch.setattr(triton.runtime.driver, "_active", card)
+        compiled.clear()
+        return compiled
+
+    monkeypatch.setattr(triton.JITFunction, "__getitem__", compile_only)
+    monkeypatch.setattr("opforge.kernels.gpu.launch.accepts", lambda x: True)
+    return compiling_for
+
+
+@pytest.fixture
+def resources(tmp_path):
+    """A compiled kernel's registers, and its bytes of stack and of local memory."""
+    from triton import knobs
+
+    def resources(kernel):
+        (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+        command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", tmp_path / "kernel.cubin"]
+        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        return {name: int(count) for name, count in re.findall(r"(REG|STACK|LOCAL):(\d+)", listing)}
+
+    return resources

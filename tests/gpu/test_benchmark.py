@@ -29,12 +29,14 @@ class HostEvent:
 def test_the_benchmark_checks_and_times_every_row(triton_device, as_on_a_gpu, monkeypatch):
     if triton_device.type == "cpu":
         monkeypatch.setattr(torch.cuda, "Event", HostEvent)
-    lines = gpu.run(triton_device, TINY, rounds=1).splitlines()[2:]
-    assert len(lines) == 7
-    assert "copy (0.85x" in lines[0] and "torch.gather (2x" in lines[0] and "packed (1x" in lines[-1]
+    tables = [table.splitlines()[2:] for table in gpu.run(triton_device, TINY, rounds=1)]
+    assert [len(lines) for lines in tables] == list(range(1, 14))
+    lines = tables[-1]
+    assert "copy (0.85x" in lines[0] and "torch.gather (2x" in lines[0] and "loop (10x" in lines[-1]
+    assert "packed (2x" in lines[8] and "padded (1x" in lines[8] and "float16" in lines[8]
     monkeypatch.setattr("opforge.reverse_sequence", lambda x, lengths, **axes: x + 1)
     with pytest.raises(AssertionError, match=r"torch\.gather disagrees"):
-        gpu.run(triton_device, TINY, rounds=1)
+        next(gpu.run(triton_device, TINY, rounds=1))
 
 
 def test_without_a_gpu_it_says_so(kernel_modules, monkeypatch):

@@ -1,10 +1,7 @@
-"""What the kernels compile to for real cards. Triton is given a driver that names a card and launches nothing."""
+"""What the kernels compile to for real cards."""
 
 import collections
-import functools
 import re
-import subprocess
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -38,45 +35,19 @@ CALLS = {
 
 
 @pytest.fixture
-def compile_call(kernel_modules, monkeypatch):
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    compiled = []
-
-    def compile_only(kernel, grid):
-        return lambda *args, **keywords: compiled.append(kernel.warmup(*args, grid=grid, **keywords))
-
+def compile_call(compiling_for):
     def compile_call(op, inputs, attrs, capability=80):
-        card = SimpleNamespace(
-            get_current_device=lambda: f"sm_{capability}",
-            get_current_stream=lambda device: 0,
-            get_current_target=functools.partial(GPUTarget, "cuda", capability, 32),
-        )
-        monkeypatch.setattr(triton.runtime.driver, "_active", card)
-        compiled.clear()
+        compiled = compiling_for(capability)
         gpu.run(op, inputs, attrs)
         (kernel,) = compiled
         return kernel
 
-    monkeypatch.setattr(triton.JITFunction, "__getitem__", compile_only)
-    monkeypatch.setattr("opforge.kernels.gpu.launch.accepts", lambda x: True)
     return compile_call
-
-
-def dump(kernel, option, folder):
-    from triton import knobs
-
-    path = folder / "kernel.cubin"
-    path.write_bytes(kernel.asm["cubin"])
-    return subprocess.run(
-        [knobs.nvidia.cuobjdump.path, option, path], capture_output=True, text=True, check=True
-    ).stdout
 
 
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("name", CALLS)
-def test_wide_accesses_and_no_spills(name, capability, compile_call, tmp_path):
+def test_wide_accesses_and_no_spills(name, capability, compile_call, resources):
     kernel = compile_call(*CALLS[name], capability)
     assert f"sm_{capability}" in kernel.asm["ptx"]
     widths = collections.defaultdict(set)
@@ -84,10 +55,10 @@ def test_wide_accesses_and_no_spills(name, capability, compile_call, tmp_path):
         widths[access].add(int(lanes or 1) * int(bits) // 8)
     assert 16 in widths["ld"] and 16 in widths["st"], widths
     assert not re.search(r"\b(div|rem)\.[su]64|\bfma\.", kernel.asm["ptx"])
-    usage = dict(re.findall(r"(REG|STACK|LOCAL):(\d+)", dump(kernel, "--dump-resource-usage", tmp_path)))
-    assert usage["STACK"] == usage["LOCAL"] == "0", usage
+    usage = resources(kernel)
+    assert usage["STACK"] == usage["LOCAL"] == 0, usage
     # Up to here a multiprocessor holds half of its most threads, which is enough to saturate memory.
-    assert int(usage["REG"]) <= 64, usage
+    assert usage["REG"] <= 64, usage
 
 
 @pytest.mark.parametrize(("features", "dtype", "seq_axis"), [((24,), torch.float32, 0), ((), torch.int16, 1)])

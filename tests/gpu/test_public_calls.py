@@ -77,7 +77,7 @@ def test_two_fused_layers_match_a_packed_one(cell, as_on_a_gpu, monkeypatch):
     packed, states = layer(pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False))
     expected = [pad_packed_sequence(packed, batch_first=True)[0], *(states if cell is LSTM_CELL else [states])]
     calls = count_calls(monkeypatch, torch, cell.name)
-    with torch.inference_mode(), torch.autocast(as_on_a_gpu.type, torch.float16):
+    with torch.inference_mode():
         assert_matches(get(getattr(of, cell.name)(x, lengths, *weights)), get(expected))
     assert len(calls) == 2
 

@@ -4,12 +4,13 @@ import time
 
 from opforge.cli import terminal
 from opforge.core.errors import OpforgeError
-from opforge.kernels.cpu import cache, warmup
+from opforge.core.files import cache_folder
+from opforge.kernels.cpu import warmup
 
 
 def compile_kernels() -> None:
     start, tasks = time.perf_counter(), warmup.tasks()
-    folder = cache.cache_folder()
+    folder = cache_folder()
     try:
         for _, task in terminal.steps(tasks):
             task()

@@ -55,3 +55,12 @@ def _move_all(files: list[Path], folder: Path, backups: Path) -> None:
             undo.callback(os.unlink, destination)
         os.replace(main, folder / main.name)
         undo.pop_all()
+
+
+def cache_folder() -> Path:
+    """Where compiled kernels and tuned choices are kept."""
+    if chosen := os.environ.get("OPFORGE_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs
+
+    return Path(platformdirs.user_cache_dir("opforge"))

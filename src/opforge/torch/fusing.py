@@ -16,6 +16,7 @@ from opforge.ops.lengths import as_lengths
 from opforge.ops.loops import Carried
 from opforge.ops.recurrent.cell import describe
 from opforge.ops.recurrent.custom import run_cell
+from opforge.ops.recurrent.layer import precision_of
 from opforge.torch.recording import Recording, record
 from opforge.torch.translation import Translation, translate
 from opforge.transforms.hoisting import Unfusable
@@ -72,7 +73,7 @@ def run_fused(
     cells: Sequence[Fused], x: Tensor, states: Sequence[Tensor], lengths: Any, resets: Any, seq_axis: int
 ) -> list[Tensor]:
     """`y` and the final states, from a cell for each direction. Two alike share one call, and so run side by side."""
-    dtypes = [state.dtype for state in (states[0], *states)]
+    dtypes, precision = [state.dtype for state in (states[0], *states)], precision_of(x)
     x, *states = (tensor.float() if tensor.dtype in _HALVES else tensor for tensor in (x, *states))
     marks = {"lengths": as_lengths("Recurrent", lengths), "resets": resets}
     marks = {name: mark for name, mark in marks.items() if mark is not None}
@@ -84,7 +85,7 @@ def run_fused(
 
     def run(cell: Any, x: Tensor, tensors: Sequence[Tensor], reverse: bool) -> list[Tensor]:
         named = dict(zip((*cell.states, *cell.weights), tensors, strict=True))
-        return list(run_cell(cell, {"x": x, **marks, **named}, seq_axis=seq_axis, reverse=reverse))
+        return list(run_cell(cell, {"x": x, **marks, **named}, seq_axis=seq_axis, reverse=reverse, **precision))
 
     if len(cells) == 2 and first.cell == last.cell and not first.per_row:
         stacked = [torch.stack(pair) for pair in zip(operands[0][1:], operands[1][1:], strict=True)]

@@ -1,6 +1,6 @@
 """`recurrent`: a layer from a step that the user wrote."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from opforge.ops.lengths import as_lengths
 from opforge.ops.loops import Carried, as_pair
 from opforge.ops.recurrent.cell import States, describe
 from opforge.ops.recurrent.custom import ROWS, run_cell
+from opforge.ops.recurrent.layer import precision_of
 from opforge.ops.recurrent.signature import Named, check_marks, check_seq_axis
 from opforge.ops.recurrent.stepping import Batch
 from opforge.transforms.hoisting import Hoisted, Unfusable, hoist
@@ -69,7 +70,8 @@ def recurrent(
     carried = Carried.of("recurrent", "state", state, [operands["x"]])
     seq_axis = check_call("recurrent", operands, carried, as_int("recurrent", "seq_axis", seq_axis))
     leaves: list[Tensor] = []
-    call = _Call(step, carried, trees.flatten(weights, leaves), leaves, operands, seq_axis, bool(reverse))
+    layout = trees.flatten(weights, leaves)
+    call = _Call(step, carried, layout, leaves, operands, seq_axis, bool(reverse), precision_of(operands["x"]))
     dtype = dtype_of(operands["x"])
     is_half = dtypes.is_half(dtype) and all(dtype_of(leaf) == dtype for leaf in carried.leaves)
     (y, finals), reason = (call.widened() if is_half else call).run()
@@ -109,6 +111,7 @@ class _Call(NamedTuple):
     operands: Named
     seq_axis: int
     reverse: bool
+    precision: Mapping[str, str]
 
     def widened(self) -> "_Call":
         def wide(x: Tensor) -> Tensor:
@@ -175,7 +178,7 @@ class _Call(NamedTuple):
         x, *weights = hoisted.operands(x, others, self.seq_axis)
         names, tensors = (*cell.states, *cell.weights), (*states, *weights)
         operands = {**self.operands, "x": x, **{n: ops.expand_dims(t) for n, t in zip(names, tensors, strict=True)}}
-        y, *finals = run_cell(cell, operands, seq_axis=self.seq_axis, reverse=self.reverse)
+        y, *finals = run_cell(cell, operands, seq_axis=self.seq_axis, reverse=self.reverse, **self.precision)
         return y, [ops.squeeze(final, 0) for final in finals]
 
     def _by_steps(self, *, plain: bool) -> tuple[Tensor, Sequence[Tensor]]:

@@ -1,8 +1,8 @@
 """Operators on PyTorch tensors. `routing` chooses how a call runs; the other modules are the ways it can."""
 
 from opforge.arrays.torch.buffers import constant, dtype_of, is_traced, to_host
-from opforge.arrays.torch.routing import call, call_into
+from opforge.arrays.torch.routing import call, call_into, has_half_products
 
 HAS_CONTROL_FLOW = False
 
-__all__ = ["HAS_CONTROL_FLOW", "call", "call_into", "constant", "dtype_of", "is_traced", "to_host"]
+__all__ = ["HAS_CONTROL_FLOW", "call", "call_into", "constant", "dtype_of", "has_half_products", "is_traced", "to_host"]

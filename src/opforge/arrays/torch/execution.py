@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opforge.arrays.torch import buffers, checks, modes, native, vendor_recurrent
+from opforge.arrays.torch import buffers, checks, device_layers, modes, native
 from opforge.core.dispatch import apply
 from opforge.core.errors import ArgumentError, DTypeError
 from opforge.core.operator import Attrs, Operator
@@ -14,7 +14,7 @@ from opforge.core.threads import using_threads
 from opforge.core.types import TensorType
 from opforge.kernels import gpu
 from opforge.ops.lengths import BOUND_LENGTHS, clamp
-from opforge.ops.recurrent.layer import Layer, LayerOperator
+from opforge.ops.recurrent.layer import LayerOperator
 
 Tensors = Sequence[torch.Tensor]
 Compute = Callable[[Operator, Tensors, Attrs], tuple[torch.Tensor, ...]]
@@ -30,9 +30,10 @@ def compute(op: Operator, tensors: Tensors, attrs: Attrs) -> tuple[torch.Tensor,
     if on_host and op.check_values is not None:
         op.check_values(*map(buffers.view_of, tensors), **attrs)
     tensors = tensors if on_host else upload(op, tensors, attrs, device)
-    result = NotImplemented if on_host else gpu.run(op, tensors, attrs)
-    if result is NotImplemented and isinstance(op, LayerOperator) and op.role == "backward":
-        result = _vendor_backward(op.layer, tensors, attrs, device)
+    if isinstance(op, LayerOperator):
+        result = device_layers.compute(op, tensors, attrs)
+    else:
+        result = NotImplemented if on_host else gpu.run(op, tensors, attrs)
     if result is NotImplemented:
         result = compose(op, tensors, attrs, types, device)
     if result is not NotImplemented:
@@ -60,35 +61,12 @@ def on_cpu(op: Operator, tensors: Tensors, attrs: Attrs) -> tuple[torch.Tensor, 
 def compose(op: Operator, tensors: Tensors, attrs: Attrs, types: Sequence[TensorType], device: torch.device) -> Any:
     """The result from calls that PyTorch can differentiate, or NotImplemented. All inputs are on `device`."""
     if isinstance(op, LayerOperator):
-        return _compose_layer(op, tensors, attrs, device)
+        return op.by_steps(*tensors, **attrs) if modes.is_host(device) else device_layers.compose(op, tensors, attrs)
     if op is BOUND_LENGTHS:
         return clamp(*tensors, **attrs)
     if native.covers(op):
         return native.run(op, tensors, attrs, types[0], device)
     return NotImplemented if op.decompose is None else op.decompose(*tensors, **attrs)
-
-
-def _compose_layer(op: LayerOperator, tensors: Tensors, attrs: Attrs, device: torch.device) -> Any:
-    if op.role == "backward" or modes.is_host(device) or modes.needs_own_operators(tensors):
-        return op.by_steps(*tensors, **attrs)
-    results = vendor_recurrent.run(
-        op.layer, tensors, **{name: attr for name, attr in attrs.items() if name != "padded"}
-    )
-    return results if op.role == "forward" else (*results, op.unfilled_reserve(tensors, attrs))
-
-
-def _vendor_backward(layer: Layer, tensors: Tensors, attrs: Attrs, device: torch.device) -> Any:
-    """A layer's backward operator, by running the vendor's layer again under autograd."""
-    count = len(attrs["given"])
-    with modes.with_autograd():
-        operands = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors[:count]]
-        results = _compose_layer(layer.forward, operands, attrs, device)
-        # With no steps at all, some results depend on nothing.
-        pairs = [(y, g) for y, g in zip(results, tensors[count + 1 :], strict=True) if y.requires_grad]
-        leaves = [x for x in operands if x.requires_grad]
-        if not pairs:
-            return [torch.zeros_like(x) for x in leaves]
-        return torch.autograd.grad([y for y, _ in pairs], leaves, [g for _, g in pairs], materialize_grads=True)
 
 
 def upload(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -> Tensors:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opforge.arrays.torch import buffers, checks, execution, library, modes, native, onnx_export
+from opforge.arrays.torch import buffers, checks, device_layers, execution, library, modes, native, onnx_export
 from opforge.arrays.torch.execution import Compute, Tensors
 from opforge.arrays.torch.gradients import EagerStep, Task
 from opforge.core import plans
@@ -18,7 +18,7 @@ from opforge.core.operator import Attrs, Operator
 from opforge.core.threads import using_threads
 from opforge.core.types import Tensor
 from opforge.kernels import gpu
-from opforge.ops.recurrent.layer import has_role
+from opforge.ops.recurrent.layer import LayerOperator, has_role
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -35,9 +35,16 @@ def call(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, like: Tensor) -> 
         # An operator's dtypes are what its inference says. Half-precision activations may meet float32 weights.
         if any(x.dtype == torch.float32 for x in tensors):
             tensors = [x.float() if x.dtype in _HALVES else x for x in tensors]
+        if has_role(op, "forward") and has_half_products(like) and like.dtype != torch.float64:
+            attrs = {**attrs, "products": str(torch.get_autocast_dtype(device.type)).removeprefix("torch.")}
         with torch.autocast(device.type, enabled=False):
             return _route(op, tensors, attrs, device)
     return _route(op, tensors, attrs, device)
+
+
+def has_half_products(x: torch.Tensor) -> bool:
+    """Whether a layer that is computed in float32 should round the operands of its products to half precision."""
+    return not modes.is_host(x.device) and not x.is_meta
 
 
 def call_into(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, out: Tensor) -> Tensor:
@@ -74,6 +81,10 @@ def _route(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -
     exporting_onnx = not eager and modes.is_exporting_onnx()
     if exporting_onnx and (result := onnx_export.lower(op, tensors, attrs)) is not NotImplemented:
         return result
+    if eager and not on_host and isinstance(op, LayerOperator) and op.role == "forward":
+        tensors = execution.upload(op, tensors, attrs, device)
+        if device_layers.fused_route(op, tensors, attrs, training=modes.wants_gradient(tensors)) is not None:
+            return _eager_step(op, tensors, attrs, execution.compute)
     if exporting_onnx or _is_composed(op, tensors, eager, on_host):
         if op.host_inputs:
             tensors = execution.upload(op, tensors, attrs, device)

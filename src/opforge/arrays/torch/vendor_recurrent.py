@@ -16,12 +16,12 @@ from opforge.ops.recurrent.fused import from_one_way_layers
 from opforge.ops.recurrent.layer import Layer
 from opforge.ops.recurrent.signature import Operands
 
+# cuDNN's limit for one call.
+MOST_STEPS = 65_535
+
 
 def run(layer: Layer, inputs: Sequence[Tensor], **attrs: Any) -> Sequence[Tensor]:
-    """The results of a call that inference has accepted, in float32 or float64 and with autocast off.
-
-    In float16 the weights that freeze LSTM's cell state would overflow.
-    """
+    """The results of a call that inference has accepted, with autocast off."""
     # The fused layers refuse empty input, and have no GRU that resets before the product.
     if not isinstance(layer, BuiltInLayer) or 0 in inputs[0].shape or not attrs.get("reset_after", True):
         return layer.by_steps(*inputs, **attrs)
@@ -29,8 +29,15 @@ def run(layer: Layer, inputs: Sequence[Tensor], **attrs: Any) -> Sequence[Tensor
         results: Sequence[Tensor] = layer.decompose(*inputs, **attrs)
         return results
     function = getattr(torch, f"rnn_{attrs['activation']}" if "activation" in attrs else layer.name)
-    one_way, operands = functools.partial(_one_way, layer.built_in, function), Operands.of(inputs, attrs["given"])
-    return from_one_way_layers(layer.built_in, operands, one_way, seq_axis=attrs["seq_axis"], reverse=attrs["reverse"])
+    dtype, operands = inputs[0].dtype, Operands.of(inputs, attrs["given"])
+    if "products" in attrs:
+        half = getattr(torch, attrs["products"])
+        operands = Operands(*[x.to(half) if x is not None and x.is_floating_point() else x for x in operands])
+    one_way, how = (
+        functools.partial(_one_way, layer.built_in, function),
+        {name: attrs[name] for name in ("seq_axis", "reverse")},
+    )
+    return [result.to(dtype) for result in from_one_way_layers(layer.built_in, operands, one_way, **how)]
 
 
 def _one_way(cell: BuiltIn, function: Any, layer: Operands) -> tuple[Tensor, ...]:
@@ -42,18 +49,12 @@ def _one_way(cell: BuiltIn, function: Any, layer: Operands) -> tuple[Tensor, ...
     )
     # cuDNN keeps what its backward pass needs only in training mode.
     training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *states, *weights))
-    results: tuple[Tensor, ...] = function(
-        x,
-        states if len(states) > 1 else states[0],
-        weights,
-        has_biases=True,
-        num_layers=1,
-        dropout=0.0,
-        train=training,
-        bidirectional=False,
-        batch_first=False,
-    )
-    return results
+    options = {"has_biases": True, "num_layers": 1, "dropout": 0.0, "bidirectional": False, "batch_first": False}
+    outputs = []
+    for part in x.split(MOST_STEPS):
+        y, *states = function(part, states if len(states) > 1 else states[0], weights, train=training, **options)
+        outputs.append(y)
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0], *states
 
 
 def _in_one_buffer(weights: list[Tensor]) -> list[Tensor]:

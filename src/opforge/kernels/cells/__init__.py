@@ -1,8 +1,8 @@
 """The cell compiler: from a cell's graph to stages that a driver runs, forward and backward.
 
 `lowering` turns the graph into `blocks`, `adjoint` derives the backward pass, `saving` chooses what that reads from the
-forward pass, `stages` cuts both passes into loops and products, and `emit` writes the loops as source. None of it
-depends on a device or imports a compiler, and sizes reach the kernels as data.
+forward pass, `stages` cuts both passes into loops and products, and `emit` and `triton_source` write those
+as source. None of it imports a compiler.
 """
 
 import functools

@@ -1,4 +1,7 @@
-"""A cell's loops as source. It holds only names and numbers of our own making, and no size."""
+"""How each target spells the operators, and a cell's loops as Numba source.
+
+The source holds only names and numbers of our own making, and no size.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -31,6 +34,19 @@ NUMBA = {
     "round": "nearest({0})",
     "spread": "{0}",
     "subtract": "{0} - {1}",
+}
+# The functions that are not Triton's own are those of `gpu.cell_functions`.
+_RELATIONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
+TRITON = {
+    **NUMBA,
+    **{name: f"tl.{name}({{0}})" for name in ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "sin")},
+    **{name: f"truth({{0}} {relation} {{1}})" for name, relation in _RELATIONS.items()},
+    "isnan": "truth({0} != {0})",
+    "logical_xor": "truth({0} != {1})",
+    "negative": "-{0}",
+    "relu": "tl.where({0} < 0.0, 0.0, {0})",
+    "sqrt": "tl.sqrt_rn({0})",
+    "where": "tl.where({0} != 0.0, {1}, {2})",
 }
 # A reduction's value for no units, and how it takes in more.
 _REDUCTIONS = {"sum": ("0.0", "{0} + {1}"), "max": ("-inf", "maximum({0}, {1})")}

@@ -9,22 +9,17 @@ import contextlib
 import functools
 import hashlib
 import importlib.resources
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import llvmlite
-import platformdirs
 
 from opforge.core import first_use
+from opforge.core.files import cache_folder
 from opforge.kernels.cpu.processor import host
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("OPFORGE_CACHE_DIR") or platformdirs.user_cache_dir("opforge"))
 
 
 def object_code(name: str, variant: tuple[Any, ...]) -> bytes:

@@ -22,11 +22,12 @@ def run(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, out: Tensor = None
     All tensors are on one device, the lengths too, which are clamped. `out` has the type of the result, and may overlap
     the inputs.
     """
-    if op not in _MODULES or (launch := _module("launch")) is None or not launch.accepts(inputs[0]):
+    if op not in _MODULES or (launch := module("launch")) is None or not launch.accepts(inputs[0]):
         return NotImplemented
-    return launch.run(getattr(_module(_MODULES[op]), op.name), inputs, attrs, out)
+    return launch.run(getattr(module(_MODULES[op]), op.name), inputs, attrs, out)
 
 
 @functools.cache
-def _module(name: str) -> Any:
+def module(name: str) -> Any:
+    """A module of this package, or None without Triton."""
     return importlib.import_module(f"{__name__}.{name}") if importlib.util.find_spec("triton") else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,8 +30,23 @@ def accepts(x: Tensor) -> bool:
 
 @functools.cache
 def _is_supported(device: torch.device) -> bool:
-    """Triton's own requirement of an NVIDIA card."""
-    return torch.cuda.get_device_capability(device) >= (8, 0)
+    """Triton needs this generation of NVIDIA's cards, and a C compiler for the code that launches its kernels."""
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    try:
+        triton.runtime.driver.active.utils.get_device_properties(device.index)
+    except Exception as error:
+        message = (
+            f"Triton cannot start, so opforge's operators run without its GPU kernels. It needs a C compiler: {error}"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return False
+    return True
+
+
+def on_device_of(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current stream of the current device."""
+    return torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext()
 
 
 def run(function: Callable[..., Tensor], inputs: Sequence[Tensor], attrs: Attrs, out: Tensor) -> Tensor:
@@ -43,8 +59,7 @@ def run(function: Callable[..., Tensor], inputs: Sequence[Tensor], attrs: Attrs,
             return out
         return torch.empty(tuple(shape), dtype=like.dtype, device=like.device)
 
-    # Triton launches on the current stream of the current device.
-    with torch.cuda.device(like.device) if like.is_cuda else contextlib.nullcontext():
+    with on_device_of(like):
         result = function(allocate, *tensors, **attrs)
     return result if out is None or result is out else out.copy_(result)
 

@@ -61,10 +61,10 @@ class _CustomLayer(Layer):
 RECURRENT = _CustomLayer("recurrent")
 
 
-def run_cell(cell: Cell, operands: Named, *, seq_axis: int, reverse: bool) -> Sequence[Tensor]:
+def run_cell(cell: Cell, operands: Named, *, seq_axis: int, reverse: bool, **precision: str) -> Sequence[Tensor]:
     """`y` and the final states. `operands` hold `x`, any marks, and each direction's states and weights."""
     given = ("x", *[name for name in MARKS if name in operands], *cell.states, *cell.weights)
-    attrs = {"given": given, "seq_axis": seq_axis, "reverse": reverse, "cell": cell}
+    attrs = {"given": given, "seq_axis": seq_axis, "reverse": reverse, "cell": cell, **precision}
     return RECURRENT.run([operands[name] for name in given], attrs)
 
 

@@ -12,7 +12,6 @@ import numpy as np
 from opforge import ops
 from opforge.core import dims
 from opforge.core.dims import Dim
-from opforge.core.dispatch import constant
 from opforge.core.kinds import dtype_of
 from opforge.core.types import Tensor, known_shape
 from opforge.ops.lengths import bounded_lengths
@@ -23,8 +22,8 @@ from opforge.ops.recurrent.signature import Operands, direction_count
 # "forward", "reverse" or "bidirectional". It may ignore the lengths, which are at least 1.
 Fused: TypeAlias = Callable[[Operands, str], Sequence[Tensor]]
 Emptiness: TypeAlias = Callable[[Any], bool] | None
-# Far beyond any real pre-activation, and far below float32's limit, so that it saturates a gate exactly.
-_SATURATING = 1e20
+# Far beyond any real pre-activation, and within the dtype's range, so that it saturates a gate exactly.
+_SATURATING, _SATURATING_FLOAT16 = 1e20, 3e4
 
 
 def around_fused(
@@ -75,7 +74,10 @@ def _with_freezing_column(w_ih: Tensor, signs: Sequence[int]) -> Tensor:
     at the row's end: in an LSTM it shuts the input gate and opens the forget gate.
     """
     directions, width, _ = w_ih.shape
-    gates = constant((np.array(signs)[:, None] * _SATURATING).astype(dtype_of(w_ih)), w_ih)
+    level = _SATURATING_FLOAT16 if dtype_of(w_ih) == np.float16 else _SATURATING
+    gates = ops.expand_dims(
+        ops.stack([ops.full((), sign * level, dtype=dtype_of(w_ih), like=w_ih) for sign in signs]), 1
+    )
     column = ops.broadcast_to(gates, (directions, len(signs), width // len(signs)))
     return ops.concat([w_ih, ops.reshape(column, (directions, width, 1), allowzero=True)], -1)
 
@@ -121,7 +123,8 @@ def _ragged_rows(
     lengths = _extended(given_lengths, more_rows)
 
     def per_direction(*entries: int) -> Tensor:
-        return constant(np.array(entries[:directions], np.int64).reshape(-1, 1, 1), x)
+        """Made from fills: copying an array to a card would wait for it, which a CUDA graph forbids."""
+        return ops.expand_dims(ops.stack([ops.full((), entry, like=x) for entry in entries[:directions]]), (1, 2))
 
     step, row = ops.expand_dims(ops.arange(all_steps, like=x), 1), ops.arange(all_rows, like=x)
     # An integer mask, because OpenVINO selects through float32, which would round large positions.

@@ -13,7 +13,7 @@ from opforge import ops
 from opforge.core import dtypes, first_use
 from opforge.core.conditions import require_equal
 from opforge.core.dispatch import apply
-from opforge.core.kinds import as_tensor, dtype_of, type_of
+from opforge.core.kinds import as_tensor, dtype_of, kind_of, type_of
 from opforge.core.lengths import check_lengths
 from opforge.core.operator import Attrs, Backward, Gradient, Operator, Sample, register
 from opforge.core.tape import linearize
@@ -50,13 +50,20 @@ def has_role(op: Operator, role: Role) -> bool:
     return isinstance(op, LayerOperator) and op.role == role
 
 
+def precision_of(x: Tensor) -> dict[str, str]:
+    """The attribute by which a layer on `x`, though computed in float32, keeps half-precision products on a GPU."""
+    has_half_products = getattr(kind_of(x), "has_half_products", None)
+    is_half = has_half_products and has_half_products(x) and dtypes.is_half(dtype_of(x))
+    return {"products": dtypes.name_of(dtype_of(x))} if is_half else {}
+
+
 class Layer:
     """The operators of a family of cells. Their attributes are `given`, `seq_axis` (0 or 1), `reverse`, and options.
 
     `training` adds a last output, the reserve: a vector that only kernels interpret, and that may be empty. Its size
     follows the real steps, unless the attribute `padded=True` asks for one that follows from the shapes alone.
     `backward` takes the operands, the reserve, and a cotangent per output, and returns a gradient for each operand but
-    the lengths and resets.
+    the lengths and resets. On a GPU the attribute `products` names a half dtype for the products' operands.
     """
 
     # Whether a step may make NaN from zeros. See `stepping.Batch`.
@@ -119,6 +126,7 @@ class Layer:
             pairs = list(zip(given, map(as_tensor, inputs), strict=True))
             if all(name in MARKS or dtype_of(operand) == dtype for name, operand in pairs):
                 wide = [operand if name in MARKS else ops.astype(operand, _FLOAT32) for name, operand in pairs]
+                attrs = {**attrs, **precision_of(x)}
                 return [ops.astype(result, dtype) for result in apply(self.forward, wide, attrs)]
         results: Sequence[Tensor] = apply(self.forward, inputs, attrs)
         return results

@@ -1,0 +1,198 @@
+"""Choosing how a cell runs on a card that we may never have seen.
+
+On first use each candidate is checked against the portable path on a small problem, then timed. The winner is kept on
+disk. A route is a tile for our kernels, or None for the vendor's layer, or where there is none the portable path.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import torch
+import triton
+from torch import Tensor
+
+from opforge.core.errors import ArgumentError
+from opforge.core.files import cache_folder, writing
+from opforge.core.plans import PlanCache
+from opforge.kernels.cells import triton_source
+from opforge.kernels.cells.triton_source import MAX_PARTS, Tile
+from opforge.kernels.gpu import cell_passes
+from opforge.kernels.gpu.cell_passes import Call
+
+Route: TypeAlias = Tile | None
+# `unfused(call, portable)` is `y` and the final states from calls that autograd follows.
+Unfused: TypeAlias = Callable[[Call, bool], Sequence[Tensor]]
+
+PIN = "OPFORGE_GPU_ROUTE"
+_PINS = ("auto", "fused", "stepwise", "unfused")
+# Triton keeps resident weights in registers. They may take half of a warp's.
+_WARP_BYTES = 32 * 128 * 4
+# Those in float32 also pass through shared memory all at once, beside the products' other operands.
+_SPARE_BYTES = 24 << 10
+_CHECKED_ROWS, _CHECKED_STEPS, _TIMED_STEPS = 37, 5, 64
+_chosen = PlanCache()
+
+
+def choose(call: Call, unfused: Unfused, *, training: bool) -> Route:
+    x, pin = call.operands["x"], os.environ.get(PIN) or "auto"
+    if pin not in _PINS:
+        raise ArgumentError(f"{PIN} must be one of {', '.join(_PINS)}, got {pin!r}")
+    if pin == "unfused":
+        return None
+    pin = "fused" if pin == "auto" and torch.are_deterministic_algorithms_enabled() else pin
+    # A pinned route serves every batch and both modes, so that results depend on neither.
+    size_class = ((x.shape[1 - call.seq_axis] - 1).bit_length() // 2, training) if pin == "auto" else None
+    situation = (call.directions, call.dot, size_class, pin, "resets" in call.operands)
+    key = (call.cell, x.device, situation)
+    if key not in _chosen:
+        path = _path(call, situation)
+        try:
+            stored = json.loads(path.read_bytes())
+            route = None if stored is None else next(tile for tile in candidates(call) if list(tile) == stored)
+        except (OSError, ValueError, StopIteration):
+            if x.is_cuda and torch.cuda.is_current_stream_capturing():
+                return None
+            route = _tune(call, unfused, training, pin)
+            # Without a writable folder each process tunes again.
+            with contextlib.suppress(OSError):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with writing(path) as draft:
+                    draft.write_text(json.dumps(route), encoding="utf-8")
+        _chosen.keep(key, route)
+        return route
+    chosen: Route = _chosen[key]
+    return chosen
+
+
+def candidates(call: Call) -> list[Tile]:
+    """The likeliest first: one program that holds all weights, then a team that does, then those that reload them."""
+    device, program = call.operands["x"].device, call.program
+    size = {"float16": 2, "bfloat16": 2, "tf32": 4}.get(call.dot, 8)
+
+    def fits(tile: Tile) -> bool:
+        held = triton_source.resident_elements(program, tile) * size
+        return held <= _WARP_BYTES and (size == 2 or held * tile.warps + _SPARE_BYTES <= shared_memory(device))
+
+    most = min(MAX_PARTS, cell_passes.multiprocessors(device) // call.directions)
+    widest = max(span.width for span in program.states)
+    teams = [parts for parts in (1, 2, 4, 8, 16, 32) if parts == 1 or (parts <= most and 16 * parts < widest)]
+    tiles = [Tile(16, 64, parts, 8 if 32 * parts < widest else 4, True) for parts in teams]
+    resident = [tile for tile in tiles if fits(tile)]
+    streaming = tiles[-1]._replace(resident=False)
+    found = [*resident[:1], *resident[1:][-1:], streaming, streaming._replace(stepwise=True)]
+    return found if len(teams) > 1 else found[:-1]
+
+
+def shared_memory(device: torch.device) -> int:
+    """The most bytes for one program."""
+    if device.type != "cuda":
+        return 99 << 10
+    return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"])
+
+
+def _path(call: Call, situation: object) -> Path:
+    """The emitted source stands for the cell, and changes with the compiler."""
+    device, tile = call.operands["x"].device, Tile(16, 64, 1, 4, False)
+    sizes = [call.operands[name][0].numel() for name in call.cell.weights]
+    sources = [
+        triton_source.steps_source(call.program, sizes, tile, backward=b, saving=True, dot=call.dot)
+        for b in (False, True)
+    ]
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    key = repr((card, torch.__version__, triton.__version__, sources, situation))
+    return cache_folder() / f"route-{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+
+
+def _tune(call: Call, unfused: Unfused, training: bool, pin: str) -> Route:
+    tiles = candidates(call)
+    if pin == "stepwise":
+        tiles = [tile for tile in tiles if tile.stepwise] or tiles
+    faults: list[str] = []
+    sound = _sound_routes(_cut(call, _CHECKED_ROWS, _CHECKED_STEPS), unfused, tiles, faults)
+    if pin == "auto":
+        timed = _cut(call, None, _TIMED_STEPS)
+        route = min(
+            sound, key=lambda route: _seconds(timed, lambda: _run(timed, route, unfused, training)), default=None
+        )
+    else:
+        route = next(sound, None)
+    if faults:
+        message = f"opforge dropped {len(faults)} way(s) of running a recurrent cell on this card: {'; '.join(faults)}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return route
+
+
+def _sound_routes(call: Call, unfused: Unfused, tiles: Sequence[Tile], faults: list[str]) -> Iterator[Route]:
+    expected = _run(call._replace(dot="tf32x3"), None, unfused, True, portable=True)
+    tolerance = {"tf32x3": 2e-3, "bfloat16": 1e-1}.get(call.dot, 2e-2)
+    for route in (*tiles, None):
+        try:
+            found = _run(call, route, unfused, True)
+            agrees = all(_are_close(a, b, tolerance) for a, b in zip(found, expected, strict=True))
+        except Exception as error:  # Compilers and drivers fail in ways of their own.
+            faults.append(f"{route or 'the unfused layer'} raised {type(error).__name__}: {str(error)[:200]}")
+            continue
+        if agrees:
+            yield route
+        else:
+            faults.append(f"{route or 'the unfused layer'} disagreed with the portable path")
+
+
+def _cut(call: Call, rows: int | None, steps: int) -> Call:
+    """The call's first rows and steps, with lengths of every kind, and numbers in place of what its padding held."""
+    x = call.operands["x"].transpose(0, 1 - call.seq_axis)
+    count, steps = min(rows or len(x), len(x)), min(steps, x.shape[1])
+    operands = {name: call.operands[name].detach().clone() for name in call.cell.weights}
+    operands |= {
+        name: call.operands[name].detach()[:, :count].nan_to_num() for name in call.cell.states if name in call.operands
+    }
+    operands["x"] = x.detach()[:count, :steps].nan_to_num(1, 1, -1)
+    row = torch.arange(count, device=x.device)
+    operands["lengths"] = steps - row % (steps + 1)
+    if "resets" in call.operands:
+        operands["resets"] = (row[:, None] + torch.arange(steps, device=x.device)) % 4 == 2
+    return call._replace(operands=operands, seq_axis=1)
+
+
+def _run(call: Call, route: Route, unfused: Unfused, training: bool, *, portable: bool = False) -> list[Tensor]:
+    """The results, and in training the gradients for cotangents that follow from their positions."""
+    names = [name for name in ("x", *call.cell.states, *call.cell.weights) if name in call.operands]
+
+    def cotangents(results: Sequence[Tensor]) -> list[Tensor]:
+        return [torch.arange(y.numel(), device=y.device, dtype=y.dtype).sin().view(y.shape) for y in results]
+
+    if route is not None:
+        *results, reserve = cell_passes.forward(call, route, saving=training)
+        gradients = cell_passes.backward(call, route, reserve, cotangents(results)) if training else {}
+        return [*results, *[gradients[name] for name in names if training]]
+    leaves = {name: call.operands[name].detach().requires_grad_(training) for name in names}
+    results = list(unfused(call._replace(operands={**call.operands, **leaves}), portable))
+    if not training:
+        return results
+    loss = sum((y * g).sum() for y, g in zip(results, cotangents(results), strict=True))
+    return [*results, *torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)]  # type: ignore[arg-type]
+
+
+def _are_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """By their norms: rounding can tip single units over a kink, and change their gradients by any amount."""
+    finite = expected.detach().isfinite()
+    error, size = (torch.where(finite, x.detach(), 0).double().norm() for x in (found - expected, expected))
+    return bool(error <= tolerance * size + 1e-6)
+
+
+def _seconds(call: Call, run: Callable[[], object]) -> float:
+    device, times = call.operands["x"].device, []
+    for _ in range(4):
+        start = time.perf_counter()
+        run()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times[1:])

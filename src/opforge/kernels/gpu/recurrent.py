@@ -1,0 +1,56 @@
+"""A recurrent layer's operators on a card, where its cell runs fused."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opforge.core.operator import Attrs
+from opforge.kernels.cells import program_for
+from opforge.kernels.cells.triton_source import Tile
+from opforge.kernels.gpu import cell_passes, cell_routes, launch
+from opforge.kernels.gpu.cell_passes import Call
+from opforge.ops.recurrent.layer import LayerOperator
+from opforge.ops.recurrent.signature import MARKS, named
+
+# `unfused(inputs, attrs, portable)` gives a layer's results from calls that autograd follows.
+Unfused = Callable[[Sequence[Tensor], Attrs, bool], Sequence[Tensor]]
+
+
+def route(
+    op: LayerOperator, inputs: Sequence[Tensor], attrs: Attrs, unfused: Unfused, training: bool
+) -> tuple[Call, Tile] | None:
+    """The call and the tile with which it runs fused, if it does."""
+    x, operands = inputs[0], named(inputs, attrs["given"])
+    if x.dtype != torch.float32 or 0 in x.shape or attrs.get("padded") or not launch.accepts(x):
+        return None
+    cell = op.layer.cell(operands, attrs)
+    if isinstance(program_for(cell), str) or any(0 in (value.shape or ()) for value in cell.graph.inputs):
+        return None
+    # As PyTorch would: its layers follow cuDNN's setting, and a loop over a cell that of its products.
+    setting = torch.backends.cuda.matmul if "cell" in attrs else torch.backends.cudnn.rnn
+    dot = attrs.get("products") or ("tf32" if setting.fp32_precision == "tf32" else "tf32x3")
+    call = Call(cell, operands, attrs["seq_axis"] % 3, attrs["reverse"], dot)
+
+    def run_unfused(other: Call, portable: bool) -> Sequence[Tensor]:
+        given = ("x", *[name for name in (*MARKS, *cell.states, *cell.weights) if name in other.operands])
+        changed = {**attrs, "given": given, "seq_axis": other.seq_axis}
+        return unfused([other.operands[name] for name in given], changed, portable)
+
+    with launch.on_device_of(x):
+        tile = cell_routes.choose(call, run_unfused, training=training)
+    return None if tile is None else (call, tile)
+
+
+def run(op: LayerOperator, inputs: Sequence[Tensor], attrs: Attrs, call: Call, tile: Tile) -> Any:
+    with launch.on_device_of(inputs[0]):
+        if op.role != "backward":
+            results = cell_passes.forward(call, tile, saving=op.role == "training")
+            return tuple(results if op.role == "training" else results[:-1])
+        reserve, *cotangents = inputs[len(attrs["given"]) :]
+        # Reading a header would wait for the card. No other route makes a reserve of this size.
+        if len(reserve) != call.reserve_size:
+            reserve = cell_passes.forward(call, tile, saving=True)[-1]
+        gradients = cell_passes.backward(call, tile, reserve, cotangents)
+    return tuple([gradients[name] for name in attrs["given"] if name not in MARKS])

@@ -1,0 +1,74 @@
+"""What fused cells compile to for real cards, with the tiles that would be tried there."""
+
+import re
+
+import pytest
+import torch
+
+from tests.gpu.cells import problem, results_and_gradients
+
+pytestmark = pytest.mark.triton
+
+# The most shared memory for one program, and the multiprocessors, of an A100, an RTX 3090 and an H100.
+CARDS = {80: (163 << 10, 108), 86: (99 << 10, 82), 90: (227 << 10, 132)}
+
+
+@pytest.fixture
+def compile_cell(compiling_for, as_on_a_gpu, monkeypatch):
+    """The tile, and the kernels that run the steps forward and backward."""
+    from opforge.kernels.gpu import cell_passes, cell_routes
+
+    def compile_cell(name, hidden, dtype, capability, candidate=0, rows=2, steps=2):
+        compiled, tiles = compiling_for(capability), []
+
+        def choose(call, unfused, training):
+            tiles.append(cell_routes.candidates(call)[candidate])
+            return tiles[0]
+
+        monkeypatch.setattr(cell_routes, "shared_memory", lambda device: CARDS[capability][0])
+        monkeypatch.setattr(cell_passes, "multiprocessors", lambda device: CARDS[capability][1])
+        monkeypatch.setattr(cell_routes, "choose", choose)
+        monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")
+        results_and_gradients(*problem(name, [steps] * rows, steps, 16, hidden), as_on_a_gpu, dtype)
+        return tiles[0], list(
+            {kernel.hash: kernel for kernel in compiled if "LENGTHS" in kernel.src.signature}.values()
+        )
+
+    return compile_cell
+
+
+@pytest.mark.parametrize(
+    ("name", "hidden", "dtype", "capability", "candidate", "parts"),
+    [
+        ("lstm", 128, torch.float16, 80, 0, 1),
+        ("lstm", 128, torch.bfloat16, 86, 0, 1),
+        ("lstm", 256, torch.float16, 90, 0, 4),
+        ("gru", 128, torch.float32, 86, 0, 4),
+        ("lstm", 500, torch.float32, 80, -1, 16),
+        ("layer-norm LSTM", 64, torch.float16, 90, 0, 1),
+        ("sLSTM", 64, torch.float32, 80, 0, 1),
+        ("odd one", 40, torch.float16, 86, -2, 2),
+    ],
+)
+def test_kernels_fit_the_card_and_use_tensor_cores(
+    name, hidden, dtype, capability, candidate, parts, compile_cell, resources
+):
+    tile, kernels = compile_cell(name, hidden, dtype, capability, candidate)
+    assert (tile.parts, tile.resident, len(kernels)) == (parts, candidate == 0, 2)
+    for kernel in kernels:
+        operands = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "tf32"}[dtype]
+        assert re.search(rf"mma\S*\.f32\.{operands}\.{operands}", kernel.asm["ptx"])
+        assert kernel.metadata.shared <= CARDS[capability][0]
+        usage = resources(kernel)
+        # Weights that take their whole share of the registers push out a few addresses, but none of themselves.
+        # A sine declares a small array of its own.
+        declared = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", kernel.asm["ptx"])))
+        assert usage["STACK"] <= -(-declared // 8) * 8 + 64 * tile.resident and usage["LOCAL"] == 0, usage
+
+
+def test_rows_and_steps_are_no_reason_to_recompile(compile_cell):
+    sizes = [(1, 1), (16, 3), (33, 16)]
+    assert (
+        len({k.hash for rows, steps in sizes for k in compile_cell("rnn", 16, torch.float32, 80, 0, rows, steps)[1]})
+        == 2
+    )

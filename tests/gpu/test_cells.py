@@ -1,0 +1,280 @@
+"""Fused cells on a card, or in the interpreter with every address checked, against the CPU's results."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+import torch
+
+import opforge as of
+import opforge.torch
+from opforge.core import plans
+from opforge.kernels.cells.triton_source import Tile
+from tests.gpu.cells import BUILT_IN, OWN, assert_near, problem, results_and_gradients
+
+# The interpreter computes on masked rows with NumPy, which warns.
+pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore:.* encountered in :RuntimeWarning")]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+CPU_KERNELS = plans.choose_kernel if importlib.util.find_spec("numba") else None
+WHOLE, SPLIT = Tile(16, 32, 1, 4, resident=True), Tile(16, 16, 2, 4, resident=False, stepwise=True)
+TEAM = SPLIT._replace(resident=True, stepwise=False)
+LENGTHS = [3, 0, 2, 1]
+
+
+@pytest.fixture
+def card(triton_device, as_on_a_gpu, monkeypatch, tmp_path):
+    """Layers run fused. In the interpreter, every load and store must lie within a tensor that the kernel was given."""
+    from opforge.kernels.gpu import cell_passes, cell_routes
+
+    monkeypatch.delenv("OPFORGE_GPU_ROUTE")
+    monkeypatch.setattr(cell_routes, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(cell_routes, "_chosen", plans.PlanCache())
+    if CPU_KERNELS:
+        monkeypatch.setattr(plans, "choose_kernel", CPU_KERNELS)
+    if triton_device.type == "cpu":
+        check_addresses(monkeypatch)
+    yield triton_device
+    cell_passes._steps_kernel.cache_clear()
+    cell_passes._loop_kernel.cache_clear()
+
+
+def check_addresses(monkeypatch):
+    from triton.runtime.interpreter import GridExecutor, interpreter_builder
+
+    allowed, launch = [], GridExecutor.__call__
+
+    def launch_noting_tensors(executor, *arguments, **keywords):
+        allowed[:] = [(x.data_ptr(), x.data_ptr() + x.nbytes) for x in arguments if torch.is_tensor(x)]
+        launch(executor, *arguments, **keywords)
+
+    def checking(access, mask_position):
+        def checked(pointers, *rest, **keywords):
+            used = pointers.data[np.broadcast_to(rest[mask_position].data, pointers.data.shape)]
+            assert not used.size or any(low <= used.min() and used.max() < high for low, high in allowed)
+            return access(pointers, *rest, **keywords)
+
+        return checked
+
+    monkeypatch.setattr(GridExecutor, "__call__", launch_noting_tensors)
+    for name, mask_position in (("create_masked_load", 0), ("create_masked_store", 1)):
+        monkeypatch.setattr(interpreter_builder, name, checking(getattr(interpreter_builder, name), mask_position))
+
+
+@pytest.fixture
+def pin(card, monkeypatch):
+    """Fix the tile, and list the grids of the launches that run steps."""
+    from opforge.kernels.gpu import cell_passes, cell_routes
+
+    grids, steps_kernel = [], cell_passes._steps_kernel
+
+    class Counted:
+        def __init__(self, kernel):
+            self.kernel = kernel
+
+        def __getitem__(self, grid):
+            return lambda *arguments, **keywords: grids.append(grid) or self.kernel[grid](*arguments, **keywords)
+
+    def counted(*key):
+        kernel, segments = steps_kernel(*key)
+        return Counted(kernel), segments
+
+    def pin(tile):
+        monkeypatch.setattr(cell_routes, "choose", lambda call, unfused, training: tile)
+        return grids
+
+    counted.cache_clear = steps_kernel.cache_clear
+    monkeypatch.setattr(cell_passes, "_steps_kernel", counted)
+    return pin
+
+
+@pytest.mark.parametrize("name", [*BUILT_IN, *OWN])
+@pytest.mark.parametrize("tile", [WHOLE, SPLIT, pytest.param(TEAM, marks=needs_gpu)], ids=["whole", "split", "team"])
+def test_every_cell_and_tile(name, tile, card, pin):
+    grids = pin(tile)
+    case = problem(name, LENGTHS, 3, 5, 21, seq_axis=int(tile is WHOLE), reverse=tile is SPLIT)
+    assert_near(results_and_gradients(*case, card), results_and_gradients(*case))
+    assert len(grids) == 2 or tile.stepwise
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a card chooses its own order")
+@pytest.mark.parametrize("name", ["gru that resets first", "projected lstm", "layer-norm LSTM", "odd one"])
+def test_a_teams_programs_may_run_in_any_order(name, card, pin, monkeypatch):
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    pin(SPLIT._replace(resident=True))
+    place = builder.set_grid_idx
+    monkeypatch.setattr(builder, "set_grid_idx", lambda x, y, z: place(builder.grid_dim[0] - 1 - x, y, z))
+    case = problem(name, LENGTHS, 3, 5, 21)
+    assert_near(results_and_gradients(*case, card), results_and_gradients(*case))
+
+
+@pytest.mark.parametrize("tile", [WHOLE._replace(units=64), SPLIT._replace(parts=4, units=64)], ids=["whole", "split"])
+def test_many_rows_deep_products_and_no_marks(tile, card, pin):
+    pin(tile)
+    function, _, arrays = problem("gru", [2] * 19, 2, 1, 70)
+    case = function, (None, None), arrays
+    assert_near(results_and_gradients(*case, card), results_and_gradients(*case))
+
+
+def test_lengths_on_the_card_are_clamped(card, pin, monkeypatch):
+    pin(WHOLE)
+    monkeypatch.setattr("opforge.arrays.torch.checks.check_host_values", lambda *arguments: None)
+    function, (lengths, resets), arrays = problem("rnn", LENGTHS, 3, 2, 4)
+    found = results_and_gradients(function, (np.array([2**32 + 1, -4, 2, 1]), resets), arrays, card)
+    assert_near(found, results_and_gradients(function, (lengths, resets), arrays))
+
+
+@pytest.mark.parametrize("name", ["lstm", "sLSTM"])
+@pytest.mark.parametrize("how", ["float16", "autocast"])
+def test_products_run_in_half_precision(how, name, card, monkeypatch):
+    dots = set()
+    monkeypatch.setattr("opforge.kernels.gpu.cell_routes.choose", lambda call, *_, **__: dots.add(call.dot) or WHOLE)
+    function, marks, arrays = problem(name, LENGTHS, 3, 5, 21)
+    arrays = [x.astype(np.float16).astype(np.float32) for x in arrays]
+    with torch.autocast(card.type, torch.float16, enabled=how == "autocast"):
+        found = results_and_gradients(
+            function, marks, arrays, card, torch.float32 if how == "autocast" else torch.float16
+        )
+    expected = results_and_gradients(function, marks, arrays)
+    assert_near(found, expected, 1e-2)
+    assert dots == {"float16"}
+
+
+def test_a_module_trains_under_torch_compile(card, pin):
+    grids = pin(WHOLE)
+    layer, x = opforge.torch.Recurrent(torch.nn.GRUCell(3, 4)).to(card), torch.randn(3, 2, 3, device=card)
+    states = [torch.zeros(2, 4, device=card)]
+    for x_t in x:
+        states.append(layer.cell(x_t, states[-1]))
+    torch.compiler.reset()
+    y, _ = torch.compile(layer, backend="aot_eager", fullgraph=True)(x)
+    found, expected = (torch.autograd.grad(y.sin().sum(), [*layer.parameters()]) for y in (y, torch.stack(states[1:])))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert grids
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter runs a team's programs one after another")
+def test_a_wait_that_gives_up_ends_in_nan(card, pin, monkeypatch):
+    import triton.language as tl
+
+    pin(TEAM)
+    monkeypatch.setattr("opforge.kernels.gpu.cell_functions.SPINS", tl.constexpr(3))
+    assert all(np.isnan(x).all() for x in results_and_gradients(*problem("gru", LENGTHS, 3, 2, 21), card))
+
+
+def test_one_barrier_a_step_is_enough_for_an_lstm():
+    from opforge.kernels.cells import program_for
+    from opforge.kernels.cells.teams import segments
+    from opforge.ops.recurrent.built_in import LSTM
+
+    weights = {"x": np.ones((1, 1, 8)), "w_ih": np.ones((1, 64, 8)), "w_hh": np.ones((1, 64, 16))}
+    program = program_for(LSTM.cell(weights, {"given": tuple(weights)}))
+    found = [segments(stages) for stages in (program.step, program.step_back)]
+    assert [(len(runs), at_end) for runs, at_end in found] == [(1, True), (2, False)]
+
+
+def tuned_layer(device):
+    function, (lengths, _), arrays = problem("gru", [2, 1], 2, 2, 21)
+    case = function, (lengths, None), arrays
+    assert_near(results_and_gradients(*case, device), results_and_gradients(*case))
+
+
+def test_tuning_drops_bad_candidates_once_and_keeps_its_choice_on_disk(card, monkeypatch, tmp_path):
+    from opforge.kernels.gpu import cell_passes, cell_routes
+
+    wrong, broken, forward = WHOLE._replace(units=16), WHOLE._replace(rows=24), cell_passes.forward
+    monkeypatch.setattr(cell_routes, "candidates", lambda call: [broken, wrong, WHOLE])
+    monkeypatch.setattr(
+        cell_passes,
+        "forward",
+        lambda call, tile, saving: [y * (1.1 if tile is wrong else 1) for y in forward(call, tile, saving=saving)],
+    )
+    monkeypatch.setenv("OPFORGE_GPU_ROUTE", "fused")
+    with pytest.warns(RuntimeWarning, match="dropped 2 .*rows=24.* raised .*units=16.* disagreed") as caught:
+        tuned_layer(card)
+    assert [path.read_text() for path in tmp_path.glob("route-*")] == ["[16, 32, 1, 4, true, false]"]
+    assert sum("dropped" in str(warning.message) for warning in caught) == 1
+    cell_routes._chosen.clear()
+    monkeypatch.setattr(cell_routes, "_tune", None)
+    tuned_layer(card)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_fastest_route_wins_unless_results_must_repeat(deterministic, card, monkeypatch):
+    from opforge.kernels.gpu import cell_routes
+
+    times = iter([2, 1])
+    monkeypatch.setattr(cell_routes, "candidates", lambda call: [WHOLE])
+    monkeypatch.setattr(cell_routes, "_seconds", lambda call, run: next(times))
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: deterministic)
+    tuned_layer(card)
+    assert list(cell_routes._chosen.values()) == [WHOLE if deterministic else None]
+    monkeypatch.setenv("OPFORGE_GPU_ROUTE", "quick")
+    with pytest.raises(of.ArgumentError, match="OPFORGE_GPU_ROUTE must be one of"):
+        tuned_layer(card)
+
+
+def test_without_a_c_compiler_there_is_a_warning_and_no_kernel(kernel_modules, monkeypatch):
+    import triton
+
+    from opforge.kernels.gpu import launch
+
+    class Driver:
+        def __getattr__(self, name):
+            raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(triton.runtime.driver, "_active", Driver())
+    with pytest.warns(RuntimeWarning, match="needs a C compiler"):
+        assert not launch._is_supported.__wrapped__(torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize("name", ["gru", "lstm"])
+def test_the_vendors_layer_splits_long_sequences_and_runs_half_precision(name, as_on_a_gpu, monkeypatch):
+    function, (lengths, _), arrays = problem(name, [7, 0, 4], 7, 3, 5)
+    case, seen, vendor = (function, (lengths, None), arrays), [], getattr(torch, name)
+    monkeypatch.setattr("opforge.arrays.torch.vendor_recurrent.MOST_STEPS", 3)
+    monkeypatch.setattr(
+        torch, name, lambda x, *rest, **options: seen.append((len(x), x.dtype)) or vendor(x, *rest, **options)
+    )
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert_near(results_and_gradients(*case, as_on_a_gpu, torch.float16), results_and_gradients(*case), 1e-2)
+    assert seen == [(steps, torch.float16) for steps in (3, 3, 1)] * 2
+
+
+@needs_gpu
+@pytest.mark.parametrize("route", ["fused", "stepwise", "unfused"])
+def test_training_can_be_captured_in_a_cuda_graph(route, card, monkeypatch):
+    monkeypatch.setenv("OPFORGE_GPU_ROUTE", route)
+    layer, lengths = opforge.torch.LSTM(8, 300, bidirectional=True, device=card), torch.tensor([9, 0, 4], device=card)
+    x, graph, stream = (
+        torch.randn(9, 3, 8, device=card, requires_grad=True),
+        torch.cuda.CUDAGraph(),
+        torch.cuda.Stream(),
+    )
+
+    def step():
+        return torch.autograd.grad(layer(x, lengths=lengths)[0].sin().sum(), [x, *layer.parameters()])
+
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph):
+        captured = step()
+    lengths.copy_(lengths.flip(0))
+    graph.replay()
+    torch.testing.assert_close(captured, step())
+
+
+@needs_gpu
+@pytest.mark.parametrize("library", ["jax", "cupy"])
+def test_other_libraries_on_the_card(library, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    pytest.importorskip("array_api_compat")
+    xp = pytest.importorskip({"jax": "jax.numpy"}.get(library, library))
+    monkeypatch.setattr(plans, "choose_kernel", lambda op, call: "only references are wanted")
+    function, marks, arrays = problem("layer-norm LSTM", LENGTHS, 3, 5, 21)
+    found = function(*[xp.asarray(x) for x in (*marks, *arrays)])
+    assert_near([y.get() if library == "cupy" else np.asarray(y) for y in found], function(*marks, *arrays), 1e-2)
