@@ -5,7 +5,7 @@ from collections.abc import Iterable, Set
 from opforge.kernels.cells.blocks import Block, Builder, Item
 
 # Rough cycles per vector. A saved value goes beyond the caches and back, while products hide part of the wait.
-_SAVING = 12
+_SAVING = 16
 _COSTS = {
     **dict.fromkeys(("number", "spread"), 0),
     **dict.fromkeys(("divide", "sqrt"), 8),
