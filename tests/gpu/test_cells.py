@@ -154,6 +154,33 @@ def test_a_module_trains_under_torch_compile(card, pin):
     assert grids
 
 
+def gru_twins(device):
+    layer, theirs = opforge.torch.GRU(3, 4, device=device), torch.nn.GRU(3, 4, device=device)
+    theirs.load_state_dict(layer.state_dict())
+    return layer, theirs
+
+
+def test_a_fused_layer_has_a_second_derivative(card, pin, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    grids, x = pin(WHOLE), torch.randn(3, 2, 3, device=card, requires_grad=True)
+
+    def penalty_gradients(layer):
+        (slope,) = torch.autograd.grad(layer(x)[0].sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [*layer.parameters()])
+
+    torch.testing.assert_close(*map(penalty_gradients, gru_twins(card)), rtol=1e-4, atol=1e-4)
+    assert grids
+
+
+def test_the_first_call_may_be_in_inference_mode(card, monkeypatch, tmp_path):
+    monkeypatch.setenv("OPFORGE_GPU_ROUTE", "fused")
+    layer, theirs = gru_twins(card)
+    with torch.inference_mode():
+        x = torch.randn(3, 2, 3, device=card)
+        torch.testing.assert_close(layer(x), theirs(x), rtol=1e-4, atol=1e-4)
+    assert [path.read_text() for path in tmp_path.glob("route-*")] == ["[16, 64, 1, 4, true, false]"]
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter runs a team's programs one after another")
 def test_a_wait_that_gives_up_ends_in_nan(card, pin, monkeypatch):
     import triton.language as tl

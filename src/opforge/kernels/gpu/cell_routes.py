@@ -115,7 +115,7 @@ def _tune(call: Call, unfused: Unfused, training: bool, pin: str) -> Route:
     if pin == "stepwise":
         tiles = [tile for tile in tiles if tile.stepwise] or tiles
     faults: list[str] = []
-    sound = _sound_routes(_cut(call, _CHECKED_ROWS, _CHECKED_STEPS), unfused, tiles, faults)
+    sound = _sound_routes(_cut(call, _CHECKED_ROWS, _CHECKED_STEPS), unfused, training, tiles, faults)
     if pin == "auto":
         timed = _cut(call, None, _TIMED_STEPS)
         route = min(
@@ -129,13 +129,16 @@ def _tune(call: Call, unfused: Unfused, training: bool, pin: str) -> Route:
     return route
 
 
-def _sound_routes(call: Call, unfused: Unfused, tiles: Sequence[Tile], faults: list[str]) -> Iterator[Route]:
+def _sound_routes(
+    call: Call, unfused: Unfused, training: bool, tiles: Sequence[Tile], faults: list[str]
+) -> Iterator[Route]:
+    """Gradients are always checked, because a pinned route serves both modes. Inference has a kernel of its own."""
     expected = _run(call._replace(dot="tf32x3"), None, unfused, True, portable=True)
     tolerance = {"tf32x3": 2e-3, "bfloat16": 1e-1}.get(call.dot, 2e-2)
     for route in (*tiles, None):
         try:
-            found = _run(call, route, unfused, True)
-            agrees = all(_are_close(a, b, tolerance) for a, b in zip(found, expected, strict=True))
+            runs = [_run(call, route, unfused, mode) for mode in {True, training}]
+            agrees = all(_are_close(a, b, tolerance) for found in runs for a, b in zip(found, expected, strict=False))
         except Exception as error:  # Compilers and drivers fail in ways of their own.
             faults.append(f"{route or 'the unfused layer'} raised {type(error).__name__}: {str(error)[:200]}")
             continue
