@@ -11,7 +11,10 @@ from hypothesis import strategies as st
 
 import opforge as of
 from opforge.core.threads import using_threads
+from opforge.kernels.cells import program_for
 from opforge.kernels.cpu import launch, processor, results, warmup
+from opforge.kernels.cpu.recurrent_script import loop_source
+from opforge.ops.recurrent.built_in import GRU, LSTM, RNN
 from opforge.ops.sampling import values
 from opforge.testing import assert_matches
 from tests.kernels.guarded import guarded, guarded_kernels, patched
@@ -199,6 +202,30 @@ def test_warmup_lists_every_kernel_in_use():
     of.reverse(np.zeros((4, 5, 3), np.int16), 1)
     of.cross(np.zeros((9, 3), np.int32), np.zeros(3, np.int32))
     unit, listed = processor.vector_unit(), set(warmup.variants())
-    for key in launch._kernels:
+    # Other tests have left the loops of their own cells, which no warm-up can know.
+    for key in [key for key in launch._kernels if key[0] != "cell_loops.loops"]:
         if key[0] == "cross.cross" or key[-1] in (unit, unit.register_bytes):
             assert key in listed
+
+
+@pytest.mark.parametrize(("features", "hidden", "shown"), [(1, 1, 1), (7, 7, 7), (37, 100, 20), (200, 50, 25)])
+@pytest.mark.parametrize("biases", [(), ("b_ih",), ("b_ih", "b_hh")])
+def test_warmup_lists_the_loops_of_built_in_layers_at_any_size(features, hidden, shown, biases):
+    listed = {variant[1] for variant in warmup.variants() if variant[0] == "cell_loops.loops"}
+    for layer, gates, attrs, projection in [
+        (RNN, 1, {"activation": "tanh"}, {}),
+        (GRU, 3, {"reset_after": True}, {}),
+        (GRU, 3, {"reset_after": False}, {}),
+        (LSTM, 4, {}, {}),
+        (LSTM, 4, {}, {"w_hr": (1, shown, hidden)}),
+    ]:
+        width = gates * hidden
+        shapes = {
+            "x": (1, 1, features),
+            "w_ih": (1, width, features),
+            "w_hh": (1, width, shown if projection else hidden),
+        }
+        shapes |= dict.fromkeys(biases, (1, width)) | projection
+        operands = {name: of.TensorType("float32", shape) for name, shape in shapes.items()}
+        program = program_for(layer.cell(operands, {"given": tuple(shapes), **attrs}))
+        assert {loop_source(program, backward).text for backward in (False, True)} <= listed
