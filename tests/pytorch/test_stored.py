@@ -18,6 +18,7 @@ def recorded():
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable:UserWarning:torch.export.pt2_archive._package")
 def test_an_exported_program_runs_and_trains(recorded):
     x = recorded["x"].requires_grad_()
     outputs = torch.export.load(FOLDER / "model.pt2").module()(x, recorded["lengths"])

@@ -271,6 +271,8 @@ def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
         bound = inspect.signature(fn).bind(*range(count))
     except TypeError as error:
         raise DTypeError(f"trace: the function cannot take {count} input(s): {error}") from None
+    except ValueError:  # Some built-in functions have no signature.
+        return [f"input_{index}" for index in range(count)]
     names: list[str] = []
     for name, given in bound.arguments.items():
         names += [f"{name}_{index}" for index in range(len(given))] if isinstance(given, tuple) else [name]

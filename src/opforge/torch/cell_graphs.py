@@ -1,5 +1,6 @@
 """Fused cells inside `torch.compile`. Dynamo imports this module when it first meets a `Recurrent` layer."""
 
+import ctypes
 import functools
 import operator
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from opforge.torch.fusing import Fused, Signature, fuse, run_fused, warn_of_loop
 
 # What compiled graphs refer to by position. A leaf that is not the module's, such as a literal, is kept here.
 _compiled: list[tuple[Any, list[Tensor | None]]] = []
+# An older Dynamo passes no module to a constant function. It does pass a module's `id`, and guards on it.
+_TAKES_NO_MODULE = torch.__version__ < "2.13"
 
 
 def run_in_graph(
@@ -22,7 +25,7 @@ def run_in_graph(
     dtypes = tuple([tensor.dtype for tensor in (x, *states)])
     numbers, leaves = [], []
     for d, cell in enumerate(cells):
-        number, paths = _fuse(cell, layout, shapes, dtypes)
+        number, paths = _fuse(id(cell) if _TAKES_NO_MODULE else cell, layout, shapes, dtypes)
         if number is None:
             return None
         # Dynamo guards on all that this step reads, so any change recompiles. The unused result is then dropped.
@@ -36,8 +39,10 @@ def run_in_graph(
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _fuse(cell: torch.nn.Module, layout: Any, shapes: Any, dtypes: Any) -> tuple[int | None, tuple[str, ...]]:
+def _fuse(cell: Any, layout: Any, shapes: Any, dtypes: Any) -> tuple[int | None, tuple[str, ...]]:
     """A position in `_compiled`, and the attributes that hold its leaves."""
+    if isinstance(cell, int):
+        cell = ctypes.cast(cell, ctypes.py_object).value
     fused = fuse(cell, Signature(layout, shapes, dtypes), None)
     if isinstance(fused, str):
         warn_of_loop(cell, fused)

@@ -51,7 +51,11 @@ class Recurrent(torch.nn.Module):
         hx = self._zeros(input, len(cells)) if hx is None else hx
         states = [hx] if isinstance(hx, Tensor) else list(hx) if isinstance(hx, (tuple, list)) else []
         _check_states(states, hx, (len(cells), input.shape[1 - seq_axis]))
-        if torch.amp.is_autocast_available(input.device.type) and torch.is_autocast_enabled(input.device.type):
+        # The Dynamo of PyTorch 2.11 cannot trace `is_autocast_available`.
+        has_autocast = (
+            not input.is_meta if torch.compiler.is_compiling() else torch.amp.is_autocast_available(input.device.type)
+        )
+        if has_autocast and torch.is_autocast_enabled(input.device.type):
             # Half-precision activations may meet float32 weights.
             input, *states = [
                 x.float() if x.is_floating_point() and x.element_size() == 2 else x for x in (input, *states)

@@ -85,7 +85,7 @@ def candidates(call: Call) -> list[Tile]:
     teams = [parts for parts in (1, 2, 4, 8, 16, 32) if parts == 1 or (parts <= most and 16 * parts < widest)]
     tiles = [Tile(16, 64, parts, 8 if 32 * parts < widest else 4, True) for parts in teams]
     resident = [tile for tile in tiles if fits(tile)]
-    streaming = tiles[-1]._replace(resident=False)
+    streaming = tiles[-1]._replace(resident=False, units=8 * tiles[-1].warps)
     found = [*resident[:1], *resident[1:][-1:], streaming, streaming._replace(stepwise=True)]
     return found if len(teams) > 1 else found[:-1]
 
