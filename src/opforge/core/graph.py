@@ -77,7 +77,8 @@ class Graph:
     """A traced or loaded computation. It is immutable; printing it gives a typed listing.
 
     `conditions` are the size rules that tracing could not decide. `sources` gives, for each symbol, the value and axis
-    whose size defines it: an input, or a node's output where a size depends on data.
+    whose size defines it: an input, or a node's output where a size depends on data. `metadata` is the text
+    that a model carries beside its computation, such as a licence or an alphabet; passes and saved files keep it.
     """
 
     def __init__(
@@ -87,10 +88,12 @@ class Graph:
         nodes: Sequence[Node],
         conditions: Sequence[Condition],
         sources: Mapping[str, tuple[Value, int]],
+        metadata: Mapping[str, str] | None = None,
     ) -> None:
         self._inputs, self._outputs, self._nodes = tuple(inputs), tuple(outputs), tuple(nodes)
         self.conditions = tuple(conditions)
         self.sources: Mapping[str, tuple[Value, int]] = MappingProxyType(dict(sources))
+        self.metadata: Mapping[str, str] = MappingProxyType(dict(metadata or {}))
 
     @property
     def inputs(self) -> tuple[Value, ...]:
@@ -103,6 +106,18 @@ class Graph:
     @property
     def nodes(self) -> tuple[Node, ...]:
         return self._nodes
+
+    def with_metadata(self, metadata: Mapping[str, str]) -> Graph:
+        """The same computation, with `metadata` in place of its own.
+
+        >>> import opforge as of
+        >>> graph = of.trace(lambda x: x + 1, of.TensorType("float32", ("N",))).with_metadata({"licence": "MIT"})
+        >>> of.decompose(graph).metadata["licence"]
+        'MIT'
+        """
+        if not isinstance(metadata, Mapping) or not all(isinstance(x, str) for item in metadata.items() for x in item):
+            raise DTypeError("with_metadata: needs a mapping from strings to strings")
+        return Graph(self.inputs, self.outputs, self.nodes, self.conditions, self.sources, metadata)
 
     def walk(self) -> Iterator[Node]:
         """Every node, those of nested graphs included."""

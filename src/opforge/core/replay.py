@@ -62,11 +62,12 @@ def replay(graph: Graph, inputs: Sequence[Tensor], rewrite: Rewrite = apply, *, 
 
 
 def rebuild(graph: Graph, rewrite: Rewrite = apply, types: Sequence[TensorType] | None = None) -> Graph:
-    """A new graph with the same input and output names, optionally with other input types."""
+    """A new graph with the same metadata and input and output names, optionally with other input types."""
     with Trace() as builder:
         types = [value.type for value in graph.inputs] if types is None else types
         inputs = [builder.input(value.name, type) for value, type in zip(graph.inputs, types, strict=True)]
-        return builder.finish(replay(graph, inputs, rewrite, traced=True), [value.name for value in graph.outputs])
+        rebuilt = builder.finish(replay(graph, inputs, rewrite, traced=True), [value.name for value in graph.outputs])
+    return rebuilt.with_metadata(graph.metadata)
 
 
 def _require_bound(pending: Sequence[conditions.Condition], sizes: dict[str, Size]) -> list[conditions.Condition]:

@@ -63,7 +63,8 @@ def _without_unused_inputs(graph: Graph) -> Graph:
             used.add(graph.sources[name][0])
             sources = {**_input_sources([graph.sources[name][0]]), **sources}
     conditions = [condition for condition in graph.conditions if condition.size.symbols <= sources.keys()]
-    return Graph([value for value in graph.inputs if value in used], graph.outputs, graph.nodes, conditions, sources)
+    inputs = [value for value in graph.inputs if value in used]
+    return Graph(inputs, graph.outputs, graph.nodes, conditions, sources, graph.metadata)
 
 
 def _input_sources(inputs: Sequence[Value]) -> Mapping[str, tuple[Value, int]]:

@@ -63,7 +63,7 @@ def prune(graph: Graph, outputs: Sequence[Value] | None = None, *, keep_checks: 
                     live.update(graph.sources[name][0] for name in size.symbols)
     sources = {name: source for name, source in graph.sources.items() if source[0] in live or not source[0].producer}
     conditions = [condition for condition in graph.conditions if condition.size.symbols <= sources.keys()]
-    return Graph(graph.inputs, outputs, nodes[::-1], conditions, sources)
+    return Graph(graph.inputs, outputs, nodes[::-1], conditions, sources, graph.metadata)
 
 
 def with_nested(attrs: Attrs, transform: Callable[[Graph], Graph]) -> Attrs:
