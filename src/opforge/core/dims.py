@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from opforge.core.errors import ShapeError, UndecidableError
 
@@ -148,8 +148,16 @@ def is_anonymous(name: str) -> bool:
 
 
 def is_foreign(size: object) -> bool:
-    """Whether this is one of PyTorch's symbolic sizes. It computes and compares like an int, as rules expect."""
-    return type(size).__name__ == "SymInt"
+    """Whether this is a symbolic size of PyTorch or JAX. It computes and compares like an int, as rules expect."""
+    return type(size).__name__ in ("SymInt", "_DimExpr")
+
+
+def holds_jax_size(item: object) -> bool:
+    """Whether a size, or nested tuples, hold a symbolic size of `jax.export`.
+
+    Unlike PyTorch's, it has no example value to fall back on. A loop's body keeps it as it is, and cannot fold it.
+    """
+    return any(map(holds_jax_size, item)) if type(item) is tuple else type(item).__name__ == "_DimExpr"
 
 
 def symbols_of(item: Any) -> frozenset[str]:
@@ -366,6 +374,8 @@ def _opaque_floordiv(a: Size, b: Size) -> Dim:
 
 
 def _positive_part(size: Size) -> Size:
+    if holds_jax_size(size):
+        return cast(Size, cast(Any, size).max(0))
     low, high = bounds(size)
     if low >= 0:
         return size
