@@ -29,4 +29,4 @@ def test_only_known_operators_lack_a_gradient():
         return all(any(is_inexact(value.dtype) for value in values) for values in (graph.inputs, graph.outputs))
 
     lacking = {name for name, op in OPERATORS.items() if not (op.gradient or op.decompose) and needs_gradient(op)}
-    assert lacking == {"avg_pool", "conv", "conv_transpose", "max_pool", "scatter_nd", "while_loop"}
+    assert lacking == {"avg_pool", "conv", "conv_transpose", "loop", "max_pool", "scatter_nd", "while_loop"}

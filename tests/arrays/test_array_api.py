@@ -20,7 +20,7 @@ from opforge.testing.checks import reference_results, sample_function
 HOST, DEVICE, NARROW = xp.Device("CPU_DEVICE"), xp.Device("device1"), xp.Device("no_x64")
 OPERATORS = dict(registry)
 # A shape or a branch depends on the data of these.
-NEED_HOST_DATA = {"cond", "reshape_dynamic", "size_carrier", "sum_to_shape", "while_loop"}
+NEED_HOST_DATA = {"cond", "loop", "reshape_dynamic", "size_carrier", "sum_to_shape", "while_loop"}
 
 # The gradient of a recurrent layer runs its two other operators.
 DIFFERENTIABLE = [

@@ -22,7 +22,7 @@ EITHER = {
     "gradient runs only natively": "(gru|lstm|rnn|recurrent)_.*",
     "known number of steps": "scan|(gru|lstm|rnn|recurrent).*",
     "end depends on the data": "while_loop",
-    "no such operator": "sum_to_shape",
+    "no such operator": "sum_to_shape|loop",
 }
 REFUSALS = {
     "openvino": EITHER
@@ -39,7 +39,7 @@ REFUSED_VALUES = {
     ("openvino", "cross", "uint32"): "below 0",
     ("openvino", "cross", "uint64"): "below 0",
 }
-NEVER = {"gru_backward", "lstm_backward", "recurrent_backward", "rnn_backward", "sum_to_shape", "while_loop"}
+NEVER = {"loop", "gru_backward", "lstm_backward", "recurrent_backward", "rnn_backward", "sum_to_shape", "while_loop"}
 
 
 def symbolic_graph(op, sample):

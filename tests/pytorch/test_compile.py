@@ -150,7 +150,9 @@ def test_function_transforms_compile():
     assert_close(torch.compile(function, backend="aot_eager", fullgraph=True)(x, lengths), function(x, lengths))
 
 
-@pytest.mark.parametrize("name", [name for name in registry if name not in ("cond", "size_carrier", "while_loop")])
+@pytest.mark.parametrize(
+    "name", [name for name in registry if name not in ("cond", "loop", "size_carrier", "while_loop")]
+)
 def test_every_operator_traces_with_symbolic_sizes(name):
     op = registry[name]
     sample = next(sample for sample in op.samples() if sample.error is None)

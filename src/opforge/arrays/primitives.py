@@ -19,7 +19,7 @@ from opforge.ops.broadcasting import BROADCAST_TO
 from opforge.ops.control import branch_operands
 from opforge.ops.gathering import flatten_coordinates
 from opforge.ops.lengths import clamp
-from opforge.ops.loops import scan_by_replay, while_by_replay
+from opforge.ops.loops import loop_by_replay, scan_by_replay, while_by_replay
 from opforge.ops.reshape import reshape
 from opforge.ops.sizes import FROM_DIMS, SIZE_CARRIER
 from opforge.ops.slicing import slice_span
@@ -191,5 +191,6 @@ PRIMITIVES: dict[str, Primitive] = {
     "sum_to_shape": _sum_to_shape,
     "cond": _cond,
     "scan": lambda place, *operands, **attrs: scan_by_replay(*operands, **attrs),
+    "loop": lambda place, *operands, **attrs: loop_by_replay(*operands, **attrs),
     "while_loop": lambda place, *operands, **attrs: while_by_replay(*operands, **attrs),
 }

@@ -8,7 +8,7 @@ import numpy as np
 
 from opforge.core import dims, plans
 from opforge.core.dims import Dim
-from opforge.core.errors import UndecidableError
+from opforge.core.errors import ShapeError, UndecidableError
 from opforge.core.graph import Value
 from opforge.core.lengths import check_lengths
 from opforge.core.operator import Attrs, Operator
@@ -23,11 +23,20 @@ MAX_GROWTH = 1 << 20
 BASE_TOTAL = 1 << 24
 TOTAL_PER_ELEMENT = 8
 MAX_TOTAL = 1 << 28
+# Extra traces of loop bodies in one trace. Each level of nested loops multiplies them.
+MAX_RETRACES = 1000
 
 
 class Budget:
     def __init__(self) -> None:
-        self.given = self.spent = 0
+        self.given = self.spent = self._retraces = 0
+
+    def retrace(self) -> None:
+        self._retraces += 1
+        if self._retraces > MAX_RETRACES:
+            raise ShapeError(
+                f"loop: the sizes of the carries have not settled within the limit of {MAX_RETRACES} passes"
+            )
 
     @property
     def left(self) -> int:

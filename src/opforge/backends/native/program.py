@@ -11,18 +11,19 @@ import numpy as np
 from opforge.backends.native.binding import BY_ATTRIBUTES, BY_OPERANDS, Operand
 from opforge.core import dims, plans
 from opforge.core.graph import Graph, Node, Value
-from opforge.core.operator import Attrs
+from opforge.core.operator import Attrs, Operator
 from opforge.core.plans import PlanCache, Runner
 from opforge.core.program import Program
 from opforge.core.types import Array
 from opforge.ops.control import COND, branch_operands
-from opforge.ops.loops import SCAN, WHILE_LOOP, scan_by_calls, while_by_calls
+from opforge.ops.loops import LOOP, SCAN, WHILE_LOOP, loop_by_calls, scan_by_calls, while_by_calls
 
 _PLANS_PER_NODE = 64
 # Roughly a runner's closure, with the shapes and slices in it.
 _BYTES_PER_RUNNER = 512
 # The first slot holds the values of the symbols, which grow as data-dependent sizes appear.
 _SIZES = 0
+_BY_CALLS: dict[Operator, Callable[..., Any]] = {SCAN: scan_by_calls, WHILE_LOOP: while_by_calls, LOOP: loop_by_calls}
 
 
 class _Step(NamedTuple):
@@ -93,10 +94,9 @@ class NativeProgram(Program):
         op = node.operator
         if op is COND:
             return _conditional(attrs["if_true"], attrs["if_false"])
-        if op is SCAN or op is WHILE_LOOP:
+        if op in _BY_CALLS:
             programs = [NativeProgram(attrs[name]) for name in ("condition", "body") if name in attrs]
-            by_calls: Any = scan_by_calls if op is SCAN else while_by_calls
-            return lambda *operands: by_calls(*programs, operands, **attrs)
+            return lambda *operands: _BY_CALLS[op](*programs, operands, **attrs)
         if op.kernel is None and all(map(self._is_verified, node.inputs)) and self._late.isdisjoint(node.symbols):
             return plans.with_value_check(op, plans.reference_runner(op, attrs, [v.type for v in node.outputs]), attrs)
         return _planned(node, attrs)
