@@ -6,8 +6,8 @@ from opforge.core.extras import import_extra as _import_extra
 _import_extra("opforge.arrays.torch", "torch", "opforge.torch")
 
 from opforge.torch.cell_layer import Recurrent  # noqa: E402
-from opforge.torch.conversion import convert  # noqa: E402
+from opforge.torch.conversion import convert, revert  # noqa: E402
 from opforge.torch.recurrent import GRU, LSTM, RNN  # noqa: E402
 from opforge.torch.reversal import Reverse, ReverseSequence  # noqa: E402
 
-__all__ = ["GRU", "LSTM", "RNN", "Recurrent", "Reverse", "ReverseSequence", "convert"]
+__all__ = ["GRU", "LSTM", "RNN", "Recurrent", "Reverse", "ReverseSequence", "convert", "revert"]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from opforge.torch.fusing import Fused, Signature, fuse, run_fused, warn_of_loop
+from opforge.torch.stepping import like
 
 # What compiled graphs refer to by position. A leaf that is not the module's, such as a literal, is kept here.
 _compiled: list[tuple[Any, list[Tensor | None]]] = []
@@ -31,7 +32,7 @@ def run_in_graph(
         # Dynamo guards on all that this step reads, so any change recompiles. The unused result is then dropped.
         own = [state[d].clone() for state in states]
         step = x.new_zeros(x.shape[1 - seq_axis], *x.shape[2:])
-        cell(step, own[0] if layout == 0 else type(layout)(*own) if hasattr(layout, "_fields") else type(layout)(own))
+        cell(step, own[0] if layout == 0 else like(layout, own))
         numbers.append(number)
         leaves.append([functools.reduce(getattr, path.split("."), cell) for path in paths])
     results: list[Tensor] = _run(numbers, leaves, x, states, lengths, resets, seq_axis)

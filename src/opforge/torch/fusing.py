@@ -1,7 +1,6 @@
 """Running cell modules as fused layers."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from opforge.ops.recurrent.cell import describe
 from opforge.ops.recurrent.custom import run_cell
 from opforge.ops.recurrent.layer import precision_of
 from opforge.torch.recording import Recording, record
+from opforge.torch.stepping import join_directions
 from opforge.torch.translation import Translation, translate
 from opforge.transforms.hoisting import Unfusable
 from opforge.transforms.purity import VARIES, generator_states, warn_once
@@ -37,7 +37,7 @@ class Signature(NamedTuple):
     @classmethod
     def of(cls, layout: Any, x: Tensor, states: Sequence[Tensor]) -> "Signature":
         tensors = (x, *states)
-        with _unseen_by_jit():
+        with modes.unseen_by_jit():
             shapes = tuple([tuple(map(int, t.shape[2:])) for t in tensors])
         return cls(layout, shapes, tuple([t.dtype for t in tensors]))
 
@@ -52,7 +52,7 @@ def fuse(cell: torch.nn.Module, signature: Signature, rows: int | None) -> Fused
     if any(isinstance(part, LazyModuleMixin) and part.has_uninitialized_params() for part in cell.modules()):
         return ""
     try:
-        with _unseen_by_jit():
+        with modes.unseen_by_jit():
             if rows is not None:
                 return _fused_at(cell, signature, rows)
             fused, other = _fused_at(cell, signature, 5), _fused_at(cell, signature, 7)
@@ -74,7 +74,7 @@ def run_fused(
 ) -> list[Tensor]:
     """`y` and the final states, from a cell for each direction. Two alike share one call, and so run side by side."""
     dtypes, precision = [state.dtype for state in (states[0], *states)], precision_of(x)
-    x, *states = (tensor.float() if tensor.dtype in _HALVES else tensor for tensor in (x, *states))
+    x, *states = map(modes.widened, (x, *states))
     marks = {"lengths": as_lengths("Recurrent", lengths), "resets": resets}
     marks = {name: mark for name, mark in marks.items() if mark is not None}
     operands = [
@@ -97,23 +97,6 @@ def run_fused(
             directions.append(run((first, last)[d].cell, own_x, [*tensors, *[w.unsqueeze(0) for w in weights]], d == 1))
         results = join_directions(directions)
     return [result.to(dtype) if dtype in _HALVES else result for result, dtype in zip(results, dtypes, strict=True)]
-
-
-def join_directions(directions: Sequence[list[Tensor]]) -> list[Tensor]:
-    if len(directions) == 1:
-        return directions[0]
-    return [torch.cat(pair, 0 if position else 2) for position, pair in enumerate(zip(*directions, strict=True))]
-
-
-@contextlib.contextmanager
-def _unseen_by_jit() -> Iterator[None]:
-    """`torch.jit.trace` would keep the calls on tensors without data, and turn their sizes into tensors."""
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def _fused_at(cell: torch.nn.Module, signature: Signature, rows: int) -> Fused:

@@ -19,9 +19,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from opforge.arrays.torch import modes
+from opforge.arrays.torch import internals, modes
 from opforge.core.plans import PlanCache
 from opforge.transforms.hoisting import Unfusable
 
@@ -147,12 +146,11 @@ def _kept(made: _Made, recording: Recording) -> bool:
 @contextlib.contextmanager
 def _without_saving_hooks() -> Iterator[None]:
     """Checkpointing and offloading would otherwise count or copy what autograd saves for the recording."""
-    set_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing
-    before = set_tracing(True)
+    before = internals.set_saving_hooks_off(True)
     try:
         yield
     finally:
-        set_tracing(before)
+        internals.set_saving_hooks_off(before)
 
 
 @contextlib.contextmanager
@@ -184,7 +182,7 @@ def _record(
     shapes: Sequence[Sequence[int]],
     dtypes: Sequence[torch.dtype],
 ) -> tuple[Recording, list[Tensor], _Made]:
-    transformed = modes.in_functorch()
+    transformed = internals.in_functorch()
     with modes.unwatched(), _without_saving_hooks(), _standing_in(modules if transformed else ()) as originals:
         recorder = _Recorder(originals)
         # Autograd refuses writes to a leaf, so these are copies.
@@ -226,7 +224,7 @@ class _HostLiterals(TorchFunctionMode):
 
     def around(self, step: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
         def watched(*inputs: Tensor) -> Sequence[Tensor]:
-            with torch._C._EnableTorchFunction(), _without_other_modes(), self:
+            with internals.with_torch_function(), _without_other_modes(), self:
                 return step(*inputs)
 
         return watched
@@ -243,17 +241,17 @@ class _HostLiterals(TorchFunctionMode):
 
 @contextlib.contextmanager
 def _without_other_modes() -> Iterator[None]:
-    others = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    others = [internals.pop_function_mode() for _ in range(internals.function_mode_count())]
     try:
         yield
     finally:
         for mode in reversed(others):
-            torch._C._push_on_torch_function_stack(mode)
+            internals.push_function_mode(mode)
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(internals.DispatchMode):  # type: ignore[misc, name-defined]
     def __init__(self, stand_ins: Container[int]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.stand_ins = stand_ins
         self.tensors: list[Tensor] = []
         self.aliases: list[Tensor] = []

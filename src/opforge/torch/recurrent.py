@@ -9,13 +9,14 @@ from torch.nn.utils.rnn import PackedSequence
 
 from opforge import ops
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
+from opforge.torch.compiling import let_dynamo_trace
 
 # One entry per state of the cell, each [layers * D, B, H]. A missing initial state is None.
 States = list[Any]
 
 
 class _Recurrent(torch.nn.RNNBase):
-    """The base brings the parameters and their initialisation. Dynamo refuses subclasses of `nn.GRU` and `nn.LSTM`."""
+    """What the three layers share. `torch.nn`'s classes bring the parameters and their initialisation."""
 
     def _layer(self, index: int, x: Tensor, lengths: Any, states: States, **options: Any) -> tuple[Tensor, ...]:
         raise NotImplementedError
@@ -108,13 +109,16 @@ class _Recurrent(torch.nn.RNNBase):
                 raise ShapeError(f"{self.mode}: {name} must have shape {[count, *rows, size]}, got {list(state.shape)}")
 
 
+let_dynamo_trace(_Recurrent)
+
+
 def _spread(data: Tensor, positions: Tensor, steps: int, rows: int) -> Tensor:
     """Packed steps as a time-major batch."""
     size = data.shape[1]
     return data.new_zeros(steps * rows, size).index_copy_(0, positions, data).view(steps, rows, size)
 
 
-class RNN(_Recurrent):
+class RNN(_Recurrent, torch.nn.RNN):
     """`torch.nn.RNN`, which also takes `lengths` and `resets`, by the rules of `GRU`.
 
     >>> output, h = RNN(3, 4, nonlinearity="relu")(torch.ones(5, 2, 3), lengths=[5, 2])
@@ -137,9 +141,17 @@ class RNN(_Recurrent):
     ) -> None:
         if nonlinearity not in ("tanh", "relu"):
             raise ArgumentError(f"RNN: nonlinearity must be 'tanh' or 'relu', got {nonlinearity!r}")
-        self.nonlinearity, mode = nonlinearity, f"RNN_{nonlinearity.upper()}"
         super().__init__(
-            mode, input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, 0, device, dtype
+            input_size,
+            hidden_size,
+            num_layers,
+            nonlinearity,
+            bias,
+            batch_first,
+            dropout,
+            bidirectional,
+            device=device,
+            dtype=dtype,
         )
 
     def forward(
@@ -154,7 +166,7 @@ class RNN(_Recurrent):
         return ops.rnn(x, lengths, *self._weights(index), *states, activation=activation, **options)
 
 
-class GRU(_Recurrent):
+class GRU(_Recurrent, torch.nn.GRU):
     """`torch.nn.GRU`, which also takes a padded batch with `lengths`, one per row.
 
     Padded outputs are 0, a final state is that of the row's last real step, and an empty row keeps its initial state.
@@ -178,7 +190,7 @@ class GRU(_Recurrent):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(
-            "GRU", input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, 0, device, dtype
+            input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, device=device, dtype=dtype
         )
 
     def forward(
@@ -191,7 +203,7 @@ class GRU(_Recurrent):
         return ops.gru(x, lengths, *self._weights(index), *states, **options)
 
 
-class LSTM(_Recurrent):
+class LSTM(_Recurrent, torch.nn.LSTM):
     """`torch.nn.LSTM`, which also takes a padded batch with `lengths`, by the rules of `GRU`.
 
     >>> output, (h, c) = LSTM(3, 4, proj_size=2)(torch.ones(5, 2, 3), lengths=[5, 0])
@@ -213,17 +225,7 @@ class LSTM(_Recurrent):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(
-            "LSTM",
-            input_size,
-            hidden_size,
-            num_layers,
-            bias,
-            batch_first,
-            dropout,
-            bidirectional,
-            proj_size,
-            device,
-            dtype,
+            input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, proj_size, device, dtype
         )
 
     def forward(

@@ -1,7 +1,7 @@
-"""Operators on PyTorch tensors. `routing` chooses how a call runs; the other modules are the ways it can."""
+"""Operators on PyTorch tensors. `routes` chooses how a call runs; the other modules are the ways it can."""
 
 from opforge.arrays.torch.buffers import constant, dtype_of, is_traced, to_host
-from opforge.arrays.torch.routing import call, call_into, has_half_products
+from opforge.arrays.torch.calls import call, call_into, has_half_products
 
 HAS_CONTROL_FLOW = False
 

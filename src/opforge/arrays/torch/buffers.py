@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from opforge.arrays.places import not_on_host
-from opforge.arrays.torch import modes
+from opforge.arrays.torch import internals, modes
 from opforge.core import dtypes
 from opforge.core.dtypes import DType
 from opforge.core.errors import DTypeError, TracingError
@@ -72,7 +72,7 @@ def to_host(x: Tensor) -> Array:
         raise not_on_host("a tensor", x.device)
     type_of(data)
     # Under a transform or a tracer, even a plain tensor would be wrapped by the calls that take the view.
-    with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
+    with internals.without_functorch(), internals.without_dispatch():
         return view_of(data)
 
 

@@ -1,4 +1,4 @@
-"""Recurrent layers off the host: our fused kernels, the vendor's layer, or step by step."""
+"""Recurrent layers off the host: our fused kernels, or the vendor's layer."""
 
 import functools
 from collections.abc import Sequence
@@ -24,18 +24,14 @@ def fused_route(op: LayerOperator, tensors: Tensors, attrs: Attrs, *, training: 
         return kernels.route(op, tensors, attrs, functools.partial(_unfused, op.layer), training)
 
 
-def compute(op: LayerOperator, tensors: Tensors, attrs: Attrs) -> Any:
-    """The outputs, with no regard for autograd."""
+def fused(op: LayerOperator, tensors: Tensors, attrs: Attrs) -> Any:
+    """The outputs from our kernels, with no regard for autograd, or NotImplemented."""
     route = fused_route(op, tensors, attrs, training=op.role != "forward")
-    if route is not None:
-        return gpu.module("recurrent").run(op, tensors, attrs, *route)
-    return _vendor_backward(op.layer, tensors, attrs) if op.role == "backward" else compose(op, tensors, attrs)
+    return NotImplemented if route is None else gpu.module("recurrent").run(op, tensors, attrs, *route)
 
 
-def compose(op: LayerOperator, tensors: Tensors, attrs: Attrs) -> Any:
-    """The outputs from calls that PyTorch can differentiate."""
-    if op.role == "backward" or modes.needs_own_operators(tensors):
-        return op.by_steps(*tensors, **attrs)
+def vendor_forward(op: LayerOperator, tensors: Tensors, attrs: Attrs) -> Any:
+    """The outputs from the vendor's layer, which PyTorch can differentiate."""
     results = vendor_recurrent.run(
         op.layer, tensors, **{name: attr for name, attr in attrs.items() if name != "padded"}
     )
@@ -46,12 +42,12 @@ def _unfused(layer: Layer, tensors: Tensors, attrs: Attrs, portable: bool) -> Te
     return layer.by_steps(*tensors, **attrs) if portable else vendor_recurrent.run(layer, tensors, **attrs)
 
 
-def _vendor_backward(layer: Layer, tensors: Tensors, attrs: Attrs) -> Any:
+def vendor_backward(layer: Layer, tensors: Tensors, attrs: Attrs) -> Any:
     """A layer's backward operator, by running the vendor's layer again under autograd."""
     count = len(attrs["given"])
     with modes.with_autograd():
         operands = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors[:count]]
-        results = compose(layer.forward, operands, attrs)
+        results = vendor_forward(layer.forward, operands, attrs)
         # With no steps at all, some results depend on nothing.
         pairs = [(y, g) for y, g in zip(results, tensors[count + 1 :], strict=True) if y.requires_grad]
         leaves = [x for x in operands if x.requires_grad]

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
 from opforge import ops
-from opforge.arrays.torch import library
+from opforge.arrays.torch import internals, library
 from opforge.core.operator import Operator
 
 Arguments = tuple[Any, ...]
@@ -58,7 +57,7 @@ def _cond(predicate: torch.Tensor, if_true: Callable[[], Any], if_false: Callabl
 
 def _with_plain_numbers(arguments: Arguments, keywords: Keywords) -> tuple[Arguments, Keywords]:
     """Only sizes stay symbolic. Dynamo guards on the values of the other numbers."""
-    both: tuple[Arguments, Keywords] = tree_map_only(torch.SymFloat, float, (arguments, keywords))
+    both: tuple[Arguments, Keywords] = internals.tree_map_only(torch.SymFloat, float, (arguments, keywords))
     return both
 
 

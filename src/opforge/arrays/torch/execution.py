@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from opforge.arrays.torch import buffers, checks, device_layers, modes, native
+from opforge.arrays.torch import buffers, checks, device_layers, internals, modes, native, onnx_export, routes
+from opforge.arrays.torch.routes import Route
 from opforge.core.dispatch import apply
 from opforge.core.errors import ArgumentError, DTypeError
 from opforge.core.operator import Attrs, Operator
 from opforge.core.threads import using_threads
 from opforge.core.types import TensorType
 from opforge.kernels import gpu
-from opforge.ops.lengths import BOUND_LENGTHS, clamp
+from opforge.ops.lengths import clamp
 from opforge.ops.recurrent.layer import LayerOperator
 
 Tensors = Sequence[torch.Tensor]
@@ -22,25 +23,42 @@ Compute = Callable[[Operator, Tensors, Attrs], tuple[torch.Tensor, ...]]
 
 def compute(op: Operator, tensors: Tensors, attrs: Attrs) -> tuple[torch.Tensor, ...]:
     """The outputs for tensors that hold plain data, with no regard for autograd."""
-    device = leading_device(op, tensors, attrs)
-    on_host = modes.is_host(device)
-    if on_host and (op.kernel is not None or op.decompose is None):
-        return on_cpu(op, tensors, attrs)
-    types = checks.infer(op, tensors, attrs)
-    if on_host and op.check_values is not None:
-        op.check_values(*map(buffers.view_of, tensors), **attrs)
-    tensors = tensors if on_host else upload(op, tensors, attrs, device)
-    if isinstance(op, LayerOperator):
-        result = device_layers.compute(op, tensors, attrs)
-    else:
-        result = NotImplemented if on_host else gpu.run(op, tensors, attrs)
-    if result is NotImplemented:
-        result = compose(op, tensors, attrs, types, device)
-    if result is not NotImplemented:
-        return tuple([_unshared(y, tensors) for y in op.unpack(result)])
-    if on_host:
-        return on_cpu(op, tensors, attrs)
+    device, types = leading_device(op, tensors, attrs), None
+    for route in routes.choose_within_step(op, tensors, modes.is_host(device)):
+        if route is Route.CPU_KERNEL:
+            return on_cpu(op, tensors, attrs)
+        types = types or checks.infer(op, tensors, attrs)
+        if (result := run(route, op, tensors, attrs, types, device)) is not NotImplemented:
+            return tuple([_unshared(y, tensors) for y in op.unpack(result)])
     raise no_implementation(op, tensors, attrs, device)
+
+
+def run(
+    route: Route, op: Any, tensors: Tensors, attrs: Attrs, types: Sequence[TensorType], device: torch.device
+) -> Any:
+    """The result of a call that inference has accepted, or NotImplemented where the route declines it."""
+    if op.host_inputs:
+        tensors = upload(op, tensors, attrs, device)
+    elif op.check_values is not None and modes.is_host(device):
+        checks.check_host_values(op, tensors, attrs, range(len(tensors)))
+    match route:
+        case Route.NATIVE:
+            return native.run(op, tensors, attrs, types[0], device)
+        case Route.DECOMPOSITION:
+            return op.decompose(*tensors, **attrs)
+        case Route.CLAMP:
+            return clamp(*tensors, **attrs)
+        case Route.GPU_KERNEL:
+            return (device_layers.fused if isinstance(op, LayerOperator) else gpu.run)(op, tensors, attrs)
+        case Route.VENDOR_LAYER:
+            return device_layers.vendor_forward(op, tensors, attrs)
+        case Route.VENDOR_BACKWARD:
+            return device_layers.vendor_backward(op.layer, tensors, attrs)
+        case Route.BY_STEPS:
+            return op.by_steps(*tensors, **attrs)
+        case Route.ONNX_NODE:
+            return onnx_export.lower(op, tensors, attrs)
+    raise AssertionError(f"{route} is a step of its own")
 
 
 def on_cpu(op: Operator, tensors: Tensors, attrs: Attrs) -> tuple[torch.Tensor, ...]:
@@ -56,17 +74,6 @@ def on_cpu(op: Operator, tensors: Tensors, attrs: Attrs) -> tuple[torch.Tensor, 
         # Autograd must see every alias, and cannot see one made by NumPy.
         results = tuple([y.copy() if any(np.may_share_memory(x, y) for x in arrays) else y for y in results])
     return tuple([buffers.adopt(y) for y in results])
-
-
-def compose(op: Operator, tensors: Tensors, attrs: Attrs, types: Sequence[TensorType], device: torch.device) -> Any:
-    """The result from calls that PyTorch can differentiate, or NotImplemented. All inputs are on `device`."""
-    if isinstance(op, LayerOperator):
-        return op.by_steps(*tensors, **attrs) if modes.is_host(device) else device_layers.compose(op, tensors, attrs)
-    if op is BOUND_LENGTHS:
-        return clamp(*tensors, **attrs)
-    if native.covers(op):
-        return native.run(op, tensors, attrs, types[0], device)
-    return NotImplemented if op.decompose is None else op.decompose(*tensors, **attrs)
 
 
 def upload(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -> Tensors:
@@ -91,7 +98,8 @@ def no_implementation(op: Operator, tensors: Tensors, attrs: Attrs, device: torc
 
 def _unshared(y: torch.Tensor, tensors: Tensors) -> torch.Tensor:
     """A decomposition may hand back a view, which neither autograd nor the compiler expects of an opaque call."""
-    return y.clone(memory_format=torch.contiguous_format) if y._is_view() or any(_shares(x, y) for x in tensors) else y
+    shared = internals.is_view(y) or any(_shares(x, y) for x in tensors)
+    return y.clone(memory_format=torch.contiguous_format) if shared else y
 
 
 def _shares(x: torch.Tensor, y: torch.Tensor) -> bool:

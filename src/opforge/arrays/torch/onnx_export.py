@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opforge.arrays.torch.buffers import torch_dtype
-from opforge.arrays.torch.execution import Tensors
+from opforge.arrays.torch.routes import Tensors
 from opforge.core.operator import Attrs, Operator
 from opforge.ops.recurrent.built_in import BuiltInLayer
 from opforge.ops.recurrent.layer import LayerOperator

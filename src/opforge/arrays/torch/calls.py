@@ -1,45 +1,40 @@
-"""Choosing how an operator runs on tensors.
-
-A primitive is one of PyTorch's own calls. An operator with a kernel or a gradient rule of its own is one opaque step:
-a direct call where the tensors are plain, and a custom operator where PyTorch is tracing or transforming.
-"""
+"""The adapter's entry points: checking a call, and following the route that `routes` chooses for it."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from opforge.arrays.torch import buffers, checks, device_layers, execution, library, modes, native, onnx_export
+from opforge.arrays.torch import buffers, checks, execution, internals, library, modes, routes
 from opforge.arrays.torch.execution import Compute, Tensors
 from opforge.arrays.torch.gradients import EagerStep, Task
+from opforge.arrays.torch.routes import Route
 from opforge.core import plans
 from opforge.core.errors import DTypeError
 from opforge.core.operator import Attrs, Operator
 from opforge.core.threads import using_threads
 from opforge.core.types import Tensor
 from opforge.kernels import gpu
-from opforge.ops.recurrent.layer import LayerOperator, has_role
-
-_HALVES = (torch.float16, torch.bfloat16)
+from opforge.ops.recurrent.layer import has_role
 
 
 def call(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, like: Tensor) -> Any:
     if torch.compiler.is_dynamo_compiling():
         return _outside_dynamo(call, op, inputs, attrs, like)
-    if op.kernel is not None and op.gradient is not None and modes.is_eager_on_host(inputs):
-        # The usual call. The NumPy plan runs inference and the value check.
-        return _eager_step(op, inputs, attrs, execution.on_cpu)
+    if routes.is_direct_on_cpu(op, inputs):
+        # The NumPy plan runs inference and the value check.
+        return _direct_step(op, inputs, attrs, execution.on_cpu)
     tensors = _as_tensors(op, inputs, attrs)
     device = checks.common_device(op, tensors, attrs, like)
-    if modes.in_any_autocast() and _is_autocasting(device):
-        # An operator's dtypes are what its inference says. Half-precision activations may meet float32 weights.
+    if internals.in_any_autocast() and modes.is_autocasting(device):
+        # An operator's dtypes are what its inference says.
         if any(x.dtype == torch.float32 for x in tensors):
-            tensors = [x.float() if x.dtype in _HALVES else x for x in tensors]
+            tensors = [modes.widened(x) for x in tensors]
         if has_role(op, "forward") and has_half_products(like) and like.dtype != torch.float64:
             attrs = {**attrs, "products": str(torch.get_autocast_dtype(device.type)).removeprefix("torch.")}
         with torch.autocast(device.type, enabled=False):
-            return _route(op, tensors, attrs, device)
-    return _route(op, tensors, attrs, device)
+            return _follow(op, tensors, attrs, device)
+    return _follow(op, tensors, attrs, device)
 
 
 def has_half_products(x: torch.Tensor) -> bool:
@@ -54,7 +49,7 @@ def call_into(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, out: Tensor)
     device = checks.common_device(op, tensors, attrs, out)
     everything = [*tensors, out]
     direct = modes.is_eager(everything) and not (modes.wants_gradient(everything) or out.is_conj() or out.is_neg())
-    if direct and modes.is_host(device) and not modes.in_any_autocast():
+    if direct and modes.is_host(device) and not internals.in_any_autocast():
         checks.infer_cached(op, tensors, attrs)
         with using_threads(torch.get_num_threads()):
             plans.run_into(op, [buffers.view_of(x) for x in tensors], attrs, buffers.view_of(out))
@@ -75,46 +70,28 @@ def _ran_into_on_gpu(op: Operator, tensors: Tensors, attrs: Attrs, out: torch.Te
     return gpu.run(op, execution.upload(op, tensors, attrs, out.device), attrs, out) is not NotImplemented
 
 
-def _route(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -> Any:
+def _follow(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -> Any:
     eager, on_host = modes.is_eager(tensors), modes.is_host(device)
     types = checks.infer_cached(op, tensors, attrs) if eager else checks.infer(op, tensors, attrs)
-    exporting_onnx = not eager and modes.is_exporting_onnx()
-    if exporting_onnx and (result := onnx_export.lower(op, tensors, attrs)) is not NotImplemented:
-        return result
-    if eager and not on_host and isinstance(op, LayerOperator) and op.role == "forward":
+    if eager and not on_host and has_role(op, "forward"):
+        # Whether a fused kernel wins is found by running it.
         tensors = execution.upload(op, tensors, attrs, device)
-        if device_layers.fused_route(op, tensors, attrs, training=modes.wants_gradient(tensors)) is not None:
-            return _eager_step(op, tensors, attrs, execution.compute)
-    if exporting_onnx or _is_composed(op, tensors, eager, on_host):
-        if op.host_inputs:
-            tensors = execution.upload(op, tensors, attrs, device)
-        elif on_host and op.check_values is not None:
-            checks.check_host_values(op, tensors, attrs, range(len(tensors)))
-        result = execution.compose(op, tensors, attrs, types, device)
-        if result is not NotImplemented:
+    for route in routes.choose(op, tensors, attrs, on_host, eager):
+        if route is Route.DIRECT_STEP:
+            return _direct_step(op, tensors, attrs, execution.compute)
+        if route is Route.CUSTOM_OPERATOR:
+            break
+        if (result := execution.run(route, op, tensors, attrs, types, device)) is not NotImplemented:
             return result
-    if eager:
-        return _eager_step(op, tensors, attrs, execution.compute)
     # Without a reserve, a backward pass makes one. That suits an exported graph, which is mostly for inference, and
     # vmap, which can then merge its calls.
     keeps = on_host and modes.wants_gradient(tensors) and not (modes.is_exporting() or modes.is_batching())
     task = Task.for_gradient(op, attrs) if keeps else Task(op, attrs)
-    return op.pack(_visible(task, (library.run_transformed if modes.in_functorch() else library.run)(task, tensors)))
+    run = library.run_transformed if internals.in_functorch() else library.run
+    return op.pack(_visible(task, run(task, tensors)))
 
 
-def _is_composed(op: Operator, tensors: Tensors, eager: bool, on_host: bool) -> bool:
-    """Whether PyTorch should see the calls that make up the operator, and differentiate them."""
-    if op.kernel is None and native.covers(op):
-        return True
-    if not eager and modes.needs_own_operators(tensors):
-        return True
-    if op.gradient is not None:
-        # Off the host, the vendor's layer brings its own gradient. Traced, it would be unrolled over a fixed length.
-        return eager and not on_host and has_role(op, "forward")
-    return op.decompose is not None and (op.kernel is None or not eager or modes.wants_gradient(tensors))
-
-
-def _eager_step(op: Operator, tensors: Tensors, attrs: Attrs, compute: Compute) -> Any:
+def _direct_step(op: Operator, tensors: Tensors, attrs: Attrs, compute: Compute) -> Any:
     if not modes.wants_gradient(tensors):
         return op.pack(compute(op, tensors, attrs))
     if op.host_inputs:
@@ -139,10 +116,6 @@ def _as_tensors(op: Operator, inputs: Sequence[Tensor], attrs: Attrs) -> list[to
     except DTypeError as error:
         raise DTypeError(f"{op.label}: {op.input_names(attrs, len(inputs))[len(tensors)]}: {error}") from None
     return tensors
-
-
-def _is_autocasting(device: torch.device) -> bool:
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
 def _outside_dynamo(function: Any, *arguments: Any) -> Any:
