@@ -16,6 +16,9 @@ from opforge.ops.operands import widened
 from opforge.readers.formulas import coordinates, element_indices
 from opforge.readers.onnx.site import Converter, Site, axes_of, entries, fixed_ints, sizes
 
+# tf2onnx's way to say "to the end". Taken as a number, it would turn each size `n` into `min(n, 2**31 - 1)`.
+_INT32_MAX = 2**31 - 1
+
 
 def _slice(
     site: Site,
@@ -39,6 +42,8 @@ def _slice(
 
 def _slice_axis(x: Value, axis: int, start: Any, stop: Any, step: int) -> Any:
     at_run_time = isinstance(start, Value) or isinstance(stop, Value)
+    if not isinstance(stop, Value) and stop == _INT32_MAX:
+        stop = np.iinfo(np.int64).max
     if not at_run_time and (start, stop, step) == (0, np.iinfo(np.int64).max, 1):
         return x
     if not at_run_time and (step > 0 or (not isinstance(start, Dim) and start >= -1)):

@@ -97,10 +97,6 @@ def flattened(x: Tensor, axis: int) -> Tensor:
     return ops.reshape(x, (dims.product(shape[:axis]), dims.product(shape[axis:])), allowzero=True)
 
 
-def _squeeze(site: Site, x: Value, axes_input: Value | None = None) -> Tensor:
-    return ops.squeeze(x, axes_of(site, axes_input))
-
-
 def _unsqueeze(site: Site, x: Value, axes_input: Value | None = None) -> Tensor:
     return ops.expand_dims(x, site.attrs["axes"] if axes_input is None else fixed_ints("axes", axes_input))
 
@@ -169,7 +165,6 @@ CONVERTERS: dict[str, Converter] = {
     "Shape": _shape,
     "Size": lambda site, x: ops.prod(ops.shape_of(x)),
     "Split": _split,
-    "Squeeze": _squeeze,
     "Tile": plain(_tile),
     "Transpose": lambda site, x: ops.transpose(x, site.attrs.get("perm")),
     "Unsqueeze": _unsqueeze,

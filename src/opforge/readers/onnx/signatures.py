@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 from onnx import AttributeProto, NodeProto, defs, helper
 
 from opforge.core.errors import ModelError
-from opforge.core.graph import Value
 from opforge.readers.limits import check_result_count
 from opforge.readers.nodes import Attributes
+from opforge.readers.onnx.sequence import Item, TensorSequence
 from opforge.readers.onnx.tensors import Storage, type_string
 
 # Before it, broadcasting and several attributes had other rules.
 _OLDEST_OPSET = 7
 _OPTIONAL = defs.OpSchema.FormalParameterOption.Optional
+_VARIADIC = defs.OpSchema.FormalParameterOption.Variadic
 
 
 class _Formal(NamedTuple):
@@ -23,35 +24,40 @@ class _Formal(NamedTuple):
     variable: str
     types: frozenset[str]
     optional: bool
+    homogeneous: bool
 
 
 class Signature:
     def __init__(self, schema: defs.OpSchema) -> None:
         self._inputs = [
-            _Formal(formal.name, formal.type_str, frozenset(formal.types), formal.option == _OPTIONAL)
-            for formal in schema.inputs
+            _Formal(f.name, f.type_str, frozenset(f.types), f.option == _OPTIONAL, f.is_homogeneous)
+            for f in schema.inputs
         ]
+        self._named_inputs = sum(formal.option != _VARIADIC for formal in schema.inputs)
         self._input_counts = range(schema.min_input, schema.max_input + 1)
         self._output_counts = range(schema.min_output, schema.max_output + 1)
         self._kinds = {name: int(spec.type) for name, spec in schema.attributes.items()}  # type: ignore[call-overload]
         defaults = {name: attribute.default_value for name, attribute in schema.attributes.items()}
         self._defaults = {name: _decoded(default) for name, default in defaults.items() if default.type}
 
-    def operands(self, node: NodeProto, inputs: Sequence[Value | None]) -> list[Value | None]:
+    def operands(self, node: NodeProto, inputs: Sequence[Item | None]) -> list[Item | None]:
         """The node's inputs, checked, with None for each optional one that it leaves out."""
         if len(inputs) not in self._input_counts or len(node.output) not in self._output_counts:
             raise ModelError(f"the operator cannot have {len(inputs)} input(s) and {len(node.output)} output(s)")
         check_result_count(len(node.output))
-        operands = [*inputs, *[None] * (len(self._inputs) - len(inputs))]
-        bound: dict[str, Value] = {}
+        operands = [*inputs, *[None] * (self._named_inputs - len(inputs))]
+        bound: dict[str, Item] = {}
         for position, value in enumerate(operands):
             formal = self._inputs[min(position, len(self._inputs) - 1)]
             if value is None:
                 if not formal.optional:
                     raise ModelError(f"the input {formal.name} is missing")
+            elif isinstance(value, TensorSequence):
+                if f"seq({type_string(value.dtype)})" not in formal.types:
+                    raise ModelError(f"the input {formal.name} cannot be a sequence of {value.dtype} at this opset")
             elif type_string(value.dtype) not in formal.types:
                 raise ModelError(f"the input {formal.name} cannot be {value.dtype} at this opset")
-            elif (first := bound.setdefault(formal.variable, value)).dtype != value.dtype:
+            elif formal.homogeneous and (first := bound.setdefault(formal.variable, value)).dtype != value.dtype:
                 raise ModelError(f"the input {formal.name} must be {first.dtype} like the others, got {value.dtype}")
         return operands
 

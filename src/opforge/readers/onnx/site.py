@@ -1,6 +1,6 @@
 """What a converter is given, and how it reads the operands that ONNX passes as tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from opforge import ops
@@ -12,18 +12,23 @@ from opforge.core.graph import Value
 from opforge.core.types import Tensor
 from opforge.readers.limits import check_result_count
 from opforge.readers.nodes import Attributes
+from opforge.readers.onnx.sequence import Item
 
-# `converter(site, *inputs)` returns a tensor or a sequence of them. An absent input is None.
+# `converter(site, *inputs)` returns a tensor, a `TensorSequence`, or a list of them. An absent input is None.
 Converter: TypeAlias = Callable[..., Any]
 
 
 class Surroundings(Protocol):
     """The graph that a node stands in. Both conversions add to the active trace."""
 
-    def branch(self, graph: Any) -> list[Value]:
+    @property
+    def is_one(self) -> Mapping[Size, bool]:
+        """The sizes of which it has been settled, on the way here, whether they are 1."""
+
+    def branch(self, graph: Any, inputs: Sequence[Item] = ()) -> list[Item]:
         """The outputs of a graph nested in the node."""
 
-    def rest(self, results: Sequence[Value]) -> list[Value]:
+    def rest(self, results: Sequence[Item], is_one: Mapping[Size, bool] | None = None) -> list[Item]:
         """The outputs of the surrounding graph, given the node's results."""
 
     def may_repeat(self) -> bool:
@@ -42,7 +47,7 @@ class Site(NamedTuple):
 class Finished(NamedTuple):
     """From a converter that has also converted the nodes after its own: the outputs of the whole graph."""
 
-    outputs: Sequence[Value]
+    outputs: Sequence[Item]
 
 
 def entries(what: str, tensor: Value) -> list[Any]:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from types import MappingProxyType
 
-from opforge.readers.onnx import control, elementwise, indexing, layers, recurrent, reductions, shapes
+from opforge.readers.onnx import control, elementwise, indexing, layers, loops, recurrent, reductions, sequences, shapes
 from opforge.readers.onnx.site import Converter
 
 OPERATORS: Mapping[str, Converter] = MappingProxyType(
     {
         name: converter
-        for family in (control, elementwise, indexing, layers, recurrent, reductions, shapes)
+        for family in (control, elementwise, indexing, layers, loops, recurrent, reductions, sequences, shapes)
         for name, converter in family.CONVERTERS.items()
     }
 )
