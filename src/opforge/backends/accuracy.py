@@ -14,7 +14,7 @@ from opforge import ops
 from opforge.core import dims
 from opforge.core.dispatch import apply
 from opforge.core.graph import Graph, Node, Value
-from opforge.core.operator import Attrs, Operator
+from opforge.core.operator import Attrs, Operator, Trait
 from opforge.core.types import Tensor
 
 # A division whose result is correctly rounded.
@@ -22,21 +22,14 @@ Divide = Callable[[Tensor, Tensor], Tensor]
 # The operands of a node in which one kind of small error would show.
 Sensitivity = Callable[[Node], Sequence[Value]]
 
-_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-_JUMPS = ("floor", "ceil", "round", "sign", "floor_divide", "remainder", *_COMPARISONS)
-# An exact operand can give these an exact result.
-_TRANSPARENT = (
-    *("add", "subtract", "multiply", "divide", "negative", "abs", "maximum", "minimum", "relu", "where", "astype"),
-    *("sum", "mean", "max", "min", "cumulative_sum", "concat", "split", "pad", "take", "gather_nd", "cond"),
-    *("slice", "reverse", "reverse_sequence", "transpose", "reshape", "reshape_dynamic", "broadcast_to", "identity"),
-)
 # Below this, three terms of the series of log(1 + e) are exact in float32.
 _SERIES_BELOW = -5.0
 
 
 def _jumps(node: Node) -> Sequence[Value]:
     """The operands whose last bit can change the result altogether."""
-    return node.inputs if node.op in _JUMPS or (node.op == "astype" and node.outputs[0].dtype.kind in "biu") else ()
+    truncates = node.op == "astype" and node.outputs[0].dtype.kind in "biu"
+    return node.inputs if truncates or Trait.JUMPS in node.operator.traits else ()
 
 
 def _magnifies(node: Node) -> Sequence[Value]:
@@ -58,7 +51,8 @@ def _reaching(graph: Graph, sensitive: Sensitivity, outputs: bool) -> set[Value]
             found.difference_update(node.outputs)
         found.update(sensitive(node))
         nested = [inner for attr in node.attrs.values() if isinstance(attr, Graph) for inner in attr.walk()]
-        if any(map(sensitive, nested)) or (node.op in _TRANSPARENT and not found.isdisjoint(node.outputs)):
+        is_transparent = node.op == "cond" or node.operator.traits & (Trait.MOVES | Trait.KEEPS_EXACT)
+        if any(map(sensitive, nested)) or (is_transparent and not found.isdisjoint(node.outputs)):
             found.update(node.inputs)
     return found
 

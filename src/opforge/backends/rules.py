@@ -14,7 +14,8 @@ from opforge.core import dims, dtypes
 from opforge.core.dims import Dim, Size
 from opforge.core.dispatch import apply
 from opforge.core.dtypes import DType
-from opforge.core.graph import Node, Value
+from opforge.core.graph import Graph, Node, Value
+from opforge.core.operator import Trait
 from opforge.core.types import Shape, Tensor, replace_axis
 from opforge.ops.lengths import clamp
 from opforge.ops.loops import scan_by_replay
@@ -25,10 +26,7 @@ SliceInputs = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Sequence[Tensor
 
 _INT64 = np.iinfo(np.int64)
 MAX_UNROLLED_STEPS = 4096
-_LAYERS = ("conv", "conv_transpose", "matmul")
-_FUSIBLE = ("add", "subtract", "multiply", "divide", "batch_norm", "maximum", "minimum", "relu", "hard_swish", "silu")
 _FUSION_DEPTH = 6
-_GROWING = ("sum", "prod", "cumulative_sum", "matmul", "pow", "scatter_add")
 
 
 def direct(op_type: str, **attributes: Any) -> Rule:
@@ -38,6 +36,11 @@ def direct(op_type: str, **attributes: Any) -> Rule:
 
 def vector(sizes: Sequence[Size]) -> Tensor:
     return ops.from_dims(tuple(sizes))
+
+
+def holds_graphs(node: Node) -> bool:
+    """Whether this is control flow, whose nested nodes are translated in their turn."""
+    return any(isinstance(attr, Graph) for attr in node.attrs.values())
 
 
 def in_dtype(node: Node, old: DType, new: Any) -> Any:
@@ -54,7 +57,7 @@ def require_small(t: Translation, node: Node, dtype: str, bits: int) -> None:
     with t.trusting():
         on_host = node.operator.host_positions(node.attrs, len(node.inputs))
         sizes = [x if i in on_host else ops.abs(ops.astype(x, dtype)) for i, x in enumerate(node.inputs)]
-        bound = apply(node.operator, sizes, node.attrs) if node.op in _GROWING else None
+        bound = apply(node.operator, sizes, node.attrs) if Trait.ACCUMULATES in node.operator.traits else None
         for size in [x for i, x in enumerate(sizes) if i not in on_host] if bound is None else [bound]:
             t.require(size < 2.0**bits, f"it would round integers from 2**{bits} up")
         if node.op == "pow" and node.inputs[1].dtype.kind == "i":
@@ -64,9 +67,10 @@ def require_small(t: Translation, node: Node, dtype: str, bits: int) -> None:
 def follows_layer(x: Value, depth: int = _FUSION_DEPTH) -> bool:
     """Whether `x` comes from a convolution or matrix product, with which the runtime can fuse what reads it."""
     node = x.producer
-    if node is None or node.op in _LAYERS:
+    if node is None or Trait.LAYER in node.operator.traits:
         return node is not None
-    return depth > 0 and node.op in _FUSIBLE and any(follows_layer(operand, depth - 1) for operand in node.inputs)
+    fuses = depth > 0 and Trait.FUSIBLE in node.operator.traits
+    return fuses and any(follows_layer(operand, depth - 1) for operand in node.inputs)
 
 
 def may_lose_nan(x: Value) -> bool:

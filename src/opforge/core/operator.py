@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from numbers import Number
@@ -85,6 +86,36 @@ class Gradient(NamedTuple):
     in_reserve: tuple[int, ...] = ()
 
 
+class Trait(enum.Flag):
+    """Facts about an operator's mathematics, from which passes and backends work out how to treat it."""
+
+    NONE = 0
+    # Every element of the result is a copy of an operand's, so the dtype does not matter.
+    MOVES = enum.auto()
+    # Arithmetic that can give exact operands an exact result.
+    KEEPS_EXACT = enum.auto()
+    # The last bit of an operand can change the result altogether.
+    JUMPS = enum.auto()
+    # Elementwise arithmetic whose integer result can overflow.
+    WRAPS = enum.auto()
+    # It sums or multiplies many terms. The same call on their magnitudes bounds every partial result.
+    ACCUMULATES = enum.auto()
+    # It finds the largest or smallest of many elements.
+    RANKS = enum.auto()
+    # An integer quotient or remainder.
+    DIVIDES = enum.auto()
+    # It would take the upper half of uint64 for negative numbers, if it were given the same bits as int64.
+    READS_SIGN = enum.auto()
+    # A convolution or matrix product.
+    LAYER = enum.auto()
+    # A runtime can merge it into the layer before it.
+    FUSIBLE = enum.auto()
+    # Equal calls give different results. A node is never folded, merged with another or moved out of a loop.
+    RANDOM = enum.auto()
+    # It reads 8-bit weights, which files keep as they are. The native backend decomposes it, and so widens them once.
+    QUANTIZED = enum.auto()
+
+
 @dataclass(frozen=True, eq=False, repr=False, slots=True, weakref_slot=True)
 class Operator:
     """Everything that defines one operator. Each rule takes tensors by position and attributes by keyword.
@@ -126,6 +157,7 @@ class Operator:
     settle: Callable[[Sequence[TensorType], Sequence[TensorType], Attrs], Attrs] | None = None
     # The name in messages, where this record is a variant of a public operator.
     title: str | None = None
+    traits: Trait = Trait.NONE
     # Whether the rules are opforge's. Our functions give each attribute one type; a user's may pass 2, and then 2.0.
     built_in: bool = field(init=False)
 

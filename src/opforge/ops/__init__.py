@@ -73,8 +73,10 @@ from opforge.ops.reductions import all, any, argmax, argmin, cumulative_sum, max
 from opforge.ops.reshape import reshape
 from opforge.ops.reverse import reverse
 from opforge.ops.reverse_sequence import reverse_sequence
+from opforge.ops.searching import argwhere, nonzero
 from opforge.ops.sizes import from_dims, shape_of, to_dim
 from opforge.ops.slicing import pad, slice
+from opforge.ops.sorting import argsort, sort, top_k
 
 cast = astype
 permute_dims = transpose
@@ -89,6 +91,8 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
+    "argwhere",
     "astype",
     "avg_pool",
     "batch_norm",
@@ -146,6 +150,7 @@ __all__ = [
     "moveaxis",
     "multiply",
     "negative",
+    "nonzero",
     "not_equal",
     "ones",
     "ones_like",
@@ -173,6 +178,7 @@ __all__ = [
     "slice",
     "softmax",
     "softplus",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -184,6 +190,7 @@ __all__ = [
     "take_along_axis",
     "tanh",
     "to_dim",
+    "top_k",
     "transpose",
     "unstack",
     "where",

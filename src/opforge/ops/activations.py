@@ -13,7 +13,7 @@ from opforge.core.dispatch import apply
 from opforge.core.dtypes import FLOAT, REAL
 from opforge.core.errors import DTypeError, ShapeError
 from opforge.core.kinds import as_tensor
-from opforge.core.operator import Backward, Gradient, Operator, Sample, register
+from opforge.core.operator import Backward, Gradient, Operator, Sample, Trait, register
 from opforge.core.types import Array, Tensor, TensorType, as_int, check_axis
 from opforge.ops.arithmetic import erf_reference
 from opforge.ops.elementwise import Unary, elementwise
@@ -45,6 +45,7 @@ relu: Unary = elementwise(
     [lambda g, x, y: ops.where(y > 0, g, 0)],
     reads="y",
     decompose=lambda x: ops.where(x <= 0, 0, x),
+    traits=Trait.KEEPS_EXACT | Trait.READS_SIGN | Trait.FUSIBLE,
 )
 silu: Unary = elementwise(
     "silu",
@@ -52,6 +53,7 @@ silu: Unary = elementwise(
     _rounded_once(lambda x: x / (1 + np.exp(-x))),
     FLOAT,
     decompose=lambda x: x * sigmoid(x),
+    traits=Trait.FUSIBLE,
 )
 gelu: Unary = elementwise(
     "gelu",
@@ -76,6 +78,7 @@ hard_swish: Unary = elementwise(
     FLOAT,
     decompose=lambda x: x * hard_sigmoid(x),
     domain=(-5.0, 5.0),
+    traits=Trait.FUSIBLE,
 )
 
 

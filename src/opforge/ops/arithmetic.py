@@ -12,6 +12,7 @@ from opforge.core import dims
 from opforge.core.dtypes import FLOAT, INEXACT, NUMERIC, REAL, is_integer
 from opforge.core.errors import ArgumentError, UndecidableError
 from opforge.core.kinds import dtype_of
+from opforge.core.operator import Trait
 from opforge.core.types import Array, Tensor
 from opforge.ops.elementwise import Binary, Unary, elementwise, no_slope, per_entry
 from opforge.ops.operands import promote
@@ -48,7 +49,7 @@ def _share(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
 
 def _rounding(name: str, doc: str, reference: Callable[..., Any]) -> Unary:
     """Integers are whole already, and float64 would lose the large ones."""
-    on_floats = elementwise(name, doc, reference, FLOAT, [no_slope])
+    on_floats = elementwise(name, doc, reference, FLOAT, [no_slope], traits=Trait.JUMPS)
 
     @functools.wraps(on_floats)
     def function(x: Tensor) -> Tensor:
@@ -85,9 +86,23 @@ def erf_reference(x: Array) -> Array:
     return result.astype(x.dtype).reshape(x.shape)
 
 
-add: Binary = _binary("add", "`x1 + x2`.", np.add, NUMERIC, [lambda g, a, b, y: g] * 2, fold=np.add)
+add: Binary = _binary(
+    "add",
+    "`x1 + x2`.",
+    np.add,
+    NUMERIC,
+    [lambda g, a, b, y: g] * 2,
+    fold=np.add,
+    traits=Trait.KEEPS_EXACT | Trait.WRAPS | Trait.FUSIBLE,
+)
 subtract: Binary = _binary(
-    "subtract", "`x1 - x2`.", np.subtract, NUMERIC, [lambda g, a, b, y: g, lambda g, a, b, y: -g], fold=np.subtract
+    "subtract",
+    "`x1 - x2`.",
+    np.subtract,
+    NUMERIC,
+    [lambda g, a, b, y: g, lambda g, a, b, y: -g],
+    fold=np.subtract,
+    traits=Trait.KEEPS_EXACT | Trait.WRAPS | Trait.FUSIBLE,
 )
 multiply: Binary = _binary(
     "multiply",
@@ -97,6 +112,7 @@ multiply: Binary = _binary(
     [lambda g, a, b, y: g * b, lambda g, a, b, y: g * a],
     reads="x",
     fold=np.multiply,
+    traits=Trait.KEEPS_EXACT | Trait.WRAPS | Trait.FUSIBLE,
 )
 divide: Binary = _binary(
     "divide",
@@ -106,6 +122,7 @@ divide: Binary = _binary(
     [lambda g, a, b, y: g / b, lambda g, a, b, y: -g * y / b],
     reads="xy",
     domain=_POSITIVE,
+    traits=Trait.KEEPS_EXACT | Trait.FUSIBLE,
 )
 floor_divide: Binary = _binary(
     "floor_divide",
@@ -115,6 +132,7 @@ floor_divide: Binary = _binary(
     [no_slope] * 2,
     fold=_fold_division(lambda a, b: a // b),
     domain=_POSITIVE,
+    traits=Trait.DIVIDES | Trait.JUMPS | Trait.READS_SIGN,
 )
 remainder: Binary = _binary(
     "remainder",
@@ -125,6 +143,7 @@ remainder: Binary = _binary(
     reads="x",
     fold=_fold_division(lambda a, b: a % b),
     domain=_POSITIVE,
+    traits=Trait.DIVIDES | Trait.JUMPS | Trait.READS_SIGN,
 )
 pow: Binary = _binary(
     "pow",
@@ -137,6 +156,7 @@ pow: Binary = _binary(
     ],
     reads="xy",
     domain=_POSITIVE,
+    traits=Trait.ACCUMULATES | Trait.READS_SIGN,
 )
 maximum: Binary = _binary(
     "maximum",
@@ -146,6 +166,7 @@ maximum: Binary = _binary(
     [lambda g, a, b, y: _share(g, a > b, a == b), lambda g, a, b, y: _share(g, b > a, a == b)],
     reads="x",
     fold=per_entry(dims.maximum),
+    traits=Trait.KEEPS_EXACT | Trait.READS_SIGN | Trait.FUSIBLE,
 )
 minimum: Binary = _binary(
     "minimum",
@@ -155,9 +176,18 @@ minimum: Binary = _binary(
     [lambda g, a, b, y: _share(g, a < b, a == b), lambda g, a, b, y: _share(g, b < a, a == b)],
     reads="x",
     fold=per_entry(dims.minimum),
+    traits=Trait.KEEPS_EXACT | Trait.READS_SIGN | Trait.FUSIBLE,
 )
 
-negative: Unary = elementwise("negative", "`-x`.", np.negative, NUMERIC, [lambda g, x, y: -g], fold=np.negative)
+negative: Unary = elementwise(
+    "negative",
+    "`-x`.",
+    np.negative,
+    NUMERIC,
+    [lambda g, x, y: -g],
+    fold=np.negative,
+    traits=Trait.KEEPS_EXACT | Trait.WRAPS,
+)
 abs: Unary = elementwise(
     "abs",
     "The absolute value of a real `x`.",
@@ -166,6 +196,7 @@ abs: Unary = elementwise(
     [lambda g, x, y: g * sign(x)],
     reads="x",
     fold=per_entry(lambda size: dims.maximum(size, -size), 1),
+    traits=Trait.KEEPS_EXACT | Trait.WRAPS | Trait.READS_SIGN,
 )
 sign: Unary = elementwise(
     "sign",
@@ -174,6 +205,7 @@ sign: Unary = elementwise(
     REAL,
     [no_slope],
     fold=per_entry(lambda size: dims.minimum(dims.maximum(size, -1), 1), 1),
+    traits=Trait.JUMPS | Trait.READS_SIGN,
 )
 floor: Unary = _rounding("floor", "Round down.", np.floor)
 ceil: Unary = _rounding("ceil", "Round up.", np.ceil)

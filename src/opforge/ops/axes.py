@@ -10,7 +10,7 @@ from opforge.core.dims import Dim
 from opforge.core.dispatch import apply
 from opforge.core.errors import ShapeError
 from opforge.core.kinds import as_tensor, type_of
-from opforge.core.operator import Backward, Gradient, Operator, Sample, register
+from opforge.core.operator import Backward, Gradient, Operator, Sample, Trait, register
 from opforge.core.types import Tensor, TensorType, as_int, as_ints, check_axes, check_axis, known_shape, require_rank
 from opforge.ops.sampling import strided, values
 
@@ -83,6 +83,7 @@ TRANSPOSE = register(
         function=transpose,
         view=True,
         fold=lambda x, axes: x.transpose(axes),
+        traits=Trait.MOVES,
     )
 )
 
@@ -136,6 +137,7 @@ EXPAND_DIMS: Operator = register(
         function=expand_dims,
         view=True,
         fold=lambda x, axes: np.expand_dims(x, axes),
+        traits=Trait.MOVES,
     )
 )
 
@@ -151,5 +153,6 @@ SQUEEZE: Operator = register(
         function=squeeze,
         view=True,
         fold=lambda x, axes: x.squeeze(axes),
+        traits=Trait.MOVES,
     )
 )

@@ -11,7 +11,7 @@ from opforge.core.conditions import require, require_at_least
 from opforge.core.dims import Dim
 from opforge.core.dispatch import apply
 from opforge.core.errors import ShapeError
-from opforge.core.operator import Backward, Gradient, Operator, Sample, register
+from opforge.core.operator import Backward, Gradient, Operator, Sample, Trait, register
 from opforge.core.types import (
     Array,
     Shape,
@@ -98,6 +98,7 @@ BROADCAST_TO = register(
         function=broadcast_to,
         view=True,
         fold=np.broadcast_to,
+        traits=Trait.MOVES,
     )
 )
 

@@ -9,7 +9,7 @@ from opforge.core.dispatch import apply
 from opforge.core.dtypes import DType, as_dtype
 from opforge.core.errors import UndecidableError
 from opforge.core.kinds import as_tensor, dtype_of
-from opforge.core.operator import Backward, Gradient, Operator, Sample, register
+from opforge.core.operator import Backward, Gradient, Operator, Sample, Trait, register
 from opforge.core.types import Array, Tensor, TensorType
 from opforge.ops.sampling import strided, values
 
@@ -60,6 +60,7 @@ ASTYPE = register(
         samples=_samples,
         function=astype,
         fold=_fold,
+        traits=Trait.KEEPS_EXACT,
     )
 )
 
@@ -74,5 +75,6 @@ IDENTITY = register(
         samples=lambda: [Sample(strided(values(2, 3))), Sample(values(dtype="int32"))],
         function=copy,
         fold=lambda x: x,
+        traits=Trait.MOVES,
     )
 )

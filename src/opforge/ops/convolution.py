@@ -16,7 +16,7 @@ from opforge.core.dims import Size
 from opforge.core.dispatch import apply
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
 from opforge.core.kinds import as_tensor
-from opforge.core.operator import Operator, Sample, register
+from opforge.core.operator import Operator, Sample, Trait, register
 from opforge.core.plans import PlanCache
 from opforge.core.types import Array, Shape, Tensor, TensorType, as_int, require_rank
 from opforge.ops import windows
@@ -306,7 +306,16 @@ def _transpose_samples() -> Iterator[Sample]:
 
 
 CONV = register(
-    Operator("conv", _infer, _reference, inputs=("x", "w", "bias"), samples=_samples, function=conv, costly=True)
+    Operator(
+        "conv",
+        _infer,
+        _reference,
+        inputs=("x", "w", "bias"),
+        samples=_samples,
+        function=conv,
+        costly=True,
+        traits=Trait.LAYER,
+    )
 )
 CONV_TRANSPOSE = register(
     Operator(
@@ -317,5 +326,6 @@ CONV_TRANSPOSE = register(
         samples=_transpose_samples,
         function=conv_transpose,
         costly=True,
+        traits=Trait.LAYER,
     )
 )

@@ -8,7 +8,7 @@ import numpy as np
 from opforge.core import dtypes
 from opforge.core.dispatch import apply
 from opforge.core.errors import DTypeError, ShapeError
-from opforge.core.operator import Backward, Gradient, Operator, Sample, register
+from opforge.core.operator import Backward, Gradient, Operator, Sample, Trait, register
 from opforge.core.types import Tensor, TensorType, broadcast_shapes
 from opforge.ops.broadcasting import sum_like
 from opforge.ops.operands import promote
@@ -31,6 +31,7 @@ def elementwise(
     decompose: Callable[..., Tensor] | None = None,
     fold: Callable[..., Any] | None = None,
     domain: tuple[float, float] = (-2.0, 2.0),
+    traits: Trait = Trait.NONE,
 ) -> Callable[..., Tensor]:
     """Register an operator whose inputs share a dtype and broadcast, and return its public function.
 
@@ -87,6 +88,7 @@ def elementwise(
             samples=samples,
             function=function,
             fold=fold,
+            traits=traits,
         )
     )
     return function

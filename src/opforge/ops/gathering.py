@@ -12,7 +12,7 @@ from opforge.core.dims import Dim
 from opforge.core.dispatch import apply, constant
 from opforge.core.errors import BoundsError, DTypeError, ShapeError, UndecidableError
 from opforge.core.kinds import as_tensor, dtype_of
-from opforge.core.operator import Backward, Gradient, Operator, Sample, register
+from opforge.core.operator import Backward, Gradient, Operator, Sample, Trait, register
 from opforge.core.types import (
     Array,
     Shape,
@@ -67,13 +67,18 @@ def take_along_axis(x: Tensor, indices: Any, axis: int = -1) -> Tensor:
     if indices.ndim != len(shape):
         raise ShapeError(f"take_along_axis: indices must have the rank of x, {len(shape)}, got rank {indices.ndim}")
     dtypes.require_dtype("take_along_axis: indices", dtype_of(indices), dtypes.INTEGER)
-    indices = ops.astype(beside(indices, x), "int64")
+    return gather_nd(x, along_axis(x, ops.astype(beside(indices, x), "int64"), axis))
+
+
+def along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """`take_along_axis`'s int64 indices as full coordinates in `x`."""
+    shape = x.shape
     coordinates = [
         indices if index == axis else ops.expand_dims(ops.arange(size, like=x), range(1, len(shape) - index))
         for index, size in enumerate(shape)
     ]
     grid = ops.zeros_like(sum(coordinates[1:], coordinates[0]))
-    return gather_nd(x, ops.stack([coordinate + grid for coordinate in coordinates], -1))
+    return ops.stack([coordinate + grid for coordinate in coordinates], -1)
 
 
 def _as_indices(indices: Any) -> Tensor:
@@ -143,6 +148,7 @@ TAKE = register(
         function=gather,
         host_inputs=("indices",),
         fold=_take_fold,
+        traits=Trait.MOVES,
     )
 )
 
@@ -191,6 +197,7 @@ SCATTER_ADD = register(
         samples=_scatter_samples,
         function=scatter_add,
         host_inputs=("indices",),
+        traits=Trait.ACCUMULATES,
     )
 )
 
@@ -277,6 +284,7 @@ GATHER_ND = register(
         samples=lambda: _nd_samples(scatter=False),
         function=gather_nd,
         host_inputs=("indices",),
+        traits=Trait.MOVES,
     )
 )
 
@@ -305,5 +313,6 @@ SCATTER_ND = register(
         samples=lambda: _nd_samples(scatter=True, repeats=False),
         function=scatter_nd,
         host_inputs=("indices",),
+        traits=Trait.MOVES,
     )
 )

@@ -13,7 +13,7 @@ from opforge.core.dims import Size
 from opforge.core.dispatch import apply
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
 from opforge.core.kinds import as_tensor
-from opforge.core.operator import Backward, Gradient, Operator, Sample, register
+from opforge.core.operator import Backward, Gradient, Operator, Sample, Trait, register
 from opforge.core.types import Array, Shape, Tensor, TensorType, as_int, as_sizes, check_axis, known_shape, replace_axis
 from opforge.ops.broadcasting import require_sizes
 from opforge.ops.operands import promote
@@ -102,6 +102,7 @@ CONCAT = register(
         samples=_concat_samples,
         function=lambda *arrays, axis=0: concat(arrays, axis),
         fold=_concat_reference,
+        traits=Trait.MOVES,
     )
 )
 
@@ -150,5 +151,6 @@ SPLIT = register(
         function=split,
         multiple=True,
         view=True,
+        traits=Trait.MOVES,
     )
 )

@@ -12,7 +12,7 @@ from opforge.core.dispatch import apply
 from opforge.core.dtypes import ALL, BOOL, REAL
 from opforge.core.errors import DTypeError, ShapeError
 from opforge.core.kinds import as_tensor
-from opforge.core.operator import Backward, Gradient, Operator, Sample, register
+from opforge.core.operator import Backward, Gradient, Operator, Sample, Trait, register
 from opforge.core.types import Array, Tensor, TensorType, broadcast_shapes
 from opforge.ops.broadcasting import sum_like
 from opforge.ops.elementwise import Binary, Unary, elementwise, per_entry
@@ -21,9 +21,13 @@ from opforge.ops.sampling import values
 
 _predicate = functools.partial(elementwise, arity=2, result="bool")
 
-equal: Binary = _predicate("equal", "`x1 == x2`.", np.equal, ALL, fold=per_entry(dims.equal))
-less: Binary = _predicate("less", "`x1 < x2`.", np.less, REAL, fold=per_entry(operator.lt))
-less_equal: Binary = _predicate("less_equal", "`x1 <= x2`.", np.less_equal, REAL, fold=per_entry(operator.le))
+equal: Binary = _predicate("equal", "`x1 == x2`.", np.equal, ALL, fold=per_entry(dims.equal), traits=Trait.JUMPS)
+less: Binary = _predicate(
+    "less", "`x1 < x2`.", np.less, REAL, fold=per_entry(operator.lt), traits=Trait.JUMPS | Trait.READS_SIGN
+)
+less_equal: Binary = _predicate(
+    "less_equal", "`x1 <= x2`.", np.less_equal, REAL, fold=per_entry(operator.le), traits=Trait.JUMPS | Trait.READS_SIGN
+)
 not_equal: Binary = _predicate(
     "not_equal",
     "`x1 != x2`.",
@@ -31,9 +35,16 @@ not_equal: Binary = _predicate(
     ALL,
     decompose=lambda a, b: logical_not(equal(a, b)),
     fold=per_entry(lambda a, b: not dims.equal(a, b)),
+    traits=Trait.JUMPS,
 )
 greater: Binary = _predicate(
-    "greater", "`x1 > x2`.", np.greater, REAL, decompose=lambda a, b: less(b, a), fold=per_entry(operator.gt)
+    "greater",
+    "`x1 > x2`.",
+    np.greater,
+    REAL,
+    decompose=lambda a, b: less(b, a),
+    fold=per_entry(operator.gt),
+    traits=Trait.JUMPS | Trait.READS_SIGN,
 )
 greater_equal: Binary = _predicate(
     "greater_equal",
@@ -42,6 +53,7 @@ greater_equal: Binary = _predicate(
     REAL,
     decompose=lambda a, b: less_equal(b, a),
     fold=per_entry(operator.ge),
+    traits=Trait.JUMPS | Trait.READS_SIGN,
 )
 logical_and: Binary = _predicate("logical_and", "`x1 & x2` on bools.", np.logical_and, BOOL)
 logical_or: Binary = _predicate("logical_or", "`x1 | x2` on bools.", np.logical_or, BOOL)
@@ -94,5 +106,6 @@ WHERE = register(
         samples=_samples,
         function=where,
         fold=_fold,
+        traits=Trait.MOVES,
     )
 )

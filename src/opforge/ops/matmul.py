@@ -9,7 +9,7 @@ from opforge.core import dims, dtypes
 from opforge.core.conditions import require_equal
 from opforge.core.dispatch import apply
 from opforge.core.errors import ShapeError
-from opforge.core.operator import Backward, Gradient, Operator, Sample, register
+from opforge.core.operator import Backward, Gradient, Operator, Sample, Trait, register
 from opforge.core.types import Array, Tensor, TensorType, broadcast_shapes, known_shape
 from opforge.ops.broadcasting import sum_like
 from opforge.ops.operands import promote, widened
@@ -92,5 +92,6 @@ MATMUL = register(
         gradient=Gradient(_vjp, outputs=()),
         samples=_samples,
         function=matmul,
+        traits=Trait.LAYER | Trait.ACCUMULATES,
     )
 )

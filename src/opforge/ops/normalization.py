@@ -12,7 +12,7 @@ from opforge.core.conditions import require_equal
 from opforge.core.dispatch import apply
 from opforge.core.errors import DTypeError, ShapeError
 from opforge.core.kinds import dtype_of
-from opforge.core.operator import Operator, Sample, register
+from opforge.core.operator import Operator, Sample, Trait, register
 from opforge.core.types import Array, Tensor, TensorType, as_int, check_axis, known_shape, require_rank
 from opforge.ops.operands import widened
 from opforge.ops.sampling import strided, values
@@ -91,6 +91,7 @@ BATCH_NORM = register(
         decompose=_batch_decompose,
         samples=_batch_samples,
         function=batch_norm,
+        traits=Trait.FUSIBLE,
     )
 )
 

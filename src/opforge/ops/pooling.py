@@ -17,7 +17,7 @@ from opforge.core.dims import Dim, Size
 from opforge.core.dispatch import apply
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
 from opforge.core.kinds import as_tensor, dtype_of
-from opforge.core.operator import Operator, Sample, register
+from opforge.core.operator import Operator, Sample, Trait, register
 from opforge.core.types import Array, Shape, Tensor, TensorType, require_rank
 from opforge.ops import windows
 from opforge.ops.operands import widened
@@ -214,7 +214,14 @@ def _samples(**more: Any) -> Iterator[Sample]:
 
 MAX_POOL = register(
     Operator(
-        "max_pool", _infer(dtypes.REAL), _max_reference, inputs=("x",), samples=_samples, function=max_pool, costly=True
+        "max_pool",
+        _infer(dtypes.REAL),
+        _max_reference,
+        inputs=("x",),
+        samples=_samples,
+        function=max_pool,
+        costly=True,
+        traits=Trait.RANKS | Trait.READS_SIGN,
     )
 )
 AVG_POOL = register(

@@ -11,7 +11,7 @@ from opforge.core.conditions import require_at_least
 from opforge.core.dispatch import apply
 from opforge.core.errors import DTypeError, ShapeError
 from opforge.core.kinds import as_tensor, dtype_of
-from opforge.core.operator import Backward, Gradient, Operator, Sample, register
+from opforge.core.operator import Backward, Gradient, Operator, Sample, Trait, register
 from opforge.core.types import Array, Tensor, TensorType, as_int, as_ints, check_axes, check_axis, known_shape
 from opforge.ops.broadcasting import broadcast_like
 from opforge.ops.operands import promote, widened
@@ -203,15 +203,46 @@ def _reduction(
     )
 
 
-SUM = _reduction(sum, _by_ufunc(np.add), dtypes.NUMERIC, gradient=Gradient(_sum_vjp, (), ()), fold=_by_ufunc(np.add))
+SUM = _reduction(
+    sum,
+    _by_ufunc(np.add),
+    dtypes.NUMERIC,
+    gradient=Gradient(_sum_vjp, (), ()),
+    fold=_by_ufunc(np.add),
+    traits=Trait.ACCUMULATES | Trait.KEEPS_EXACT,
+)
 PROD = _reduction(
-    prod, _by_ufunc(np.multiply), dtypes.NUMERIC, gradient=Gradient(_prod_vjp, outputs=()), fold=_by_ufunc(np.multiply)
+    prod,
+    _by_ufunc(np.multiply),
+    dtypes.NUMERIC,
+    gradient=Gradient(_prod_vjp, outputs=()),
+    fold=_by_ufunc(np.multiply),
+    traits=Trait.ACCUMULATES,
 )
 MEAN = _reduction(
-    mean, _mean_reference, dtypes.INEXACT, gradient=Gradient(_mean_vjp, (), ()), decompose=_mean_decompose
+    mean,
+    _mean_reference,
+    dtypes.INEXACT,
+    gradient=Gradient(_mean_vjp, (), ()),
+    decompose=_mean_decompose,
+    traits=Trait.KEEPS_EXACT,
 )
-MAX = _reduction(max, _by_ufunc(np.maximum), dtypes.REAL, needs_elements=True, gradient=Gradient(_extreme_vjp))
-MIN = _reduction(min, _by_ufunc(np.minimum), dtypes.REAL, needs_elements=True, gradient=Gradient(_extreme_vjp))
+MAX = _reduction(
+    max,
+    _by_ufunc(np.maximum),
+    dtypes.REAL,
+    needs_elements=True,
+    gradient=Gradient(_extreme_vjp),
+    traits=Trait.RANKS | Trait.READS_SIGN | Trait.KEEPS_EXACT,
+)
+MIN = _reduction(
+    min,
+    _by_ufunc(np.minimum),
+    dtypes.REAL,
+    needs_elements=True,
+    gradient=Gradient(_extreme_vjp),
+    traits=Trait.RANKS | Trait.READS_SIGN | Trait.KEEPS_EXACT,
+)
 ARGMAX, ARGMIN = (
     _reduction(
         function,
@@ -219,6 +250,7 @@ ARGMAX, ARGMIN = (
         dtypes.REAL,
         needs_elements=True,
         index=True,
+        traits=Trait.RANKS | Trait.READS_SIGN,
     )
     for function, search in ((argmax, np.argmax), (argmin, np.argmin))
 )
@@ -257,5 +289,6 @@ CUMULATIVE_SUM = register(
         gradient=Gradient(_cumulative_vjp, inputs=(), outputs=()),
         samples=_cumulative_samples,
         function=cumulative_sum,
+        traits=Trait.ACCUMULATES | Trait.KEEPS_EXACT,
     )
 )

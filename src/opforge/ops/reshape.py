@@ -16,7 +16,7 @@ from opforge.core.errors import DTypeError, ShapeError
 from opforge.core.folding import entries_of
 from opforge.core.graph import Value
 from opforge.core.kinds import as_host_array, as_tensor, dtype_of, kind_of, type_of
-from opforge.core.operator import Attrs, Backward, Gradient, Operator, Sample, register
+from opforge.core.operator import Attrs, Backward, Gradient, Operator, Sample, Trait, register
 from opforge.core.types import MAX_RANK, Array, Shape, Tensor, TensorType, as_size, format_shape, require_rank
 from opforge.ops.sampling import ints, strided, values
 
@@ -194,6 +194,7 @@ RESHAPE = register(
         view=True,
         fold=_reference,
         settle=_settle,
+        traits=Trait.MOVES,
     )
 )
 
@@ -234,5 +235,6 @@ RESHAPE_DYNAMIC = register(
         view=True,
         host_inputs=("shape",),
         title="reshape",
+        traits=Trait.MOVES,
     )
 )

@@ -9,7 +9,7 @@ from opforge.core import dtypes
 from opforge.core.dispatch import apply
 from opforge.core.dynamo import in_dynamo, record_function
 from opforge.core.errors import ShapeError
-from opforge.core.operator import Backward, Gradient, Operator, Sample, register
+from opforge.core.operator import Backward, Gradient, Operator, Sample, Trait, register
 from opforge.core.types import Array, Tensor, TensorType, as_ints, check_axes, known_shape
 from opforge.ops.sampling import strided, values
 
@@ -73,5 +73,6 @@ REVERSE = register(
         function=reverse,
         kernel="opforge.kernels.cpu.reverse:plan_reverse",
         fold=_reference,
+        traits=Trait.MOVES,
     )
 )

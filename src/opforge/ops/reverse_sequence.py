@@ -12,7 +12,7 @@ from opforge.core.dispatch import apply, apply_into
 from opforge.core.dynamo import in_dynamo, record_function
 from opforge.core.errors import DTypeError, LengthError, ShapeError
 from opforge.core.lengths import check_lengths
-from opforge.core.operator import Attrs, Backward, Gradient, Operator, Sample, register
+from opforge.core.operator import Attrs, Backward, Gradient, Operator, Sample, Trait, register
 from opforge.core.types import Array, Tensor, TensorType, as_int, check_axis, known_shape, replace_axis
 from opforge.ops.lengths import as_lengths, bounded_lengths, infer_rows
 from opforge.ops.sampling import ints, strided, values
@@ -129,5 +129,6 @@ REVERSE_SEQUENCE = register(
         kernel="opforge.kernels.cpu.reverse:plan_reverse_sequence",
         host_inputs=("lengths",),
         lengths=_lengths,
+        traits=Trait.MOVES,
     )
 )

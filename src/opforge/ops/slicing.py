@@ -13,7 +13,7 @@ from opforge.core.dims import Dim, Size
 from opforge.core.dispatch import apply
 from opforge.core.errors import ArgumentError, ShapeError
 from opforge.core.kinds import as_tensor, dtype_of
-from opforge.core.operator import Backward, Gradient, Operator, Sample, register
+from opforge.core.operator import Backward, Gradient, Operator, Sample, Trait, register
 from opforge.core.types import (
     Array,
     Tensor,
@@ -143,6 +143,7 @@ SLICE = register(
         function=slice,
         view=True,
         fold=_slice_reference,
+        traits=Trait.MOVES,
     )
 )
 
@@ -193,5 +194,6 @@ PAD = register(
         gradient=Gradient(_pad_vjp, inputs=(), outputs=()),
         samples=_pad_samples,
         function=lambda x, value, widths, mode="constant": pad(x, widths, mode=mode, value=value),
+        traits=Trait.MOVES,
     )
 )

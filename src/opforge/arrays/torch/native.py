@@ -14,7 +14,7 @@ from torch.nn import functional
 from opforge.arrays.primitives import find_primitive
 from opforge.arrays.torch import windows
 from opforge.arrays.torch.buffers import torch_dtype
-from opforge.core.operator import Attrs, Operator
+from opforge.core.operator import Attrs, Operator, Trait
 from opforge.ops.cross import CROSS
 from opforge.ops.loops import scan_by_replay, while_by_replay
 from opforge.ops.slicing import slice_span
@@ -24,11 +24,6 @@ Axes = tuple[int, ...] | None
 # PyTorch stores these but computes little with them. int64 has the same bits, modulo their width.
 _WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})
 _VIEWS = frozenset({"reshape", "expand_dims", "squeeze", "transpose", "broadcast_to", "split", "astype", "identity"})
-# Where the upper half of uint64 would pass for negative numbers.
-_READS_SIGN = frozenset(
-    {"abs", "sign", "relu", "pow", "floor_divide", "remainder", "less", "less_equal", "greater", "greater_equal"}
-    | {"maximum", "minimum", "max", "min", "max_pool", "argmax", "argmin"}
-)
 
 
 def covers(op: Operator) -> bool:
@@ -43,7 +38,7 @@ def run(op: Operator, tensors: Sequence[Tensor], attrs: Attrs, result: Any, devi
     unsigned = [x.dtype for x in tensors if x.dtype in _WIDE_UNSIGNED]
     if not unsigned or op.name in _VIEWS or op.multiple:
         return function(*tensors, result=result, **attrs)
-    if torch.uint64 in unsigned and op.name in _READS_SIGN:
+    if torch.uint64 in unsigned and Trait.READS_SIGN in op.traits:
         return NotImplemented
     signed = [x.to(torch.int64) if x.dtype in _WIDE_UNSIGNED else x for x in tensors]
     return function(*signed, result=result, **attrs).to(torch_dtype(result.dtype))

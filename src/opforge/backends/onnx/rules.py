@@ -10,68 +10,20 @@ from opforge import ops
 from opforge.backends import rules
 from opforge.backends.conditional import conditional
 from opforge.backends.convolution import only_padding, zeros_if_empty
-from opforge.backends.lowering import Refusal, Rule, Target, Translation, shape_of
+from opforge.backends.lowering import Rule, Target, Translation, shape_of
+from opforge.backends.onnx.kernels import COMMON, FLOAT32, FLOATS, ORDERED, Limited, screen
 from opforge.backends.onnx.recurrent import lower_layer
 from opforge.backends.onnx.reversal import lower_reverse_sequence
 from opforge.backends.rules import Axes, direct, vector
 from opforge.backends.sizes import fitted_shape
 from opforge.core import dtypes
 from opforge.core.dims import Size
-from opforge.core.dtypes import name_of
-from opforge.core.graph import Node, Value
+from opforge.core.graph import Value
 from opforge.core.types import Shape, Tensor
 from opforge.ops.recurrent.built_in import LAYERS, BuiltInLayer
 from opforge.ops.windows import Ints, Pads
 
 OPSET = 19
-
-_FLOATS = ("float32", "float64")
-_COMMON = (*_FLOATS, "int32", "int64")
-_ORDERED = (*_COMMON, "uint64")
-# The dtypes in which an operator runs as it is. One that is not listed takes any but half precision.
-_KERNELS = {
-    **dict.fromkeys(("conv", "conv_transpose", "avg_pool", "erf", "gru", "lstm", "rnn"), ("float32",)),
-    **dict.fromkeys(("negative", "pow", "sum", "prod", "cumulative_sum", "where", "scatter_add"), _COMMON),
-    **dict.fromkeys(("max", "min", "argmax", "argmin"), _COMMON),
-    **dict.fromkeys(("maximum", "minimum", "matmul", "relu", "floor_divide", "remainder"), _ORDERED),
-    "pad": (*_ORDERED, "bool", "uint8"),
-    "broadcast_to": tuple(name for name in dtypes.ALL if name != "bfloat16"),
-    "max_pool": (*_FLOATS, "int8", "uint8"),
-}
-_MOVES = (
-    *("identity", "astype", "cond", "reshape", "reshape_dynamic", "transpose", "concat", "split", "slice", "reverse"),
-    *("reverse_sequence", "take", "gather_nd", "scatter_nd", "scan", "while_loop"),
-)
-# The first of these that an operator has stands in for a dtype. Integers wrap when they are cast back.
-_WIDER = {
-    **dict.fromkeys(dtypes.HALF, ("float32",)),
-    **dict.fromkeys(("bool", "int8", "uint8", "int16", "uint16"), ("int32", "float32")),
-    "int32": ("float64",),
-    "uint32": ("int64", "float64"),
-}
-# Reading uint64 as int64 changes nothing for these.
-_SIGN_BLIND = ("negative", "cumulative_sum", "where", "scatter_add", "sum", "prod", "pow")
-# ONNX Runtime computes these in float64, and saturates.
-_ROUNDED = ("sum", "prod", "pow")
-
-
-def _screen(t: Translation, node: Node) -> Any:
-    if node.op in _MOVES or node.op not in RULES or not node.inputs:
-        return NotImplemented
-    dtype = node.inputs[node.op == "where"].dtype
-    name, kernels = name_of(dtype), _KERNELS.get(node.op)
-    if kernels is None or name in dtypes.COMPLEX:
-        return rules.in_dtype(node, dtype, "float32") if name in dtypes.HALF else NotImplemented
-    if (name == "uint64" and node.op in _SIGN_BLIND) or (name == "int32" and node.op in _ROUNDED):
-        return rules.in_dtype(node, dtype, "int64")
-    if name not in kernels:
-        wider = [other for other in _WIDER.get(name, ()) if other in kernels]
-        if not wider:
-            raise Refusal(f"ONNX Runtime has no {name} kernel for it")
-        return rules.in_dtype(node, dtype, wider[0])
-    if name == "int64" and node.op in _ROUNDED and t.checking:
-        rules.require_small(t, node, "float64", 53)
-    return NotImplemented
 
 
 def _float32_only(op_type: str) -> Rule:
@@ -198,21 +150,24 @@ def _reduction(op_type: str) -> Rule:
     return rules.reduction(op_type, lambda keepdims: {"keepdims": int(keepdims)})
 
 
+_DIVISIONS = rules.division(lambda t, a, b: t.call("Div", a, b), lambda t, a, b: t.call("Mod", a, b, fmod=1))
+
 RULES: dict[str, Rule] = {
     **rules.SHARED,
-    **rules.division(lambda t, a, b: t.call("Div", a, b), lambda t, a, b: t.call("Mod", a, b, fmod=1)),
+    **{name: Limited(ORDERED, rule) for name, rule in _DIVISIONS.items()},
     **rules.slicing(_slice_inputs),
     "subtract": direct("Sub"),
     "multiply": direct("Mul"),
     "divide": direct("Div"),
-    "pow": direct("Pow"),
-    "maximum": direct("Max"),
-    "minimum": _minimum,
-    "negative": direct("Neg"),
+    "pow": Limited(COMMON, direct("Pow"), rounds=True),
+    "maximum": Limited(ORDERED, direct("Max")),
+    "minimum": Limited(ORDERED, _minimum),
+    "negative": Limited(COMMON, direct("Neg")),
     "ceil": direct("Ceil"),
     "round": direct("Round"),
     "exp": direct("Exp"),
-    "relu": lambda t, x: t.call("Relu", x) if dtypes.is_inexact(x.dtype) else ops.maximum(x, 0),
+    "erf": Limited(FLOAT32, direct("Erf")),
+    "relu": Limited(ORDERED, lambda t, x: t.call("Relu", x) if dtypes.is_inexact(x.dtype) else ops.maximum(x, 0)),
     "softplus": _float32_only("Softplus"),
     "hard_swish": _float32_only("HardSwish"),
     "softmax": _along_axis("Softmax"),
@@ -223,36 +178,36 @@ RULES: dict[str, Rule] = {
     "logical_or": direct("Or"),
     "logical_xor": direct("Xor"),
     "logical_not": direct("Not"),
-    "where": direct("Where"),
+    "where": Limited(COMMON, direct("Where")),
     "astype": lambda t, x, dtype: t.call("Cast", x, to=dtype),
-    "matmul": _matmul,
-    "sum": _reduction("ReduceSum"),
-    "prod": _reduction("ReduceProd"),
+    "matmul": Limited(ORDERED, _matmul),
+    "sum": Limited(COMMON, _reduction("ReduceSum"), rounds=True),
+    "prod": Limited(COMMON, _reduction("ReduceProd"), rounds=True),
     "mean": _reduction("ReduceMean"),
-    "max": _reduction("ReduceMax"),
-    "min": _reduction("ReduceMin"),
-    **dict.fromkeys(("argmax", "argmin"), rules.search(_find)),
-    "cumulative_sum": lambda t, x, axis: t.call("CumSum", x, np.int64(axis)),
+    "max": Limited(COMMON, _reduction("ReduceMax")),
+    "min": Limited(COMMON, _reduction("ReduceMin")),
+    **dict.fromkeys(("argmax", "argmin"), Limited(COMMON, rules.search(_find))),
+    "cumulative_sum": Limited(COMMON, lambda t, x, axis: t.call("CumSum", x, np.int64(axis))),
     "cond": conditional(_slice_inputs, {"allowzero": 1}),
     "reshape": rules.reshaping(lambda copies: {"allowzero": int(not copies)}),
     "reshape_dynamic": _reshape_dynamic,
     "transpose": _transpose,
-    "broadcast_to": _broadcast_to,
+    "broadcast_to": Limited(tuple(name for name in dtypes.ALL if name != "bfloat16"), _broadcast_to),
     "arange": lambda t, count: t.call("Range", np.int64(0), ops.from_dims(count), np.int64(1)),
     "split": _split,
-    "pad": _pad,
+    "pad": Limited((*ORDERED, "bool", "uint8"), _pad),
     "take": lambda t, x, indices, axis: t.call("Gather", x, rules.wide_indices(indices), axis=axis),
     "gather_nd": lambda t, x, indices: t.call("GatherND", x, rules.wide_indices(indices)),
     "scatter_nd": lambda t, x, indices, updates: t.call("ScatterND", x, rules.wide_indices(indices), updates),
-    "scatter_add": _scatter_add,
-    "conv": _convolution("Conv"),
-    "conv_transpose": _convolution("ConvTranspose"),
-    "max_pool": rules.pooling(_max_pool),
-    "avg_pool": rules.pooling(_avg_pool),
+    "scatter_add": Limited(COMMON, _scatter_add),
+    "conv": Limited(FLOAT32, _convolution("Conv")),
+    "conv_transpose": Limited(FLOAT32, _convolution("ConvTranspose")),
+    "max_pool": Limited((*FLOATS, "int8", "uint8"), rules.pooling(_max_pool)),
+    "avg_pool": Limited(FLOAT32, rules.pooling(_avg_pool)),
     "batch_norm": _batch_norm,
     "layer_norm": _layer_norm,
     "reverse_sequence": lambda t, x, lengths, **axes: lower_reverse_sequence(t.emit, x, lengths, **axes),
-    **{layer.name: functools.partial(_layer, layer) for layer in LAYERS},
+    **{layer.name: Limited(FLOAT32, functools.partial(_layer, layer)) for layer in LAYERS},
 }
 
-ONNX = Target("ONNX", RULES, _screen, dtypes.COMPLEX, ("Shape", {}), lambda t, a, b: a / b)
+ONNX = Target("ONNX", RULES, screen, dtypes.COMPLEX, ("Shape", {}), lambda t, a, b: a / b)

@@ -10,14 +10,12 @@ from opforge.backends.lowering import Refusal, Translation
 from opforge.core import dtypes
 from opforge.core.dispatch import apply
 from opforge.core.graph import Node, Value
+from opforge.core.operator import Trait
 from opforge.core.types import Array, Tensor
 
 _INT32 = np.iinfo(np.int32)
-# Exact in int32, but wider results are cut to it.
-_CUT = ("add", "subtract", "multiply", "negative", "abs")
-# Computed in float32.
-_ROUNDED = ("sum", "prod", "cumulative_sum", "matmul", "pow", "scatter_add", "max", "min", "argmax", "argmin")
-_DIVISIONS = ("floor_divide", "remainder")
+# What is computed in float32. Elementwise arithmetic is exact in int32, but wider results are cut to it.
+_ROUNDED = Trait.ACCUMULATES | Trait.RANKS
 _FLOAT32_BITS = 24
 # An estimate in float32 below this proves that the exact value fits an int32.
 _SAFE = 2.0**31 - 2.0**12
@@ -41,14 +39,14 @@ def screen(t: Translation, node: Node) -> Any:
             raise Refusal(f"it would cut the constant {value} to 32 bits")
     if node.outputs[0].dtype.kind not in "iu" or not node.inputs:
         return NotImplemented
-    dtype = node.inputs[0].dtype
+    dtype, traits = node.inputs[0].dtype, node.operator.traits
     if node.op == "astype":
         if t.checking and not np.can_cast(dtype, node.outputs[0].dtype):
             _require_fits(t, node.inputs[0], node.outputs[0].dtype)
     elif dtype.kind in "iu" and dtype.itemsize < 4:
-        if node.op in ("max", "min", "argmax", "argmin", "max_pool"):
+        if Trait.RANKS in traits:
             return rules.in_dtype(node, dtype, "float32")
-        if node.op in (*_CUT, *_ROUNDED, *_DIVISIONS):
+        if traits & (Trait.WRAPS | Trait.ACCUMULATES | Trait.DIVIDES):
             raise Refusal(f"it saturates {dtype} arithmetic, where ours wraps")
     elif dtype.kind in "iu" and t.checking:
         _check_wide(t, node)
@@ -56,14 +54,14 @@ def screen(t: Translation, node: Node) -> Any:
 
 
 def _check_wide(t: Translation, node: Node) -> None:
-    dtype = node.inputs[0].dtype
-    if node.op in (*_ROUNDED, "max_pool"):
+    dtype, traits = node.inputs[0].dtype, node.operator.traits
+    if traits & _ROUNDED:
         rules.require_small(t, node, "float32", _FLOAT32_BITS)
     with t.trusting():
-        if node.op in _DIVISIONS:
+        if Trait.DIVIDES in traits:
             for x, bits in zip(node.inputs, (30, 22), strict=True):
                 t.require(ops.abs(ops.astype(x, "float32")) < 2.0**bits, f"it would round integers from 2**{bits} up")
-        elif node.op in _CUT and is_narrowed(dtype):
+        elif Trait.WRAPS in traits and is_narrowed(dtype):
             estimate = apply(node.operator, [ops.astype(x, "float32") for x in node.inputs], {})
             t.require(ops.abs(estimate) < _SAFE, f"it would cut the {dtype} result to 32 bits")
             if dtype.kind == "u" and node.op in ("subtract", "negative"):

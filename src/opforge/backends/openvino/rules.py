@@ -36,7 +36,7 @@ def _is_exact(data: Array) -> bool:
 
 def _screen(t: Translation, node: Node) -> Any:
     half = next((x.dtype for x in node.inputs if dtypes.is_half(x.dtype)), None)
-    if half is not None and node.op not in ("astype", "cond", "scan", "while_loop"):
+    if half is not None and node.op != "astype" and not rules.holds_graphs(node):
         return rules.in_dtype(node, half, "float32")
     return integers.screen(t, node)
 
