@@ -30,7 +30,8 @@ Primitive: TypeAlias = Callable[..., Any]
 _SAME_NAME = """
     abs add ceil cos divide equal exp floor floor_divide greater greater_equal isnan less less_equal log logical_and
     logical_not logical_or logical_xor matmul maximum minimum multiply negative not_equal pow remainder round sign sin
-    sqrt subtract tanh where
+    sqrt subtract tanh where acos acosh asin asinh atan atan2 atanh cosh expm1 log1p log2 log10 sinh tan bitwise_and
+    bitwise_invert bitwise_or bitwise_xor
 """
 
 
@@ -143,6 +144,24 @@ def _search(name: str) -> Primitive:
     return lambda place, x, axes, keepdims: getattr(place.xp, name)(x, axis=axes[0], keepdims=keepdims)
 
 
+def _top_k(place: Place, x: Tensor, *, k: int | None, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
+    xp = place.xp
+    if dtype_of(x).kind in "iu":
+        order = xp.argsort(x, axis=axis, descending=largest, stable=True)
+    else:
+        # The standard leaves open where NaN goes and whether the two zeros are equal. A second stable sort places NaN.
+        is_nan = xp.isnan(x)
+        order = xp.argsort(xp.where(is_nan | (x == 0), xp.zeros_like(x), x), axis=axis, descending=largest, stable=True)
+        flags = xp.astype(xp.take_along_axis(is_nan, order, axis=axis), xp.int8)
+        order = xp.take_along_axis(order, xp.argsort(flags, axis=axis, descending=largest, stable=True), axis=axis)
+    order = xp.astype(order[(*[slice(None)] * (axis % x.ndim), slice(0, k), ...)], place.native(np.dtype(np.int64)))
+    return xp.take_along_axis(x, order, axis=axis), order
+
+
+def _nonzero(place: Place, x: Tensor) -> Tensor:
+    return place.xp.astype(place.xp.stack(place.xp.nonzero(x)), place.native(np.dtype(np.int64)))
+
+
 def _erf(place: Place, x: Tensor) -> Tensor:
     table = place.constant(erf_table().astype(dtype_of(x)))
     return place.xp.reshape(erf_from_table(place.xp, place.xp.reshape(x, (-1,)), table), x.shape)
@@ -169,6 +188,8 @@ PRIMITIVES: dict[str, Primitive] = {
     **{name: _by_slices(name) for name in ("conv", "conv_transpose", "max_pool", "avg_pool")},
     "cumulative_sum": _rounded_once(lambda place, x, axis: place.xp.cumulative_sum(x, axis=axis, dtype=x.dtype)),
     "sigmoid": _rounded_once(lambda place, x: 1 / (1 + place.xp.exp(-x))),
+    "top_k": _top_k,
+    "nonzero": _nonzero,
     "erf": _rounded_once(_erf),
     "identity": _copy,
     "astype": _astype,

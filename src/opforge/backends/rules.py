@@ -16,7 +16,7 @@ from opforge.core.dispatch import apply
 from opforge.core.dtypes import DType
 from opforge.core.graph import Graph, Node, Value
 from opforge.core.operator import Trait
-from opforge.core.types import Shape, Tensor, replace_axis
+from opforge.core.types import Shape, Tensor, pad_rank, replace_axis
 from opforge.ops.lengths import clamp
 from opforge.ops.loops import scan_by_replay
 
@@ -27,6 +27,8 @@ SliceInputs = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Sequence[Tensor
 _INT64 = np.iinfo(np.int64)
 MAX_UNROLLED_STEPS = 4096
 _FUSION_DEPTH = 6
+# Both targets have these, under the same names.
+TRIGONOMETRY = ("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
 
 
 def direct(op_type: str, **attributes: Any) -> Rule:
@@ -133,6 +135,17 @@ def clip_bounds(x: Value, high: Value) -> tuple[Value, Any, Any] | None:
         return None
     bounds: Any = low.constant, high.constant
     return (source, bounds[0], bounds[1]) if bounds[0] <= bounds[1] else None
+
+
+def prelu(op_type: str) -> Rule:
+    def rule(t: Translation, x: Value, slope: Value) -> Any:
+        shape = shape_of(t.node.outputs[0])
+        if x.dtype != np.float32 or x.shape != shape or not shape:
+            return NotImplemented
+        # OpenVINO would lay a vector of slopes along axis 1.
+        return t.call(op_type, x, ops.reshape(slope, pad_rank(shape_of(slope), len(shape)), allowzero=True))
+
+    return rule
 
 
 def reduction(op_type: str, keep: Callable[[bool], dict[str, Any]]) -> Rule:

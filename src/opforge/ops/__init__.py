@@ -8,11 +8,13 @@ from opforge.ops.activations import (
     hard_swish,
     leaky_relu,
     log_softmax,
+    mish,
     relu,
     sigmoid,
     silu,
     softmax,
     softplus,
+    softsign,
 )
 from opforge.ops.arithmetic import (
     abs,
@@ -32,6 +34,7 @@ from opforge.ops.arithmetic import (
     negative,
     positive,
     pow,
+    reciprocal,
     remainder,
     round,
     sign,
@@ -40,20 +43,32 @@ from opforge.ops.arithmetic import (
     square,
     subtract,
     tanh,
+    trunc,
 )
 from opforge.ops.axes import expand_dims, matrix_transpose, moveaxis, squeeze, transpose
+from opforge.ops.bitwise import (
+    bitwise_and,
+    bitwise_invert,
+    bitwise_left_shift,
+    bitwise_or,
+    bitwise_right_shift,
+    bitwise_xor,
+)
 from opforge.ops.broadcasting import broadcast_to
 from opforge.ops.casting import astype, copy
 from opforge.ops.control import cond
 from opforge.ops.convolution import conv, conv_transpose
 from opforge.ops.creation import arange, full, full_like, ones, ones_like, zeros, zeros_like
 from opforge.ops.cross import cross
+from opforge.ops.einsum import einsum
 from opforge.ops.gathering import gather, gather_nd, scatter_add, scatter_add_nd, scatter_nd, take, take_along_axis
 from opforge.ops.joining import concat, split, stack, unstack
 from opforge.ops.logic import (
     equal,
     greater,
     greater_equal,
+    isfinite,
+    isinf,
     isnan,
     less,
     less_equal,
@@ -77,12 +92,30 @@ from opforge.ops.searching import argwhere, nonzero
 from opforge.ops.sizes import from_dims, shape_of, to_dim
 from opforge.ops.slicing import pad, slice
 from opforge.ops.sorting import argsort, sort, top_k
+from opforge.ops.transcendental import (
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atan2,
+    atanh,
+    cosh,
+    expm1,
+    log1p,
+    log2,
+    log10,
+    sinh,
+    tan,
+)
 
 cast = astype
 permute_dims = transpose
 
 __all__ = [
     "abs",
+    "acos",
+    "acosh",
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "add",
@@ -93,9 +126,20 @@ __all__ = [
     "argmin",
     "argsort",
     "argwhere",
+    "asin",
+    "asinh",
     "astype",
+    "atan",
+    "atan2",
+    "atanh",
     "avg_pool",
     "batch_norm",
+    "bitwise_and",
+    "bitwise_invert",
+    "bitwise_left_shift",
+    "bitwise_or",
+    "bitwise_right_shift",
+    "bitwise_xor",
     "broadcast_to",
     "cast",
     "ceil",
@@ -106,14 +150,17 @@ __all__ = [
     "conv_transpose",
     "copy",
     "cos",
+    "cosh",
     "cross",
     "cumulative_sum",
     "divide",
+    "einsum",
     "elu",
     "equal",
     "erf",
     "exp",
     "expand_dims",
+    "expm1",
     "floor",
     "floor_divide",
     "from_dims",
@@ -127,12 +174,17 @@ __all__ = [
     "gru",
     "hard_sigmoid",
     "hard_swish",
+    "isfinite",
+    "isinf",
     "isnan",
     "layer_norm",
     "leaky_relu",
     "less",
     "less_equal",
     "log",
+    "log1p",
+    "log2",
+    "log10",
     "log_softmax",
     "logical_and",
     "logical_not",
@@ -147,6 +199,7 @@ __all__ = [
     "mean",
     "min",
     "minimum",
+    "mish",
     "moveaxis",
     "multiply",
     "negative",
@@ -159,6 +212,7 @@ __all__ = [
     "positive",
     "pow",
     "prod",
+    "reciprocal",
     "relu",
     "remainder",
     "reshape",
@@ -175,9 +229,11 @@ __all__ = [
     "sign",
     "silu",
     "sin",
+    "sinh",
     "slice",
     "softmax",
     "softplus",
+    "softsign",
     "sort",
     "split",
     "sqrt",
@@ -188,10 +244,12 @@ __all__ = [
     "sum",
     "take",
     "take_along_axis",
+    "tan",
     "tanh",
     "to_dim",
     "top_k",
     "transpose",
+    "trunc",
     "unstack",
     "where",
     "while_loop",

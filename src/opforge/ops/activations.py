@@ -1,4 +1,4 @@
-"""Activation functions. Those that backends fuse are operators; the rest are built from them."""
+"""Activation functions. Each is an operator, so that it can be written as a runtime's own node."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from opforge.core.dims import Dim
 from opforge.core.dispatch import apply
 from opforge.core.dtypes import FLOAT, REAL
 from opforge.core.errors import DTypeError, ShapeError
-from opforge.core.kinds import as_tensor
+from opforge.core.kinds import as_tensor, dtype_of
 from opforge.core.operator import Backward, Gradient, Operator, Sample, Trait, register
 from opforge.core.types import Array, Tensor, TensorType, as_int, check_axis
 from opforge.ops.arithmetic import erf_reference
@@ -55,12 +55,20 @@ silu: Unary = elementwise(
     decompose=lambda x: x * sigmoid(x),
     traits=Trait.FUSIBLE,
 )
-gelu: Unary = elementwise(
+_gelu: Unary = elementwise(
     "gelu",
     "`x` times the standard normal distribution function at `x`.",
     _rounded_once(lambda x: x * (erf_reference(np.asarray(x * math.sqrt(0.5))) + 1) * 0.5),
     FLOAT,
     decompose=lambda x: x * (ops.erf(x * math.sqrt(0.5)) + 1) * 0.5,
+)
+_TANH_GAIN, _CUBIC = math.sqrt(8 / math.pi), 0.044715
+_gelu_tanh: Unary = elementwise(
+    "gelu_tanh",
+    "`gelu`'s approximation.",
+    _rounded_once(lambda x: x / (1 + np.exp((x + x * x * x * _CUBIC) * -_TANH_GAIN))),
+    FLOAT,
+    decompose=lambda x: x * sigmoid((x + x * x * x * _CUBIC) * _TANH_GAIN),
 )
 softplus: Unary = elementwise(
     "softplus",
@@ -80,23 +88,102 @@ hard_swish: Unary = elementwise(
     domain=(-5.0, 5.0),
     traits=Trait.FUSIBLE,
 )
+mish: Unary = elementwise(
+    "mish",
+    "`x * tanh(softplus(x))`.",
+    _rounded_once(lambda x: x * np.tanh(np.logaddexp(x, 0))),
+    FLOAT,
+    decompose=lambda x: x * ops.tanh(softplus(x)),
+)
+softsign: Unary = elementwise(
+    "softsign",
+    "`x / (1 + abs(x))`.",
+    _rounded_once(lambda x: x / (1 + np.abs(x))),
+    FLOAT,
+    decompose=lambda x: x / (ops.abs(x) + 1),
+)
+
+
+def _leaky_reference(x: Array, slope: Any) -> Array:
+    # Of x and slope * x, a slope in (0, 1] wants the larger, which is quicker than a selection.
+    if np.size(slope) < x.size and np.all((slope > 0) & (slope <= 1)):
+        return np.asarray(np.maximum(x, x * slope))
+    return np.where(x > 0, x, x * slope)
+
+
+def _leaky_decompose(x: Tensor, slope: Any) -> Tensor:
+    return ops.where(x > 0, x, ops.multiply(x, slope))
+
+
+def _elu_reference(x: Array, *, alpha: float, scale: float) -> Array:
+    return np.where(x > 0, x * scale, np.expm1(np.minimum(x, 0)) * (alpha * scale))
+
+
+def _elu_decompose(x: Tensor, *, alpha: float, scale: float) -> Tensor:
+    y = ops.where(x > 0, x, (ops.exp(ops.where(x > 0, 0, x)) - 1) * alpha)
+    return y if scale == 1 else y * scale
+
+
+_hard_sigmoid = elementwise(
+    "hard_sigmoid",
+    "`hard_sigmoid`.",
+    _rounded_once(lambda x, slope, offset: np.clip(x * slope + offset, 0, 1)),
+    FLOAT,
+    decompose=lambda x, slope, offset: ops.clip(x * slope + offset, 0, 1),
+    parameters={"slope": 1 / 6, "offset": 0.5},
+    domain=(-5.0, 5.0),
+    traits=Trait.FUSIBLE,
+)
+_leaky_relu = elementwise(
+    "leaky_relu",
+    "`leaky_relu` with a number for its slope.",
+    _rounded_once(_leaky_reference),
+    FLOAT,
+    decompose=_leaky_decompose,
+    parameters={"slope": 0.01},
+    traits=Trait.FUSIBLE | Trait.KEEPS_EXACT,
+)
+_prelu = elementwise(
+    "prelu",
+    "`leaky_relu` with a tensor of slopes.",
+    _leaky_reference,
+    FLOAT,
+    arity=2,
+    decompose=_leaky_decompose,
+    traits=Trait.FUSIBLE | Trait.KEEPS_EXACT,
+)
+_elu = elementwise(
+    "elu",
+    "`elu`.",
+    _rounded_once(_elu_reference),
+    FLOAT,
+    decompose=_elu_decompose,
+    parameters={"alpha": 1.0, "scale": 1.0},
+    traits=Trait.FUSIBLE,
+)
+
+
+def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
+    """`x` times the standard normal distribution function at `x`, or with `approximate` its usual form in tanh."""
+    return (_gelu_tanh if approximate else _gelu)(x)
 
 
 def hard_sigmoid(x: Tensor, *, slope: float = 1 / 6, offset: float = 0.5) -> Tensor:
     """`clip(slope * x + offset, 0, 1)`."""
-    return ops.clip(ops.multiply(x, float(slope)) + float(offset), 0, 1)
+    return _hard_sigmoid(x, slope=slope, offset=offset)
 
 
 def leaky_relu(x: Tensor, *, slope: Any = 0.01) -> Tensor:
     """`x` where it is positive, else `slope * x`. `slope` may be a tensor that broadcasts."""
     x = as_tensor(x)
-    return ops.where(x > 0, x, ops.multiply(x, slope))
+    if dtypes.name_of(dtype_of(x)) not in FLOAT:
+        return _leaky_decompose(x, slope)
+    return _leaky_relu(x, slope=slope) if type(slope) in (int, float) else _prelu(x, slope)
 
 
-def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
-    x = as_tensor(x)
-    return ops.where(x > 0, x, (ops.exp(ops.where(x > 0, 0, x)) - 1) * float(alpha))
+def elu(x: Tensor, *, alpha: float = 1.0, scale: float = 1.0) -> Tensor:
+    """`x` where it is positive, else `alpha * (exp(x) - 1)`; all times `scale`, which makes it SELU."""
+    return _elu(x, alpha=alpha, scale=scale)
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:

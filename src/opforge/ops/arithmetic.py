@@ -242,6 +242,16 @@ def square(x: Tensor) -> Tensor:
     return multiply(x, x)
 
 
+def reciprocal(x: Tensor) -> Tensor:
+    """`1 / x`."""
+    return divide(1, x)
+
+
+def trunc(x: Tensor) -> Tensor:
+    """Round towards zero."""
+    return ops.where(ops.less(x, 0), ceil(x), floor(x))
+
+
 def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     """`x` limited to [min, max]; either bound may be None. Where `min > max` the result is `max`."""
     x = ops.copy(x) if min is None else maximum(x, min)

@@ -1,6 +1,6 @@
 """The factory behind operators that apply one expression to each element."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,21 +32,26 @@ def elementwise(
     fold: Callable[..., Any] | None = None,
     domain: tuple[float, float] = (-2.0, 2.0),
     traits: Trait = Trait.NONE,
+    parameters: Mapping[str, float] | None = None,
 ) -> Callable[..., Tensor]:
     """Register an operator whose inputs share a dtype and broadcast, and return its public function.
 
     `partials[i](g, *inputs, y)` is the gradient of input `i` for cotangent `g` and output `y`. `reads` has an "x" if
-    they read the inputs and a "y" if they read the output. `domain` bounds the samples.
+    they read the inputs and a "y" if they read the output. `domain` bounds the samples. `parameters` are float attributes
+    with their defaults, for an operator that is differentiated through its decomposition.
     """
     names = ("x",) if arity == 1 else ("x1", "x2")
     inexact = "int64" not in accepts and "float64" in accepts
 
-    def function(*operands: Tensor) -> Tensor:
+    def function(*operands: Tensor, **given: float) -> Tensor:
         if len(operands) != arity:
             raise DTypeError(f"{name}: takes {arity} argument(s), got {len(operands)}")
-        return apply(op, promote(name, *operands, inexact=inexact), {})
+        attrs = {key: float(given.pop(key, default)) for key, default in parameters.items()} if parameters else {}
+        if given:
+            raise DTypeError(f"{name}: has no argument {next(iter(given))!r}")
+        return apply(op, promote(name, *operands, inexact=inexact), attrs)
 
-    def infer(*types: TensorType) -> TensorType:
+    def infer(*types: TensorType, **attrs: float) -> TensorType:
         dtype = dtypes.require_same_dtype(**{argument: t.dtype for argument, t in zip(names, types, strict=True)})
         dtypes.require_dtype(names[0], dtype, accepts)
         return TensorType(result or dtype, broadcast_shapes(*[t.shape for t in types]))
@@ -69,6 +74,8 @@ def elementwise(
                 yield Sample(*operands(dtype, (3, 4), (3, 4)))
         for shapes in (((), ()), ((2, 1, 3), (4, 1)), ((0, 3), (1,))):
             yield Sample(*map(strided, operands(usual, *shapes)))
+        if parameters:
+            yield Sample(*operands(usual, (3, 4), (3, 4)), **dict.fromkeys(parameters, 0.7))  # type: ignore[arg-type]
         if arity == 2:
             yield Sample(*operands(usual, (2, 3), (4,)), error=ShapeError, match="do not broadcast")
         if "complex64" not in accepts:

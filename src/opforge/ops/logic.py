@@ -1,12 +1,14 @@
 """Comparison, boolean logic and selection."""
 
 import functools
+import math
 import operator
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from opforge import ops
 from opforge.core import dims, dtypes
 from opforge.core.dispatch import apply
 from opforge.core.dtypes import ALL, BOOL, REAL
@@ -60,6 +62,16 @@ logical_or: Binary = _predicate("logical_or", "`x1 | x2` on bools.", np.logical_
 logical_xor: Binary = _predicate("logical_xor", "`x1 ^ x2` on bools.", np.logical_xor, BOOL)
 logical_not: Unary = elementwise("logical_not", "`~x` on bools.", np.logical_not, BOOL)
 isnan: Unary = elementwise("isnan", "Whether each element is NaN.", np.isnan, dtypes.FLOAT, result="bool")
+
+
+def isinf(x: Tensor) -> Tensor:
+    """Whether each element is an infinity."""
+    return equal(ops.abs(*promote("isinf", x, inexact=True)), math.inf)
+
+
+def isfinite(x: Tensor) -> Tensor:
+    """Whether each element is neither an infinity nor NaN."""
+    return less(ops.abs(*promote("isfinite", x, inexact=True)), math.inf)
 
 
 def where(condition: Tensor, x1: Any, x2: Any) -> Tensor:

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from opforge import ops
-from opforge.core.dispatch import apply
+from opforge.core.dispatch import apply, constant
 from opforge.core.errors import ShapeError
+from opforge.core.graph import Value
 from opforge.core.kinds import as_tensor
 from opforge.core.operator import Operator, Sample, register
 from opforge.core.types import Array, Tensor, TensorType, known_shape
@@ -22,7 +23,7 @@ def argwhere(x: Tensor) -> Tensor:
     array([[0, 1],
            [1, 0]])
     """
-    return apply(ARGWHERE, (x,), {})
+    return ops.transpose(coordinates_of(x), (1, 0))
 
 
 def nonzero(x: Tensor) -> tuple[Tensor, ...]:
@@ -30,11 +31,23 @@ def nonzero(x: Tensor) -> tuple[Tensor, ...]:
     x = as_tensor(x)
     if not known_shape("nonzero", x):
         raise ShapeError("nonzero: x must have rank 1 or more, got rank 0")
-    return tuple(ops.unstack(argwhere(x), 1))
+    return tuple(ops.unstack(coordinates_of(x), 0))
+
+
+def coordinates_of(x: Tensor) -> Tensor:
+    """The transpose of `argwhere`, which is the runtimes' form."""
+    x = as_tensor(x)
+    if x.ndim == 0:
+        # Libraries and runtimes disagree about scalars.
+        return ops.slice(coordinates_of(ops.reshape(x, (1,))), 0, 0, axis=0)
+    if isinstance(x, Value) and x.constant is not None:
+        # Tracing folds only what has a known size.
+        return constant(_reference(x.constant), x)
+    return apply(NONZERO, (x,), {})
 
 
 def _reference(x: Array) -> Array:
-    return np.ascontiguousarray(np.argwhere(x != 0), np.int64)
+    return np.array(np.nonzero(x), np.int64) if x.ndim else np.empty((0, int(x != 0)), np.int64)
 
 
 def _samples() -> Iterator[Sample]:
@@ -48,13 +61,13 @@ def _samples() -> Iterator[Sample]:
     yield Sample(values(0, 3))
 
 
-ARGWHERE = register(
+NONZERO = register(
     Operator(
-        "argwhere",
-        lambda x: TensorType(np.int64, (0 if 0 in (x.shape or ()) else None, x.ndim)),
+        "nonzero",
+        lambda x: TensorType(np.int64, (x.ndim, 0 if 0 in (x.shape or ()) else None)),
         _reference,
         inputs=("x",),
         samples=_samples,
-        function=argwhere,
+        function=coordinates_of,
     )
 )

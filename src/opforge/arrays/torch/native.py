@@ -113,6 +113,12 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
     return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2, dtype=a.dtype)
 
 
+def _top_k(x: Tensor, result: Any, k: Any, axis: int, largest: bool) -> tuple[Tensor, ...]:
+    """`torch.topk` breaks ties in any way."""
+    ordered = torch.sort(x, dim=axis, descending=largest, stable=True)
+    return tuple([part if k is None else part.narrow(axis, 0, k).contiguous() for part in ordered])
+
+
 def _cross(a: Tensor, b: Tensor, result: Any, axis: int | None) -> Any:
     """The decomposition, listed here for the unsigned types. PyTorch's own call loses accuracy in half precision."""
     assert CROSS.decompose is not None
@@ -175,7 +181,8 @@ def _from_dims(result: Any, device: torch.device, sizes: Sequence[Any], shape: A
 _SAME_NAME = (
     "add subtract multiply divide pow maximum minimum negative abs floor ceil round exp log sqrt sin cos tanh erf "
     "sigmoid relu less less_equal greater greater_equal not_equal logical_and logical_or logical_xor logical_not "
-    "isnan where"
+    "isnan where acos acosh asin asinh atan atan2 atanh cosh expm1 log1p log2 log10 sinh tan bitwise_and bitwise_or "
+    "bitwise_xor"
 )
 
 TABLE: dict[str, Callable[..., Any]] = {
@@ -186,6 +193,10 @@ TABLE: dict[str, Callable[..., Any]] = {
     "remainder": _dividing(torch.remainder),
     "silu": _plain(functional.silu),
     "gelu": _plain(functional.gelu),
+    "gelu_tanh": _plain(lambda x: functional.gelu(x, approximate="tanh")),
+    "leaky_relu": lambda x, result, slope: functional.leaky_relu(x, slope),
+    "mish": _plain(functional.mish),
+    "bitwise_invert": _plain(torch.bitwise_not),
     "hard_swish": _plain(functional.hardswish),
     "softplus": _plain(lambda x: functional.softplus(x, threshold=40)),
     "softmax": lambda x, result, axis: x.softmax(axis),
@@ -223,6 +234,8 @@ TABLE: dict[str, Callable[..., Any]] = {
     "prod": _reduction(_prod),
     "argmax": lambda x, result, axes, keepdims: x.argmax(axes[0], keepdims),
     "argmin": lambda x, result, axes, keepdims: x.argmin(axes[0], keepdims),
+    "top_k": _top_k,
+    "nonzero": lambda x, result: torch.nonzero(x).T.contiguous(),
     "cumulative_sum": lambda x, result, axis: x.cumsum(axis, dtype=x.dtype),
     "arange": lambda result, device, count: torch.arange(count, device=device),
     "from_dims": _from_dims,

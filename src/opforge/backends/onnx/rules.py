@@ -11,6 +11,7 @@ from opforge.backends import rules
 from opforge.backends.conditional import conditional
 from opforge.backends.convolution import only_padding, zeros_if_empty
 from opforge.backends.lowering import Rule, Target, Translation, shape_of
+from opforge.backends.onnx import elementwise
 from opforge.backends.onnx.kernels import COMMON, FLOAT32, FLOATS, ORDERED, Limited, screen
 from opforge.backends.onnx.recurrent import lower_layer
 from opforge.backends.onnx.reversal import lower_reverse_sequence
@@ -24,10 +25,6 @@ from opforge.ops.recurrent.built_in import LAYERS, BuiltInLayer
 from opforge.ops.windows import Ints, Pads
 
 OPSET = 19
-
-
-def _float32_only(op_type: str) -> Rule:
-    return lambda t, x: t.call(op_type, x) if x.dtype == np.float32 else NotImplemented
 
 
 def _minimum(t: Translation, a: Value, b: Value) -> Tensor:
@@ -45,6 +42,13 @@ def _matmul(t: Translation, a: Value, b: Value) -> Tensor:
 
 def _find(t: Translation, x: Tensor, axis: int, keepdims: bool, largest: bool) -> Tensor:
     return t.call("ArgMax" if largest else "ArgMin", x, axis=axis, keepdims=int(keepdims))
+
+
+def _top_k(t: Translation, x: Value, *, k: Size | None, axis: int, largest: bool) -> Sequence[Tensor]:
+    axis %= len(shape_of(x))
+    types = [(y.dtype, y.shape) for y in t.node.outputs]
+    count = vector([shape_of(t.node.outputs[0])[axis]])
+    return t.emit("TopK", [x, count], {"axis": axis, "largest": int(largest), "sorted": 1}, types)
 
 
 def _slice_inputs(x: Tensor, starts: Tensor, stops: Tensor, steps: Tensor, axes: Tensor) -> Sequence[Tensor]:
@@ -154,6 +158,7 @@ _DIVISIONS = rules.division(lambda t, a, b: t.call("Div", a, b), lambda t, a, b:
 
 RULES: dict[str, Rule] = {
     **rules.SHARED,
+    **elementwise.RULES,
     **{name: Limited(ORDERED, rule) for name, rule in _DIVISIONS.items()},
     **rules.slicing(_slice_inputs),
     "subtract": direct("Sub"),
@@ -166,10 +171,6 @@ RULES: dict[str, Rule] = {
     "ceil": direct("Ceil"),
     "round": direct("Round"),
     "exp": direct("Exp"),
-    "erf": Limited(FLOAT32, direct("Erf")),
-    "relu": Limited(ORDERED, lambda t, x: t.call("Relu", x) if dtypes.is_inexact(x.dtype) else ops.maximum(x, 0)),
-    "softplus": _float32_only("Softplus"),
-    "hard_swish": _float32_only("HardSwish"),
     "softmax": _along_axis("Softmax"),
     "log_softmax": _along_axis("LogSoftmax"),
     "less_equal": direct("LessOrEqual"),
@@ -187,6 +188,8 @@ RULES: dict[str, Rule] = {
     "max": Limited(COMMON, _reduction("ReduceMax")),
     "min": Limited(COMMON, _reduction("ReduceMin")),
     **dict.fromkeys(("argmax", "argmin"), Limited(COMMON, rules.search(_find))),
+    "top_k": Limited(COMMON, _top_k),
+    "nonzero": lambda t, x: t.call("NonZero", ops.astype(x, "bool")),
     "cumulative_sum": Limited(COMMON, lambda t, x, axis: t.call("CumSum", x, np.int64(axis))),
     "cond": conditional(_slice_inputs, {"allowzero": 1}),
     "reshape": rules.reshaping(lambda copies: {"allowzero": int(not copies)}),

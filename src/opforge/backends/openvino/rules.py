@@ -12,7 +12,7 @@ from opforge.backends import rules
 from opforge.backends.conditional import conditional
 from opforge.backends.convolution import only_padding, zeros_if_empty
 from opforge.backends.lowering import Refusal, Rule, Target, Translation, shape_of
-from opforge.backends.openvino import integers, shapes
+from opforge.backends.openvino import elementwise, integers, shapes
 from opforge.backends.openvino.recurrent import lower_layer
 from opforge.backends.rules import Axes, direct, may_lose_nan, vector
 from opforge.core import dims, dtypes
@@ -75,14 +75,6 @@ def _minimum(t: Translation, a: Value, b: Value) -> Tensor:
     return t.call("Clamp", clip[0], min=float(clip[1]), max=float(clip[2]))
 
 
-def _restoring_nan(op_type: str) -> Rule:
-    return lambda t, x: ops.where(ops.isnan(x), x, t.call(op_type, x)) if may_lose_nan(x) else t.call(op_type, x)
-
-
-def _relu(t: Translation, x: Value) -> Tensor:
-    return _restoring_nan("Relu")(t, x) if dtypes.is_inexact(x.dtype) else ops.maximum(x, 0)
-
-
 def _softmax(op_type: str, t: Translation, x: Value, *, axis: int) -> Tensor:
     """A NaN or an infinity spoils its whole row, where OpenVINO spoils only its own place."""
     y = t.call(op_type, x, axis=axis % len(shape_of(x)))
@@ -103,12 +95,37 @@ def _fmod(t: Translation, a: Value, b: Value) -> Tensor:
     return ops.where(ops.abs(a) < ops.abs(b), a, t.call("Mod", a, b))
 
 
-def _find(t: Translation, x: Tensor, axis: int, keepdims: bool, largest: bool) -> Tensor:
-    shape = replace_axis(x.shape, axis, 1)
+def _ranked(t: Translation, x: Tensor, k: Size, axis: int, largest: bool) -> Sequence[Tensor]:
+    shape = replace_axis(x.shape, axis, k)
     order = {"axis": axis, "mode": "max" if largest else "min", "sort": "value", "stable": True}
     attributes = order | {"index_element_type": np.dtype(np.int64)}
-    _, index = t.emit("TopK", [x, np.int64(1)], attributes, [(x.dtype, shape), (np.int64, shape)])
+    return t.emit("TopK", [x, ops.from_dims(k)], attributes, [(x.dtype, shape), (np.int64, shape)])
+
+
+def _find(t: Translation, x: Tensor, axis: int, keepdims: bool, largest: bool) -> Tensor:
+    _, index = _ranked(t, x, 1, axis, largest)
     return index if keepdims else ops.squeeze(index, axis)
+
+
+def _top_k(t: Translation, x: Value, *, k: Size | None, axis: int, largest: bool) -> Sequence[Tensor]:
+    axis %= len(shape_of(x))
+    size, count = shape_of(x)[axis], shape_of(t.node.outputs[0])[axis]
+    # TopK refuses k = 0, so it is asked for one more then, from an axis that has one.
+    asked, loses_nan = dims.maximum(count, 1) if t.may_be_empty(count) else count, may_lose_nan(x)
+    if asked != count and t.may_be_empty(size):
+        x = ops.pad(x, [(0, dims.maximum(1 - size, 0) if index == axis else 0) for index in range(len(shape_of(x)))])
+    found, indices = _ranked(t, _with_nan_on_top(x) if loses_nan else x, asked, axis, largest)
+    if loses_nan:
+        (found,) = t.emit("GatherElements", [x, indices], {"axis": axis}, [(x.dtype, found.shape)])
+    return [y if asked == count else ops.slice(y, 0, count, axis=axis) for y in (found, indices)]
+
+
+def _with_nan_on_top(x: Value) -> Tensor:
+    """Numbers in the same order. Where there is a NaN, the others are halved to leave infinity free for it."""
+    is_nan = ops.isnan(x)
+    halved = ops.where(x == math.inf, np.finfo(x.dtype).max, x * 0.5)
+    has_nan = ops.sum(ops.where(is_nan, np.float32(1), np.float32(0))) > 0
+    return ops.where(is_nan, math.inf, ops.where(has_nan, halved, x))
 
 
 def _split(t: Translation, x: Value, *, sizes: Shape, axis: int) -> Any:
@@ -223,6 +240,7 @@ def _transpose(t: Translation, x: Value, *, axes: Axes) -> Tensor:
 
 RULES: dict[str, Rule] = {
     **rules.SHARED,
+    **elementwise.RULES,
     **rules.division(integers.quotient, _fmod),
     **rules.slicing(lambda *inputs: inputs),
     "subtract": direct("Subtract"),
@@ -234,12 +252,6 @@ RULES: dict[str, Rule] = {
     "negative": direct("Negative"),
     "ceil": direct("Ceiling"),
     "round": direct("Round", mode="half_to_even"),
-    "exp": _restoring_nan("Exp"),
-    "relu": _relu,
-    "silu": direct("Swish"),
-    "gelu": direct("Gelu", approximation_mode="erf"),
-    "softplus": direct("SoftPlus"),
-    "hard_swish": direct("HSwish"),
     "softmax": functools.partial(_softmax, "Softmax"),
     "log_softmax": functools.partial(_softmax, "LogSoftmax"),
     "not_equal": direct("NotEqual"),
@@ -258,6 +270,8 @@ RULES: dict[str, Rule] = {
     "max": _reduction("ReduceMax"),
     "min": _reduction("ReduceMin"),
     **dict.fromkeys(("argmax", "argmin"), rules.search(_find)),
+    "top_k": _top_k,
+    "nonzero": lambda t, x: t.call("NonZero", ops.astype(x, "bool"), output_type=np.dtype(np.int64)),
     "cumulative_sum": lambda t, x, axis: t.call("CumSum", x, np.int64(axis), exclusive=False, reverse=False),
     "cond": conditional(lambda *inputs: inputs, {"special_zero": False}),
     "reshape": rules.reshaping(lambda copies: {"special_zero": copies}),

@@ -5,8 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from opforge import ops
 from opforge.core import dims, dtypes
 from opforge.core.errors import ModelError
@@ -95,17 +93,12 @@ def _is_inf(site: Site, x: Value) -> Tensor:
 
 
 def _gelu(site: Site, x: Value) -> Tensor:
-    if site.attrs.choice("approximate", "none", "tanh") == "none":
-        return ops.gelu(x)
-    return x * ops.sigmoid((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
+    return ops.gelu(x, approximate=site.attrs.choice("approximate", "none", "tanh") == "tanh")
 
 
-def _prelu(x: Value, slope: Value) -> Tensor:
-    known = slope.constant
-    # Of x and slope * x, a slope in (0, 1] wants the larger, which takes one pass fewer than a selection.
-    if known is not None and np.all((known > 0) & (known <= 1)):
-        return ops.maximum(x, x * slope)
-    return ops.leaky_relu(x, slope=slope)
+def _bit_shift(site: Site, x: Value, count: Value) -> Tensor:
+    left = site.attrs.choice("direction", "LEFT", "RIGHT") == "LEFT"
+    return (ops.bitwise_left_shift if left else ops.bitwise_right_shift)(x, count)
 
 
 def _shrink(site: Site, x: Value) -> Tensor:
@@ -128,7 +121,7 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "Relu": ops.relu,
     "Sigmoid": ops.sigmoid,
     "Softplus": ops.softplus,
-    "Softsign": lambda x: x / (ops.abs(x) + 1),
+    "Softsign": ops.softsign,
     "Tanh": ops.tanh,
     "ThresholdedRelu": lambda x, alpha: ops.where(x > alpha, x, 0),
 }
@@ -140,10 +133,21 @@ def _activation(function: Callable[..., Tensor]) -> Converter:
 
 _PLAIN: dict[str, Callable[..., Tensor]] = {
     "Abs": ops.abs,
+    "Acos": ops.acos,
+    "Acosh": ops.acosh,
     "Add": ops.add,
     "And": ops.logical_and,
+    "Asin": ops.asin,
+    "Asinh": ops.asinh,
+    "Atan": ops.atan,
+    "Atanh": ops.atanh,
+    "BitwiseAnd": ops.bitwise_and,
+    "BitwiseNot": ops.bitwise_invert,
+    "BitwiseOr": ops.bitwise_or,
+    "BitwiseXor": ops.bitwise_xor,
     "Ceil": ops.ceil,
     "Cos": ops.cos,
+    "Cosh": ops.cosh,
     "Div": divide,
     "Equal": ops.equal,
     "Erf": lambda x: ops.astype(ops.erf(x), x.dtype),
@@ -158,20 +162,21 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     "LessOrEqual": ops.less_equal,
     "Log": ops.log,
     "Mean": _mean,
-    "Mish": lambda x: x * ops.tanh(ops.softplus(x)),
+    "Mish": ops.mish,
     "Mul": ops.multiply,
     "Neg": ops.negative,
     "Not": ops.logical_not,
     "Or": ops.logical_or,
     "Pow": _pow,
-    "PRelu": _prelu,
-    "Reciprocal": lambda x: 1 / x,
+    "PRelu": lambda x, slope: ops.leaky_relu(x, slope=slope),
+    "Reciprocal": ops.reciprocal,
     "Round": ops.round,
     "Sign": ops.sign,
     "Sin": ops.sin,
+    "Sinh": ops.sinh,
     "Sqrt": ops.sqrt,
     "Sub": ops.subtract,
-    "Tan": lambda x: ops.sin(x) / ops.cos(x),
+    "Tan": ops.tan,
     "Where": ops.where,
     "Xor": ops.logical_xor,
 }
@@ -179,6 +184,7 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
 CONVERTERS: dict[str, Converter] = {
     **{name: plain(function) for name, function in _PLAIN.items()},
     **{name: _activation(function) for name, function in ACTIVATIONS.items()},
+    "BitShift": _bit_shift,
     "Cast": _cast,
     "CastLike": _cast,
     "Celu": _activation(lambda x, alpha: ops.where(x > 0, x, (ops.exp(ops.minimum(x, 0) / alpha) - 1) * alpha)),
@@ -189,7 +195,7 @@ CONVERTERS: dict[str, Converter] = {
     "Max": _chain(ops.maximum),
     "Min": _chain(ops.minimum),
     "Mod": _mod,
-    "Selu": lambda site, x: ops.elu(x, alpha=site.attrs["alpha"]) * site.attrs["gamma"],
+    "Selu": lambda site, x: ops.elu(x, alpha=site.attrs["alpha"], scale=site.attrs["gamma"]),
     "Shrink": _shrink,
     "Sum": _chain(ops.add),
     "Swish": _activation(lambda x, alpha: ops.silu(x) if alpha == 1 else x * ops.sigmoid(x * alpha)),
