@@ -37,8 +37,8 @@ def elementwise(
     """Register an operator whose inputs share a dtype and broadcast, and return its public function.
 
     `partials[i](g, *inputs, y)` is the gradient of input `i` for cotangent `g` and output `y`. `reads` has an "x" if
-    they read the inputs and a "y" if they read the output. `domain` bounds the samples. `parameters` are float attributes
-    with their defaults, for an operator that is differentiated through its decomposition.
+    they read the inputs and a "y" if they read the output. `domain` bounds the samples. `parameters` are float
+    attributes with their defaults, for an operator that is differentiated through its decomposition.
     """
     names = ("x",) if arity == 1 else ("x1", "x2")
     inexact = "int64" not in accepts and "float64" in accepts

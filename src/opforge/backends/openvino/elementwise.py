@@ -1,6 +1,5 @@
 """Activations, trigonometry and bits, as OpenVINO's own nodes."""
 
-
 import numpy as np
 
 from opforge import ops

@@ -1,4 +1,4 @@
-"""Slicing, gathering, scattering and sorting."""
+"""Slicing, gathering and scattering."""
 
 from typing import Any
 
@@ -6,15 +6,13 @@ import numpy as np
 
 from opforge import ops
 from opforge.core import dims
-from opforge.core.conditions import require_at_least, require_equal
+from opforge.core.conditions import require_equal
 from opforge.core.dims import Dim
 from opforge.core.errors import ModelError, ShapeError
 from opforge.core.graph import Value
-from opforge.core.operator import Operator
-from opforge.core.types import Array, Tensor, TensorType, check_axes, known_shape
-from opforge.ops.operands import widened
+from opforge.core.types import Tensor, check_axes, known_shape
 from opforge.readers.formulas import coordinates, element_indices
-from opforge.readers.onnx.site import Converter, Site, axes_of, entries, fixed_ints, sizes
+from opforge.readers.onnx.site import Converter, Site, axes_of, entries, fixed_ints
 
 # tf2onnx's way to say "to the end". Taken as a number, it would turn each size `n` into `min(n, 2**31 - 1)`.
 _INT32_MAX = 2**31 - 1
@@ -83,46 +81,6 @@ def _scatter_elements(site: Site, x: Value, indices: Value, updates: Value) -> T
     return _scatter_nd(site, x, element_indices(x, indices, site.attrs["axis"]), updates)
 
 
-def _order_reference(x: Array, *, descending: bool) -> Array:
-    if not descending:
-        return np.argsort(widened(x), kind="stable").astype(np.int64, copy=False)
-    last: int = x.shape[-1] - 1
-    return last - _order_reference(x[..., ::-1], descending=False)[..., ::-1]
-
-
-def _order_decompose(x: Tensor, *, descending: bool) -> Tensor:
-    """Each element's place is the number of elements that go before it. This takes memory quadratic in the axis."""
-    index = ops.arange(x.shape[-1], like=x)
-    own, other = ops.expand_dims(x, -1), ops.expand_dims(x, -2)
-    low, high = (own, other) if descending else (other, own)
-    less, same = low < high, low == high
-    if x.dtype.kind not in "iu":
-        less, same = less | (ops.isnan(high) & ~ops.isnan(low)), same | (ops.isnan(low) & ops.isnan(high))
-    places = ops.sum(less | (same & (index < ops.expand_dims(index, 1))), -1)
-    return ops.sum(ops.where(ops.expand_dims(places, -2) == ops.expand_dims(index, 1), index, 0), -1)
-
-
-# The indices that sort the last axis. Equal elements keep their order, and NaN is the largest.
-SORT_ORDER = Operator(
-    "sort_order",
-    lambda x, descending: TensorType(np.int64, x.shape),
-    _order_reference,
-    inputs=("x",),
-    decompose=_order_decompose,
-)
-
-
-def _top_k(site: Site, x: Value, k: Value | None = None) -> list[Tensor]:
-    """PyTorch exports the sort in `pack_padded_sequence` as this."""
-    site.attrs.ignore("sorted")
-    (count,), axis = [site.attrs["k"]] if k is None else sizes("k", k), site.attrs["axis"]
-    rows = ops.moveaxis(x, axis, -1)
-    for high, low in ((count, 0), (rows.shape[-1], count)):
-        require_at_least(high, low, lambda: f"k must be from 0 to the size of axis {axis}, got {count}")
-    order = ops.slice(SORT_ORDER(rows, descending=bool(site.attrs.get("largest", 1))), 0, count, axis=-1)
-    return [ops.moveaxis(part, -1, axis) for part in (ops.take_along_axis(rows, order), order)]
-
-
 CONVERTERS: dict[str, Converter] = {
     "Gather": lambda site, x, indices: ops.gather(x, indices, site.attrs["axis"]),
     "GatherElements": lambda site, x, indices: ops.gather_nd(x, element_indices(x, indices, site.attrs["axis"])),
@@ -131,5 +89,4 @@ CONVERTERS: dict[str, Converter] = {
     "ScatterElements": _scatter_elements,
     "ScatterND": _scatter_nd,
     "Slice": _slice,
-    "TopK": _top_k,
 }
