@@ -55,6 +55,8 @@ class Target(NamedTuple):
     divide: Callable[[Translation, Tensor, Tensor], Tensor]
     # The floor of a size over a positive constant.
     divide_size: Callable[[Translation, Tensor, int], Tensor] = lambda t, size, divisor: size // divisor
+    # The version of ONNX's operators to write.
+    opset: int = 19
 
 
 class Call(NamedTuple):
