@@ -28,6 +28,7 @@ REFUSALS = {
     "openvino": EITHER
     | {
         "does not compute in float64": ".*",
+        "saturates u?int(8|16) arithmetic": "add|subtract|multiply|negative|abs|pow|floor_divide|remainder|cross",
     },
     "onnxruntime": EITHER | {"no float64 kernel": "erf|gelu|gru|lstm|rnn|conv|conv_transpose|avg_pool|a?(sin|cos)h?|atan[h2]?"},
 }

@@ -1,5 +1,6 @@
 """The primitive operators, in the functions of the array API standard. Adapters build their tables on this one."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -9,6 +10,7 @@ import numpy as np
 from opforge.arrays import sliding
 from opforge.arrays.places import Place
 from opforge.core.dtypes import DType, is_half
+from opforge.core.errors import ArgumentError
 from opforge.core.graph import Graph
 from opforge.core.kinds import as_host_array, dtype_of
 from opforge.core.operator import Operator
@@ -159,6 +161,9 @@ def _top_k(place: Place, x: Tensor, *, k: int | None, axis: int, largest: bool) 
 
 
 def _nonzero(place: Place, x: Tensor) -> Tensor:
+    # The result's size needs the values. They may be on a device, but asking for traced ones raises our own error.
+    with contextlib.suppress(ArgumentError):
+        as_host_array(x)
     return place.xp.astype(place.xp.stack(place.xp.nonzero(x)), place.native(np.dtype(np.int64)))
 
 
