@@ -113,7 +113,7 @@ def test_operators_that_need_values_run_eagerly_and_refuse_tracers(name):
     op = OPERATORS[name]
     sample = valid_samples(op)[0]
     function = sample_function(op, sample)
-    assert_matches(function(*map(jnp.asarray, sample.inputs)), reference_results(op, sample))
+    assert_matches(function(*map(jnp.asarray, sample.inputs)), narrowed(reference_results(op, sample)))
     with pytest.raises(of.OpforgeError, match=r"JAX is tracing|branches that return the same shapes"):
         jax.jit(function)(*sample.inputs)
 

@@ -43,13 +43,16 @@ def elementwise(
     names = ("x",) if arity == 1 else ("x1", "x2")
     inexact = "int64" not in accepts and "float64" in accepts
 
-    def function(*operands: Tensor, **given: float) -> Tensor:
+    def plain(*operands: Tensor) -> Tensor:
         if len(operands) != arity:
             raise DTypeError(f"{name}: takes {arity} argument(s), got {len(operands)}")
-        attrs = {key: float(given.pop(key, default)) for key, default in parameters.items()} if parameters else {}
-        if given:
-            raise DTypeError(f"{name}: has no argument {next(iter(given))!r}")
-        return apply(op, promote(name, *operands, inexact=inexact), attrs)
+        return apply(op, promote(name, *operands, inexact=inexact), {})
+
+    def with_parameters(x: Tensor, **given: float) -> Tensor:
+        attrs = {key: float(given.get(key, default)) for key, default in (parameters or {}).items()}
+        return apply(op, promote(name, x, inexact=inexact), attrs)
+
+    function: Callable[..., Tensor] = with_parameters if parameters else plain
 
     def infer(*types: TensorType, **attrs: float) -> TensorType:
         dtype = dtypes.require_same_dtype(**{argument: t.dtype for argument, t in zip(names, types, strict=True)})
