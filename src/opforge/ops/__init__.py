@@ -86,6 +86,7 @@ from opforge.ops.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, 
 from opforge.ops.recurrent.built_in import gru, lstm, rnn
 from opforge.ops.reductions import all, any, argmax, argmin, cumulative_sum, max, mean, min, prod, sum
 from opforge.ops.reshape import reshape
+from opforge.ops.resizing import resize
 from opforge.ops.reverse import reverse
 from opforge.ops.reverse_sequence import reverse_sequence
 from opforge.ops.searching import argwhere, nonzero
@@ -216,6 +217,7 @@ __all__ = [
     "relu",
     "remainder",
     "reshape",
+    "resize",
     "reverse",
     "reverse_sequence",
     "rnn",

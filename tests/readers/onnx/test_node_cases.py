@@ -64,10 +64,51 @@ def with_constant_axes(model, inputs):
     return frozen, remaining
 
 
-def outcome(case, folder, compare=assert_within_case_tolerance):
+def with_tensors_for_sequences(model, inputs, outputs):
+    """A sequence input is built from tensors inside the model, and a sequence output is its length and its elements."""
+    graph, make = model.graph, onnx.helper
+    before, after, taken, given, arrays, expected = [], [], [], [], [], []
+    for info, x in zip(graph.input, inputs, strict=True):
+        if info.type.HasField("sequence_type"):
+            names, dtype = (
+                [f"{info.name} {i}" for i in range(len(x))],
+                info.type.sequence_type.elem_type.tensor_type.elem_type,
+            )
+            taken += [make.make_tensor_value_info(n, dtype, e.shape) for n, e in zip(names, x, strict=True)]
+            node = ("SequenceConstruct", {}) if x else ("SequenceEmpty", {"dtype": dtype})
+            before.append(make.make_node(node[0], names, [info.name], **node[1]))
+            arrays += x
+        else:
+            taken.append(info)
+            arrays.append(x)
+    for info, y in zip(graph.output, outputs, strict=True):
+        names, results = [info.name], [y]
+        if info.type.HasField("sequence_type"):
+            names, results = [f"{info.name} {i}" for i in range(len(y) + 1)], [*y, np.int64(len(y))]
+            for i, name in enumerate(names[:-1]):
+                after.append(
+                    make.make_node("Constant", [], [f"{name} at"], value=onnx.numpy_helper.from_array(np.array(i)))
+                )
+                after.append(make.make_node("SequenceAt", [info.name, f"{name} at"], [name]))
+            after.append(make.make_node("SequenceLength", [info.name], names[-1:]))
+        given += map(make.make_empty_tensor_value_info, names)
+        expected += results
+    wrapped = make.make_graph([*before, *graph.node, *after], graph.name, taken, given, graph.initializer)
+    return make.make_model(wrapped, opset_imports=model.opset_import), arrays, expected
+
+
+def variants(case):
     ((inputs, outputs),) = case.data_sets
-    for label in ("passed", "passed with constant axes"):
-        results = run(*((case.model, inputs) if label == "passed" else with_constant_axes(case.model, inputs)), folder)
+    yield "passed", case.model, inputs, outputs
+    if any(info.type.HasField("sequence_type") for info in (*case.model.graph.input, *case.model.graph.output)):
+        yield "passed with tensors for sequences", *with_tensors_for_sequences(case.model, inputs, outputs)
+    else:
+        yield "passed with constant axes", *with_constant_axes(case.model, inputs), outputs
+
+
+def outcome(case, folder, compare=assert_within_case_tolerance):
+    for label, model, inputs, outputs in variants(case):
+        results = run(model, inputs, folder)
         if results is not None:
             try:
                 compare(case, results, [as_array(y) for y in outputs])

@@ -6,13 +6,16 @@ from types import MappingProxyType
 from opforge.readers.onnx import (
     control,
     elementwise,
+    grids,
     indexing,
     layers,
     loops,
     recurrent,
     reductions,
+    resizing,
     sequences,
     shapes,
+    signals,
     sorting,
 )
 from opforge.readers.onnx.site import Converter
@@ -20,7 +23,21 @@ from opforge.readers.onnx.site import Converter
 OPERATORS: Mapping[str, Converter] = MappingProxyType(
     {
         name: converter
-        for family in (control, elementwise, indexing, layers, loops, recurrent, reductions, sequences, shapes, sorting)
+        for family in (
+            control,
+            elementwise,
+            grids,
+            indexing,
+            layers,
+            loops,
+            recurrent,
+            reductions,
+            resizing,
+            sequences,
+            shapes,
+            signals,
+            sorting,
+        )
         for name, converter in family.CONVERTERS.items()
     }
 )
