@@ -1,6 +1,8 @@
 """Recognising arrays of other libraries without importing them, and turning plain data into NumPy arrays."""
 
+import itertools
 import sys
+import traceback
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, cast
@@ -9,7 +11,7 @@ import numpy as np
 
 from opforge.core import first_use
 from opforge.core.dtypes import DType, as_dtype
-from opforge.core.errors import DTypeError, ShapeError
+from opforge.core.errors import DTypeError, OpforgeError, ShapeError, TracingError
 from opforge.core.operator import Attrs, Operator
 from opforge.core.tracer import Tracer
 from opforge.core.types import MAX_RANK, Array, Tensor, TensorType
@@ -48,12 +50,21 @@ def kind_of(x: Any) -> Kind | None:
         return None
     cls = type(x)
     if cls not in _kinds:
+        if _wraps_jax_array(cls):
+            # It stays out of `_kinds`, so that a call takes the way on which `as_tensor` unwraps it.
+            return cast(Kind, first_use.module("opforge.arrays.jax"))
         libraries = [base.__module__.partition(".")[0] for base in cls.__mro__]
         adapter = next((_ADAPTERS[library] for library in libraries if library in _ADAPTERS), None)
         if adapter is None and not ("cupy" in libraries or hasattr(cls, "__array_namespace__")):
             return None
         _kinds[cls] = cast(Kind, first_use.module(f"opforge.arrays.{adapter or 'array_api'}"))
     return _kinds[cls]
+
+
+def _wraps_jax_array(cls: type) -> bool:
+    """Whether values of this type, such as `nnx.Param`, stand for a JAX array without being one."""
+    libraries = (base.__module__.partition(".")[0] for base in cls.__mro__)
+    return hasattr(cls, "__jax_array__") and _ADAPTERS.keys().isdisjoint(libraries)
 
 
 def shared_kind(inputs: Sequence[Any]) -> Kind | None:
@@ -98,7 +109,28 @@ def _refuse_masks(parts: Iterable[Any], depth: int) -> None:
 
 def as_tensor(x: Any) -> Tensor:
     """`x` itself where it is an array of any library or a tracer, else a NumPy array."""
-    return x if type(x) is np.ndarray or isinstance(x, Tracer) or kind_of(x) is not None else as_host_array(x)
+    if type(x) is np.ndarray or isinstance(x, Tracer):
+        return x
+    if (kind := kind_of(x)) is None:
+        return as_host_array(x)
+    return x if type(x) in _kinds else cast(Any, kind).unwrap(x)
+
+
+def explain_misuse(error: BaseException | None) -> None:
+    """Where JAX failed because it was handed one of our traced values, raise an error that says so.
+
+    It offers no hook for a foreign index or argument, and its own message does not show the cause.
+    """
+    if not isinstance(error, IndexError | TypeError | ValueError) or isinstance(error, OpforgeError):
+        return
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for frame in itertools.takewhile(lambda f: f.f_globals.get("__name__", "").startswith("jax."), reversed(frames)):
+        for value in frame.f_locals.values():
+            if isinstance(value, Tracer):
+                raise TracingError(
+                    f"JAX was given a {value.type} that opforge is tracing; use opforge.ops in place of jax.numpy, "
+                    "and ops.take(array, index, axis=0) in place of array[index]"
+                ) from error
 
 
 def dtype_of(x: Tensor) -> DType:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from opforge.arrays.jax.meshes import varying_alike
 from opforge.arrays.places import Place
 from opforge.arrays.primitives import PRIMITIVES, Primitive
 from opforge.core.errors import ShapeError
@@ -22,11 +23,15 @@ def _run(graph: Graph, *inputs: Tensor) -> tuple[Tensor, ...]:
     return tuple(map(jnp.asarray, replay(graph, inputs)))
 
 
+def _branch(graph: Graph, own: Sequence[Tensor], operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return _varying_as(_run(graph, *own), operands)
+
+
 def _cond(place: Place, predicate: Tensor, *operands: Tensor, if_true: Graph, if_false: Graph) -> Any:
     if not isinstance(predicate, jax.core.Tracer):
         return PRIMITIVES["cond"](place, predicate, *operands, if_true=if_true, if_false=if_false)
     pairs = zip((if_true, if_false), branch_operands(operands, if_true), strict=True)
-    branches = [functools.partial(_run, graph, *own) for graph, own in pairs]
+    branches = [functools.partial(_branch, graph, own, (predicate, *operands)) for graph, own in pairs]
     first, second = ([y.shape for y in jax.eval_shape(branch)] for branch in branches)
     if first != second:
         raise ShapeError(f"cond: JAX traces only branches that return the same shapes, got {first} and {second}")
@@ -38,7 +43,7 @@ def _scan(place: Place, *operands: Tensor, body: Graph, carries: int, sequences:
 
     def step(carried: Sequence[Tensor], slices: Sequence[Tensor]) -> tuple[Any, Any]:
         results = _run(body, *carried, *slices, *closed)
-        return results[:carries], results[carries:]
+        return _varying_as(results[:carries], operands), results[carries:]
 
     carried, ys = lax.scan(step, _varying_as(carried, operands), tuple(xs), reverse=reverse)
     return *carried, *ys
@@ -48,19 +53,14 @@ def _while_loop(place: Place, *operands: Tensor, condition: Graph, body: Graph) 
     carried, for_condition, for_body = while_operands(operands, condition, body)
     return lax.while_loop(
         lambda carried: _run(condition, *carried, *for_condition)[0].reshape(()),
-        lambda carried: _run(body, *carried, *for_body),
+        lambda carried: _varying_as(_run(body, *carried, *for_body), operands),
         _varying_as(carried, operands),
     )
 
 
-def _varying_as(carried: Sequence[Tensor], operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Under `shard_map` a carry must vary over the same mesh axes going in as coming out, and zeros vary over none."""
-    axes = frozenset().union(*map(_varying_axes, operands))
-    return tuple([lax.pcast(x, tuple(axes - _varying_axes(x)), to="varying") if axes else x for x in carried])
-
-
-def _varying_axes(x: Tensor) -> frozenset[Any]:
-    return frozenset(jax.typeof(x).manual_axis_type.varying)
+def _varying_as(arrays: Sequence[Tensor], operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Under `shard_map` a carry's two ends, or two branches, must vary over the same mesh axes."""
+    return tuple(varying_alike(arrays, operands))
 
 
 CONTROL: dict[str, Primitive] = {"cond": _cond, "scan": _scan, "while_loop": _while_loop}

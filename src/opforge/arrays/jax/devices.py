@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from opforge.arrays.places import NARROWED, Place
-from opforge.core.types import Array, Tensor
+from opforge.core.dims import Dim
+from opforge.core.types import Array, Tensor, TensorType
 
 
 def is_concrete(x: Tensor) -> bool:
@@ -38,6 +39,6 @@ def on_cpu(inputs: Sequence[Tensor]) -> bool:
     return all(platform_of(x) == "cpu" for x in inputs)
 
 
-def spread_out(inputs: Sequence[Tensor]) -> bool:
-    """Whether an input is known to span several devices. XLA cannot split a host callback between them."""
-    return any(len(x.devices()) > 1 if is_concrete(x) else not jax.typeof(x).sharding.mesh.empty for x in inputs)
+def is_sized(type: TensorType) -> bool:
+    """Whether a result's shape is known before its data. The symbols of `jax.export` count as known."""
+    return type.shape is not None and not any(isinstance(size, Dim) for size in type.shape)

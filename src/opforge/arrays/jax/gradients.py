@@ -1,4 +1,7 @@
-"""Handing an operator's gradient rule to JAX. Neither side conjugates, so complex rules need no change."""
+"""An operator's gradient rule as its derivative in JAX, in both modes and to any order.
+
+Neither side conjugates, so complex rules need no change.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,60 +9,103 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
+import numpy as np
 
+from opforge.arrays.jax import composed, meshes
+from opforge.arrays.jax.calls import Call
+from opforge.arrays.jax.linear import LinearMap, Tensors, partial_jvp, without_zeros
 from opforge.core.dispatch import apply
+from opforge.core.dtypes import is_inexact
 from opforge.core.errors import GradientError
-from opforge.core.operator import Attrs, Backward, Operator
+from opforge.core.operator import Backward
 from opforge.core.tape import Unsaved
 from opforge.core.types import Tensor
 
-
-@jax.tree_util.register_static
-class _Known(tuple[Any, ...]):
-    """What the backward pass needs besides arrays."""
+Run = Callable[..., Tensors]
 
 
-def differentiable(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, run: Callable[..., Any]) -> Any:
-    """`run(*inputs)`, which computes `op`, with the operator's rule as its gradient."""
-    function = jax.custom_vjp(lambda *arrays: op.unpack(run(*map(jnp.asarray, arrays))))
-    function.defvjp(
-        functools.partial(_forward, op, attrs, function), functools.partial(_backward, op, attrs), symbolic_zeros=True
-    )
-    return op.pack(function(*inputs))
+def differentiable(call: Call, run: Run, *inputs: Tensor) -> Tensors:
+    """`run(*inputs)`, which computes the call, with the operator's rule as its derivative."""
+    function = jax.custom_jvp(lambda *arrays: meshes.varying_alike(run(*map(jnp.asarray, arrays)), arrays))
+    function.defjvp(functools.partial(jvp_by_rule, call, function), symbolic_zeros=True)
+    results: Tensors = function(*meshes.varying_alike(inputs))
+    return results
 
 
-def _forward(op: Operator, attrs: Attrs, function: Callable[..., Any], *primals: Any) -> tuple[Any, Any]:
+def jvp_by_rule(call: Call, run: Run, primals: Tensors, tangents: Sequence[Any]) -> tuple[Tensors, Tensors]:
+    """The rule is linear in its cotangents, so forward mode is the rule's own gradient."""
+    op, gradient, given = call.op, call.op.gradient, without_zeros(tangents)
     # Under a tracer there may be a Python number or a NumPy array.
-    gradient, inputs = op.gradient, [jnp.asarray(primal.value) for primal in primals]
-    if gradient is None:
-        return function(*inputs), None
-    if gradient.forward is None:
-        outputs, reserve = function(*inputs), []
+    inputs = [jnp.asarray(x) for x in primals]
+    if gradient is None or gradient.forward is None:
+        outputs, reserve = list(run(*inputs)), []
     else:
-        *outputs, last = apply(gradient.forward, inputs, attrs)
+        *outputs, last = apply(gradient.forward, inputs, call.attrs)
         reserve = [last]
-    wanted = tuple([primal.perturbed for primal in primals])
-    saved = _saved(inputs, gradient.inputs), _saved(outputs, gradient.outputs) + reserve
-    return tuple(outputs), (_Known(wanted), saved)
+    reads, gives = (gradient.inputs, gradient.outputs) if gradient else ((), ())
+    kept = [*_kept(inputs, reads), *_kept(outputs, gives), *reserve]
+    stand_ins = [x if isinstance(x, Unsaved) else None for x in kept]
+    wanted = tuple([tangent is not None for tangent in given])
+    input_types, output_types = ([jax.typeof(x) for x in arrays] for arrays in (inputs, outputs))
+
+    def pull(saved: Tensors, cotangents: Tensors) -> Tensors:
+        if gradient is None:
+            raise GradientError(f"{op.name} has no gradient")
+        arrays, found = iter(saved), iter(cotangents)
+        known = tuple([next(arrays) if x is None else x for x in stand_ins])
+        seeds = [next(found) if is_inexact(t.dtype) else jnp.zeros(t.shape, t.dtype) for t in output_types]
+        back = Backward(tuple(seeds), known[: len(wanted)], known[len(wanted) :], wanted)
+        parts = [
+            jnp.zeros(t.shape, t.dtype) if part is None else part
+            for part, t, want in zip(gradient.rule(back, **call.attrs), input_types, wanted, strict=True)
+            if want
+        ]
+        return meshes.varying_alike(parts, cotangents)
+
+    def push(saved: Tensors, tangents: Tensors) -> Tensors:
+        zeros = [jnp.zeros(t.shape, t.dtype) for t in output_types if is_inexact(t.dtype)]
+        _, transposed = jax.vjp(functools.partial(pull, saved), meshes.varying_alike(zeros, tangents))
+        results: Tensors = transposed(list(tangents))[0]
+        return results
+
+    return outputs, tangents_of(op.name, push, pull, [x for x in kept if not isinstance(x, Unsaved)], given, outputs)
 
 
-def _saved(arrays: Sequence[Tensor], read: tuple[int, ...] | None) -> list[Any]:
-    return [x if read is None or i in read else _Known((x.dtype, x.shape)) for i, x in enumerate(arrays)]
+def jvp_of_layer(call: Call, run: Run, backward: Run, primals: Tensors, tangents: Sequence[Any]) -> Any:
+    """Reverse mode runs the kernels: `run` ends its results with the reserve, and `backward` reads it.
+
+    Forward mode differentiates `call`, the plain layer, as a scan.
+    """
+    given = without_zeros(tangents)
+    moving = [position for position, tangent in enumerate(given) if tangent is not None]
+    differentiated = [position for position, x in enumerate(primals) if is_inexact(jax.typeof(x).dtype)]
+    *outputs, reserve = run(*primals)
+
+    def push(saved: Tensors, tangents: Tensors) -> Tensors:
+        found = dict(zip(moving, tangents, strict=True))
+        scan = functools.partial(composed.compiled, call)
+        results: Tensors = partial_jvp(scan, saved[:-1], [found.get(p) for p in range(len(saved) - 1)])[1]
+        return results
+
+    def pull(saved: Tensors, cotangents: Tensors) -> Tensors:
+        gradients = dict(zip(differentiated, backward(*saved, *cotangents), strict=True))
+        return [gradients[position] for position in moving]
+
+    return outputs, reserve, tangents_of(call.op.name, push, pull, [*primals, reserve], given, outputs)
 
 
-def _restored(x: Any) -> Tensor:
-    return Unsaved(*x) if isinstance(x, _Known) else jnp.asarray(x)
+def tangents_of(
+    name: str, push: Any, pull: Any, saved: Tensors, given: Sequence[Tensor | None], outputs: Tensors
+) -> list[Tensor]:
+    """A tangent for each output. The linear map sees only the floating-point ones, and the inputs that move."""
+    types = [jax.typeof(y).to_tangent_aval() for y in outputs if is_inexact(y.dtype)]
+    moving = [tangent for tangent in given if tangent is not None]
+    if moving and types:
+        found = iter(LinearMap(name, push, pull, types)(saved, moving))
+    else:
+        found = iter([jnp.zeros_like(y) for y in outputs if is_inexact(y.dtype)])
+    return [next(found) if is_inexact(y.dtype) else np.zeros(y.shape, jax.dtypes.float0) for y in outputs]
 
 
-def _backward(op: Operator, attrs: Attrs, residuals: Any, cotangents: Sequence[Any]) -> tuple[Tensor, ...]:
-    if op.gradient is None:
-        raise GradientError(f"{op.name} has no gradient")
-    wanted, saved = residuals
-    inputs, outputs = (tuple([_restored(x) for x in part]) for part in saved)
-    seeds = [
-        jnp.zeros(y.shape, y.dtype) if isinstance(g, SymbolicZero) or g.dtype == jax.dtypes.float0 else jnp.asarray(g)
-        for g, y in zip(cotangents, outputs, strict=False)
-    ]
-    parts = op.gradient.rule(Backward(tuple(seeds), inputs, outputs, tuple(wanted)), **attrs)
-    return tuple([part if want else None for part, want in zip(parts, wanted, strict=True)])
+def _kept(arrays: Tensors, read: tuple[int, ...] | None) -> list[Any]:
+    return [x if read is None or i in read else Unsaved(x.dtype, x.shape) for i, x in enumerate(arrays)]

@@ -8,7 +8,10 @@ from jax import lax
 from opforge.arrays.jax.control import CONTROL
 from opforge.arrays.places import Place
 from opforge.arrays.primitives import PRIMITIVES, Primitive
+from opforge.core.dims import holds_jax_size
+from opforge.core.dtypes import DType
 from opforge.core.types import Tensor, replace_axis
+from opforge.ops.slicing import slice_span
 
 
 def _take(place: Place, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
@@ -27,6 +30,21 @@ def _wide(indices: Tensor) -> Tensor:
     return indices if indices.dtype.itemsize >= 4 else indices.astype(jnp.int32)
 
 
+def _slice(place: Place, x: Tensor, *, start: Any, stop: Any, step: int, axis: int) -> Tensor:
+    if not holds_jax_size((x.shape[axis], start, stop)):
+        return PRIMITIVES["slice"](place, x, start=start, stop=stop, step=step, axis=axis)
+    axis, (first, count) = axis % x.ndim, slice_span(x.shape[axis], start, stop, step)
+    if step == 1:
+        return lax.dynamic_slice_in_dim(x, first, count, axis)
+    return jnp.take(x, first + step * jnp.arange(count), axis)
+
+
+def _from_dims(place: Place, *, sizes: tuple[Any, ...], shape: tuple[int, ...], dtype: DType) -> Tensor:
+    if not holds_jax_size(sizes):
+        return PRIMITIVES["from_dims"](place, sizes=sizes, shape=shape, dtype=dtype)
+    return jnp.stack([jnp.asarray(size, place.stored(dtype)) for size in sizes]).reshape(shape)
+
+
 def _conv(place: Place, x: Tensor, w: Tensor, bias: Tensor = None, **attrs: Any) -> Tensor:
     y = lax.conv_general_dilated(
         x, w, attrs["strides"], attrs["pads"], rhs_dilation=attrs["dilations"], feature_group_count=attrs["groups"]
@@ -42,6 +60,8 @@ TABLE: dict[str, Primitive] = {
     "pad": lambda place, x, value, widths: lax.pad(x, value, [(before, after, 0) for before, after in widths]),
     "sigmoid": lambda place, x: lax.logistic(x),
     "erf": lambda place, x: lax.erf(x),
+    "slice": _slice,
+    "from_dims": _from_dims,
     "take": _take,
     "scatter_add": _scatter_add,
     "conv": _conv,

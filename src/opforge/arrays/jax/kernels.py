@@ -1,0 +1,95 @@
+"""A primitive for a call that runs on the host, with the rules that JAX's transformations ask of one.
+
+Whether a kernel runs is settled when the program is lowered. For another platform, for several devices and for
+`jax.export`, which cannot store a call back into Python, the primitive becomes JAX's own operations.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+
+from opforge.arrays.jax import composed, devices, gradients, host, merging, meshes
+from opforge.arrays.jax.calls import Call
+from opforge.arrays.jax.linear import Tensors, partial_jvp, without_zeros
+from opforge.arrays.places import host_only
+from opforge.core.errors import ArgumentError
+from opforge.core.types import Tensor
+from opforge.ops.recurrent.layer import LayerOperator, has_role
+
+
+def run(call: Call, *inputs: Tensor, for_weights: bool = True) -> Tensors:
+    """`for_weights=False` tells a layer's backward pass that the weights' gradients will not be read."""
+    if has_role(call.op, "training"):
+        if jax.debug_nans.value or jax.debug_infs.value:
+            # JAX would inspect the reserve, whose unused part holds whatever was in memory.
+            return meshes.varying_alike(composed.compiled(call, *inputs), inputs)
+        # XLA needs every size beforehand, that of the reserve too.
+        call = Call(call.op, {**call.attrs, "padded": True})
+    results: Tensors = _primitive.bind(*meshes.varying_alike(inputs), call=call, for_weights=for_weights)
+    return results
+
+
+def _types(*avals: Any, call: Call, for_weights: bool) -> list[Any]:
+    place, whole = devices.place_of(), avals[0].sharding.update(spec=jax.P())  # type: ignore[no-untyped-call]
+    types = host.result_types(call, avals)
+    return [avals[0].update(shape=t.shape, dtype=place.stored(t.dtype), sharding=whole, weak_type=False) for t in types]
+
+
+def _lower(context: Any, *operands: Any, call: Call, for_weights: bool) -> Any:
+    module = context.module_context
+    platforms = tuple(context.platforms or module.platforms)
+    can_call_back = platforms == ("cpu",) and not module.lowering_parameters.for_export
+
+    def function(*inputs: Tensor) -> Any:
+        if can_call_back and meshes.holds_whole_arrays(module.axis_context):
+            return host.run_in_xla(call, *inputs)
+        if (results := composed.run(call, *inputs)) is not NotImplemented:
+            return results
+        if can_call_back:
+            return host.run_in_xla(call, *inputs)
+        if platforms != ("cpu",):
+            raise host_only(call.op, " and ".join(platforms))
+        raise ArgumentError(
+            f"{call.op.label}: jax.export cannot store Python code; give the operator a `decompose` rule"
+        )
+
+    return mlir.lower_fun(function)(context, *operands)
+
+
+def _jvp(primals: Tensors, tangents: Sequence[Any], *, call: Call, for_weights: bool) -> Any:
+    op = call.op
+    if not isinstance(op, LayerOperator):
+        return gradients.jvp_by_rule(call, functools.partial(run, call), primals, tangents)
+    moving = without_zeros(tangents)
+    if op.role == "backward":
+        # As a scan, the backward pass depends on the operands alone, and not on the reserve.
+        return partial_jvp(functools.partial(composed.compiled, call), primals, moving)
+    attrs = merging.layer_attrs(call)
+    rows = merging.row_axes(attrs)
+    for_weights = any(t is not None and name not in rows for name, t in zip(attrs["given"], moving, strict=True))
+    training = functools.partial(run, Call(op.layer.training, attrs))
+    backward = functools.partial(run, Call(op.layer.backward, attrs), for_weights=for_weights)
+    outputs, reserve, found = gradients.jvp_of_layer(
+        Call(op.layer.forward, attrs), training, backward, primals, tangents
+    )
+    if op.role == "forward":
+        return outputs, found
+    return [*outputs, reserve], [*found, ad.Zero(jax.typeof(reserve).to_tangent_aval())]
+
+
+def _batch(inputs: Tensors, axes: Sequence[int | None], *, call: Call, for_weights: bool) -> Any:
+    return merging.run_mapped(call, inputs, axes, functools.partial(run, for_weights=for_weights), for_weights)
+
+
+_primitive = Primitive("opforge")
+_primitive.multiple_results = True
+_primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))
+_primitive.def_abstract_eval(_types)
+# A call back is numbered within its module, so each use is lowered by itself.
+mlir.register_lowering(_primitive, _lower, cacheable=False)
+ad.primitive_jvps[_primitive] = _jvp
+batching.primitive_batchers[_primitive] = _batch
