@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from opforge.core.dims import Dim
+from opforge.core.dims import Dim, holds_jax_size
 from opforge.core.graph import Value
-from opforge.core.kinds import dtype_of, kind_of
+from opforge.core.kinds import dtype_of, explain_misuse, kind_of
 from opforge.core.tracer import Tracer, levels
 from opforge.core.tracing import Trace
 from opforge.core.types import Tensor, TensorType
@@ -22,6 +22,10 @@ class Body(Trace):
         self.level, self.operands = next(levels), list[Tensor]()
         self._captures_data = captures_data
         self._inner: dict[int, Value] = {}
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        explain_misuse(exception[1])
 
     def lift(self, x: Tensor) -> Value:
         if isinstance(x, Tracer):
@@ -43,4 +47,5 @@ def fixed_type(x: Tensor, skip: int = 0) -> TensorType:
     """The type of `x` without its first `skip` axes. PyTorch's symbolic sizes, which no graph can hold, become ints."""
     if isinstance(x, Tracer) and x.shape is None:
         return x.type
-    return TensorType(dtype_of(x), [size if isinstance(size, Dim) else int(size) for size in x.shape[skip:]])
+    shape = [size if isinstance(size, Dim) or holds_jax_size(size) else int(size) for size in x.shape[skip:]]
+    return TensorType(dtype_of(x), shape)

@@ -60,6 +60,8 @@ def fold_constants(
     arrays = [value.constant for value in inputs if value.constant is not None]
     if op.costly or len(arrays) < len(inputs) or dims.symbols_of(tuple(attrs.values())):
         return None
+    if dims.holds_jax_size(tuple(attrs.values())):
+        return None
     counts = [_count(type) for type in types]
     if sum(counts) > min(budget.left, sum(array.size for array in arrays) + MAX_GROWTH):
         return None
@@ -70,6 +72,8 @@ def fold_constants(
 
 def fold_entries(op: Operator, inputs: Sequence[Value], attrs: Attrs, types: Sequence[TensorType]) -> Array | None:
     if op.fold is None or types[0].dtype.kind not in "iub" or _count(types[0]) > MAX_ENTRIES:
+        return None
+    if dims.holds_jax_size(tuple(attrs.values())):
         return None
     operands = [entries_of(value) for value in inputs]
     if any(operand is None for operand in operands) or (inputs and dims.symbols_of(tuple(attrs.values()))):
@@ -94,5 +98,5 @@ def _count(type: TensorType) -> float:
     """The number of elements, counting empty axes as 1 so that no axis is huge; infinite where it is unknown."""
     if type.shape is None:
         return math.inf
-    sizes = [size for size in type.shape if not isinstance(size, Dim)]
+    sizes = [size for size in type.shape if not isinstance(size, Dim) and not dims.holds_jax_size(size)]
     return math.prod(max(size, 1) for size in sizes) if len(sizes) == len(type.shape) else math.inf

@@ -116,7 +116,7 @@ def as_tensor(x: Any) -> Tensor:
     return x if type(x) in _kinds else cast(Any, kind).unwrap(x)
 
 
-def explain_misuse(error: BaseException | None) -> None:
+def explain_misuse(error: object) -> None:
     """Where JAX failed because it was handed one of our traced values, raise an error that says so.
 
     It offers no hook for a foreign index or argument, and its own message does not show the cause.
