@@ -8,7 +8,6 @@ export ONNX.
 import argparse
 import sys
 import time
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -24,20 +23,18 @@ except MissingExtraError as error:
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 
-Sentence = list[tuple[str, str]]
+# The reader lies beside this file, however this file is run.
+sys.path.append(str(Path(__file__).parent))
+from tagged_text import UNKNOWN_WORD, FileError, Sentence, read_sentences
+from tagged_text import Vocabulary as Numbering
+
 # Words [B, T], tags [B, T] and lengths [B].
 Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 State = tuple[torch.Tensor, ...]
 
-UNKNOWN_WORD = 0
 PADDING_TAG = -100  # what cross_entropy ignores
-UNSEEN_TAG = -1
 SIZE = 128
 BATCH_SIZE = 32
-
-
-class FileError(Exception):
-    """A file that cannot be used, and why."""
 
 
 class LayerNormLSTM(torch.nn.Module):
@@ -94,50 +91,10 @@ class Tagger(torch.nn.Module):
         return self.scores(y)
 
 
-class Vocabulary:
-    """Numbers for words and tags. A word seen once counts as unknown, which teaches the model what to do with one."""
-
-    def __init__(self, sentences: Sequence[Sentence]) -> None:
-        counts = Counter(word.lower() for sentence in sentences for word, _ in sentence)
-        self.words = {word: number for number, word in enumerate((w for w, n in counts.items() if n > 1), 1)}
-        self.tags = {tag: number for number, tag in enumerate(sorted({tag for s in sentences for _, tag in s}))}
-
+class Vocabulary(Numbering):
     def encode(self, sentences: Sequence[Sentence]) -> list[torch.Tensor]:
         """Each sentence as [T, 2]: a word and its tag per step."""
-        return [
-            torch.tensor([(self.words.get(w.lower(), UNKNOWN_WORD), self.tags.get(t, UNSEEN_TAG)) for w, t in sentence])
-            for sentence in sentences
-        ]
-
-
-def unquoted(field: str) -> str:
-    """A field without the quotes that a spreadsheet adds. A lone quotation mark is a word."""
-    return field[1:-1].replace('""', '"') if len(field) > 2 and field[0] == field[-1] == '"' else field
-
-
-def read_sentences(path: Path) -> list[Sentence]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise FileError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    sentences: list[Sentence] = [[]]
-    for number, line in enumerate(text.split("\n"), 1):
-        line = line.strip()
-        fields = [unquoted(field.strip()) for field in line.split("\t" if "\t" in line else None)]
-        if not line:
-            sentences.append([])
-        elif len(fields) == 2 and "\0" not in line:
-            sentences[-1].append((fields[0], fields[1]))
-        else:
-            raise FileError(f"{path}, line {number}: expected a word, a tab and a tag, got {line[:60]!r}")
-    if not any(sentences):
-        raise FileError(f"{path} holds no sentences")
-    words, tags = ({pair[column] for sentence in sentences for pair in sentence} for column in (0, 1))
-    if len(tags) > 2 * len(words):
-        raise FileError(f"{path} has {len(words)} different words and {len(tags)} tags; put the word first")
-    return [sentence for sentence in sentences if sentence]
+        return [torch.tensor(self.numbers(sentence)) for sentence in sentences]
 
 
 def make_batches(sentences: Sequence[torch.Tensor], shuffle: bool = False) -> list[Batch]:

@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ from opforge.ops.recurrent.signature import Operands
 from opforge.ops.sampling import values
 from opforge.testing import assert_matches
 from opforge.testing.checks import reference_results, sample_function
+from tests.arrays.jax_checks import quickly
 
 OPERATORS = dict(registry)
 # A shape or a branch depends on the data of these.
@@ -31,11 +33,6 @@ NEED_VALUES = {"cond", "nonzero", "reshape_dynamic", "size_carrier", "sum_to_sha
 PRIVATE = {name for name in OPERATORS if name.endswith(("_training", "_backward"))}
 TRACEABLE = [name for name in OPERATORS if name not in NEED_VALUES | PRIVATE]
 CELLS = pytest.mark.parametrize("cell", [GRU_CELL, LSTM_CELL], ids=lambda cell: cell.name)
-
-
-def quickly(function, *inputs):
-    """`jax.jit(function)(*inputs)`, without the machine-code optimisation that takes most of a test's time."""
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(*inputs)
 
 
 def valid_samples(op):
@@ -132,7 +129,7 @@ def test_both_routes_with_gradients(name, route):
 
     with jax.enable_x64():
         inputs = [sample.inputs for sample in samples]
-        assert ("buffer_callback" in str(jax.make_jaxpr(everything)(inputs))) == (route == "kernel")
+        assert ("callback" in jax.jit(everything).lower(inputs).as_text()) == (route == "kernel")
         assert_matches(quickly(everything, inputs), expected)
 
 
@@ -273,11 +270,8 @@ def test_an_operator_without_a_decomposition_does_not_leave_its_device(monkeypat
 
 SEVERAL_DEVICES = """
 import jax, jax.numpy as jnp, numpy as np, pytest
-from jax.sharding import PartitionSpec as P
 import opforge as of
-from opforge.ops.recurrent.cells import GRU_CELL
-from opforge.ops.recurrent.samples import random_operands
-from opforge.testing import assert_matches
+from tests.arrays import jax_meshes
 
 first, second = jax.devices()
 x = jax.device_put(np.ones((2, 3), np.float32), second)
@@ -286,12 +280,7 @@ assert of.ops.zeros((2,), like=x).device == second
 with pytest.raises(of.ArgumentError, match="one device"):
     of.cross(x, jax.device_put(x, first))
 
-x, lengths, w_ih, w_hh = random_operands(GRU_CELL, [4, 0, 2, 3])[:4]
-y, pullback = of.vjp(lambda w: of.gru(x, lengths, w_ih, w)[0], w_hh)
-mesh = jax.make_mesh((2,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
-rows = P("rows")
-split = jax.shard_map(lambda *xs: of.gru(*xs)[0], mesh=mesh, in_specs=(rows, rows, P(), P()), out_specs=rows)
-assert_matches(jax.jit(jax.grad(lambda w: (split(x, lengths, w_ih, w) * y).sum()))(w_hh), pullback(y)[0])
+jax_meshes.main()
 
 # The process must end cleanly with a kernel still queued.
 jax.jit(lambda x, w: of.gru(jnp.sin(x @ x.T @ x)[None], None, w, w)[0])(jnp.ones((900, 64)), jnp.ones((1, 192, 64)))
@@ -300,5 +289,8 @@ jax.jit(lambda x, w: of.gru(jnp.sin(x @ x.T @ x)[None], None, w, w)[0])(jnp.ones
 
 def test_several_devices():
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
-    done = subprocess.run([sys.executable, "-c", SEVERAL_DEVICES], env=environment, capture_output=True, text=True)
+    root = Path(__file__).parents[2]
+    done = subprocess.run(
+        [sys.executable, "-c", SEVERAL_DEVICES], env=environment, cwd=root, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr

@@ -26,6 +26,9 @@ recorder: ContextVar[Callable[[Condition], None] | None] = ContextVar("recorder"
 
 
 def require(size: Size, exact: bool, message: Callable[[], str]) -> None:
+    if exact and dims.holds_jax_size(size):
+        # JAX has no place for a condition, and has already used the constraints that it was given.
+        raise ShapeError(f"{message()} (jax.export needs this to hold for every value of its symbols)")
     low, high = dims.bounds(size)
     if high < 0 or (exact and low > 0):
         raise ShapeError(message())

@@ -124,13 +124,14 @@ def explain_misuse(error: object) -> None:
     if not isinstance(error, IndexError | TypeError | ValueError) or isinstance(error, OpforgeError):
         return
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for frame in itertools.takewhile(lambda f: f.f_globals.get("__name__", "").startswith("jax."), reversed(frames)):
-        for value in frame.f_locals.values():
-            if isinstance(value, Tracer):
-                raise TracingError(
-                    f"JAX was given a {value.type} that opforge is tracing; use opforge.ops in place of jax.numpy, "
-                    "and ops.take(array, index, axis=0) in place of array[index]"
-                ) from error
+    in_jax = itertools.takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith("jax."), frames[::-1])
+    holds_tracer = any(isinstance(value, Tracer) for frame in in_jax for value in frame.f_locals.values())
+    # A jitted function, as most of `jax.numpy` are, removes its frames, but names the argument's class.
+    if holds_tracer or ("opforge.core." in str(error) and "JAX" in str(error)):
+        raise TracingError(
+            "JAX was given a value that opforge is tracing; use opforge.ops in place of jax.numpy, and "
+            "ops.take(array, index, axis=0) in place of array[index]"
+        ) from error
 
 
 def dtype_of(x: Tensor) -> DType:

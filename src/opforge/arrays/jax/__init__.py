@@ -14,11 +14,12 @@ from opforge.arrays.jax.host import depends_on_data
 from opforge.arrays.places import check_call, find_lengths, gather_on_device, not_on_host
 from opforge.core.dims import holds_jax_size
 from opforge.core.dtypes import DType, as_dtype
-from opforge.core.errors import DTypeError, TracingError
+from opforge.core.errors import DTypeError, TracingError, UndecidableError
 from opforge.core.kinds import as_tensor, type_of
 from opforge.core.lengths import check_lengths
 from opforge.core.operator import Attrs, Operator
 from opforge.core.types import Array, Tensor, TensorType
+from opforge.ops.cross import CROSS
 
 HAS_CONTROL_FLOW = True
 
@@ -64,6 +65,12 @@ def call(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, like: Tensor, *, 
 
 def _checked(op: Operator, inputs: Sequence[Tensor], attrs: Attrs) -> Sequence[TensorType]:
     """Lengths and indices cannot be compared with a symbolic size. They are then treated as traced ones are."""
+    if op is CROSS and attrs["axis"] is None:
+        for sizes in zip(*[x.shape for x in inputs], strict=False):
+            if sizes == (3, 3):
+                break
+            if holds_jax_size(sizes):
+                raise UndecidableError(f"cross: the symbolic size {sizes[0]} may be the first that is 3; pass axis=")
     if op.check_values is not None and holds_jax_size((*attrs.values(), *[x.shape for x in inputs])):
         outputs = op.output_types([type_of(x) for x in inputs], attrs)
         position, steps = find_lengths(op, inputs, attrs) or (0, None)

@@ -11,6 +11,7 @@ from opforge.arrays.primitives import PRIMITIVES, Primitive
 from opforge.core.dims import holds_jax_size
 from opforge.core.dtypes import DType
 from opforge.core.types import Tensor, replace_axis
+from opforge.ops.gathering import flatten_coordinates
 from opforge.ops.slicing import slice_span
 
 
@@ -23,6 +24,13 @@ def _take(place: Place, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 
 def _scatter_add(place: Place, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int) -> Tensor:
     return x.at[(*[slice(None)] * (axis % x.ndim), _wide(indices))].add(updates)
+
+
+def _scatter_nd(place: Place, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    if 0 in updates.shape:
+        return jnp.copy(x)
+    flat, positions = flatten_coordinates(x, indices)
+    return flat.at[positions].set(updates).reshape(x.shape)
 
 
 def _wide(indices: Tensor) -> Tensor:
@@ -64,5 +72,6 @@ TABLE: dict[str, Primitive] = {
     "from_dims": _from_dims,
     "take": _take,
     "scatter_add": _scatter_add,
+    "scatter_nd": _scatter_nd,
     "conv": _conv,
 }

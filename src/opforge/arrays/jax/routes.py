@@ -70,9 +70,9 @@ def _choose(call: Call, inputs: Tensors, outputs: Sequence[TensorType], kernel: 
     if kernel and devices.on_cpu(inputs):
         return _Route(functools.partial(kernels.run if traced or compiles else host.run_now, call))
     own_operations = functools.partial(composed.compiled if compiles else _composed, call)
-    if traced and _needs_rule(op):
+    if traced and needs_rule(op):
         return _Route(functools.partial(gradients.differentiable, call, own_operations))
-    return _Route(own_operations, is_plain=not compiles and not _needs_rule(op))
+    return _Route(own_operations, is_plain=not compiles and not needs_rule(op))
 
 
 def _wants_kernel(op: Operator, inputs: Tensors, result: TensorType, traced: bool) -> bool:
@@ -83,7 +83,7 @@ def _wants_kernel(op: Operator, inputs: Tensors, result: TensorType, traced: boo
     return not traced or op.gradient is not None or op.decompose is None
 
 
-def _needs_rule(op: Operator) -> bool:
+def needs_rule(op: Operator) -> bool:
     """Whether the operator's rule gives its derivative. If not, JAX differentiates the decomposition."""
     # JAX keeps what a scan needs for its gradient. Our rule would run the scan again, having no reserve to read.
     if op.gradient is None or isinstance(op, LayerOperator):
