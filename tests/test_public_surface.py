@@ -12,7 +12,7 @@ import typer.main
 from opforge.cli.app import app
 
 LISTING = Path(__file__).with_name("public_surface.txt")
-MODULES = ("opforge", "opforge.ops", "opforge.torch", "opforge.testing")
+MODULES = ("opforge", "opforge.ops", "opforge.torch", "opforge.testing", "opforge.flax")
 
 
 def parameters(function):
