@@ -28,7 +28,7 @@ from tests.arrays.jax_checks import quickly
 
 OPERATORS = dict(registry)
 # A shape or a branch depends on the data of these.
-NEED_VALUES = {"cond", "nonzero", "reshape_dynamic", "size_carrier", "sum_to_shape"}
+NEED_VALUES = {"cond", "loop", "nonzero", "reshape_dynamic", "size_carrier", "sum_to_shape"}
 # The gradient of a recurrent layer runs these.
 PRIVATE = {name for name in OPERATORS if name.endswith(("_training", "_backward"))}
 TRACEABLE = [name for name in OPERATORS if name not in NEED_VALUES | PRIVATE]

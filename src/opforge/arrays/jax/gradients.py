@@ -32,7 +32,7 @@ def differentiable(call: Call, run: Run, *inputs: Tensor) -> Tensors:
     return results
 
 
-def jvp_by_rule(call: Call, run: Run, primals: Tensors, tangents: Sequence[Any]) -> tuple[Tensors, Tensors]:
+def jvp_by_rule(call: Call, run: Run, primals: Tensors, tangents: Sequence[Any]) -> Any:
     """The rule is linear in its cotangents, so forward mode is the rule's own gradient."""
     op, gradient, given = call.op, call.op.gradient, without_zeros(tangents)
     # Under a tracer there may be a Python number or a NumPy array.

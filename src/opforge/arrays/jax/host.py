@@ -48,7 +48,7 @@ def run_in_xla(call: Call, *inputs: Tensor) -> list[Tensor]:
     def callback(context: Any, outputs: Sequence[Any], *buffers: Any) -> None:
         write([np.asarray(buffer) for buffer in buffers], [np.asarray(buffer) for buffer in outputs])
 
-    results = [jax.ShapeDtypeStruct(t.shape, place.stored(t.dtype)) for t in types]  # type: ignore[no-untyped-call]
+    results = [jax.ShapeDtypeStruct(t.shape, place.stored(t.dtype)) for t in types]
     return list(buffer_callback(callback, results)(*operands))
 
 

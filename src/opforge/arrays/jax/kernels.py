@@ -34,7 +34,7 @@ def run(call: Call, *inputs: Tensor, for_weights: bool = True) -> Tensors:
 
 
 def _types(*avals: Any, call: Call, for_weights: bool) -> list[Any]:
-    place, whole = devices.place_of(), avals[0].sharding.update(spec=jax.P())  # type: ignore[no-untyped-call]
+    place, whole = devices.place_of(), avals[0].sharding.update(spec=jax.P())
     types = host.result_types(call, avals)
     return [avals[0].update(shape=t.shape, dtype=place.stored(t.dtype), sharding=whole, weak_type=False) for t in types]
 

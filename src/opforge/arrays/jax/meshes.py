@@ -72,7 +72,7 @@ def inherited_spec(result: TensorType, inputs: Tensors) -> Spec:
 def run_automatically(run: Callable[..., Tensors], inputs: Tensors, specs: Sequence[Spec]) -> Tensors:
     """`run(*inputs)` with the compiler choosing how its steps are split, and its results split as given."""
     mesh = mesh_of(inputs)
-    shardings = [NamedSharding(mesh, PartitionSpec(*spec)) for spec in specs]  # type: ignore[no-untyped-call]
+    shardings = [NamedSharding(mesh, PartitionSpec(*spec)) for spec in specs]
     function = jax.sharding.auto_axes(
         lambda *arrays: list(run(*arrays)), axes=mesh.explicit_axes, out_sharding=shardings
     )

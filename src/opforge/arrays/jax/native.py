@@ -41,7 +41,8 @@ def _wide(indices: Tensor) -> Tensor:
 def _slice(place: Place, x: Tensor, *, start: Any, stop: Any, step: int, axis: int) -> Tensor:
     if not holds_jax_size((x.shape[axis], start, stop)):
         return PRIMITIVES["slice"](place, x, start=start, stop=stop, step=step, axis=axis)
-    axis, (first, count) = axis % x.ndim, slice_span(x.shape[axis], start, stop, step)
+    span: tuple[Any, Any] = slice_span(x.shape[axis], start, stop, step)
+    axis, (first, count) = axis % x.ndim, span
     if step == 1:
         return lax.dynamic_slice_in_dim(x, first, count, axis)
     return jnp.take(x, first + step * jnp.arange(count), axis)

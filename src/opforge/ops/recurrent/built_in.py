@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from opforge.core.dims import Dim
+from opforge.core.dims import Dim, holds_jax_size
 from opforge.core.dtypes import DType
 from opforge.core.dynamo import in_dynamo, record_function
 from opforge.core.errors import ArgumentError
@@ -153,7 +153,8 @@ class BuiltInLayer(Layer):
         weights = tuple([name for name in attrs["given"] if name.startswith(("w_", "b_"))])
         last = [known_shape(self.name, operands.get(name, operands["w_hh"]))[2] for name in ("w_ih", "w_hh", "w_hr")]
         letters = "IPH" if "w_hr" in weights else "IHH"
-        sizes = [letter if isinstance(size, Dim) else int(size) for letter, size in zip(letters, last, strict=True)]
+        pairs = zip(letters, last, strict=True)
+        sizes = [letter if isinstance(size, Dim) or holds_jax_size(size) else int(size) for letter, size in pairs]
         return _traced(self.built_in, dtype_of(operands["x"]), weights, *sizes, **options_of(attrs))
 
     def has_runtime_node(self, attrs: Attrs) -> bool:
