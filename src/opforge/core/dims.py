@@ -149,7 +149,7 @@ def is_anonymous(name: str) -> bool:
 
 def is_foreign(size: object) -> bool:
     """Whether this is a symbolic size of PyTorch or JAX. It computes and compares like an int, as rules expect."""
-    return type(size).__name__ in ("SymInt", "_DimExpr")
+    return type(size).__name__ in ("SymInt", "TracedSize", "_DimExpr")
 
 
 def holds_jax_size(item: object) -> bool:
@@ -374,7 +374,7 @@ def _opaque_floordiv(a: Size, b: Size) -> Dim:
 
 
 def _positive_part(size: Size) -> Size:
-    if holds_jax_size(size):
+    if is_foreign(size) and hasattr(size, "max"):
         return cast(Size, cast(Any, size).max(0))
     low, high = bounds(size)
     if low >= 0:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from opforge.core import dims
+from opforge.core import dims, first_use
 from opforge.core.conditions import require_broadcast
 from opforge.core.dims import Dim, Size
 from opforge.core.dtypes import DType, as_dtype, name_of
@@ -100,7 +100,11 @@ def as_ints(op: str, argument: str, value: Any) -> tuple[int, ...]:
 
 
 def as_size(op: str, argument: str, value: Any) -> Size:
-    return value if isinstance(value, Dim) or dims.is_foreign(value) else as_int(op, argument, value)
+    if isinstance(value, Dim) or dims.is_foreign(value):
+        return value
+    size = as_int(op, argument, value)
+    # Under `torch.jit.trace` a size is a tensor, and must not become a constant.
+    return first_use.module("opforge.arrays.torch").as_size(value) if type(value).__module__ == "torch" else size
 
 
 def as_sizes(op: str, argument: str, value: Any) -> Shape:

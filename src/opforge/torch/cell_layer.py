@@ -1,5 +1,6 @@
 """`Recurrent`: a layer from any cell module."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from opforge.arrays.torch import modes
 from opforge.core import first_use
 from opforge.core.errors import DTypeError, ShapeError
 from opforge.torch.stepping import join_directions, like, masks_of, run_direction
+
+_NOTHING = contextlib.nullcontext()
 
 
 class Recurrent(torch.nn.Module):
@@ -50,7 +53,8 @@ class Recurrent(torch.nn.Module):
         seq_axis = int(self.batch_first)
         hx = self._zeros(input, len(cells)) if hx is None else hx
         states = [hx] if isinstance(hx, Tensor) else list(hx) if isinstance(hx, (tuple, list)) else []
-        _check_states(states, hx, (len(cells), input.shape[1 - seq_axis]))
+        with modes.unseen_by_jit() if torch.jit.is_tracing() else _NOTHING:
+            _check_states(states, hx, (len(cells), input.shape[1 - seq_axis]))
         if modes.is_autocasting(input.device):
             input, *states = [modes.widened(x) for x in (input, *states)]
         layout = 0 if isinstance(hx, Tensor) else like(hx, range(len(states)))

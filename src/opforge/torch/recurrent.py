@@ -4,18 +4,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 from opforge import ops
+from opforge.arrays.torch import modes
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
+from opforge.torch import fx
 from opforge.torch.compiling import let_dynamo_trace
+from opforge.torch.scripting import Scriptable, WithOneState, WithTwoStates
 
 # One entry per state of the cell, each [layers * D, B, H]. A missing initial state is None.
 States = list[Any]
 
 
-class _Recurrent(torch.nn.RNNBase):
+class _Recurrent(Scriptable):
     """What the three layers share. `torch.nn`'s classes bring the parameters and their initialisation."""
 
     def _layer(self, index: int, x: Tensor, lengths: Any, states: States, **options: Any) -> tuple[Tensor, ...]:
@@ -34,24 +38,43 @@ class _Recurrent(torch.nn.RNNBase):
         return [self._stacked(name, index) for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
 
     def _run(self, input: Any, states: States, lengths: Any, resets: Any) -> tuple[Any, States]:
-        if isinstance(input, PackedSequence):
-            if lengths is not None:
-                raise ArgumentError(f"{self.mode}: a PackedSequence carries its own lengths, so lengths must be None")
-            if resets is not None:
-                raise ArgumentError(f"{self.mode}: resets need a padded input, not a PackedSequence")
+        packed = isinstance(input, PackedSequence)
+        if packed and lengths is not None:
+            raise ArgumentError(f"{self.mode}: a PackedSequence carries its own lengths, so lengths must be None")
+        if packed and resets is not None:
+            raise ArgumentError(f"{self.mode}: resets need a padded input, not a PackedSequence")
+        data = input.data if packed else input
+        if isinstance(data, Proxy):
+            return fx.record(self, data, input, states, lengths, resets)
+        if not isinstance(data, Tensor):
+            raise DTypeError(f"{self.mode}: input must be a tensor or a PackedSequence, got {type(data).__name__}")
+        tracing = torch.jit.is_tracing()
+        if lengths is None and resets is None and self._is_for_torch_nn(data, packed, tracing):
+            output, final = super().forward(input, states[0] if len(states) == 1 or states[0] is None else states)
+            return output, [final] if len(states) == 1 else list(final)
+        if packed:
             return self._run_packed(input, states)
-        self._check_input(input, (2, 3))
+        if tracing:
+            with modes.unseen_by_jit():
+                self._check_padded(input, states)
+        else:
+            self._check_padded(input, states)
         if input.dim() == 3:
-            seq_axis = int(self.batch_first)
-            self._check_states(states, (input.shape[1 - seq_axis],))
-            return self._run_layers(input, lengths, resets, states, seq_axis)
-        self._check_states(states, ())
+            return self._run_layers(input, lengths, resets, states, int(self.batch_first))
         states = [None if state is None else state.unsqueeze(1) for state in states]
         if lengths is not None and not isinstance(lengths, (list, tuple)):
             lengths = lengths.reshape(-1) if hasattr(lengths, "reshape") else [lengths]
         resets = None if resets is None else torch.as_tensor(resets).unsqueeze(-1)
         y, finals = self._run_layers(input.unsqueeze(1), lengths, resets, states, 0)
         return y.squeeze(1), [final.squeeze(1) for final in finals]
+
+    def _is_for_torch_nn(self, data: Tensor, packed: bool, tracing: bool) -> bool:
+        """Whether `torch.nn`'s own `forward` should take a call that it can express."""
+        if tracing:
+            # An ONNX file also needs our guards against an empty batch.
+            return packed or not modes.in_onnx_export()
+        # `call_for_per_sample_grads` passes weights that only PyTorch's own layers can read.
+        return data.is_complex() or type(self._parameters.get("weight_hh_l0")).__name__ == "ExpandedWeight"
 
     def _run_packed(self, packed: PackedSequence, states: States) -> tuple[PackedSequence, States]:
         data, batch_sizes, order, inverse = packed
@@ -89,9 +112,11 @@ class _Recurrent(torch.nn.RNNBase):
         data = functional.dropout(x.flatten(0, 1).index_select(0, positions), self.dropout)
         return _spread(data, positions, x.shape[0], x.shape[1])
 
-    def _check_input(self, input: Any, ranks: tuple[int, ...]) -> None:
-        if not isinstance(input, Tensor):
-            raise DTypeError(f"{self.mode}: input must be a tensor or a PackedSequence, got {type(input).__name__}")
+    def _check_padded(self, input: Tensor, states: States) -> None:
+        self._check_input(input, (2, 3))
+        self._check_states(states, (input.shape[0 if self.batch_first else 1],) if input.dim() == 3 else ())
+
+    def _check_input(self, input: Tensor, ranks: tuple[int, ...]) -> None:
         if input.dim() not in ranks:
             raise ShapeError(f"{self.mode}: input must have rank {' or '.join(map(str, ranks))}, got {input.dim()}")
         if input.shape[-1] != self.input_size:
@@ -118,7 +143,7 @@ def _spread(data: Tensor, positions: Tensor, steps: int, rows: int) -> Tensor:
     return data.new_zeros(steps * rows, size).index_copy_(0, positions, data).view(steps, rows, size)
 
 
-class RNN(_Recurrent, torch.nn.RNN):
+class RNN(_Recurrent, WithOneState, torch.nn.RNN):
     """`torch.nn.RNN`, which also takes `lengths` and `resets`, by the rules of `GRU`.
 
     >>> output, h = RNN(3, 4, nonlinearity="relu")(torch.ones(5, 2, 3), lengths=[5, 2])
@@ -166,7 +191,7 @@ class RNN(_Recurrent, torch.nn.RNN):
         return ops.rnn(x, lengths, *self._weights(index), *states, activation=activation, **options)
 
 
-class GRU(_Recurrent, torch.nn.GRU):
+class GRU(_Recurrent, WithOneState, torch.nn.GRU):
     """`torch.nn.GRU`, which also takes a padded batch with `lengths`, one per row.
 
     Padded outputs are 0, a final state is that of the row's last real step, and an empty row keeps its initial state.
@@ -203,7 +228,7 @@ class GRU(_Recurrent, torch.nn.GRU):
         return ops.gru(x, lengths, *self._weights(index), *states, **options)
 
 
-class LSTM(_Recurrent, torch.nn.LSTM):
+class LSTM(_Recurrent, WithTwoStates, torch.nn.LSTM):
     """`torch.nn.LSTM`, which also takes a padded batch with `lengths`, by the rules of `GRU`.
 
     >>> output, (h, c) = LSTM(3, 4, proj_size=2)(torch.ones(5, 2, 3), lengths=[5, 0])
@@ -231,6 +256,8 @@ class LSTM(_Recurrent, torch.nn.LSTM):
     def forward(
         self, input: Any, hx: tuple[Tensor, Tensor] | None = None, lengths: Any = None, resets: Any = None
     ) -> tuple[Any, tuple[Tensor, Tensor]]:
+        if isinstance(hx, Proxy):
+            hx = hx[0], hx[1]
         if hx is not None and (not isinstance(hx, (tuple, list)) or len(hx) != 2):
             raise DTypeError(f"LSTM: hx must be the pair (h0, c0), got {type(hx).__name__}; pass lengths by keyword")
         output, (h, c) = self._run(input, [None, None] if hx is None else list(hx), lengths, resets)

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx import Proxy
 
 from opforge import ops
+from opforge.arrays.torch import portable
 from opforge.core.types import as_int, as_ints
 
 
@@ -22,8 +24,12 @@ class Reverse(torch.nn.Module):
         self.axis = axes[0] if isinstance(axis, int) else axes
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        result: torch.Tensor = ops.reverse(x, self.axis)
-        return result
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
+            if not isinstance(x, Proxy):
+                result: torch.Tensor = ops.reverse(x, self.axis)
+                return result
+        axis = self.axis
+        return x.flip([axis] if isinstance(axis, int) else list(axis)).contiguous()
 
     def extra_repr(self) -> str:
         return f"axis={self.axis}"
@@ -42,8 +48,19 @@ class ReverseSequence(torch.nn.Module):
         self.batch_axis = as_int("ReverseSequence", "batch_axis", batch_axis)
 
     def forward(self, x: torch.Tensor, lengths: Any) -> torch.Tensor:
-        result: torch.Tensor = ops.reverse_sequence(x, lengths, seq_axis=self.seq_axis, batch_axis=self.batch_axis)
-        return result
+        if torch.jit.is_scripting():
+            assert isinstance(lengths, torch.Tensor), "lengths must be a tensor"
+            return self._portable(x, lengths)
+        elif isinstance(x, Proxy):
+            return self._portable(x, lengths if isinstance(lengths, Proxy) else torch.as_tensor(lengths))
+        else:
+            result: torch.Tensor = ops.reverse_sequence(x, lengths, seq_axis=self.seq_axis, batch_axis=self.batch_axis)
+            return result
+
+    def _portable(self, x: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+        axes = [self.seq_axis, self.batch_axis]
+        x = x.movedim(axes, [0, 1])
+        return portable.reversed_rows(x, portable.real_steps(x, lengths)).movedim([0, 1], axes).contiguous()
 
     def extra_repr(self) -> str:
         return f"seq_axis={self.seq_axis}, batch_axis={self.batch_axis}"

@@ -2,7 +2,20 @@
 
 from opforge.arrays.torch.buffers import constant, dtype_of, is_traced, to_host
 from opforge.arrays.torch.calls import call, call_into, has_half_products
+from opforge.arrays.torch.modes import unseen_by_jit
+from opforge.arrays.torch.traced_sizes import as_size
 
 HAS_CONTROL_FLOW = False
 
-__all__ = ["HAS_CONTROL_FLOW", "call", "call_into", "constant", "dtype_of", "has_half_products", "is_traced", "to_host"]
+__all__ = [
+    "HAS_CONTROL_FLOW",
+    "as_size",
+    "call",
+    "call_into",
+    "constant",
+    "dtype_of",
+    "has_half_products",
+    "is_traced",
+    "to_host",
+    "unseen_by_jit",
+]

@@ -59,7 +59,7 @@ def host_tensor(x: Tensor) -> torch.Tensor:
 
 
 def is_traced(x: torch.Tensor) -> bool:
-    return modes.readable(x) is None
+    return modes.readable(x) is None or internals.jit_state() is not None
 
 
 def to_host(x: Tensor) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opforge.arrays.torch import buffers, checks, execution, internals, library, modes, routes
+from opforge.arrays.torch import buffers, checks, execution, internals, library, modes, routes, traced_sizes
 from opforge.arrays.torch.execution import Compute, Tensors
 from opforge.arrays.torch.gradients import EagerStep, Task
 from opforge.arrays.torch.routes import Route
@@ -26,6 +26,8 @@ def call(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, like: Tensor) -> 
         return _direct_step(op, inputs, attrs, execution.on_cpu)
     tensors = _as_tensors(op, inputs, attrs)
     device = checks.common_device(op, tensors, attrs, like)
+    if internals.jit_state():
+        attrs = {name: traced_sizes.as_sizes(attr) for name, attr in attrs.items()}
     if internals.in_any_autocast() and modes.is_autocasting(device):
         # An operator's dtypes are what its inference says.
         if any(x.dtype == torch.float32 for x in tensors):

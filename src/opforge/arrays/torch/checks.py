@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from opforge.arrays.places import check_visible_values, mixed_devices
-from opforge.arrays.torch import buffers
+from opforge.arrays.torch import buffers, modes
 from opforge.core.errors import DTypeError
 from opforge.core.operator import Attrs, Operator
 from opforge.core.plans import PlanCache
@@ -55,9 +55,9 @@ def infer_cached(op: Operator, tensors: Sequence[torch.Tensor], attrs: Attrs) ->
 
 def check_host_values(op: Operator, tensors: Sequence[torch.Tensor], attrs: Attrs, on_host: Sequence[int]) -> None:
     """Run the value check on the lengths or indices at `on_host`, if they can be read."""
-    if op.check_values is None or not on_host or any(buffers.is_traced(tensors[position]) for position in on_host):
+    if op.check_values is None or not on_host or any(modes.readable(tensors[p]) is None for p in on_host):
         return
-    if any(isinstance(size, torch.SymInt) for x in tensors for size in x.shape):
-        return
-    seen = [buffers.to_host(x) if position in on_host else None for position, x in enumerate(tensors)]
-    check_visible_values(op, tensors, seen, attrs)
+    with modes.unseen_by_jit():
+        if not any(isinstance(size, torch.SymInt) for x in tensors for size in x.shape):
+            seen = [buffers.to_host(x) if position in on_host else None for position, x in enumerate(tensors)]
+            check_visible_values(op, tensors, seen, attrs)

@@ -115,9 +115,9 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting() or internals.jit_state() is not None
 
 
-def is_exporting_onnx() -> bool:
-    """Whether the default ONNX exporter is running. `torch.onnx` is slow to import, and loaded if it is."""
-    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export() and internals.jit_state() is None
+def in_onnx_export() -> bool:
+    """Whether either ONNX exporter is running. `torch.onnx` is slow to import, and loaded if one is."""
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def is_host(device: torch.device) -> bool:

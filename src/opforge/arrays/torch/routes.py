@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opforge.arrays.torch import device_layers, modes, native
+from opforge.arrays.torch import device_layers, internals, modes, native
 from opforge.core.operator import Attrs, Operator
 from opforge.ops.lengths import BOUND_LENGTHS
 from opforge.ops.recurrent.layer import LayerOperator, has_role
@@ -30,6 +30,7 @@ class Route(enum.Enum):
     VENDOR_BACKWARD = enum.auto()
     # Calls that PyTorch sees, and differentiates.
     ONNX_NODE = enum.auto()
+    JIT_TRACE = enum.auto()
     VENDOR_LAYER = enum.auto()
     BY_STEPS = enum.auto()
     CLAMP = enum.auto()
@@ -44,8 +45,8 @@ def is_direct_on_cpu(op: Operator, inputs: Sequence[Any]) -> bool:
 
 def choose(op: Operator, tensors: Tensors, attrs: Attrs, on_host: bool, eager: bool) -> Iterator[Route]:
     """The routes for a caller's call, best first. The last never declines."""
-    if not eager and modes.is_exporting_onnx():
-        yield Route.ONNX_NODE
+    if not eager and (internals.jit_state() or modes.in_onnx_export()):
+        yield Route.JIT_TRACE if internals.jit_state() else Route.ONNX_NODE
         yield from _visible(op, tensors, on_host)
     elif _should_be_visible(op, tensors, attrs, on_host, eager):
         yield from _visible(op, tensors, on_host)

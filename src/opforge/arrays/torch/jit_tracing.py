@@ -1,0 +1,138 @@
+"""Operators under `torch.jit.trace`, as PyTorch's own operators on sizes that stay variable."""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opforge.arrays.torch import modes, native, portable
+from opforge.arrays.torch.traced_sizes import as_sizes, as_tensors
+from opforge.core.operator import Attrs, Operator
+from opforge.core.replay import replay
+from opforge.core.types import TensorType
+from opforge.ops.recurrent.built_in import BuiltInLayer
+from opforge.ops.recurrent.cell import Cell
+from opforge.ops.recurrent.layer import LayerOperator
+from opforge.ops.recurrent.signature import Named, named
+from opforge.ops.slicing import slice_span
+
+
+def run(op: Operator, tensors: Sequence[Tensor], attrs: Attrs, result: TensorType, device: torch.device) -> Any:
+    """The operator's result, or NotImplemented where its decomposition serves."""
+    if isinstance(op, LayerOperator):
+        return _layer(op, named(tensors, attrs["given"]), attrs) if op.role == "forward" else NotImplemented
+    if op.key == "reshape_dynamic":
+        return _reshape_dynamic(tensors[0], tensors[1], attrs["allowzero"])
+    if op.key == "slice":
+        return _slice(tensors[0], **attrs)
+    if not native.covers(op):
+        return NotImplemented
+    attrs = {name: as_tensors(attr) for name, attr in attrs.items()}
+    return native.run(op, tensors, attrs, SimpleNamespace(dtype=result.dtype, shape=as_tensors(result.shape)), device)
+
+
+def _slice(x: Tensor, start: Any, stop: Any, step: int, axis: int) -> Tensor:
+    first, count = as_tensors(slice_span(as_sizes(x.size(axis)), start, stop, step))
+    if step == 1:
+        return x.narrow(axis, first, count)
+    return x.index_select(axis, torch.arange(count, device=x.device) * max(-(2**31), min(step, 2**31)) + first)
+
+
+def _reshape_dynamic(x: Tensor, shape: Tensor, allowzero: bool) -> Tensor:
+    sizes = list(shape.long().unbind())
+    for axis in range(0 if allowzero else min(len(sizes), x.ndim)):
+        sizes[axis] = sizes[axis] + (sizes[axis] == 0).long() * x.size(axis)
+    return x.reshape(sizes)  # type: ignore[arg-type]
+
+
+def _layer(op: LayerOperator, operands: Named, attrs: Attrs) -> tuple[Tensor, ...]:
+    with modes.unseen_by_jit():
+        cell = op.layer.cell(operands, attrs)
+        directions = len(operands[(*cell.weights, *cell.states)[0]])
+    x, lengths, resets = operands["x"], operands.get("lengths"), operands.get("resets")
+    if attrs["seq_axis"]:
+        x, resets = x.transpose(0, 1), None if resets is None else resets.transpose(0, 1)
+    states = [
+        operands[name] if name in operands else x.new_zeros(directions, x.size(1), _width(cell, position))
+        for position, name in enumerate(cell.states, 1)
+    ]
+    backwards = [attrs["reverse"], True][:directions]
+    if isinstance(op.layer, BuiltInLayer) and attrs.get("reset_after", True):
+        mode = f"RNN_{attrs['activation'].upper()}" if "activation" in attrs else op.name.upper()
+        y, *finals = _built_in(mode, x, lengths, resets, states, operands, backwards)[: 1 + len(states)]
+    else:
+        y, *finals = _any_cell(cell, x, lengths, resets, states, [operands[name] for name in cell.weights], backwards)
+    return y.transpose(0, 1).contiguous() if attrs["seq_axis"] else y, *finals
+
+
+def _width(cell: Cell, position: int) -> int:
+    return int(cell.graph.inputs[position].shape[1])  # type: ignore[index, arg-type]
+
+
+def _built_in(
+    mode: str, x: Tensor, lengths: Any, resets: Any, states: list[Tensor], operands: Named, backwards: list[bool]
+) -> tuple[Tensor, ...]:
+    given = [operands[name] for name in ("b_ih", "b_hh") if name in operands]
+    biases = [operands.get(name, torch.zeros_like(given[0])) for name in ("b_ih", "b_hh")] if given else []
+    stacked = [operands["w_ih"], operands["w_hh"], *biases, *[operands[name] for name in ("w_hr",) if name in operands]]
+    weights, h, c = [weight[d] for d in range(len(backwards)) for weight in stacked], states[0], states[-1]
+    options = weights, bool(given), x.is_cuda and modes.wants_gradient([x, h, c, *weights])
+    if lengths is not None or resets is not None or backwards[0]:
+        return portable.on_ragged_rows(mode, x, lengths, resets, h, c, *options, backwards)
+    steps, rows = x.size(0), x.size(1)
+    x, *wide = (portable.filled(tensor, 1) for tensor in (portable.filled(x, 0), h, c))
+    y, *finals = portable.on_full_rows(mode, x, wide[0], wide[1], *options, bidirectional=len(backwards) == 2)
+    ran: Any = steps > 0
+    return y[:steps, :rows], *[torch.where(ran, new[:, :rows], old) for new, old in zip(finals, (h, c), strict=True)]
+
+
+def _any_cell(
+    cell: Cell, x: Tensor, lengths: Any, resets: Any, states: list[Tensor], weights: list[Tensor], backwards: list[bool]
+) -> list[Tensor]:
+    """A scripted loop around a traced step. It carries `y` and the states side by side, in one tensor."""
+    steps, rows, real = x.size(0), x.size(1), portable.real_steps(x, lengths)
+    marks = real & (~real if resets is None else resets)
+    x, real, marks = (portable.filled(portable.filled(tensor, 0), 1) for tensor in (x, real, marks))
+    state, widths = portable.filled(torch.cat(states, 2), 1), [_width(cell, 1 + k) for k in range(len(states))]
+    # Padded rows compute on the start of a real one: a NaN made from zeros would reach the weights' gradients.
+    lender, shown = real[0].long().argmax(0, keepdim=True), real.unsqueeze(2)
+    x = torch.where(shown, x, x[0].masked_fill(~shown[0], 0).index_select(0, lender))
+    idle = state.masked_fill(~shown[0], 0).index_select(1, lender)
+    outputs, finals = [], []
+    for d, is_backwards in enumerate(backwards):
+        own_x, own_marks, own = x, marks, [weight[d] for weight in weights]
+        if is_backwards:
+            later = torch.cat([marks[1:], torch.zeros_like(marks[:1])])
+            own_x, own_marks = portable.reversed_rows(x, real), portable.reversed_rows(later, real)
+        arguments = own_x, shown, own_marks.unsqueeze(2), state[d], [idle[d], *own]
+        y, final = _loop(cell, widths, *arguments)(*arguments)
+        outputs.append(portable.reversed_rows(y, real) if is_backwards else y)
+        finals.append(final)
+    return [torch.cat(outputs, 2)[:steps, :rows], *torch.stack(finals)[:, :rows].split(widths, 2)]
+
+
+def _loop(
+    cell: Cell, widths: list[int], x: Tensor, real: Tensor, marks: Tensor, state: Tensor, weights: list[Tensor]
+) -> Callable[..., tuple[Tensor, Tensor]]:
+    """The first of `weights` is the state that padded rows compute on."""
+
+    def step(x: Tensor, real: Tensor, mark: Tensor, state: Tensor, weights: list[Tensor]) -> tuple[Tensor, Tensor]:
+        given = torch.where(real, state.masked_fill(mark, 0), weights[0])
+        y, *new = replay(cell.graph, [x, *given.split(widths, 1), *weights[1:]])
+        return y.masked_fill(~real, 0), torch.where(real, torch.cat(new, 1), state)
+
+    with modes.unseen_by_jit():
+        example = *[v.new_zeros(2, v.shape[-1]) for v in (x, real, marks, state)], [w.detach() for w in weights]
+        traced = torch.jit.trace(step, example, check_trace=False)  # type: ignore[no-untyped-call]
+
+        def loop(x: Tensor, real: Tensor, marks: Tensor, state: Tensor, weights: list[Tensor]) -> tuple[Tensor, Tensor]:
+            outputs: list[Tensor] = []
+            for t in range(x.size(0)):
+                y, state = traced(x[t], real[t], marks[t], state, weights)
+                outputs.append(y)
+            return torch.stack(outputs), state
+
+        scripted: Callable[..., tuple[Tensor, Tensor]] = torch.jit.script(loop)
+    return scripted
