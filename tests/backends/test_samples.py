@@ -19,10 +19,7 @@ NAMES = sorted(name for name, op in registry.items() if op.infer.__module__.star
 # Reasons for a refusal while compiling, each with the operators whose samples may meet it.
 EITHER = {
     "does not compute in complex": ".*",
-    "gradient runs only natively": "(gru|lstm|rnn|recurrent)_.*",
-    "known number of steps": "scan|(gru|lstm|rnn|recurrent).*",
-    "end depends on the data": "while_loop",
-    "no such operator": "sum_to_shape|loop",
+    "no such operator": "sum_to_shape",
 }
 REFUSALS = {
     "openvino": EITHER
@@ -40,7 +37,7 @@ REFUSED_VALUES = {
     ("openvino", "cross", "uint32"): "below 0",
     ("openvino", "cross", "uint64"): "below 0",
 }
-NEVER = {"loop", "gru_backward", "lstm_backward", "recurrent_backward", "rnn_backward", "sum_to_shape", "while_loop"}
+NEVER = {"sum_to_shape"}
 
 
 def symbolic_graph(op, sample):
@@ -102,8 +99,7 @@ def test_samples(name, backend):
                 of.compile(graph, backend)(*inputs)
         else:
             (filled if all(x.size for x in inputs) else empty).append((graph, inputs, expected))
-    # The training operators' samples are gradient calls.
-    assert bool(filled) == (name not in NEVER and not name.endswith("_training"))
+    assert bool(filled) == (name not in NEVER)
     assert (module.support(name) == "no") == (name in NEVER)
     check_together(filled, backend)
     # A program answers empty inputs itself, so only a file shows what the runtime does with them.

@@ -119,9 +119,8 @@ def test_jax_may_enter_a_loop_only_through_what_it_closes_over(transform):
 def test_a_loop_over_constants_is_not_run_while_tracing():
     graph = of.trace(lambda: ops.while_loop(lambda n: n >= 0, lambda n: n * 1, np.array(1)))
     assert [node.op for node in graph.nodes] == ["while_loop"]
-    for backend in ("onnxruntime", "openvino"):
-        with pytest.raises(of.ModelError, match="while_loop: a loop whose end depends on the data"):
-            of.compile(graph, backend)
+    for backend in ("native", "onnxruntime", "openvino"):
+        assert of.compile(graph, backend).graph.outputs[0].constant is None
 
 
 @pytest.mark.parametrize("traced", [False, True])

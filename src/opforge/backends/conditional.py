@@ -21,15 +21,17 @@ from opforge.core.types import Tensor
 from opforge.ops.control import branch_operands
 
 
+def held(t: Translation, slice_inputs: SliceInputs, y: Value, zero: Value) -> Tensor:
+    """`y`, a result of an If or a Loop, through a Slice that starts at `zero`, another of its results."""
+    axis = next((axis for axis, size in enumerate(shape_of(y)) if isinstance(size, Dim)), None)
+    if axis is None:
+        return y
+    inputs = slice_inputs(y, zero, *map(vector, ([np.iinfo(np.int64).max], [1], [axis])))
+    return t.emit("Slice", inputs, {}, [(y.dtype, y.shape)])[0]
+
+
 def conditional(slice_inputs: SliceInputs, reshape: dict[str, Any]) -> Rule:
     """`reshape` holds the attributes of a plain Reshape."""
-
-    def held(t: Translation, y: Value, zero: Value) -> Tensor:
-        axis = next((axis for axis, size in enumerate(shape_of(y)) if isinstance(size, Dim)), None)
-        if axis is None:
-            return y
-        inputs = slice_inputs(y, zero, *map(vector, ([np.iinfo(np.int64).max], [1], [axis])))
-        return t.emit("Slice", inputs, {}, [(y.dtype, y.shape)])[0]
 
     def rule(t: Translation, predicate: Value, *operands: Value, if_true: Graph, if_false: Graph) -> Sequence[Tensor]:
         """The call's inputs are the predicate, those of `then_branch`, then those of `else_branch`."""
@@ -43,7 +45,8 @@ def conditional(slice_inputs: SliceInputs, reshape: dict[str, Any]) -> Rule:
                 else y
                 for y, (_, shape) in zip(outputs, types, strict=True)
             ]
-            return [*pinned, np.zeros(1, np.int64)]
+            outcome = np.zeros((), np.float32) if inner.outcome is None else inner.outcome
+            return [*pinned, np.zeros(1, np.int64), *[outcome] * t.reports]
 
         for_true, for_false = branch_operands(operands, if_true)
         branches = {
@@ -52,8 +55,8 @@ def conditional(slice_inputs: SliceInputs, reshape: dict[str, Any]) -> Rule:
         }
         inputs = [predicate if predicate.shape == () else ops.reshape(predicate, ()), *operands]
         results = t.emit("If", inputs, branches, [*types, (np.int64, (1,)), *[(np.float32, ())] * t.reports])
-        if t.reports:
+        if any(branch.checks for branch in branches.values()):
             t.report(results[-1])
-        return [held(t, y, results[len(types)]) for y in results[: len(types)]]
+        return [held(t, slice_inputs, y, results[len(types)]) for y in results[: len(types)]]
 
     return rule

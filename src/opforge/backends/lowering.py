@@ -16,6 +16,7 @@ import numpy as np
 from opforge import ops
 from opforge.backends.accuracy import ExactForms
 from opforge.core import dims
+from opforge.core.bodies import Body
 from opforge.core.dims import Dim, Size
 from opforge.core.dtypes import DType, name_of
 from opforge.core.errors import ModelError, OpforgeError
@@ -24,18 +25,21 @@ from opforge.core.operator import Attrs, Operator, registry
 from opforge.core.replay import bind_sizes, replay
 from opforge.core.tracing import Trace
 from opforge.core.types import Tensor, TensorType, printable
-from opforge.ops.recurrent.layer import has_role
+from opforge.ops.loops.general import lasting_symbols
+from opforge.ops.recurrent.layer import LayerOperator, has_role
 from opforge.transforms.simplify import simplify
 
 # `rule(translation, *inputs, **attrs)` gives the node's results, or NotImplemented to have it decomposed.
 Rule: TypeAlias = Callable[..., Any]
 # Changes the outputs of a nested graph, from inside its translation.
 Finish: TypeAlias = Callable[["Translation", list[Value]], list[Tensor]]
+# Makes the inputs of a nested model, and from them those of its graph.
+Enter: TypeAlias = Callable[["Translation"], tuple[list[Value], list[Tensor]]]
 
 # Their spatial output axes are never empty.
 _WINDOWED = ("conv", "conv_transpose", "max_pool", "avg_pool")
 # These make an empty tensor, or have an effect beyond it.
-_MAKERS = ("full", "broadcast_to", "identity", "size_carrier", "cond", "scan", "while_loop")
+_MAKERS = ("full", "broadcast_to", "identity", "size_carrier", "cond", "scan", "while_loop", "loop")
 
 
 class Refusal(Exception):
@@ -106,7 +110,8 @@ def problems(graph: Graph, target: Target) -> list[str]:
 
 def support_of(op: str | Operator, target: Target) -> str:
     record = registry[op] if isinstance(op, str) else op
-    return "direct" if record.key in target.rules else "no" if record.decompose is None else "decomposed"
+    is_composite = record.decompose is not None or has_role(record, "backward")
+    return "direct" if record.key in target.rules else "decomposed" if is_composite else "no"
 
 
 class Translation(Trace):
@@ -121,7 +126,8 @@ class Translation(Trace):
         # Symbols whose value is a scalar in the graph, and need not be read from a shape.
         self.sizes: dict[str, Tensor] = {}
         self._checks = checks
-        self._outcome: Tensor = None
+        # 0, or 1 plus the position of a check that failed. None until there is a check.
+        self.outcome: Tensor = None
         self._calls: dict[Any, Call] = {}
         self._results: dict[Value, Value] = {}
         self._outermost: Node | None = None
@@ -131,7 +137,14 @@ class Translation(Trace):
         self._filled: set[Size] = set()
         self._given: set[Size] = set()
 
-    def translate(self, graph: Graph, *, outer: Translation | None = None, finish: Finish | None = None) -> Lowered:
+    def translate(
+        self,
+        graph: Graph,
+        *,
+        outer: Translation | None = None,
+        finish: Finish | None = None,
+        enter: Enter | None = None,
+    ) -> Lowered:
         def exchanged(dtype: DType) -> Any:
             return "float32" if self._checks is not None and not is_branch and name_of(dtype) == "bfloat16" else dtype
 
@@ -144,19 +157,20 @@ class Translation(Trace):
                 if reason := self._objection(value):
                     self.problems[f"{role} '{printable(value.name)}': {reason}"] = None
         with self:
-            inputs = [self.input(value.name, TensorType(exchanged(value.dtype), value.shape)) for value in graph.inputs]
+            if enter is None:
+                inputs = given = [self.input(x.name, TensorType(exchanged(x.dtype), x.shape)) for x in graph.inputs]
+            else:
+                inputs, given = enter(self)
             if not is_branch:
                 self._given.update(size for x in inputs for size in x.shape or () if isinstance(size, Dim))
             if self.reports:
                 # A program answers calls with an empty input without the runtime.
                 self._filled |= self._given
                 self._positive |= self._filled
-            operands = [ops.astype(x, value.dtype) for x, value in zip(inputs, graph.inputs, strict=True)]
+            operands = [ops.astype(x, value.dtype) for x, value in zip(given, graph.inputs, strict=True)]
             operands = [ops.zeros_like(x) if 0 in (x.shape or ()) else x for x in operands]
             outputs = replay(graph, operands, self._exact, traced=True)
             outputs = [self.lift(ops.astype(y, exchanged(y.dtype))) for y in outputs]
-            if finish is not None:
-                outputs = finish(self, outputs)
             if not self.reports and not is_branch:
                 # OpenVINO 2026.5 would drop the casts, and then write results into the inputs of earlier calls.
                 outputs = [ops.where(y == y, y, y) if _is_cast_back(y) else y for y in outputs]
@@ -165,18 +179,23 @@ class Translation(Trace):
                 if is_branch or any(self.source_of(name).producer is not None for name in size.symbols):
                     with self.trusting():
                         self.require(ops.from_dims(size) == 0 if exact else ops.from_dims(size) >= 0, message)
-            if self._checks is not None and (is_branch or self._outcome is not None):
-                outputs.append(self._outcome if self._outcome is not None else np.zeros((), np.float32))
+            if finish is not None:
+                outputs = finish(self, outputs)
+            elif self.outcome is not None:
+                outputs.append(self.outcome)
             results = [self._resolved(y) for y in outputs]
-        checks = self._checks if self._checks is not None and self._outcome is not None else ()
+        checks = self._checks if self._checks is not None and self.outcome is not None else ()
         return Lowered(inputs, results, _needed(list(self._calls.values()), results), checks)
 
-    def branch(self, graph: Graph, operands: Sequence[Value], finish: Finish | None = None) -> Lowered:
-        """A nested graph. Where there are checks it ends in their outcome, which is to be passed to `report`."""
+    def branch(self, graph: Graph, operands: Sequence[Tensor], finish: Finish, enter: Enter | None = None) -> Lowered:
+        """A nested graph. `finish` must add its `outcome` to the outputs, and the caller pass that to `report`."""
         inner = Translation(self.target, self._checks, self.problems)
+        inner._trusted = self._trusted
         sizes = bind_sizes(graph, [x.shape for x in operands])
+        if self.node.op == "loop":
+            sizes = {name: sizes[name] for name in lasting_symbols(graph, self.node.attrs["carries"])}
         inner._given.update(dims.symbol(name) for name, size in sizes.items() if self.is_given(size))
-        return inner.translate(graph, outer=self, finish=finish)
+        return inner.translate(graph, outer=self, finish=finish, enter=enter)
 
     def emit(
         self,
@@ -269,7 +288,7 @@ class Translation(Trace):
                 )
 
     def report(self, outcome: Tensor) -> None:
-        self._outcome = outcome if self._outcome is None else ops.where(self._outcome > 0, self._outcome, outcome)
+        self.outcome = outcome if self.outcome is None else ops.where(self.outcome > 0, self.outcome, outcome)
 
     def _resolved(self, x: Tensor) -> Value:
         value = self.lift(x)
@@ -339,14 +358,26 @@ class Translation(Trace):
             return node.operator.pack([ops.zeros_like(value) for value in node.outputs])
         if by_name and node.op in self.target.rules:
             result = self.target.rules[node.op](self, *node.inputs, **node.attrs)
+        if result is NotImplemented and isinstance(op := node.operator, LayerOperator) and _needs_steps(node):
+            result = _by_steps(self, op, node.inputs, node.attrs)
         if result is NotImplemented and node.operator.decompose is not None:
             result = node.operator.decompose(*node.inputs, **node.attrs)
         if result is NotImplemented:
-            if has_role(node.operator, "backward"):
-                raise Refusal("a recurrent layer's gradient runs only natively")
-            is_loop = node.op == "while_loop"
-            raise Refusal("a loop whose end depends on the data runs only natively" if is_loop else "no such operator")
+            raise Refusal("no such operator")
         return result
+
+
+def _needs_steps(node: Node) -> bool:
+    is_own = "cell" in node.attrs or "resets" in node.attrs["given"]
+    return has_role(node.operator, "backward") or (is_own and has_role(node.operator, "forward"))
+
+
+def _by_steps(t: Translation, op: LayerOperator, inputs: Sequence[Value], attrs: Attrs) -> list[Tensor]:
+    """A layer, or its backward pass, as scans. They are simplified first, so that no unused loop is translated."""
+    with Body() as trace:
+        graph = trace.finish(op.by_steps(*map(trace.lift, inputs), **attrs))
+    with t.trusting():
+        return replay(simplify(graph), trace.operands, traced=True)
 
 
 def _is_cast_back(y: Value) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opforge import ops
-from opforge.backends.lowering import Refusal, Rule, Translation, shape_of
+from opforge.backends.lowering import Rule, Translation, shape_of
 from opforge.backends.sizes import from_dims, size_carrier
 from opforge.core import dims, dtypes
 from opforge.core.dims import Dim, Size
@@ -18,14 +18,12 @@ from opforge.core.graph import Graph, Node, Value
 from opforge.core.operator import Trait
 from opforge.core.types import Shape, Tensor, pad_rank, replace_axis
 from opforge.ops.lengths import clamp
-from opforge.ops.loops import scan_by_replay
 
 Axes = tuple[int, ...]
 # From x, starts, stops, steps and axes to the inputs of the target's Slice.
 SliceInputs = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Sequence[Tensor]]
 
 _INT64 = np.iinfo(np.int64)
-MAX_UNROLLED_STEPS = 4096
 _FUSION_DEPTH = 6
 # Both targets have these, under the same names.
 TRIGONOMETRY = ("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
@@ -283,17 +281,7 @@ def _concat(t: Translation, *parts: Value, axis: int) -> Tensor:
     return parts[0] if len(parts) == 1 else t.call("Concat", *parts, axis=axis % len(shape_of(parts[0])))
 
 
-def _scan(t: Translation, *operands: Value, **attrs: Any) -> Sequence[Tensor]:
-    steps = shape_of(operands[attrs["carries"]])[0]
-    if isinstance(steps, Dim) or steps > MAX_UNROLLED_STEPS:
-        raise Refusal(
-            f"a loop is unrolled, so it needs a known number of steps, {MAX_UNROLLED_STEPS} at most; got {steps}"
-        )
-    return scan_by_replay(*operands, **attrs)
-
-
 SHARED: dict[str, Rule] = {
-    "scan": _scan,
     "identity": lambda t, x: x,
     "from_dims": from_dims,
     "size_carrier": size_carrier,

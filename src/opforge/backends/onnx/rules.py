@@ -10,6 +10,7 @@ from opforge import ops
 from opforge.backends import rules
 from opforge.backends.conditional import conditional
 from opforge.backends.convolution import only_padding, zeros_if_empty
+from opforge.backends.loops import Dialect, loop_rules
 from opforge.backends.lowering import Rule, Target, Translation, shape_of
 from opforge.backends.onnx import elementwise
 from opforge.backends.onnx.kernels import COMMON, FLOAT32, FLOATS, ORDERED, Limited, screen
@@ -192,6 +193,7 @@ RULES: dict[str, Rule] = {
     "nonzero": lambda t, x: t.call("NonZero", ops.astype(x, "bool")),
     "cumulative_sum": Limited(COMMON, lambda t, x, axis: t.call("CumSum", x, np.int64(axis))),
     "cond": conditional(_slice_inputs, {"allowzero": 1}),
+    **loop_rules(Dialect(_slice_inputs, unlimited=None, joins=False)),
     "reshape": rules.reshaping(lambda copies: {"allowzero": int(not copies)}),
     "reshape_dynamic": _reshape_dynamic,
     "transpose": _transpose,

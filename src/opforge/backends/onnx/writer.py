@@ -97,7 +97,15 @@ class Writer:
         while not inputs[-1]:
             inputs.pop()
         outputs = [self._name(graph, value) for value in call.outputs]
-        node = graph.node.add(op_type=call.op_type, name=self._fresh(call.op_type), output=outputs)
+        domain, _, op_type = call.op_type.rpartition(".")
+        node = graph.node.add(op_type=op_type, name=self._fresh(op_type), output=outputs)
+        if domain:
+            node.domain = domain
+            if all(known.domain != domain for known in self._model.opset_import):
+                self._model.opset_import.append(helper.make_opsetid(domain, 1))
+        if op_type == "Loop":
+            node.input.extend(self._add_body(node, inputs, **call.attributes))
+            return
         for key, setting in call.attributes.items():
             if isinstance(setting, Lowered):
                 # A branch has no inputs: it reads the enclosing graph's values by name.
@@ -111,6 +119,18 @@ class Writer:
                 setting = _element_type(setting) if isinstance(setting, np.dtype) else setting
                 node.attribute.append(helper.make_attribute(key, setting))
         node.input.extend(inputs)
+
+    def _add_body(self, node: onnx.NodeProto, inputs: list[str], body: Lowered, carries: int) -> list[str]:
+        """Returns the inputs that the node keeps. Its body reads the others by name."""
+        graph, own = node.attribute.add(name="body", type=onnx.AttributeProto.GRAPH).g, 2 + carries
+        self._names.update(zip(body.inputs[own:], inputs[own:], strict=True))
+        names = [self._fresh("result") for _ in body.outputs]
+        graph.input.extend(_inner_declaration(x, self._name(graph, x)) for x in body.inputs[:own])
+        # A carry that starts at a known size may go on at another.
+        declared = [body.outputs[0], *body.inputs[2:own], *body.outputs[1 + carries :]]
+        graph.output.extend(map(_inner_declaration, declared, names))
+        self._fill(graph, body, names)
+        return inputs[:own]
 
     def _name(self, graph: onnx.GraphProto, value: Value, is_shape: bool = False) -> str:
         if value not in self._names:
@@ -141,6 +161,12 @@ def _element_type(dtype: Any) -> int:
 
 def _little_endian(array: Array) -> Array:
     return array.reshape(-1).view(f"u{array.itemsize}").astype(f"<u{array.itemsize}", copy=False)
+
+
+def _inner_declaration(value: Value, name: str) -> onnx.ValueInfoProto:
+    """Without names of dims, which would promise a runtime one size for the whole run."""
+    shape = [size if isinstance(size, int) else None for size in shape_of(value)]
+    return helper.make_tensor_value_info(name, _element_type(value.dtype), shape)
 
 
 def _declaration(value: Value) -> onnx.ValueInfoProto:

@@ -53,6 +53,8 @@ def build_model(lowered: Lowered) -> Any:
         inputs = [port(value) for value in call.inputs]
         if call.op_type == "If":
             outputs = _conditional(call, inputs)
+        elif call.op_type == "Loop":
+            outputs = _loop(inputs, **call.attributes)
         else:
             attributes = {key: _attribute(setting) for key, setting in call.attributes.items()}
             exact = attributes.pop(EXACT_DIVISION, False)
@@ -88,6 +90,23 @@ def _conditional(call: Call, inputs: list[Any]) -> list[Any]:
     for source, pair in zip(inputs[1:], pairs, strict=True):
         node.set_input(source, *pair)
     return [node.set_output(*pair) for pair in zip(if_true.get_results(), if_false.get_results(), strict=True)]
+
+
+def _loop(inputs: list[Any], body: Lowered, carries: int) -> list[Any]:
+    # OpenVINO has no flag among a body's inputs.
+    node, model = ov.op.loop(*inputs[:2]), build_model(body._replace(inputs=[body.inputs[0], *body.inputs[2:]]))
+    node.set_function(model)
+    node.set_special_body_ports([0, 0])
+    parameters, results = model.get_parameters()[1:], [result.output(0) for result in model.get_results()[1:]]
+    for position, (parameter, source) in enumerate(zip(parameters, inputs[2:], strict=True)):
+        if position < carries:
+            node.set_merged_input(parameter, source, results[position])
+        else:
+            node.set_invariant_input(parameter, source)
+    outputs = [node.get_iter_value(result, -1) for result in results[:carries]]
+    outputs += [node.get_concatenated_slices(result, 0, 1, 1, -1, 0) for result in results[carries:]]
+    node.validate_and_infer_types()
+    return outputs
 
 
 def _element_type(dtype: DType) -> Any:

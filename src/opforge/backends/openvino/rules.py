@@ -11,6 +11,7 @@ from opforge import ops
 from opforge.backends import rules
 from opforge.backends.conditional import conditional
 from opforge.backends.convolution import only_padding, zeros_if_empty
+from opforge.backends.loops import Dialect, loop_rules
 from opforge.backends.lowering import Refusal, Rule, Target, Translation, shape_of
 from opforge.backends.openvino import elementwise, integers, shapes
 from opforge.backends.openvino.recurrent import lower_layer
@@ -274,6 +275,7 @@ RULES: dict[str, Rule] = {
     "nonzero": lambda t, x: t.call("NonZero", ops.astype(x, "bool"), output_type=np.dtype(np.int64)),
     "cumulative_sum": lambda t, x, axis: t.call("CumSum", x, np.int64(axis), exclusive=False, reverse=False),
     "cond": conditional(lambda *inputs: inputs, {"special_zero": False}),
+    **loop_rules(Dialect(lambda *inputs: inputs, unlimited=np.array(-1, np.int64), joins=True)),
     "reshape": rules.reshaping(lambda copies: {"special_zero": copies}),
     "reshape_dynamic": shapes.reshape_dynamic,
     "transpose": _transpose,

@@ -167,7 +167,7 @@ def _widened(position: int, old: TensorType, new: TensorType, unknown: set[Any])
     return wider
 
 
-def _lasting_symbols(body: Graph, carries: int) -> set[str]:
+def lasting_symbols(body: Graph, carries: int) -> set[str]:
     """The body's symbols that have one value in all steps."""
     lasting = {name for name, (value, _) in body.sources.items() if value.producer is None}
     for old, new in zip(body.inputs[:carries], body.outputs[1:], strict=False):
@@ -178,7 +178,7 @@ def _lasting_symbols(body: Graph, carries: int) -> set[str]:
 
 
 def _keeps_its_sizes(body: Graph, carries: int) -> bool:
-    lasting = _lasting_symbols(body, carries)
+    lasting = lasting_symbols(body, carries)
     values = (*body.inputs[:carries], *body.outputs)
     return all(value.shape is not None and dims.symbols_of(value.shape) <= lasting for value in values)
 
@@ -187,7 +187,7 @@ def _infer(proceed: TensorType, *types: TensorType, body: Graph, carries: int) -
     check_predicate("the condition", proceed)
     if any(y.shape is None for y in body.outputs[1 + carries :]):
         raise ShapeError("the rank of what a step outputs must be known")
-    sizes, lasting, steps = bound_sizes(body, types), _lasting_symbols(body, carries), dims.fresh_symbol()
+    sizes, lasting, steps = bound_sizes(body, types), lasting_symbols(body, carries), dims.fresh_symbol()
 
     def outside(value: Value, *leading: Dim) -> TensorType:
         if value.shape is None:

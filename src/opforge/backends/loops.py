@@ -1,0 +1,177 @@
+"""`scan`, `while_loop` and `loop` as a Loop node.
+
+The call's inputs are the most steps, whether to take a first one, the carry, then what the body reads. Its body takes
+the step's number, a flag that it ignores, the carry and the rest, and gives whether to go on, the carry, then what is
+stacked. OpenVINO 2026.5 leaves the results of a Loop without steps unwritten, so one that may have none is in an If.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from opforge import ops
+from opforge.backends.conditional import held
+from opforge.backends.lowering import Rule, Translation, shape_of
+from opforge.backends.rules import SliceInputs
+from opforge.core import dims
+from opforge.core.bodies import Body
+from opforge.core.conditions import require_at_least
+from opforge.core.dims import Size
+from opforge.core.graph import Graph, Value
+from opforge.core.replay import bind_sizes, replay
+from opforge.core.types import Array, Tensor, TensorType
+from opforge.ops.loops import LOOP, SCAN, scan_operands, while_operands
+from opforge.ops.loops.carrying import Tensors, apply_loop
+
+# These always compute a new tensor, and those unless a constant operand lets a runtime drop them.
+_WRITING = ("tanh", "sigmoid", "matmul", "less", "greater", "argmax", "gru", "lstm", "rnn")
+_NEUTRAL_ELEMENTS = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1}
+
+
+class Dialect(NamedTuple):
+    """How a target's Loop differs from the other's."""
+
+    slice_inputs: SliceInputs
+    # The most steps of a loop that has no limit.
+    unlimited: Array | None
+    # Whether it joins each step's outputs along their first axis, and not along a new one.
+    joins: bool
+
+
+def loop_rules(dialect: Dialect) -> dict[str, Rule]:
+    def scan(t: Translation, *operands: Value, body: Graph, carries: int, sequences: int, reverse: bool) -> Tensors:
+        carried, xs, closed = scan_operands(operands, carries, sequences)
+        steps, attrs = shape_of(xs[0])[0], t.node.attrs
+        if steps == 0:
+            return _without_steps(t, carried)()
+        if t.may_be_empty(steps):
+
+            def with_steps() -> Tensors:
+                require_at_least(steps, 1, lambda: "a loop needs a step")
+                return apply_loop(SCAN, operands, attrs)
+
+            return ops.cond(ops.from_dims(steps) > 0, with_steps, _without_steps(t, carried))
+        xs = [ops.reverse(x, 0) for x in xs] if reverse else xs
+        results = _emit(t, dialect, body, carried, xs, closed, steps)
+        return *results[:carries], *[ops.reverse(y, 0) if reverse else y for y in results[carries:]]
+
+    def loop(t: Translation, proceed: Value, *operands: Value, body: Graph, carries: int) -> Tensors:
+        if proceed.constant is not None and proceed.constant.item():
+            return _emit(t, dialect, body, operands[:carries], (), operands[carries:], None)
+        attrs = t.node.attrs
+        return ops.cond(
+            proceed, lambda: apply_loop(LOOP, [np.array(True), *operands], attrs), _without_steps(t, operands[:carries])
+        )
+
+    return {"scan": scan, "loop": loop, "while_loop": _while_loop}
+
+
+def _while_loop(t: Translation, *operands: Value, condition: Graph, body: Graph) -> Tensors:
+    carried, for_condition, for_body = while_operands(operands, condition, body)
+
+    def test(carried: Tensors) -> Tensor:
+        return ops.reshape(replay(condition, [*carried, *for_condition], traced=True)[0], ())
+
+    with Body() as trace:
+        inputs = [trace.input(f"carry_{position}", x.type) for position, x in enumerate(carried)]
+        after = replay(body, [*inputs, *for_body], traced=True)
+        step = trace.finish([test(after), *after])
+    return apply_loop(LOOP, [test(carried), *carried, *trace.operands], {"body": step, "carries": len(carried)})
+
+
+def _without_steps(t: Translation, carried: Tensors) -> Callable[[], Tensors]:
+    """A size that only a step would tell is 0."""
+    outputs = t.node.outputs
+
+    def known(size: Size) -> Size:
+        return 0 if any(t.source_of(name) in set(outputs) for name in dims.symbols_of(size)) else size
+
+    types = [(y.dtype, (0, *map(known, shape_of(y)[1:]))) for y in outputs[len(carried) :]]
+    return lambda: [*carried, *[ops.zeros(shape, dtype=dtype, like=outputs[0]) for dtype, shape in types]]
+
+
+def _emit(
+    t: Translation, dialect: Dialect, body: Graph, carried: Tensors, xs: Tensors, closed: Tensors, steps: Size | None
+) -> Tensors:
+    """A Loop of one step or more. Without `steps`, the body's first result says whether to go on."""
+    carries, results = len(carried), t.node.outputs
+    operands = [t.lift(x) for x in (*carried, *xs, *closed)]
+    sequences = range(carries, carries + len(xs))
+    types = [TensorType(x.dtype, shape_of(x)[i in sequences :]) for i, x in enumerate(operands)]
+    # A constant stays one inside the body, so that a runtime can prepare its weights.
+    passed = [i for i, x in enumerate(operands) if i < carries or x.constant is None]
+    variables = {body.inputs[i] for i in passed}
+    sizes = bind_sizes(body, [type.shape for type in types])
+    fixed = {name: size for name, size in sizes.items() if body.sources[name][0] not in variables}
+    # OpenVINO divides by the size of a step's output.
+    stacked = [i for i in range(carries, len(results)) if steps is None or 0 not in shape_of(results[i])]
+    inputs: list[Value] = []
+    # Two more carries: a zero for `held`, and the outcome of the checks, if the body has any.
+    extra: list[Array] = [np.zeros(1, np.int64)]
+
+    def enter(inner: Translation) -> tuple[list[Value], list[Tensor]]:
+        inputs.extend([inner.input("step", TensorType(np.int64, ())), inner.input("flag", TensorType(bool, ()))])
+        given = dict(enumerate(operands))
+        for i in passed:
+            shape = (*[None] * (i in sequences), *dims.substitute(body.inputs[i].shape or (), fixed))
+            inputs.append(inner.input(f"operand_{i}", TensorType(operands[i].dtype, shape)))
+            given[i] = inputs[-1]
+        with inner.trusting():
+            lifted = [(inner.lift(x), i in sequences) for i, x in given.items()]
+            return inputs, [ops.gather(x, inputs[0]) if is_sequence else x for x, is_sequence in lifted]
+
+    def finish(inner: Translation, outputs: list[Value]) -> list[Tensor]:
+        proceed, *outputs = outputs if steps is None else (inner.lift(np.array(True)), *outputs)
+        before = inputs[2 : 2 + carries]
+        after = [
+            _copy(y) if y is not x and _may_share(y, set(before)) else y for x, y in zip(before, outputs, strict=False)
+        ]
+        if (outcome := inner.outcome) is not None:
+            extra.append(np.zeros((), np.float32))
+            # What a failed step computes may never end the loop.
+            proceed = proceed & (outcome == 0)
+        added = [inner.input(f"extra_{i}", TensorType(x.dtype, x.shape)) for i, x in enumerate(extra)]
+        inputs[2 + carries : 2 + carries] = added
+        with inner.trusting():
+            after += [_copy(added[0]), *[outcome + earlier for earlier in added[1:]]]
+        return [proceed, *after, *[ops.expand_dims(outputs[i], 0) if dialect.joins else outputs[i] for i in stacked]]
+
+    lowered = t.branch(body, types, finish, enter)
+    most = dialect.unlimited if steps is None else ops.from_dims(steps)
+    outputs = t.emit(
+        "Loop",
+        [most, np.array(True), *operands[:carries], *extra, *[operands[i] for i in passed[carries:]]],
+        {"body": lowered, "carries": carries + len(extra)},
+        [(y.dtype, y.shape) for y in (*results[:carries], *extra, *[results[i] for i in stacked])],
+    )
+    zero, *outcomes = outputs[carries : carries + len(extra)]
+    for outcome in outcomes:
+        t.report(outcome)
+    found = dict(zip([*range(carries), *stacked], [*outputs[:carries], *outputs[carries + len(extra) :]], strict=True))
+    return [
+        held(t, dialect.slice_inputs, found[i], zero) if i in found else ops.zeros_like(y)
+        for i, y in enumerate(results)
+    ]
+
+
+def _may_share(y: Value, carried: set[Value]) -> bool:
+    """Whether OpenVINO may keep `y` in the memory of a carry. It overwrites those one by one, so a swap goes wrong."""
+    pending, seen = [y], {y}
+    while pending:
+        node = (x := pending.pop()).producer
+        if x in carried:
+            return True
+        if node is None or node.op in _WRITING:
+            continue
+        constants = [operand.constant for operand in node.inputs if operand.constant is not None]
+        if node.op in _NEUTRAL_ELEMENTS and not any((data == _NEUTRAL_ELEMENTS[node.op]).all() for data in constants):
+            continue
+        if node.op != "where" or node.inputs[0].constant is not None:
+            pending += set(node.inputs) - seen
+            seen.update(node.inputs)
+    return False
+
+
+def _copy(x: Value) -> Tensor:
+    return x | x if x.dtype == bool else ops.maximum(x, x)
