@@ -9,19 +9,17 @@ import numpy as np
 import pytest
 
 import opforge as of
-from opforge.backends import onnx, openvino
 from opforge.backends.lowering import lower
 from opforge.backends.openvino.model import build_model
 from opforge.backends.openvino.rules import OPENVINO
 from opforge.backends.openvino.runtime import compile_model
 from opforge.core.replay import replay
 from opforge.transforms.simplify import simplify
-from tests.backends.routes import CORE, PROGRAMS, ROUTES, runner
+from tests.backends.routes import CORE, ROUTES, runner
 
 TOLERANCE = 1e-4
 MODELS = Path(__file__).parents[1] / "data" / "models"
-TRAINING = ["legacy_bigru_tagger_train", "pir_bigru_tagger_train"]
-MADE = sorted(folder.name for folder in MODELS.iterdir() if folder.is_dir() and folder.name not in TRAINING)
+MADE = sorted(folder.name for folder in MODELS.iterdir() if folder.is_dir())
 REAL = ["gtcrn_onnx", "ppocr_v2_en_crnn_legacy", "ppocr_v5_rec_pir", "silero_vad_onnx"]
 
 
@@ -71,19 +69,6 @@ def test_made_models(name, route):
 @pytest.mark.parametrize("name", REAL)
 def test_real_models(name, route, external_data):
     check_recorded(external_data / "models" / "real" / name, route)
-
-
-@pytest.mark.parametrize("name", TRAINING)
-def test_recurrent_training_programs_are_refused(name, tmp_path):
-    graph, reason = load(MODELS / name), "gru_backward: a recurrent layer's gradient runs only natively"
-    assert onnx.unsupported(graph) == openvino.unsupported(graph) == [reason]
-    for backend in PROGRAMS:
-        with pytest.raises(of.ModelError, match=reason):
-            of.compile(graph, backend)
-    for file in ("model.onnx", "model.xml"):
-        with pytest.raises(of.ModelError, match=reason):
-            of.save(graph, tmp_path / file)
-    assert not list(tmp_path.iterdir())
 
 
 def kernels(model):

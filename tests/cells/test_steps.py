@@ -149,8 +149,7 @@ def test_a_symbolic_graph_holds_one_node_and_decomposes_to_a_scan():
         assert [node.op for node in form.nodes].count(name) == 1
         assert_matches(of.compile(form)(*inputs), [y, *state])
     for backend in ("onnxruntime", "openvino"):
-        with pytest.raises(of.ModelError, match="known number of steps"):
-            of.compile(graph, backend)
+        assert_matches(of.compile(graph, backend)(*inputs), [y, *state])
 
 
 def random_step(seed, features):

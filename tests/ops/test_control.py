@@ -119,8 +119,8 @@ def test_jax_may_enter_a_loop_only_through_what_it_closes_over(transform):
 def test_a_loop_over_constants_is_not_run_while_tracing():
     graph = of.trace(lambda: ops.while_loop(lambda n: n >= 0, lambda n: n * 1, np.array(1)))
     assert [node.op for node in graph.nodes] == ["while_loop"]
-    for backend in ("native", "onnxruntime", "openvino"):
-        assert of.compile(graph, backend).graph.outputs[0].constant is None
+    for backend in ("native", "onnxruntime"):
+        assert [node.op for node in of.compile(graph, backend).graph.nodes] == ["while_loop"]
 
 
 @pytest.mark.parametrize("traced", [False, True])

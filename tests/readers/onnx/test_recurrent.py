@@ -71,12 +71,8 @@ def test_other_variants_are_fused_cells(tmp_path, kind, attributes, peepholes):
     assert "recurrent" in [node.op for node in graph.nodes]
 
 
-def test_other_backends_unroll_a_variant_or_refuse_it(tmp_path):
-    assert_runs_like_onnx_runtime(*layer(tmp_path, "LSTM", "reverse", steps=5, peepholes=True), backends=BACKENDS)
-    graph = of.load(layer(tmp_path, "LSTM", "reverse", peepholes=True)[0])
-    for backend in BACKENDS[1:]:
-        with pytest.raises(of.ModelError, match="known number of steps"):
-            of.compile(graph, backend)
+def test_other_backends_run_a_variant(tmp_path):
+    assert_runs_like_onnx_runtime(*layer(tmp_path, "LSTM", "reverse", peepholes=True), backends=BACKENDS)
 
 
 @pytest.mark.parametrize("peepholes", [False, True])
