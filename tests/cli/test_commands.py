@@ -52,9 +52,17 @@ def test_inspect(opforge):
     assert "float32[B, 3*T]" in opforge("inspect", CROSS, "--shape", "a=B,T,_").out
 
 
-def test_inspect_says_what_a_backend_cannot_run(opforge):
-    lines = opforge("inspect", MODELS / "pir_bigru_tagger_train").out.splitlines()
-    assert [line.split()[0] for line in lines if "cannot run gru_backward" in line] == ["openvino", "onnxruntime"]
+def only_native(folder):
+    """Neither runtime has `erf` in float64."""
+    x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.DOUBLE, [2]) for name in "xy")
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Erf", ["x"], ["y"])], "erf", [x], [y])
+    onnx.save(onnx.helper.make_model(graph), folder / "erf.onnx")
+    return folder / "erf.onnx"
+
+
+def test_inspect_says_what_a_backend_cannot_run(opforge, tmp_path):
+    lines = opforge("inspect", only_native(tmp_path)).out.splitlines()
+    assert [line.split()[0] for line in lines if "cannot run" in line] == ["openvino", "onnxruntime"]
 
 
 @pytest.mark.parametrize(("folder", "backend"), list(zip(ONE_OF_EACH, [*api.BACKENDS, "native"], strict=True)))
@@ -194,13 +202,13 @@ def test_no_input_is_written_over(opforge):
     assert {file: file.read_bytes() for file in Path().iterdir()} == before
 
 
-def test_failures_are_one_line(opforge):
+def test_failures_are_one_line(opforge, tmp_path_factory):
     os.truncate(shutil.copy(CROSS / "model.mindir", "cut.mindir"), 500)
     opforge("inspect", "cut.mindir").assert_fails("cut.mindir", "truncated")
     opforge("bench", "absent").assert_fails("absent: no such file")
     opforge("convert", CROSS, "m.pt").assert_fails(".onnx", ".xml")
     opforge("convert", CROSS, "absent/m.onnx").assert_fails("absent/m.onnx: No such file")
-    opforge("convert", MODELS / "pir_bigru_tagger_train", "m.xml").assert_fails("gru_backward")
+    opforge("convert", only_native(tmp_path_factory.mktemp("source")), "m.xml").assert_fails("float64")
     opforge("run", CROSS, "--backend", "tpu").assert_fails("tpu", "opforge run --help", status=2)
     opforge("frobnicate").assert_fails("frobnicate", status=2)
     assert os.listdir() == ["cut.mindir"]
@@ -249,7 +257,7 @@ def test_ops(opforge):
         "openvino": "decomposed",
         "onnxruntime": "decomposed",
     }
-    assert table["gru_backward"]["openvino"] == table["greater"]["gradient"] == "no"
+    assert table["sum_to_shape"]["openvino"] == table["greater"]["gradient"] == "no"
     assert "reverse_sequence" in opforge("ops").out
     for format, name in (("paddle", "reshape2"), ("onnx", "GRU"), ("mindir", "Cross")):
         assert name in opforge("ops", "--format", format).out.split()
