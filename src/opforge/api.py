@@ -8,6 +8,7 @@ from opforge.core.errors import ArgumentError
 from opforge.core.extras import import_extra
 from opforge.core.graph import Graph, require_graph
 from opforge.core.program import Program
+from opforge.core.types import as_int
 
 # Each backend's module, which has `compile_graph`, and the extra that it needs.
 BACKENDS = {
@@ -34,13 +35,21 @@ def compile(graph: Graph, backend: str = "native") -> Program:
     return program
 
 
-def save(graph: Graph, path: str | os.PathLike[str]) -> None:
-    """Write `graph` as ONNX (`.onnx`) or OpenVINO IR (`.xml`, with a `.bin` beside it), whole or not at all."""
+def save(graph: Graph, path: str | os.PathLike[str], *, opset: int | None = None, half_weights: bool = False) -> None:
+    """Write `graph` as ONNX (`.onnx`) or OpenVINO IR (`.xml`, with a `.bin` beside it), whole or not at all.
+
+    `opset` is ONNX's version, from 17 up; the default is 19. `half_weights` stores float32 weights as float16, which
+    the file widens again before it computes.
+    """
     require_graph("save", graph)
     extension = os.path.splitext(path)[1].lower()
     if extension not in WRITERS:
         raise ArgumentError(f"save: the path must end in {' or '.join(WRITERS)}, got {os.fspath(path)!r}")
-    import_extra(*WRITERS[extension], f"writing {extension} files").save_graph(graph, path)
+    if opset is not None and extension != ".onnx":
+        raise ArgumentError(f"save: opset applies only to .onnx files, got {os.fspath(path)!r}")
+    options = {} if opset is None else {"opset": as_int("save", "opset", opset)}
+    writer = import_extra(*WRITERS[extension], f"writing {extension} files")
+    writer.save_graph(graph, path, half_weights=bool(half_weights), **options)
 
 
 def load(path: str | os.PathLike[str], *, outputs: Sequence[str] | None = None) -> Graph:

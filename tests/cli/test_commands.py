@@ -62,7 +62,7 @@ def only_native(folder):
 
 def test_inspect_says_what_a_backend_cannot_run(opforge, tmp_path):
     lines = opforge("inspect", only_native(tmp_path)).out.splitlines()
-    assert [line.split()[0] for line in lines if "cannot run" in line] == ["openvino", "onnxruntime"]
+    assert [line.split()[0] for line in lines if "cannot run" in line and line[0] != " "] == ["openvino", "onnxruntime"]
 
 
 @pytest.mark.parametrize(("folder", "backend"), list(zip(ONE_OF_EACH, [*api.BACKENDS, "native"], strict=True)))
@@ -243,8 +243,8 @@ def test_bench(opforge):
         assert 0 < result["fastest_seconds"] <= result["median_seconds"] and result["largest_difference"] < 1e-5
 
 
-def test_bench_skips_a_backend_that_cannot_run_the_model(opforge):
-    result = opforge("bench", MODELS / "pir_bigru_tagger_train", "--seconds", 0)
+def test_bench_skips_a_backend_that_cannot_run_the_model(opforge, tmp_path):
+    result = opforge("bench", only_native(tmp_path), "--seconds", 0)
     assert result.status == 0 and "native" in result.out and "Skipped openvino" in result.out
 
 

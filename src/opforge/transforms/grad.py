@@ -90,7 +90,7 @@ def value_and_grad(graph: Graph, *, wrt: str | Sequence[str]) -> Graph:
             while label in labels or label in inputs:
                 label += "_"
             labels.append(label)
-        return prune(builder.finish([value, *results], labels))
+        return prune(builder.finish([value, *results], labels)).with_metadata(graph.metadata)
 
 
 def _typed_like(gradient: Tensor, x: Tensor) -> Tensor:

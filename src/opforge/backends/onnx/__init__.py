@@ -9,8 +9,11 @@ from opforge.core.graph import Graph
 from opforge.core.operator import Operator
 
 
-def save_graph(graph: Graph, path: str | os.PathLike[str]) -> None:
-    import_extra("opforge.backends.onnx.writer", "onnx", "writing .onnx files").save_graph(graph, path)
+def save_graph(
+    graph: Graph, path: str | os.PathLike[str], *, opset: int = ONNX.opset, half_weights: bool = False
+) -> None:
+    writer = import_extra("opforge.backends.onnx.writer", "onnx", "writing .onnx files")
+    writer.save_graph(graph, path, opset, half_weights)
 
 
 def unsupported(graph: Graph) -> list[str]:

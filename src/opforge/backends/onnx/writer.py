@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from opforge.backends.lowering import Call, Lowered, dim_name, lower, require_names, shape_of
-from opforge.backends.onnx.rules import ONNX, OPSET
+from opforge.backends.onnx.rules import ONNX
 from opforge.backends.sharing import with_private_steps
+from opforge.backends.storage import require_metadata, with_half_weights
+from opforge.core.errors import ArgumentError
 from opforge.core.files import writing
 from opforge.core.graph import Graph, Value
 from opforge.core.types import Array
@@ -24,29 +26,50 @@ MAX_INLINE_BYTES = 2**31 - 2**27
 _MIN_EXTERNAL_BYTES = 1024
 # Offsets that are multiples of a page let a runtime map the file.
 _ALIGNMENT = 4096
-_IR_VERSION = 9
+# The first with LayerNormalization.
+OLDEST_OPSET = 17
 
 
-def save_graph(graph: Graph, path: str | os.PathLike[str]) -> None:
+def save_graph(graph: Graph, path: str | os.PathLike[str], opset: int, half_weights: bool) -> None:
+    newest = _newest_opset()
+    if not OLDEST_OPSET <= opset <= newest:
+        raise ArgumentError(f"save: opset must be from {OLDEST_OPSET} to {newest}, got {opset}")
     graph = simplify(graph)
-    lowered = lower(graph, ONNX)
+    lowered = lower(graph, ONNX._replace(opset=opset))
     require_names(graph, lowered, "ONNX")
-    writer = Writer(lowered, graph.inputs, graph.outputs)
+    require_metadata(graph, "ONNX")
+    if half_weights:
+        lowered = with_half_weights(lowered, "Cast", "to")
+    writer = Writer(lowered, graph.inputs, graph.outputs, opset, graph.metadata)
     with writing(path) as draft:
         writer.write(draft)
+
+
+def _newest_opset() -> int:
+    """That of the installed release of `onnx`, which may also know a later one that is not final."""
+    return int(helper.VERSION_TABLE[-1][2])
 
 
 class Writer:
     """The model's inputs and outputs take their names and types from `inputs` and `outputs`."""
 
-    def __init__(self, lowered: Lowered, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+    def __init__(
+        self,
+        lowered: Lowered,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        opset: int = ONNX.opset,
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
         self._names = {own: value.name for own, value in zip(lowered.inputs, inputs, strict=True)}
         self._taken = {value.name for value in (*inputs, *outputs)}
         self._numbers = itertools.count()
         self._tensors: list[tuple[onnx.TensorProto, Array]] = []
+        versions = [helper.make_opsetid("", opset)]
         self._model = onnx.ModelProto(
-            ir_version=_IR_VERSION, producer_name="opforge", opset_import=[helper.make_opsetid("", OPSET)]
+            ir_version=helper.find_min_ir_version_for(versions), producer_name="opforge", opset_import=versions
         )
+        helper.set_model_props(self._model, dict(metadata or {}))
         graph = self._model.graph
         graph.input.extend(map(_declaration, inputs))
         graph.output.extend(map(_declaration, outputs))

@@ -16,8 +16,10 @@ def compile_graph(graph: Graph) -> Program:
     return program
 
 
-def save_graph(graph: Graph, path: str | os.PathLike[str]) -> None:
-    import_extra("opforge.backends.openvino.model", "openvino", "writing .xml files").save_graph(graph, path)
+def save_graph(graph: Graph, path: str | os.PathLike[str], *, half_weights: bool = False) -> None:
+    import_extra("opforge.backends.openvino.model", "openvino", "writing .xml files").save_graph(
+        graph, path, half_weights
+    )
 
 
 def unsupported(graph: Graph) -> list[str]:

@@ -12,16 +12,22 @@ from opforge.backends.foreign import runtime_errors
 from opforge.backends.lowering import Call, Lowered, dim_name, lower, require_names, shape_of
 from opforge.backends.openvino.rules import EXACT_DIVISION, OPENVINO, OPSET
 from opforge.backends.sharing import with_private_steps
+from opforge.backends.storage import require_metadata, with_half_weights
 from opforge.core.dtypes import DType, name_of
 from opforge.core.files import writing
 from opforge.core.graph import Graph, Value
 from opforge.transforms.simplify import simplify
 
+_NOT_IN_XML = "\0"
 
-def save_graph(graph: Graph, path: str | os.PathLike[str]) -> None:
+
+def save_graph(graph: Graph, path: str | os.PathLike[str], half_weights: bool) -> None:
     graph = simplify(graph)
     lowered = lower(graph, OPENVINO)
     require_names(graph, lowered, "OpenVINO IR")
+    require_metadata(graph, "OpenVINO IR", forbidden=_NOT_IN_XML)
+    if half_weights:
+        lowered = with_half_weights(lowered, "Convert", "destination_type")
     with runtime_errors("OpenVINO cannot write this graph"), writing(path) as draft:
         model = build_model(lowered)
         for port, value in zip((*model.inputs, *model.outputs), (*graph.inputs, *graph.outputs), strict=True):
@@ -31,6 +37,9 @@ def save_graph(graph: Graph, path: str | os.PathLike[str]) -> None:
         for role, values in (("inputs", graph.inputs), ("outputs", graph.outputs)):
             shapes = [[size if isinstance(size, int) else dim_name(size) for size in shape_of(v)] for v in values]
             model.set_rt_info(json.dumps(shapes), ["opforge", role])
+        # Where OpenVINO's own converter puts ONNX's metadata.
+        for key, text in graph.metadata.items():
+            model.set_rt_info(text, ["framework", key])
         # OpenVINO insists on a lower-case extension.
         ov.save_model(model, draft.with_suffix(".xml"), compress_to_fp16=False)
         draft.with_suffix(".xml").replace(draft)

@@ -23,7 +23,7 @@ from opforge.ops.recurrent.signature import Operands, direction_count
 Fused: TypeAlias = Callable[[Operands, str], Sequence[Tensor]]
 Emptiness: TypeAlias = Callable[[Any], bool] | None
 # Far beyond any real pre-activation, and within the dtype's range, so that it saturates a gate exactly.
-_SATURATING, _SATURATING_FLOAT16 = 1e20, 3e4
+SATURATING, SATURATING_FLOAT16 = 1e20, 3e4
 
 
 def around_fused(
@@ -74,7 +74,7 @@ def _with_freezing_column(w_ih: Tensor, signs: Sequence[int]) -> Tensor:
     at the row's end: in an LSTM it shuts the input gate and opens the forget gate.
     """
     directions, width, _ = w_ih.shape
-    level = _SATURATING_FLOAT16 if dtype_of(w_ih) == np.float16 else _SATURATING
+    level = SATURATING_FLOAT16 if dtype_of(w_ih) == np.float16 else SATURATING
     gates = ops.expand_dims(
         ops.stack([ops.full((), sign * level, dtype=dtype_of(w_ih), like=w_ih) for sign in signs]), 1
     )
