@@ -72,6 +72,10 @@ def test_a_carry_may_change_only_once_another_has_grown():
     assert of.compile(graph)([0], [0])[0].tolist() == [2]
 
 
+def test_a_counted_loop_may_stack_nothing():
+    assert loop(lambda i, carry: (None, [carry[0] + 1], []), [np.array(0)], limit=2) == ([2], [])
+
+
 def test_outputs_must_keep_their_shape():
     graph = of.trace(lambda x: loop(lambda i, c: (None, [ops.concat([*c, x])], c), [x], limit=2)[1], STEPS)
     with pytest.raises(of.ShapeError, match="changes between steps"):

@@ -4,13 +4,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opforge import ops
+from opforge.core import dims
 from opforge.core.dispatch import apply
 from opforge.core.graph import Graph, Node, Value
 from opforge.core.operator import Attrs, Operator, exact_key, registry
-from opforge.core.replay import rebuild
+from opforge.core.replay import rebuild, replay
 from opforge.core.tracing import Trace
 from opforge.core.types import Tensor
+from opforge.ops.control import COND, branch_operands
 from opforge.ops.lengths import BOUND_LENGTHS, bounded_lengths
+from opforge.ops.loops import SCAN
 
 _RESHAPES = ("reshape", "expand_dims", "squeeze")
 
@@ -20,6 +23,10 @@ def simplify(graph: Graph) -> Graph:
     seen: dict[Any, Any] = {}
 
     def rewrite(op: Operator, inputs: Sequence[Value], attrs: Attrs) -> Any:
+        if op is COND and inputs[0].constant is not None:
+            taken = 0 if inputs[0].constant.item() else 1
+            operands = branch_operands(inputs[1:], attrs["if_true"])[taken]
+            return replay(prune(attrs["if_false" if taken else "if_true"]), operands, rewrite, traced=True)
         # Values trace `==`, so they are keyed by identity; `seen` keeps them alive.
         key = (op, *map(id, inputs), *[(name, exact_key(attr)) for name, attr in attrs.items()])
         if key not in seen:
@@ -30,14 +37,17 @@ def simplify(graph: Graph) -> Graph:
             seen[key] = op.pack([Trace.active().lift(x) for x in op.unpack(result)]), inputs
         return seen[key][0]
 
-    return prune(rebuild(prune(graph), rewrite))
+    return prune(rebuild(prune(graph, trims=True), rewrite))
 
 
-def prune(graph: Graph, outputs: Sequence[Value] | None = None, *, keep_checks: bool = True) -> Graph:
+def prune(
+    graph: Graph, outputs: Sequence[Value] | None = None, *, keep_checks: bool = True, trims: bool = False
+) -> Graph:
     """The graph without the nodes that `outputs` do not need. Every input stays.
 
     With `keep_checks`, a dropped operator that takes lengths leaves a `bound_lengths` node behind. Where its rank
-    is unknown, so is the bound, and it stays.
+    is unknown, so is the bound, and it stays. `trims` also drops what is unused of a scan; that graph is only fit
+    to be replayed, since values still name the whole scan as their producer.
     """
     outputs = graph.outputs if outputs is None else outputs
     live: set[Value] = set(outputs)
@@ -53,6 +63,7 @@ def prune(graph: Graph, outputs: Sequence[Value] | None = None, *, keep_checks: 
             node = node if use[1] is None else _check_only(node, *use)
         if use is not None and use[1] is not None:
             checked.add((id(use[0]), use[1]))
+        node = _trimmed_scan(node, live) if trims and node.operator is SCAN else node
         nodes.append(node)
         live.update(node.inputs, node.outputs)
         live.update(graph.sources[name][0] for name in node.symbols)
@@ -69,6 +80,46 @@ def prune(graph: Graph, outputs: Sequence[Value] | None = None, *, keep_checks: 
 def with_nested(attrs: Attrs, transform: Callable[[Graph], Graph]) -> Attrs:
     """Attributes with a pass applied to the graphs among them."""
     return {key: transform(attr) if isinstance(attr, Graph) else attr for key, attr in attrs.items()}
+
+
+def _trimmed_scan(node: Node, live: set[Value]) -> Node:
+    """The scan with only the results that are `live`, and the carries and operands that those need."""
+    body: Graph = node.attrs["body"]
+    carries, sequences = (
+        node.attrs["carries"],
+        range(node.attrs["carries"], node.attrs["carries"] + node.attrs["sequences"]),
+    )
+    results = {position for position, y in enumerate(node.outputs) if y in live}
+    while True:
+        part = prune(body, [body.outputs[position] for position in sorted(results)], trims=True)
+        read = {x for inner in part.nodes for x in inner.inputs}
+        kept = {i for i, x in enumerate(body.inputs) if x in read or (i < carries and i in results)}
+        # A sequence gives the number of steps.
+        kept |= {sequences[0]} if kept.isdisjoint(sequences) else set()
+        sources = {name: source for name, source in part.sources.items() if source[0].producer is not None}
+        wanted = set().union(*[inner.symbols for inner in part.nodes])
+        while True:
+            for x in [body.inputs[i] for i in sorted(kept)]:
+                wanted |= dims.symbols_of(x.shape)
+                for axis, size in enumerate(x.shape or ()):
+                    if isinstance(size, dims.Dim) and size.name is not None:
+                        sources.setdefault(size.name, (x, axis))
+            if not (missing := wanted - sources.keys()):
+                break
+            kept.add(next(i for i, x in enumerate(body.inputs) if x is body.sources[min(missing)][0]))
+        if (grown := results | {i for i in kept if i < carries}) == results:
+            break
+        results = grown
+    conditions = [condition for condition in part.conditions if condition.size.symbols <= sources.keys()]
+    attrs = {
+        **node.attrs,
+        "body": Graph([body.inputs[i] for i in sorted(kept)], part.outputs, part.nodes, conditions, sources),
+        "carries": sum(i < carries for i in kept),
+        "sequences": len(kept.intersection(sequences)),
+    }
+    return Node(
+        SCAN, tuple([node.inputs[i] for i in sorted(kept)]), tuple([node.outputs[i] for i in sorted(results)]), attrs
+    )
 
 
 def _check_only(node: Node, lengths: Value, steps: Any) -> Node:

@@ -14,6 +14,7 @@ from opforge.core.operator import Attrs, Operator
 from opforge.core.replay import rebuild
 from opforge.core.types import Array, Tensor, pad_rank, replace_axis
 from opforge.ops.windows import spans_of
+from opforge.transforms.fusion import fuse_loops
 from opforge.transforms.simplify import simplify, with_nested
 
 # `(inputs, attrs, sole)` to a cheaper result or None. `sole` says that nothing else reads the first input.
@@ -21,7 +22,7 @@ _Rewrite = Callable[[Sequence[Value], Attrs, bool], Tensor | None]
 
 
 def for_numpy(graph: Graph) -> Graph:
-    return simplify(_rewritten(graph))
+    return simplify(_rewritten(fuse_loops(graph)))
 
 
 def _rewritten(graph: Graph) -> Graph:

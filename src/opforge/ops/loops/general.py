@@ -12,7 +12,8 @@ import numpy as np
 from opforge import ops
 from opforge.core import dims, dtypes
 from opforge.core.bodies import Body, fixed_type
-from opforge.core.dims import Dim
+from opforge.core.conditions import require_equal
+from opforge.core.dims import Dim, Size
 from opforge.core.dispatch import constant
 from opforge.core.errors import DTypeError, ShapeError
 from opforge.core.graph import Graph, Value
@@ -63,12 +64,12 @@ def loop(step: Step, carry: Tensors, *, limit: Any = None, proceed: Tensor = Non
     else:
 
         def counted(carried: Tensors, _: None) -> tuple[Tensors, Tensors]:
-            outputs = replay(body, [*carried, *closed])
+            outputs = tuple(replay(body, [*carried, *closed]))
             return outputs[1 : 1 + carries], outputs[1 + carries :]
 
-        last, ys = scan(counted, operands[:carries], None, length=count)
+        last, ys = scan(counted, tuple(operands[:carries]), None, length=count)
     final = dict(zip(changing, last, strict=True))
-    return [final.get(position, x) for position, x in enumerate(initial)][1:], ys
+    return [final.get(position, x) for position, x in enumerate(initial)][1:], list(ys)
 
 
 def loop_by_calls(
@@ -141,6 +142,8 @@ def _settled(step: Callable[..., Any], initial: Tensors) -> tuple[Graph, list[in
             if same - moving != outside:
                 outside = same - moving
                 continue
+            for position in changing:
+                after[position] = _with_same_batch(before[position], after[position], unknown)
             wider = [_widened(position, types[position], after[position].type, unknown) for position in changing]
             if wider == [types[position] for position in changing]:
                 return trace.finish([more, *[after[position] for position in changing], *ys]), changing, trace.operands
@@ -152,6 +155,24 @@ def _source(x: Value) -> Value:
     while x.producer is not None and x.producer.op == "identity":
         x = x.producer.inputs[0]
     return x
+
+
+def _with_same_batch(old: Value, new: Value, unknown: set[Any]) -> Value:
+    """Exporters give each input its own name for the batch, so a state seems to be broadcast. The names must agree."""
+    if old.shape is None or new.shape is None or len(old.shape) != len(new.shape):
+        return new
+    pairs = [(a, b) for a, b in zip(old.shape, new.shape, strict=True) if a != b]
+    if not pairs or not all(a not in unknown and _is_broadcast_of(b, a) for a, b in pairs):
+        return new
+    for a, b in pairs:
+        require_equal(a, b, f"loop: a step would broadcast its carry from {old.type} to {new.type}".__str__)
+    reshaped: Value = ops.reshape(new, old.shape, allowzero=True)
+    return reshaped
+
+
+def _is_broadcast_of(size: Size, part: Size) -> bool:
+    is_symbolic = isinstance(part, Dim) and isinstance(size, Dim)
+    return is_symbolic and dims.bounds(size)[0] <= 1 and dims.broadcast(part, size) == size
 
 
 def _widened(position: int, old: TensorType, new: TensorType, unknown: set[Any]) -> TensorType:
