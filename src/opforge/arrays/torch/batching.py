@@ -1,19 +1,26 @@
 """`torch.vmap` over an opaque step: as one larger call where the operator has an axis to spare, else as a loop."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from opforge.arrays.torch import buffers, checks
+from opforge.arrays.torch import buffers, checks, portable
 from opforge.arrays.torch.execution import Tensors
 from opforge.arrays.torch.gradients import Task
+from opforge.core.operator import Attrs
 from opforge.ops.cross import CROSS, axis_from_end
-from opforge.ops.recurrent.layer import has_role
+from opforge.ops.recurrent.cell import Cell
+from opforge.ops.recurrent.layer import LayerOperator
+from opforge.ops.recurrent.signature import MARKS, Named, named
 from opforge.ops.reverse import REVERSE
 from opforge.ops.reverse_sequence import REVERSE_SEQUENCE
+from opforge.transforms.derived_cells import backward_with_steps, weight_gradients
 
 Step = Callable[[Task, Tensors], Tensors]
+# Merging takes a cell of its own, which is not worth compiling in place of two calls.
+FEWEST_MERGED_GRADIENTS = 3
 
 
 def run(task: Task, inputs: Tensors, axes: Sequence[int | None], size: int, step: Step) -> tuple[Any, Any]:
@@ -53,23 +60,64 @@ def _merged(task: Task, inputs: Tensors, mapped: Sequence[bool], step: Step) -> 
             return step(merged, [x, inputs[1][0]])
         (y,) = step(merged, [_into_rows(x, batch_axis), inputs[1].flatten()])
         return [_out_of_rows(y, batch_axis, x.shape[0])]
-    if has_role(op, "forward") and not task.reserve:
-        return _merged_layer(task, inputs, mapped, step)
-    return None
-
-
-def _merged_layer(task: Task, inputs: Tensors, mapped: Sequence[bool], step: Step) -> Tensors | None:
-    """With shared weights, the mapped axis is only more rows."""
-    sequence_rows = -2 - task.attrs["seq_axis"]
-    states = task.attrs["cell"].states if "cell" in task.attrs else ("h0", "c0")
-    row_axes = {"x": sequence_rows, "lengths": -1, "resets": sequence_rows + 1, **dict.fromkeys(states, -2)}
-    given = task.attrs["given"]
-    if any(is_mapped and name not in row_axes for name, is_mapped in zip(given, mapped, strict=True)):
+    if not isinstance(op, LayerOperator) or op.role == "training" or task.reserve:
         return None
-    operands = [_into_rows(x, row_axes[n]) if n in row_axes else x[0] for n, x in zip(given, inputs, strict=True)]
-    y, *states = step(task, operands)
-    size = inputs[0].shape[0]
-    return [_out_of_rows(y, sequence_rows, size), *(_out_of_rows(state, -2, size) for state in states)]
+    # With shared weights, the mapped axis is only more rows.
+    rows, given = -2 - attrs["seq_axis"], attrs["given"]
+    states = attrs["cell"].states if "cell" in attrs else ("h0", "c0")
+    row_axes = {"x": rows, "lengths": -1, "resets": rows + 1, **dict.fromkeys(states, -2)}
+    if any(is_mapped and name not in row_axes for name, is_mapped in zip(given, mapped, strict=False)):
+        return None
+    if op.role == "backward" and (len(x) < FEWEST_MERGED_GRADIENTS or not x.numel()):
+        return None
+    operands = {n: _into_rows(v, row_axes[n]) if n in row_axes else v[0] for n, v in named(inputs, given).items()}
+    if op.role == "forward":
+        y, *finals = step(task, list(operands.values()))
+        return [_out_of_rows(y, rows, len(x)), *(_out_of_rows(final, -2, len(x)) for final in finals)]
+    dy, *others = inputs[len(given) + 1 :]
+    cotangents = [_into_rows(dy, rows), *(_into_rows(other, -2) for other in others)]
+    found = _gradients_by_sample(op.layer.cell(operands, attrs), operands, cotangents, attrs, len(x))
+    return [
+        _out_of_rows(found[name], row_axes[name], len(x)) if name in row_axes else found[name]
+        for name in given
+        if name not in MARKS
+    ]
+
+
+def _gradients_by_sample(cell: Cell, operands: Named, cotangents: Tensors, attrs: Attrs, size: int) -> Named:
+    """A backward pass over the rows of `size` samples, which sums the weights' gradients within each sample alone."""
+    x, seq_axis = operands["x"], attrs["seq_axis"]
+
+    def by_sample(sequence: torch.Tensor) -> torch.Tensor:
+        return _out_of_rows(sequence, -2 - seq_axis, size).flatten(1, 2)
+
+    real = None
+    if "lengths" in operands:
+        real = portable.real_steps(x.transpose(0, seq_axis), operands["lengths"]).transpose(0, seq_axis)
+        real = by_sample(real.unsqueeze(2))
+    directions = []
+    for d in range(len(cotangents[1])):
+        found, met = backward_with_steps(cell, operands, cotangents, attrs, d)
+        if cell.weights:
+            of_sample = functools.partial(_of_sample, cell, [operands[name][d] for name in cell.weights])
+            parts = torch.vmap(of_sample, (None if real is None else 0, 0))(real, [*map(by_sample, (x, *met))])
+            found |= {name: part.unsqueeze(1) for name, part in zip(cell.weights, parts, strict=True)}
+        directions.append(found)
+    if len(directions) == 1:
+        return directions[0]
+    first, second = directions
+    joined = {name: torch.cat([first[name], second[name]], int(name in cell.weights)) for name in first if name != "x"}
+    return {"x": first["x"] + second["x"], **joined}
+
+
+def _of_sample(cell: Cell, weights: Tensors, real: torch.Tensor | None, steps: Tensors) -> Tensors:
+    """`steps` are `x`, the states, and then the cotangents."""
+    if real is None:
+        return weight_gradients(cell, weights, steps[0], steps[1:])
+    # Padding takes the place of a real step, with no cotangent: a cell may make NaN from zeros.
+    lender, count = real.long().argmax(0), 1 + cell.carries
+    x, *met = (torch.where(real, v, v.index_select(0, lender) if k < count else 0) for k, v in enumerate(steps))
+    return [torch.where(real.any(), gradient, 0) for gradient in weight_gradients(cell, weights, x, met)]
 
 
 def _into_rows(x: torch.Tensor, axis: int) -> torch.Tensor:

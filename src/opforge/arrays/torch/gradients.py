@@ -14,6 +14,10 @@ from opforge.core.errors import GradientError
 from opforge.core.operator import Attrs, Backward, Gradient, Operator
 from opforge.core.tape import Unsaved, zeros_for
 from opforge.ops.recurrent.layer import LayerOperator
+from opforge.transforms.derived_cells import gradient_of_backward
+
+# Over all rows.
+FEWEST_FUSED_STEPS = 32
 
 
 @dataclass(slots=True)
@@ -78,6 +82,9 @@ def pull(ctx: Any, cotangents: Sequence[torch.Tensor | None], wanted: Sequence[b
     saved = iter(ctx.saved_tensors)
     tensors = tuple([next(saved) if stand_in is None else stand_in for stand_in in ctx.stand_ins])
     inputs, outputs = tensors[: ctx.input_count], tensors[ctx.input_count :]
+    if isinstance(task.op, LayerOperator) and task.op.role == "backward" and _is_worth_a_kernel(inputs[0]):
+        found = gradient_of_backward(task.op.layer, inputs, cotangents, wanted, task.attrs)
+        return [part if want else None for part, want in zip(found, wanted, strict=True)]
     visible = len(outputs) - task.reserve
     if gradient.forward is not None and not task.reserve:
         outputs += (_late_reserve(task, inputs),)
@@ -86,9 +93,14 @@ def pull(ctx: Any, cotangents: Sequence[torch.Tensor | None], wanted: Sequence[b
     return [_conjugate(part) if want and part is not None else None for part, want in zip(parts, wanted, strict=True)]
 
 
+def _is_worth_a_kernel(x: torch.Tensor) -> bool:
+    """A second derivative has a cell of its own, which takes seconds to compile. A few steps do without."""
+    return bool(x.shape[0] * x.shape[1] >= FEWEST_FUSED_STEPS)
+
+
 def _late_reserve(task: Task, inputs: Tensors) -> Any:
-    if isinstance(task.op, LayerOperator) and not modes.is_host(inputs[0].device):
-        # Only the CPU kernels read a layer's reserve.
+    if isinstance(task.op, LayerOperator) and (not modes.is_host(inputs[0].device) or modes.is_batching()):
+        # Only the CPU kernels read a layer's reserve, and `vmap` has no rule to merge reserves.
         return inputs[0].new_empty(0)
     op, attrs = Task(task.op, task.attrs, reserve=True).to_run(padded=True)
     with torch.no_grad():

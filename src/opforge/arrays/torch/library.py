@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from opforge.arrays.torch import batching, buffers, checks, execution, gradients
+from opforge.arrays.torch import batching, buffers, checks, execution, flops, gradients
 from opforge.arrays.torch.execution import Tensors
 from opforge.arrays.torch.gradients import Task
+from opforge.arrays.torch.on_import import when_imported
 from opforge.core.dims import Dim, symbol
 from opforge.core.dtypes import as_dtype, name_of
 from opforge.core.errors import ArgumentError, ShapeError
@@ -142,6 +143,16 @@ def _vmap(info: Any, in_dims: tuple[Any, ...], op: str, inputs: Tensors, *rest: 
     return list(outputs), list(axes)
 
 
+def _flops(op: str, inputs: Tensors, attrs: str, sizes: Sequence[int], reserve: bool, out_val: Any = None) -> int:
+    task = _task(op, attrs, sizes, reserve)
+    return flops.count(task.op, inputs, task.attrs)
+
+
+# The counter's module imports Triton.
+when_imported(
+    "torch.utils.flop_counter",
+    lambda counter: counter.register_flop_formula(torch.ops.opforge.apply, get_raw=True)(_flops),
+)
 _apply.register_autograd(_backward, setup_context=_setup_context)
 _apply.register_vmap(_vmap)
 

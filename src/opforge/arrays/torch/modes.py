@@ -103,8 +103,8 @@ def unseen_by_jit() -> Iterator[None]:
 
 
 def is_batching() -> bool:
-    """Whether the innermost transform of `torch.func` is `vmap`."""
-    return _transforms()[-1:] == [internals.TransformType.Vmap]
+    """Whether `torch.vmap` is among the transforms around this call."""
+    return internals.TransformType.Vmap in _transforms()
 
 
 def _transforms() -> list[Any]:
