@@ -5,10 +5,12 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
+import opforge as of
 from opforge.arrays.torch import execution
 from opforge.ops.recurrent.layer import Layer, LayerOperator
 from opforge.torch import Recurrent, convert
@@ -117,5 +119,9 @@ def test_operations_are_counted_as_for_torch_nn(name, options):
 
 
 def test_operations_of_a_cell_are_counted():
-    cell, x = nn.GRUCell(3, 4), torch.randn(9, 4, 3)
-    assert flops(lambda: Recurrent(cell)(x)) == 9 * flops(lambda: cell(x[0])) > 0
+    def step(x, h, weights):
+        return (of.ops.tanh(of.ops.concat([x, h], 1) @ weights[0]),) * 2
+
+    with FakeTensorMode():
+        x, h, weight = torch.empty(2, 9, 3), torch.empty(2, 4), torch.empty(7, 4)
+        assert flops(lambda: of.recurrent(step, x, None, h, (weight,))) == 9 * flops(lambda: step(x[:, 0], h, [weight]))

@@ -29,7 +29,7 @@ class Model(torch.nn.Module):
 
     def inputs(self, lengths, steps):
         shape = (len(lengths), steps) if self.seq_axis else (steps, len(lengths))
-        return torch.randn(*shape, 3), torch.tensor(lengths)
+        return torch.randn(*shape, 3), torch.tensor(lengths, dtype=torch.int64)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_the_file_is_right_on_new_shapes_and_ragged_rows(cell, options, tmp_path
     assert {cell, "ReverseSequence"} <= {node.op_type for node in onnx.load(path).graph.node}
     session = onnxruntime.InferenceSession(path)
     compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    for lengths, steps in (([3, 0, 7, 1], 7), ([1], 1), ([0, 0, 2], 3)):
+    for lengths, steps in (([3, 0, 7, 1], 7), ([1], 1), ([0, 0, 2], 3), ([], 4), ([0, 0], 0), ([], 0)):
         x, lengths = model.inputs(lengths, steps)
         feed, expected = {"x": x.numpy(), "lengths": lengths.numpy()}, model(x, lengths)
         for results in (session.run(None, feed), compiled(feed).to_tuple()):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opforge.arrays.torch import buffers, modes
+from opforge.arrays.torch import buffers
 from opforge.arrays.torch.execution import Compute, Tensors
 from opforge.core.dispatch import apply
 from opforge.core.errors import GradientError
@@ -99,8 +99,8 @@ def _is_worth_a_kernel(x: torch.Tensor) -> bool:
 
 
 def _late_reserve(task: Task, inputs: Tensors) -> Any:
-    if isinstance(task.op, LayerOperator) and (not modes.is_host(inputs[0].device) or modes.is_batching()):
-        # Only the CPU kernels read a layer's reserve, and `vmap` has no rule to merge reserves.
+    if isinstance(task.op, LayerOperator):
+        # A layer's backward pass makes what it needs, after `vmap` has merged its calls.
         return inputs[0].new_empty(0)
     op, attrs = Task(task.op, task.attrs, reserve=True).to_run(padded=True)
     with torch.no_grad():

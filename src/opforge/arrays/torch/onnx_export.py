@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from opforge.arrays.torch.buffers import torch_dtype
 from opforge.arrays.torch.routes import Tensors
 from opforge.core.operator import Attrs, Operator
 from opforge.ops.recurrent.built_in import BuiltInLayer
 from opforge.ops.recurrent.layer import LayerOperator
+from opforge.ops.recurrent.signature import Named, named
 from opforge.ops.reverse_sequence import REVERSE_SEQUENCE
 
 
@@ -23,8 +25,38 @@ def lower(op: Operator, tensors: Tensors, attrs: Attrs) -> Any:
     if isinstance(op, LayerOperator) and op.role == "forward" and isinstance(op.layer, BuiltInLayer):
         if "w_hr" in attrs["given"]:
             return op.layer.decompose(*tensors, **attrs)
-        return importlib.import_module("opforge.backends.onnx.recurrent").lower_layer(_emit, op.layer, tensors, **attrs)
+        if op.layer.has_runtime_node(attrs):
+            return _on_filled_axes(op.layer, named(tensors, attrs["given"]), attrs)
     return NotImplemented
+
+
+def _on_filled_axes(layer: BuiltInLayer, operands: Named, attrs: Attrs) -> Tensors:
+    """The layer on at least one row and one step. ONNX Runtime aborts the process on a node with none."""
+    x, seq_axis = operands["x"], attrs["seq_axis"]
+    steps, rows = x.shape[seq_axis], x.shape[1 - seq_axis]
+    # 1 for an empty axis. PyTorch takes its symbolic sizes to be positive, and would simplify `max(1 - size, 0)` away.
+    more_steps, more_rows = 1 // (steps + 1), 1 // (rows + 1)
+
+    def padded(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if name == "x":
+            more = (more_rows, more_steps) if seq_axis else (more_steps, more_rows)
+            return functional.pad(tensor, (0, 0, 0, more[1], 0, more[0]))
+        if name == "lengths":
+            return functional.pad(tensor.long().clamp(max=steps), (0, more_rows))
+        return functional.pad(tensor, (0, 0, 0, more_rows)) if name in layer.built_in.states else tensor
+
+    def cut(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
+        part: torch.Tensor = torch.ops.aten.slice(tensor, axis, 0, size)
+        return part
+
+    recurrent = importlib.import_module("opforge.backends.onnx.recurrent")
+    y, *finals = recurrent.lower_layer(_emit, layer, [padded(*item) for item in operands.items()], **attrs)
+    finals = [cut(final, 1, rows) for final in finals]
+    if "lengths" not in operands:
+        ran = torch.full((), steps, dtype=torch.int64, device=x.device) > 0
+        initial = [operands.get(name, x.new_zeros(())) for name in layer.built_in.states]
+        finals = [torch.where(ran, new, old) for new, old in zip(finals, initial, strict=True)]
+    return cut(cut(y, seq_axis, steps), 1 - seq_axis, rows), *finals
 
 
 def _emit(name: str, inputs: Sequence[Any], attributes: dict[str, Any], types: Sequence[Any]) -> Tensors:
