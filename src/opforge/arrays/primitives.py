@@ -22,6 +22,7 @@ from opforge.ops.control import branch_operands
 from opforge.ops.gathering import flatten_coordinates
 from opforge.ops.lengths import clamp
 from opforge.ops.loops import loop_by_replay, scan_by_replay, while_by_replay
+from opforge.ops.random import RANDOM_NORMAL, RANDOM_UNIFORM
 from opforge.ops.reshape import reshape
 from opforge.ops.sizes import FROM_DIMS, SIZE_CARRIER
 from opforge.ops.slicing import slice_span
@@ -160,10 +161,23 @@ def _top_k(place: Place, x: Tensor, *, k: int | None, axis: int, largest: bool) 
     return xp.take_along_axis(x, order, axis=axis), order
 
 
-def _nonzero(place: Place, x: Tensor) -> Tensor:
-    # The result's size needs the values. They may be on a device, but asking for traced ones raises our own error.
+def _refuse_traced(x: Tensor) -> None:
+    """Values may be on a device, but asking for traced ones raises the error that says so."""
     with contextlib.suppress(ArgumentError):
         as_host_array(x)
+
+
+def _random(op: Operator) -> Primitive:
+    def draw(place: Place, like: Tensor, **attrs: Any) -> Tensor:
+        # A library that traces would keep one draw as a constant.
+        _refuse_traced(like)
+        return place.constant(op.reference(like, **attrs))
+
+    return draw
+
+
+def _nonzero(place: Place, x: Tensor) -> Tensor:
+    _refuse_traced(x)
     return place.xp.astype(place.xp.stack(place.xp.nonzero(x)), place.native(np.dtype(np.int64)))
 
 
@@ -193,6 +207,7 @@ PRIMITIVES: dict[str, Primitive] = {
     **{name: _by_slices(name) for name in ("conv", "conv_transpose", "max_pool", "avg_pool")},
     "cumulative_sum": _rounded_once(lambda place, x, axis: place.xp.cumulative_sum(x, axis=axis, dtype=x.dtype)),
     "sigmoid": _rounded_once(lambda place, x: 1 / (1 + place.xp.exp(-x))),
+    **{op.name: _random(op) for op in (RANDOM_UNIFORM, RANDOM_NORMAL)},
     "top_k": _top_k,
     "nonzero": _nonzero,
     "erf": _rounded_once(_erf),

@@ -57,7 +57,7 @@ def _reaching(graph: Graph, sensitive: Sensitivity, outputs: bool) -> set[Value]
     return found
 
 
-def _divide(divide: Divide, a: Tensor, b: Tensor) -> Tensor:
+def exact_quotient(divide: Divide, a: Tensor, b: Tensor) -> Tensor:
     # A constant divisor would become a scale of the node before. Where `a` is NaN, so is the result.
     return divide(a, ops.where(ops.isnan(a), a, b))
 
@@ -65,7 +65,9 @@ def _divide(divide: Divide, a: Tensor, b: Tensor) -> Tensor:
 def _mean(divide: Divide, x: Value, *, axes: tuple[int, ...] | None, keepdims: bool) -> Tensor:
     assert x.shape is not None
     count = dims.product(x.shape if axes is None else [x.shape[axis] for axis in axes])
-    return _divide(divide, ops.sum(x, axes, keepdims=keepdims), ops.astype(ops.from_dims(count, like=x), x.dtype))
+    return exact_quotient(
+        divide, ops.sum(x, axes, keepdims=keepdims), ops.astype(ops.from_dims(count, like=x), x.dtype)
+    )
 
 
 def _softplus(x: Value) -> Tensor:
@@ -78,7 +80,7 @@ class ExactForms:
 
     def __init__(self, graph: Graph, divide: Divide, outside: Collection[Sensitivity]) -> None:
         self._forms: dict[str, tuple[Callable[..., Tensor], Sensitivity]] = {
-            "divide": (functools.partial(_divide, divide), _jumps),
+            "divide": (functools.partial(exact_quotient, divide), _jumps),
             "mean": (functools.partial(_mean, divide), _jumps),
             "sigmoid": (lambda x: 1 / (1 + ops.exp(-x)), _magnifies),
             "silu": (lambda x: x / (1 + ops.exp(-x)), _magnifies),

@@ -83,6 +83,8 @@ from opforge.ops.loops import scan, while_loop
 from opforge.ops.matmul import matmul
 from opforge.ops.normalization import batch_norm, layer_norm
 from opforge.ops.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
+from opforge.ops.quantized import products as _products  # noqa: F401
+from opforge.ops.random import random_normal, random_uniform
 from opforge.ops.recurrent.built_in import gru, lstm, rnn
 from opforge.ops.reductions import all, any, argmax, argmin, cumulative_sum, max, mean, min, prod, sum
 from opforge.ops.reshape import reshape
@@ -213,6 +215,8 @@ __all__ = [
     "positive",
     "pow",
     "prod",
+    "random_normal",
+    "random_uniform",
     "reciprocal",
     "relu",
     "remainder",

@@ -40,7 +40,16 @@ def conv(
     array([[[3., 5., 3.]]])
     """
     x, w = as_tensor(x), as_tensor(w)
-    kernel = windows.spatial_shape("conv", "w", w)
+    outside, attrs = conv_arguments(x, w, strides=strides, pads=pads, dilations=dilations, groups=groups)
+    x = x if outside is None else windows.pad_spatial(x, outside)
+    return apply(CONV, (x, w) if bias is None else (x, w, bias), attrs)
+
+
+def conv_arguments(
+    x: Tensor, w: Tensor, *, strides: Any = 1, pads: Any = 0, dilations: Any = 1, groups: int = 1
+) -> tuple[Any, dict[str, Any]]:
+    """Symbolic padding, which `x` must be given first, or None; and the node's attributes."""
+    kernel, outside = windows.spatial_shape("conv", "w", w), None
     attrs = _attributes("conv", len(kernel), strides, dilations, groups)
     if windows.is_same(pads):
         sizes = windows.spatial_shape("conv", "x", x)
@@ -48,9 +57,8 @@ def conv(
             raise ShapeError(f"conv: x and w must have the same rank, got {x.ndim} and {w.ndim}")
         pads = windows.same_pads(pads, sizes, windows.spans_of(kernel, attrs["dilations"]), attrs["strides"])
         if dims.symbols_of(pads):
-            x, pads = windows.pad_spatial(x, pads), 0
-    attrs["pads"] = windows.explicit_pads("conv", pads, len(kernel))
-    return apply(CONV, (x, w) if bias is None else (x, w, bias), attrs)
+            outside, pads = pads, 0
+    return outside, attrs | {"pads": windows.explicit_pads("conv", pads, len(kernel))}
 
 
 def conv_transpose(

@@ -17,6 +17,7 @@ from opforge.arrays.torch.buffers import torch_dtype
 from opforge.core.operator import Attrs, Operator, Trait
 from opforge.ops.cross import CROSS
 from opforge.ops.loops import scan_by_replay, while_by_replay
+from opforge.ops.random import RANDOM_NORMAL, RANDOM_UNIFORM
 from opforge.ops.slicing import slice_span
 
 Axes = tuple[int, ...] | None
@@ -117,6 +118,17 @@ def _top_k(x: Tensor, result: Any, k: Any, axis: int, largest: bool) -> tuple[Te
     """`torch.topk` breaks ties in any way."""
     ordered = torch.sort(x, dim=axis, descending=largest, stable=True)
     return tuple([part if k is None else part.narrow(axis, 0, k).contiguous() for part in ordered])
+
+
+def _random(op: Operator, draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Without a seed, PyTorch's own generator. With one, the numbers that NumPy arrays would get."""
+
+    def function(like: Tensor, result: Any, shape: Any, dtype: Any, seed: int | None) -> Tensor:
+        if seed is None:
+            return draw(shape, dtype=torch_dtype(dtype), device=like.device)
+        return torch.tensor(op.reference(like, shape=shape, dtype=dtype, seed=seed), device=like.device)
+
+    return function
 
 
 def _cross(a: Tensor, b: Tensor, result: Any, axis: int | None) -> Any:
@@ -234,6 +246,8 @@ TABLE: dict[str, Callable[..., Any]] = {
     "prod": _reduction(_prod),
     "argmax": lambda x, result, axes, keepdims: x.argmax(axes[0], keepdims),
     "argmin": lambda x, result, axes, keepdims: x.argmin(axes[0], keepdims),
+    "random_uniform": _random(RANDOM_UNIFORM, torch.rand),
+    "random_normal": _random(RANDOM_NORMAL, torch.randn),
     "top_k": _top_k,
     "nonzero": lambda x, result: torch.nonzero(x).T.contiguous(),
     "cumulative_sum": lambda x, result, axis: x.cumsum(axis, dtype=x.dtype),

@@ -12,7 +12,7 @@ from opforge.backends.conditional import conditional
 from opforge.backends.convolution import only_padding, zeros_if_empty
 from opforge.backends.loops import Dialect, loop_rules
 from opforge.backends.lowering import Rule, Target, Translation, shape_of
-from opforge.backends.onnx import elementwise
+from opforge.backends.onnx import elementwise, quantized
 from opforge.backends.onnx.kernels import COMMON, FLOAT32, FLOATS, ORDERED, Limited, screen
 from opforge.backends.onnx.recurrent import lower_layer
 from opforge.backends.onnx.reversal import lower_reverse_sequence
@@ -50,6 +50,18 @@ def _top_k(t: Translation, x: Value, *, k: Size | None, axis: int, largest: bool
     types = [(y.dtype, y.shape) for y in t.node.outputs]
     count = vector([shape_of(t.node.outputs[0])[axis]])
     return t.emit("TopK", [x, count], {"axis": axis, "largest": int(largest), "sorted": 1}, types)
+
+
+def _random(op_type: str) -> Rule:
+    def rule(t: Translation, like: Value, *, shape: Shape, dtype: dtypes.DType, seed: int | None) -> Tensor:
+        (zeros,) = t.emit("ConstantOfShape", [vector(shape)], {}, [(np.float32, shape)])
+        if seed is None:
+            return t.call(op_type, zeros, dtype=dtype)
+        # ONNX holds a seed as a float32, which ONNX Runtime casts to 32 bits.
+        fits = abs(seed) < 2**32 and int(np.float32(seed)) == seed
+        return t.call(op_type, zeros, dtype=dtype, seed=float(seed if fits else seed % 2**24))
+
+    return rule
 
 
 def _slice_inputs(x: Tensor, starts: Tensor, stops: Tensor, steps: Tensor, axes: Tensor) -> Sequence[Tensor]:
@@ -160,6 +172,7 @@ _DIVISIONS = rules.division(lambda t, a, b: t.call("Div", a, b), lambda t, a, b:
 RULES: dict[str, Rule] = {
     **rules.SHARED,
     **elementwise.RULES,
+    **quantized.RULES,
     **{name: Limited(ORDERED, rule) for name, rule in _DIVISIONS.items()},
     **rules.slicing(_slice_inputs),
     "subtract": direct("Sub"),
@@ -189,6 +202,8 @@ RULES: dict[str, Rule] = {
     "max": Limited(COMMON, _reduction("ReduceMax")),
     "min": Limited(COMMON, _reduction("ReduceMin")),
     **dict.fromkeys(("argmax", "argmin"), Limited(COMMON, rules.search(_find))),
+    "random_uniform": _random("RandomUniformLike"),
+    "random_normal": _random("RandomNormalLike"),
     "top_k": Limited(COMMON, _top_k),
     "nonzero": lambda t, x: t.call("NonZero", ops.astype(x, "bool")),
     "cumulative_sum": Limited(COMMON, lambda t, x, axis: t.call("CumSum", x, np.int64(axis))),

@@ -13,7 +13,7 @@ from opforge.backends.conditional import conditional
 from opforge.backends.convolution import only_padding, zeros_if_empty
 from opforge.backends.loops import Dialect, loop_rules
 from opforge.backends.lowering import Refusal, Rule, Target, Translation, shape_of
-from opforge.backends.openvino import elementwise, integers, shapes
+from opforge.backends.openvino import elementwise, integers, quantized, shapes
 from opforge.backends.openvino.recurrent import lower_layer
 from opforge.backends.rules import Axes, direct, may_lose_nan, vector
 from opforge.core import dims, dtypes
@@ -129,6 +129,20 @@ def _with_nan_on_top(x: Value) -> Tensor:
     return ops.where(is_nan, math.inf, ops.where(has_nan, halved, x))
 
 
+def _random_uniform(t: Translation, like: Value, *, shape: Shape, dtype: dtypes.DType, seed: int | None) -> Tensor:
+    # Two seeds of 0 ask for an unpredictable stream.
+    seeds = {"global_seed": 0 if seed is None else seed % 2**31, "op_seed": int(seed is not None)}
+    inputs = [vector([dims.product(shape)]), np.float32(0), np.float32(1)]
+    (flat,) = t.emit("RandomUniform", inputs, seeds | {"output_type": dtype}, [(dtype, (dims.product(shape),))])
+    return ops.reshape(flat, shape, allowzero=True)
+
+
+def _random_normal(t: Translation, like: Value, *, shape: Shape, **attrs: Any) -> Tensor:
+    """By the Box-Muller transform."""
+    radius, angle = ops.unstack(_random_uniform(t, like, shape=(2, *shape), **attrs))
+    return ops.sqrt(ops.abs(ops.log(1 - radius)) * 2) * ops.cos(angle * math.tau)
+
+
 def _split(t: Translation, x: Value, *, sizes: Shape, axis: int) -> Any:
     if dims.symbols_of(sizes):
         return NotImplemented
@@ -242,6 +256,7 @@ def _transpose(t: Translation, x: Value, *, axes: Axes) -> Tensor:
 RULES: dict[str, Rule] = {
     **rules.SHARED,
     **elementwise.RULES,
+    **quantized.RULES,
     **rules.division(integers.quotient, _fmod),
     **rules.slicing(lambda *inputs: inputs),
     "subtract": direct("Subtract"),
@@ -271,6 +286,8 @@ RULES: dict[str, Rule] = {
     "max": _reduction("ReduceMax"),
     "min": _reduction("ReduceMin"),
     **dict.fromkeys(("argmax", "argmin"), rules.search(_find)),
+    "random_uniform": _random_uniform,
+    "random_normal": _random_normal,
     "top_k": _top_k,
     "nonzero": lambda t, x: t.call("NonZero", ops.astype(x, "bool"), output_type=np.dtype(np.int64)),
     "cumulative_sum": lambda t, x, axis: t.call("CumSum", x, np.int64(axis), exclusive=False, reverse=False),
