@@ -7,14 +7,19 @@ import pytest
 
 import opforge as of
 from opforge.backends import onnx, openvino
-from opforge.core.operator import registry
+from opforge.core.operator import Trait, registry
 from opforge.core.replay import replay
 from opforge.testing import assert_matches
 from opforge.testing.checks import reference_results, sample_function, sample_graph
 from tests.backends.routes import runner, typed
 
 BACKENDS = {"openvino": (openvino, "xml"), "onnxruntime": (onnx, "onnx")}
-NAMES = sorted(name for name, op in registry.items() if op.infer.__module__.startswith("opforge."))
+# Each runtime draws random numbers of its own.
+NAMES = sorted(
+    name
+    for name, op in registry.items()
+    if op.infer.__module__.startswith("opforge.") and Trait.RANDOM not in op.traits
+)
 
 # Reasons for a refusal while compiling, each with the operators whose samples may meet it.
 EITHER = {

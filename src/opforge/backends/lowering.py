@@ -208,6 +208,7 @@ class Translation(Trace):
         operands = tuple([None if x is None else self._resolved(x) for x in inputs])
         settings = [(key, id(item) if isinstance(item, Lowered) else repr(item)) for key, item in attributes.items()]
         key = (op_type, *map(id, operands), *settings)
+        key += (len(self._calls),) if op_type.startswith("Random") else ()
         if key not in self._calls:
             results = tuple([Value(self, self._next_name(), TensorType(*type)) for type in outputs])
             self._calls[key] = Call(op_type, operands, attributes, results)

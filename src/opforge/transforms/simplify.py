@@ -7,7 +7,7 @@ from opforge import ops
 from opforge.core import dims
 from opforge.core.dispatch import apply
 from opforge.core.graph import Graph, Node, Value
-from opforge.core.operator import Attrs, Operator, exact_key, registry
+from opforge.core.operator import Attrs, Operator, Trait, exact_key, registry
 from opforge.core.replay import rebuild, replay
 from opforge.core.tracing import Trace
 from opforge.core.types import Tensor
@@ -29,7 +29,7 @@ def simplify(graph: Graph) -> Graph:
             return replay(prune(attrs["if_false" if taken else "if_true"]), operands, rewrite, traced=True)
         # Values trace `==`, so they are keyed by identity; `seen` keeps them alive.
         key = (op, *map(id, inputs), *[(name, exact_key(attr)) for name, attr in attrs.items()])
-        if key not in seen:
+        if key not in seen or is_random(op, attrs):
             shortcut = _SHORTCUTS[op.key](inputs, attrs) if op.key in _SHORTCUTS else None
             if op.key in _RESHAPES and inputs[0].shape is not None:
                 shortcut = _merge_reshapes(op, inputs[0], attrs)
@@ -38,6 +38,12 @@ def simplify(graph: Graph) -> Graph:
         return seen[key][0]
 
     return prune(rebuild(prune(graph, trims=True), rewrite))
+
+
+def is_random(op: Operator, attrs: Attrs) -> bool:
+    """Whether a call draws random numbers, itself or in a graph that it holds."""
+    nested = [node.operator for attr in attrs.values() if isinstance(attr, Graph) for node in attr.walk()]
+    return any(Trait.RANDOM in each.traits for each in (op, *nested))
 
 
 def prune(

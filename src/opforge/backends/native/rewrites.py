@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opforge import ops
+from opforge.backends.native.preparation import prepared
 from opforge.core import dims, dtypes
 from opforge.core.dispatch import apply
 from opforge.core.graph import Graph, Node, Value
@@ -22,7 +23,7 @@ _Rewrite = Callable[[Sequence[Value], Attrs, bool], Tensor | None]
 
 
 def for_numpy(graph: Graph) -> Graph:
-    return simplify(_rewritten(fuse_loops(graph)))
+    return simplify(_rewritten(fuse_loops(prepared(graph))))
 
 
 def _rewritten(graph: Graph) -> Graph:

@@ -150,7 +150,7 @@ def _samples(real: bool) -> Iterator[Sample]:
         ties = np.array([-2.5, -1.5, 0.5, 1.5, 2.5, 300, -300, np.inf, -np.inf], np.float32) * 41
         yield Sample(ties, np.array(41, np.float32), ints(1, "int8"), smooth=False)
     else:
-        yield Sample(ints([-70000, 5], "int32"), values(low=0.1), ints(0, "int32"))
+        yield Sample(ints([-70000, 5], "int32"), values(low=0.1), ints(0, "int32"), smooth=False)
     yield sample((2, 3), (2,), "int8", error=ShapeError, match="scale must have shape [3]")
     yield sample((2, 3), (), "int64", error=DTypeError, match="int64")
 

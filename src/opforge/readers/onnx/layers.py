@@ -39,7 +39,7 @@ def _window(site: Site, rank: int) -> dict[str, Any]:
     return {"pads": pads, "strides": site.attrs.get("strides") or 1, "dilations": site.attrs.get("dilations") or 1}
 
 
-def _filter_arguments(site: Site, w: Value) -> dict[str, Any]:
+def filter_arguments(site: Site, w: Value) -> dict[str, Any]:
     kernel = windows.spatial_shape("conv", "W", w)
     declared = site.attrs.get("kernel_shape") or kernel
     message = f"kernel_shape={declared} does not match W, which is {w.type}"
@@ -50,7 +50,7 @@ def _filter_arguments(site: Site, w: Value) -> dict[str, Any]:
 
 
 def _conv_transpose(site: Site, x: Value, w: Value, bias: Value | None) -> Tensor:
-    arguments = _filter_arguments(site, w) | {"output_padding": site.attrs.get("output_padding") or 0}
+    arguments = filter_arguments(site, w) | {"output_padding": site.attrs.get("output_padding") or 0}
     wanted = site.attrs.get("output_shape")
     if wanted:
         arguments |= _padding_for(wanted, x, w, arguments)
@@ -138,7 +138,7 @@ def _instance_norm(site: Site, x: Value, scale: Value, bias: Value) -> Tensor:
 CONVERTERS: dict[str, Converter] = {
     "AveragePool": _average_pool,
     "BatchNormalization": _batch_norm,
-    "Conv": lambda site, x, w, bias: ops.conv(x, w, bias, **_filter_arguments(site, w)),
+    "Conv": lambda site, x, w, bias: ops.conv(x, w, bias, **filter_arguments(site, w)),
     "ConvTranspose": _conv_transpose,
     "Gemm": _gemm,
     "GlobalAveragePool": _global_pool(ops.mean),

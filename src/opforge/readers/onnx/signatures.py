@@ -9,6 +9,7 @@ from onnx import AttributeProto, NodeProto, defs, helper
 from opforge.core.errors import ModelError
 from opforge.readers.limits import check_result_count
 from opforge.readers.nodes import Attributes
+from opforge.readers.onnx.quantized import SCHEMAS
 from opforge.readers.onnx.sequence import Item, TensorSequence
 from opforge.readers.onnx.tensors import Storage, type_string
 
@@ -75,6 +76,8 @@ class Signature:
 
 @functools.lru_cache(maxsize=1024)
 def signature(op_type: str, opset: int) -> Signature:
+    if op_type in SCHEMAS:
+        return Signature(SCHEMAS[op_type])
     try:
         schema = defs.get_schema(op_type, opset)
     except defs.SchemaError:
