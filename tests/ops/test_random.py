@@ -21,7 +21,7 @@ def graph_of(function):
 def test_distributions_and_independence(route):
     def function(x):
         uniform = [ops.random_uniform(x.shape, low=2, high=4) for _ in range(2)]
-        return *uniform, ops.random_normal(x.shape, mean=1, stddev=3), x[:9] + ops.random_normal((9,))
+        return *uniform, ops.random_normal(x.shape, mean=1, stddev=3), ops.random_normal((9,))
 
     run = compiled(graph_of(function), route)
     first, second = run(X), run(X)

@@ -80,14 +80,18 @@ def may_lose_nan(x: Value) -> bool:
     return dtypes.is_inexact(x.dtype) and not follows_layer(x)
 
 
-def _has_a_floor(x: Value) -> bool:
-    """Whether `x` is never minus infinity."""
-    if x.constant is not None:
-        return bool((x.constant > -math.inf).all())
+def _has_a_floor(x: Value, depth: int = _FUSION_DEPTH) -> bool:
+    """Whether `x` is never minus infinity, unless a layer has given an infinity. A mask does not come that way."""
     node = x.producer
-    if node is not None and node.op in ("maximum", "minimum"):
-        return (any if node.op == "maximum" else all)(map(_has_a_floor, node.inputs))
-    return node is not None and node.op in ("relu", "hard_swish", "silu")
+    if x.constant is not None or node is None:
+        return x.constant is not None and bool(np.isfinite(x.constant).all())
+    if Trait.LAYER in node.operator.traits or node.op in ("relu", "hard_swish", "silu"):
+        return True
+    if depth == 0 or not (Trait.FUSIBLE in node.operator.traits or node.op == "max_pool"):
+        return False
+    if node.op == "divide" and not (node.inputs[1].constant is not None and node.inputs[1].constant.all()):
+        return False
+    return (any if node.op == "maximum" else all)(_has_a_floor(operand, depth - 1) for operand in node.inputs)
 
 
 def extreme(x: Value, over_windows: Callable[[Tensor], Tensor], sign: int = 1) -> Tensor:
@@ -146,8 +150,8 @@ def prelu(op_type: str) -> Rule:
     return rule
 
 
-def reduction(op_type: str, keep: Callable[[bool], dict[str, Any]]) -> Rule:
-    """`keep` gives the target's attribute for `keepdims`."""
+def reduction(node: Callable[[Translation, Tensor, Axes, bool], Tensor]) -> Rule:
+    """`node(t, x, axes, keepdims)` is the target's own, for axes that are counted from the front."""
 
     def rule(t: Translation, x: Value, *, axes: Axes | None, keepdims: bool) -> Tensor:
         shape, name = shape_of(x), t.node.op
@@ -156,7 +160,7 @@ def reduction(op_type: str, keep: Callable[[bool], dict[str, Any]]) -> Rule:
             return x
 
         def reduced(operand: Tensor) -> Tensor:
-            return t.call(op_type, operand, vector(axes), **keep(keepdims))
+            return node(t, operand, axes, keepdims)
 
         if name == "mean" and t.may_be_empty(*(shape[axis] for axis in axes)):
             return NotImplemented  # Both runtimes give 0 for the mean of nothing.

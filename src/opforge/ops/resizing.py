@@ -160,7 +160,7 @@ def size_ratio(x: Tensor, axis: int, count: Size) -> Any:
     return ops.divide(real_size(dims.maximum(count, 1), x), real_size(dims.maximum(size, 1), x))
 
 
-def _whole_factor(size: Size, count: Size) -> int | None:
+def whole_factor(size: Size, count: Size) -> int | None:
     factor = count // size if size != 0 else 1
     return factor if isinstance(factor, int) and factor * size == count else None
 
@@ -175,7 +175,7 @@ def _infer(x: TensorType, *, sizes: Shape, scales: tuple[float, ...] | None, **h
         raise ArgumentError(f"scales must hold a positive number for each of the {len(sizes)} axes, got {scales}")
     require_sizes("sizes", sizes)
     for size, count in zip(require_rank("x", x, len(sizes)), sizes, strict=True):
-        if _whole_factor(size, count) is None:
+        if whole_factor(size, count) is None:
             require_at_least(size, dims.minimum(count, 1), lambda: "an empty axis has nothing to resample")
     return TensorType(x.dtype, sizes)
 
@@ -194,7 +194,7 @@ def _decompose(x: Tensor, *, sizes: Shape, scales: tuple[float, ...] | None, coo
         given = None if scales is None else scales[axis]
         if count == size and given in (None, 1):
             continue
-        factor = _whole_factor(size, count)
+        factor = whole_factor(size, count)
         if repeats and factor is not None and given in (None, factor):
             spread = ops.broadcast_to(ops.expand_dims(y, axis + 1), replace_axis(tuple(y.shape), axis, size, factor))
             y = ops.reshape(spread, replace_axis(tuple(y.shape), axis, count), allowzero=True)

@@ -1,4 +1,4 @@
-"""The table from our operators to those of ONNX opset 19, limited to the dtypes that ONNX Runtime has kernels for."""
+"""The table from our operators to those of ONNX, from opset 17 on."""
 
 import functools
 from collections.abc import Sequence
@@ -12,10 +12,11 @@ from opforge.backends.conditional import conditional
 from opforge.backends.convolution import only_padding, zeros_if_empty
 from opforge.backends.loops import Dialect, loop_rules
 from opforge.backends.lowering import Rule, Target, Translation, shape_of
-from opforge.backends.onnx import elementwise, quantized
+from opforge.backends.onnx import elementwise, normalization, quantized
 from opforge.backends.onnx.kernels import COMMON, FLOAT32, FLOATS, ORDERED, Limited, screen
 from opforge.backends.onnx.recurrent import lower_layer
 from opforge.backends.onnx.reversal import lower_reverse_sequence
+from opforge.backends.resizing import Scales, resizing
 from opforge.backends.rules import Axes, direct, vector
 from opforge.backends.sizes import fitted_shape
 from opforge.core import dtypes
@@ -137,21 +138,27 @@ def _max_pool(t: Translation, x: Value, *, kernel: Ints, pads: Pads, **geometry:
 
 
 def _avg_pool(t: Translation, x: Value, *, kernel: Ints, pads: Pads, count_pads: bool, **geometry: Ints) -> Tensor:
+    if t.target.opset < 19 and max(geometry.pop("dilations")) > 1:
+        raise Refusal("dilations need opset 19 or later")
     return t.call(
         "AveragePool", x, kernel_shape=kernel, pads=_flat(pads), count_include_pad=int(count_pads), **geometry
     )
 
 
-def _batch_norm(t: Translation, x: Value, mean: Value, variance: Value, *affine: Value, epsilon: float) -> Tensor:
-    return t.call("BatchNormalization", x, *affine, mean, variance, epsilon=epsilon)
-
-
-def _layer_norm(t: Translation, x: Value, *, axis: int, epsilon: float) -> Tensor:
-    sizes = shape_of(x)[axis:]
-    # The node's epsilon is a float32, and ONNX Runtime refuses an empty row.
-    if x.dtype != np.float32 or t.may_be_empty(*sizes):
+def _resize(t: Translation, x: Value, scales: Scales, *, mode: str, coordinates: str, **how: Any) -> Any:
+    if coordinates == "half_pixel_symmetric" and t.target.opset < 19:
         return NotImplemented
-    return t.call("LayerNormalization", x, ops.ones(sizes, dtype=x.dtype, like=x), axis=axis, epsilon=epsilon)
+    attributes: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": coordinates}
+    if mode == "nearest":
+        attributes["nearest_mode"] = how["nearest"]
+    elif mode == "cubic":
+        attributes |= {"cubic_coeff_a": how["cubic_a"], "exclude_outside": int(how["exclude_outside"])}
+    if scales is not None:
+        return t.call("Resize", x, None, np.array(scales, np.float32), **attributes)
+    sizes = shape_of(t.node.outputs[0])
+    if t.target.opset < 18:
+        return t.call("Resize", x, None, None, vector(sizes), **attributes)
+    return t.call("Resize", x, None, None, vector(sizes[2:]), axes=list(range(2, len(sizes))), **attributes)
 
 
 def _layer(layer: BuiltInLayer, t: Translation, *inputs: Value, **attrs: Any) -> Any:
@@ -164,7 +171,16 @@ def _along_axis(op_type: str) -> Rule:
 
 
 def _reduction(op_type: str) -> Rule:
-    return rules.reduction(op_type, lambda keepdims: {"keepdims": int(keepdims)})
+    def node(t: Translation, x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
+        is_image = x.dtype == np.float32 and x.ndim in (4, 5) and not t.may_be_empty(*x.shape[1:])
+        if op_type == "ReduceMean" and is_image and keepdims and axes == tuple(range(2, x.ndim)):
+            # ONNX Runtime keeps its blocked layout across this node only.
+            return t.call("GlobalAveragePool", x)
+        if op_type != "ReduceSum" and t.target.opset < 18:
+            return t.call(op_type, x, axes=axes, keepdims=int(keepdims))
+        return t.call(op_type, x, vector(axes), keepdims=int(keepdims))
+
+    return rules.reduction(node)
 
 
 _DIVISIONS = rules.division(lambda t, a, b: t.call("Div", a, b), lambda t, a, b: t.call("Mod", a, b, fmod=1))
@@ -172,11 +188,11 @@ _DIVISIONS = rules.division(lambda t, a, b: t.call("Div", a, b), lambda t, a, b:
 RULES: dict[str, Rule] = {
     **rules.SHARED,
     **elementwise.RULES,
+    **normalization.RULES,
     **quantized.RULES,
     **{name: Limited(ORDERED, rule) for name, rule in _DIVISIONS.items()},
     **rules.slicing(_slice_inputs),
     "subtract": direct("Sub"),
-    "multiply": direct("Mul"),
     "divide": direct("Div"),
     "pow": Limited(COMMON, direct("Pow"), rounds=True),
     "maximum": Limited(ORDERED, direct("Max")),
@@ -224,8 +240,7 @@ RULES: dict[str, Rule] = {
     "conv_transpose": Limited(FLOAT32, _convolution("ConvTranspose")),
     "max_pool": Limited((*FLOATS, "int8", "uint8"), rules.pooling(_max_pool)),
     "avg_pool": Limited(FLOAT32, rules.pooling(_avg_pool)),
-    "batch_norm": _batch_norm,
-    "layer_norm": _layer_norm,
+    "resize": resizing(_resize),
     "reverse_sequence": lambda t, x, lengths, **axes: lower_reverse_sequence(t.emit, x, lengths, **axes),
     **{layer.name: Limited(FLOAT32, functools.partial(_layer, layer)) for layer in LAYERS},
 }

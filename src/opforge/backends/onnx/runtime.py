@@ -30,6 +30,8 @@ def _load(lowered: Lowered) -> Runner:
     )
     writer, options = Writer(lowered, inputs, outputs), onnxruntime.SessionOptions()
     options.intra_op_num_threads = get_num_threads()
+    # Else a product with dequantised weights rounds its other operand to 8 bits too.
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     # Its errors reach the caller as exceptions, so it need not print them too.
     options.log_severity_level = _FATAL_ONLY
     if writer.is_large:

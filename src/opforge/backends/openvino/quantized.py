@@ -13,6 +13,9 @@ from opforge.ops.quantized.linear import dynamic_quantize_by, quantize_by
 
 
 def _widen(t: Translation, x: Value) -> Tensor:
+    # Given weights in one Convert, the CPU plugin would round the other operand of a product to 8 bits too.
+    if x.constant is not None:
+        (x,) = t.emit("Convert", [x], {"destination_type": np.dtype(np.int32)}, [(np.int32, x.shape)])
     return t.call("Convert", x, destination_type=np.dtype(np.float32))
 
 

@@ -13,8 +13,9 @@ from opforge.backends.conditional import conditional
 from opforge.backends.convolution import only_padding, zeros_if_empty
 from opforge.backends.loops import Dialect, loop_rules
 from opforge.backends.lowering import Refusal, Rule, Target, Translation, shape_of
-from opforge.backends.openvino import elementwise, integers, quantized, shapes
+from opforge.backends.openvino import elementwise, integers, quantized, random, shapes
 from opforge.backends.openvino.recurrent import lower_layer
+from opforge.backends.resizing import Scales, resizing
 from opforge.backends.rules import Axes, direct, may_lose_nan, vector
 from opforge.core import dims, dtypes
 from opforge.core.dims import Size
@@ -129,20 +130,6 @@ def _with_nan_on_top(x: Value) -> Tensor:
     return ops.where(is_nan, math.inf, ops.where(has_nan, halved, x))
 
 
-def _random_uniform(t: Translation, like: Value, *, shape: Shape, dtype: dtypes.DType, seed: int | None) -> Tensor:
-    # Two seeds of 0 ask for an unpredictable stream.
-    seeds = {"global_seed": 0 if seed is None else seed % 2**31, "op_seed": int(seed is not None)}
-    inputs = [vector([dims.product(shape)]), np.float32(0), np.float32(1)]
-    (flat,) = t.emit("RandomUniform", inputs, seeds | {"output_type": dtype}, [(dtype, (dims.product(shape),))])
-    return ops.reshape(flat, shape, allowzero=True)
-
-
-def _random_normal(t: Translation, like: Value, *, shape: Shape, **attrs: Any) -> Tensor:
-    """By the Box-Muller transform."""
-    radius, angle = ops.unstack(_random_uniform(t, like, shape=(2, *shape), **attrs))
-    return ops.sqrt(ops.abs(ops.log(1 - radius)) * 2) * ops.cos(angle * math.tau)
-
-
 def _split(t: Translation, x: Value, *, sizes: Shape, axis: int) -> Any:
     if dims.symbols_of(sizes):
         return NotImplemented
@@ -229,6 +216,28 @@ def _avg_pool(t: Translation, x: Value, *, count_pads: bool, **geometry: Any) ->
     return t.call("AvgPool", x, rounding_type="floor", **_window(**geometry), **{"exclude-pad": not count_pads})
 
 
+def _resize(t: Translation, x: Value, scales: Scales, *, mode: str, coordinates: str, **how: Any) -> Any:
+    # With other scales, a position can fall a last bit to either side of the border between two nearest elements.
+    is_exact = scales is not None and coordinates != "align_corners" and all(math.frexp(s)[0] == 0.5 for s in scales)
+    if coordinates == "half_pixel_symmetric" or how["exclude_outside"] or (mode == "nearest" and not is_exact):
+        return NotImplemented
+    shape = shape_of(t.node.outputs[0])
+    return t.call(
+        "Interpolate",
+        x,
+        vector(shape[2:]) if scales is None else np.array(scales[2:], np.float32),
+        vector(range(2, len(shape))),
+        mode="linear_onnx" if mode == "linear" else mode,
+        shape_calculation_mode="sizes" if scales is None else "scales",
+        coordinate_transformation_mode=coordinates,
+        nearest_mode=how["nearest"],
+        cube_coeff=how["cubic_a"],
+        antialias=False,
+        pads_begin=[0] * len(shape),
+        pads_end=[0] * len(shape),
+    )
+
+
 def _layer_norm(t: Translation, x: Value, *, axis: int, epsilon: float) -> Tensor:
     rank = len(shape_of(x))
     axes = vector(range(axis % rank, rank))
@@ -246,7 +255,7 @@ def _reverse_sequence(t: Translation, x: Value, lengths: Value, *, seq_axis: int
 
 
 def _reduction(op_type: str) -> Rule:
-    return rules.reduction(op_type, lambda keepdims: {"keep_dims": keepdims})
+    return rules.reduction(lambda t, x, axes, keepdims: t.call(op_type, x, vector(axes), keep_dims=keepdims))
 
 
 def _transpose(t: Translation, x: Value, *, axes: Axes) -> Tensor:
@@ -286,8 +295,8 @@ RULES: dict[str, Rule] = {
     "max": _reduction("ReduceMax"),
     "min": _reduction("ReduceMin"),
     **dict.fromkeys(("argmax", "argmin"), rules.search(_find)),
-    "random_uniform": _random_uniform,
-    "random_normal": _random_normal,
+    "random_uniform": random.uniform,
+    "random_normal": random.normal,
     "top_k": _top_k,
     "nonzero": lambda t, x: t.call("NonZero", ops.astype(x, "bool"), output_type=np.dtype(np.int64)),
     "cumulative_sum": lambda t, x, axis: t.call("CumSum", x, np.int64(axis), exclusive=False, reverse=False),
@@ -309,6 +318,7 @@ RULES: dict[str, Rule] = {
     "conv_transpose": _convolution("ConvolutionBackpropData"),
     "max_pool": rules.pooling(_max_pool),
     "avg_pool": rules.pooling(_avg_pool),
+    "resize": resizing(_resize),
     "layer_norm": _layer_norm,
     "reverse_sequence": _reverse_sequence,
     **{layer.name: functools.partial(lower_layer, layer) for layer in LAYERS},
