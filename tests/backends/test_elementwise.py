@@ -24,6 +24,8 @@ UNARY = {
     "elu": (lambda x: ops.elu(x, alpha=0.5), lambda x: functional.elu(x, 0.5)),
     "selu": (lambda x: ops.elu(x, alpha=1.6732632, scale=1.050701), functional.selu),
     "hard_sigmoid": (ops.hard_sigmoid, functional.hardsigmoid),
+    "greater": (lambda x: ops.greater(x, 0), lambda x: x > 0),
+    "greater_equal": (lambda x: ops.greater_equal(x, 0), lambda x: x >= 0),
     "softsign": (ops.softsign, functional.softsign),
     "mish": (ops.mish, functional.mish),
     "gelu_tanh": (lambda x: ops.gelu(x, approximate=True), lambda x: functional.gelu(x, approximate="tanh")),

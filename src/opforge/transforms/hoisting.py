@@ -12,7 +12,7 @@ from opforge.core.dispatch import apply
 from opforge.core.errors import ShapeError
 from opforge.core.graph import Graph, Node, Value
 from opforge.core.kinds import dtype_of
-from opforge.core.operator import Attrs, Operator
+from opforge.core.operator import Attrs, Operator, Trait
 from opforge.core.replay import rebuild, replay
 from opforge.core.tape import Unsaved
 from opforge.core.tracing import Trace
@@ -68,6 +68,8 @@ class Hoisted(NamedTuple):
 
 def hoist(graph: Graph, carries: int) -> Hoisted:
     """`graph` takes `x`, the states, then anything else, and returns `y` and the states. Raises `Unfusable`."""
+    if any(Trait.RANDOM in node.operator.traits for node in graph.walk()):
+        raise Unfusable("it draws random numbers")
     x, *states = graph.inputs[: 1 + carries]
     for name, value in (("x", x), ("y", graph.outputs[0]), *[("a state", state) for state in states]):
         if value.dtype != x.dtype or x.dtype not in (np.float32, np.float64) or value.ndim != 2:

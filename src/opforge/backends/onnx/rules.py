@@ -11,7 +11,7 @@ from opforge.backends import rules
 from opforge.backends.conditional import conditional
 from opforge.backends.convolution import only_padding, zeros_if_empty
 from opforge.backends.loops import Dialect, loop_rules
-from opforge.backends.lowering import Rule, Target, Translation, shape_of
+from opforge.backends.lowering import Refusal, Rule, Target, Translation, shape_of
 from opforge.backends.onnx import elementwise, normalization, quantized
 from opforge.backends.onnx.kernels import COMMON, FLOAT32, FLOATS, ORDERED, Limited, screen
 from opforge.backends.onnx.recurrent import lower_layer

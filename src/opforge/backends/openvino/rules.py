@@ -281,7 +281,9 @@ RULES: dict[str, Rule] = {
     "log_softmax": functools.partial(_softmax, "LogSoftmax"),
     "not_equal": direct("NotEqual"),
     "less_equal": direct("LessEqual"),
-    "greater_equal": direct("GreaterEqual"),
+    # In OpenVINO 2026.5, Greater and GreaterEqual are true of NaN.
+    "greater": lambda t, a, b: t.call("Less", b, a),
+    "greater_equal": lambda t, a, b: t.call("LessEqual", b, a),
     "logical_and": direct("LogicalAnd"),
     "logical_or": direct("LogicalOr"),
     "logical_xor": direct("LogicalXor"),
