@@ -1,9 +1,12 @@
 """The `opforge` command. `app` declares its options; each command's work is a module that loads when it is used."""
 
+import contextlib
 import io
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 
 from opforge.core.errors import OpforgeError
 from opforge.core.types import printable
@@ -27,7 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        return int(app(args=list(arguments) or ["--help"], prog_name="opforge", standalone_mode=False) or 0)
+        with _unwinding_on_termination():
+            return int(app(args=list(arguments) or ["--help"], prog_name="opforge", standalone_mode=False) or 0)
     except typer.Abort:
         return 130
     except Exception as error:
@@ -35,6 +39,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         print(f"error: {printable(' '.join(_describe(error).splitlines()))}", file=sys.stderr)
         return int(getattr(error, "exit_code", 1))
+
+
+@contextlib.contextmanager
+def _unwinding_on_termination() -> Iterator[None]:
+    """Let SIGTERM and SIGHUP run the clean-ups that Ctrl-C runs, unless they are ignored, as under `nohup`."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    with contextlib.ExitStack() as restore:
+        for number in numbers if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) == signal.SIG_DFL:
+                restore.callback(signal.signal, number, signal.signal(number, lambda got, _: sys.exit(128 + got)))
+        yield
 
 
 def _describe(error: Exception) -> str:

@@ -14,7 +14,7 @@ from opforge.backends.openvino.rules import EXACT_DIVISION, OPENVINO, OPSET
 from opforge.backends.sharing import with_private_steps
 from opforge.backends.storage import require_metadata, with_half_weights
 from opforge.core.dtypes import DType, name_of
-from opforge.core.files import writing
+from opforge.core.files import explaining_failure, writing
 from opforge.core.graph import Graph, Value
 from opforge.transforms.simplify import simplify
 
@@ -40,8 +40,10 @@ def save_graph(graph: Graph, path: str | os.PathLike[str], half_weights: bool) -
         # Where OpenVINO's own converter puts ONNX's metadata.
         for key, text in graph.metadata.items():
             model.set_rt_info(text, ["framework", key])
-        # OpenVINO insists on a lower-case extension.
-        ov.save_model(model, draft.with_suffix(".xml"), compress_to_fp16=False)
+        size = sum(node.get_byte_size() for node in model.get_ops() if node.get_type_name() == "Constant")
+        with explaining_failure(draft.with_suffix(".bin"), size):
+            # OpenVINO insists on a lower-case extension.
+            ov.save_model(model, draft.with_suffix(".xml"), compress_to_fp16=False)
         draft.with_suffix(".xml").replace(draft)
 
 
