@@ -1,8 +1,11 @@
+import contextlib
+import functools
 import json
 from typing import NamedTuple
 
 import pytest
 
+from opforge.backends.foreign import runtime_errors
 from opforge.cli import main
 
 
@@ -23,10 +26,29 @@ class Result(NamedTuple):
             assert fragment in self.err
 
 
+class LocalWorker(contextlib.AbstractContextManager):
+    """A `Worker` without its process, which takes longer to start than most tests take to run."""
+
+    def __init__(self, load, seconds):
+        self._load = functools.cache(load)
+
+    def wait_until_loaded(self):
+        with runtime_errors("loading"):
+            self._load()
+
+    def __call__(self, argument):
+        with runtime_errors("running"):
+            return self._load()(argument)
+
+    def __exit__(self, *exception):
+        pass
+
+
 @pytest.fixture
 def opforge(capsys, tmp_path, monkeypatch):
-    """Runs the command in an empty folder."""
+    """Runs the command in an empty folder, and its check in this process."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("opforge.cli.check.Worker", LocalWorker)
 
     def run(*arguments):
         status = main([str(argument) for argument in arguments])

@@ -120,7 +120,7 @@ def test_convert_checks_on_generated_inputs(opforge, folder, extension):
     report = opforge("convert", folder, f"m{extension}", "--json").json
     assert sorted(report["files"]) == sorted(os.listdir())
     check = report["check"]
-    assert check["checked"] and check["generated"] and check["samples"] == 2 and check["largest_difference"] < 1e-4
+    assert check["checked"] and check["generated"] and check["samples"] == 4 and check["largest_difference"] < 1e-4
 
 
 @pytest.mark.parametrize(("name", "result"), [("ppocr_v5_rec_pir", "m.xml"), ("silero_vad_onnx", "m.onnx")])

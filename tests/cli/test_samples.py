@@ -5,13 +5,12 @@ import pytest
 
 import opforge as of
 from opforge import ops
-from opforge.cli.differences import difference
-from opforge.cli.samples import generate_cases
+from opforge.cli.samples import generate_case
 
 
 def generated(function, *types):
     graph = of.trace(function, *[of.TensorType(*type) for type in types])
-    return generate_cases(of.compile(graph), 1)[0]
+    return generate_case(of.compile(graph))
 
 
 def test_lengths_fit_their_axis_and_differ():
@@ -68,19 +67,45 @@ def test_impossible_inputs_are_reported():
         generated(lambda x: x + 1, ("float32", None))
 
 
-@pytest.mark.parametrize(
-    ("actual", "expected", "acceptable"),
-    [
-        ([np.nan, np.inf, 1.00001], [np.nan, np.inf, 1.0], True),
-        ([np.nan], [1.0], False),
-        ([np.inf], [-np.inf], False),
-        ([1000.01, 0.01], [1000.0, 0.0], True),
-        ([1.01], [1.0], False),
-        ([2**62 + 1], [2**62], False),
-        ([True], [False], False),
-        (3, 3, True),
-        ([], [], True),
-    ],
-)
-def test_differences(actual, expected, acceptable):
-    assert difference("y", np.array(actual), np.array(expected)).acceptable == acceptable
+def test_images_and_sound_have_a_realistic_size():
+    filters = np.ones((2, 3, 3, 3), np.float32)
+    image = generated(lambda x: ops.conv(x, filters), ("float32", (None, 3, None, None))).inputs["x"]
+    assert min(image.shape[2:]) >= 64
+    frames = np.ones((2, 1, 10), np.float32)
+    sound = generated(lambda x: ops.conv(x[:, None], frames, strides=5), ("float32", (None, None))).inputs["x"]
+    assert sound.shape[1] == 16_000
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float32", "bool"])
+def test_a_mask_marks_the_start_of_each_row(dtype):
+    mask = generated(lambda attention_mask: attention_mask.astype("float32") * 2, (dtype, (4, None))).inputs
+    (mask,) = [x.astype(int) for x in mask.values()]
+    assert set(mask.flat) == {0, 1} and (np.diff(mask) <= 0).all() and mask[0].all() and mask[:, 0].all()
+
+
+def test_ids_are_found_behind_casts_and_adjustments():
+    def function(x):
+        ids = x.astype("int32")
+        return ops.gather(np.zeros((50, 2)), ops.where(ids < 0, ids + 50, ids))
+
+    ids = generated(function, ("float32", (100, None))).inputs["x"]
+    assert set(ids.flat) == set(range(50))
+
+
+def test_lengths_are_found_by_the_mask_that_they_make_or_by_name():
+    def masking(x, n):
+        return ops.where(ops.arange(x.shape[1], like=x) < n[:, None], x, 0)
+
+    for function in (masking, lambda words, words_lengths: words / words_lengths[:, None].astype("float32")):
+        x, lengths = generated(function, ("float32", ("B", "T")), ("int64", ("B",))).inputs.values()
+        assert lengths.max() == x.shape[1] > lengths.min() > 0
+
+
+def test_a_one_hot_code_gets_all_its_classes():
+    x = generated(lambda x: x[..., None] == np.arange(20), ("int64", (100, None))).inputs["x"]
+    assert set(x.flat) == set(range(20))
+
+
+def test_a_size_that_is_the_product_of_others_does_not_shrink_them():
+    case = generated(lambda labels, x: labels + x.reshape(-1), ("float32", (None,)), ("float32", (None, None)))
+    assert min(case.inputs["x"].shape) > 1

@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import math
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -73,12 +74,18 @@ def _root(
 
 
 @app.command()
-def inspect(model: ModelPath, shape: Shapes = None, select: Selected = None, json: Json = False) -> None:
+def inspect(
+    model: ModelPath,
+    shape: Shapes = None,
+    select: Selected = None,
+    json: Json = False,
+    values: Annotated[bool, Option("--values", help="List the names that --select takes.")] = False,
+) -> None:
     """Show a model's inputs, outputs and operators, and what each backend cannot run."""
     from opforge.cli.inspect import inspect_model
-    from opforge.cli.models import open_model
+    from opforge.cli.models import Request
 
-    inspect_model(open_model(model, shape, select), as_json=json)
+    inspect_model(Request(model, shape, select), all_values=values, as_json=json)
 
 
 @app.command()
@@ -93,10 +100,10 @@ def run(
     json: Json = False,
 ) -> None:
     """Run a model on inputs from .npy or .npz files."""
-    from opforge.cli.models import open_model
+    from opforge.cli.models import Request, open_model
     from opforge.cli.run import run_model
 
-    run_model(open_model(model, None, select), inputs or [], output, backend.value, as_json=json)
+    run_model(open_model(Request(model, None, select)), inputs or [], output, backend.value, as_json=json)
 
 
 @app.command()
@@ -108,7 +115,7 @@ def convert(
     shape: Shapes = None,
     select: Selected = None,
     inputs: Inputs = None,
-    check: Annotated[bool, Option(help="Run the written file and compare it with the native program.")] = True,
+    check: Annotated[bool, Option(help="Run the written file and compare it with the source.")] = True,
     tolerance: Annotated[
         float | None,
         Option(
@@ -118,15 +125,31 @@ def convert(
         ),
     ] = None,
     json: Json = False,
+    opset: Annotated[
+        int | None, Option(min=17, metavar="N", help="The ONNX opset to write, from 17.", show_default=False)
+    ] = None,
+    half_weights: Annotated[
+        bool, Option("--half-weights", help="Store float32 weights as float16. The arithmetic stays in float32.")
+    ] = False,
+    timeout: Annotated[
+        float, Option(min=0.001, max=1e6, metavar="S", help="How long each load or run of the check may take.")
+    ] = 60,
 ) -> None:
     """Convert a model to ONNX or OpenVINO IR, and check the result on given or generated inputs."""
-    from opforge.cli.convert import convert_model, require_target
-    from opforge.cli.models import open_model
+    from opforge.cli.check import Settings
+    from opforge.cli.convert import convert_model
+    from opforge.cli.models import Request
 
     if not check and (inputs or tolerance is not None):
         raise typer.BadParameter("--input and --tolerance serve the check", param_hint="--no-check")
-    require_target(destination)
-    convert_model(open_model(source, shape, select), destination, inputs or [], check, tolerance, as_json=json)
+    for name, number in (("--tolerance", tolerance), ("--timeout", timeout)):
+        if number is not None and math.isnan(number):
+            raise typer.BadParameter("nan is not a number", param_hint=name)
+    if opset is not None and destination.suffix.lower() == ".xml":
+        raise typer.BadParameter("OpenVINO IR has no ONNX opset", param_hint="--opset")
+    options = {name: value for name, value in (("opset", opset), ("half_weights", half_weights)) if value}
+    settings = Settings((), tolerance, timeout, half_weights) if check else None
+    convert_model(Request(source, shape, select), destination, options, inputs or [], settings, as_json=json)
 
 
 @app.command()
@@ -143,10 +166,10 @@ def bench(
 ) -> None:
     """Time a model on each installed backend, on given or generated inputs."""
     from opforge.cli.bench import bench_model
-    from opforge.cli.models import open_model
+    from opforge.cli.models import Request, open_model
 
     names = [each.value for each in backend or Backend]
-    bench_model(open_model(model, shape, select), inputs or [], names, seconds, as_json=json)
+    bench_model(open_model(Request(model, shape, select)), inputs or [], names, seconds, as_json=json)
 
 
 @app.command()

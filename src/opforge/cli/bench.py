@@ -8,8 +8,8 @@ from typing import Any
 from opforge import api
 from opforge.cli import terminal
 from opforge.cli.array_files import read_sample
-from opforge.cli.differences import difference
-from opforge.cli.samples import TYPICAL, Case, generate_cases
+from opforge.cli.differences import largest_gap
+from opforge.cli.samples import TYPICAL, Case, generate_case
 from opforge.core.errors import MissingExtraError, ModelError
 from opforge.core.graph import Graph
 from opforge.core.types import format_shape
@@ -23,7 +23,7 @@ def bench_model(model: Model, inputs: Sequence[str], backends: Sequence[str], se
     graph = model.graph
     with terminal.working("Preparing inputs"):
         native, (sample, _) = api.compile(graph), read_sample(graph, inputs)
-        case = Case(sample, native.run(sample)) if inputs else generate_cases(native, 1, TYPICAL)[0]
+        case = Case(sample, native.run(sample)) if inputs else generate_case(native, TYPICAL)
     # One after another, not in turns: a runtime's idle threads spin, and would slow the next one's calls.
     tasks = [(f"Timing {backend}", backend) for backend in dict.fromkeys(backends)]
     results = {backend: _measure(graph, backend, case, seconds) for _, backend in terminal.steps(tasks)}
@@ -59,13 +59,13 @@ def _measure(graph: Graph, backend: str, case: Case, seconds: float) -> dict[str
         before = time.perf_counter()
         program(*arrays)
         times.append(time.perf_counter() - before)
-    pairs = zip(case.outputs.items(), outputs, strict=True)
+    pairs = zip(outputs, case.outputs.values(), strict=True)
     return {
         "median_seconds": statistics.median(times),
         "fastest_seconds": min(times),
         "calls": len(times),
         "compile_seconds": compiled - start,
-        "largest_difference": max(difference(name, actual, expected).largest for (name, expected), actual in pairs),
+        "largest_difference": max(largest_gap(actual, expected) for actual, expected in pairs),
     }
 
 

@@ -1,20 +1,35 @@
 """`opforge inspect`."""
 
+import contextlib
 from collections import Counter
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from opforge.cli import terminal
+from opforge.cli.models import Request, open_model
 from opforge.cli.support import LOWERINGS
+from opforge.core.errors import ModelError
 from opforge.core.graph import Graph, Value
 from opforge.core.types import Array
-from opforge.readers.formats import Model
+from opforge.readers.formats import load_outline
+from opforge.readers.outlines import Outline, Port
+
+_MOST_VALUES = 60
+_VALUE_COLUMNS = ("value for --select", "operator")
 
 
-def inspect_model(model: Model, *, as_json: bool) -> None:
+def inspect_model(request: Request, *, all_values: bool, as_json: bool) -> None:
+    """For a model that is refused, this shows what its file declares, and then raises the refusal."""
+    try:
+        model = open_model(request)
+    except ModelError as refusal:
+        with contextlib.suppress(ModelError):
+            _show_outline(request.path, refusal, all_values=all_values, as_json=as_json)
+        raise
     graph = model.graph
     counts = Counter(node.operator.label for node in graph.walk())
-    operators = dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
+    operators, values = _commonest_first(counts), load_outline(model.path)[0].selectable() if all_values else {}
     weights = _constants(graph)
     with terminal.working("Asking the backends"):
         answers = {name: _ask(name, graph) for name in LOWERINGS}
@@ -27,6 +42,7 @@ def inspect_model(model: Model, *, as_json: bool) -> None:
         "constant_bytes": sum(array.nbytes for array in weights),
         "operators": operators,
         "backends": backends,
+        **({"values": values} if all_values else {}),
     }
     if as_json:
         terminal.print_json(report)
@@ -37,21 +53,49 @@ def inspect_model(model: Model, *, as_json: bool) -> None:
     print_values(graph)
     terminal.print_table(("operator", "count"), operators.items(), numeric=("count",))
     terminal.print_table(("backend", "support"), [row for item in backends.items() for row in _backend_rows(*item)])
+    if all_values:
+        terminal.print_table(_VALUE_COLUMNS, values.items())
 
 
-def describe_values(graph: Graph) -> dict[str, Any]:
+def _show_outline(path: Path, refusal: ModelError, *, all_values: bool, as_json: bool) -> None:
+    outline, format, file = load_outline(path)
+    counts, values = outline.operator_counts(), outline.selectable()
+    if as_json:
+        report = {"path": str(file), "format": format.name, **describe_values(outline), "nodes": counts.total()}
+        found = {"operators": _commonest_first(counts), "unsupported": sorted(outline.unsupported), "values": values}
+        terminal.print_json(report | found | {"error": str(refusal)})
+        return
+    terminal.say(f"{file}: {format.name}, {counts.total():,} nodes, as the file declares them", "bold")
+    terminal.say()
+    print_values(outline)
+    rows = [(*item, "unsupported" * (item[0] in outline.unsupported)) for item in _commonest_first(counts).items()]
+    terminal.print_table(("operator", "count", ""), rows, numeric=("count",))
+    is_short = all_values or len(values) <= _MOST_VALUES
+    shown = values if is_short else outline.frontier() or dict([*values.items()][-_MOST_VALUES:])
+    terminal.print_table(_VALUE_COLUMNS, shown.items())
+    if len(shown) < len(values):
+        terminal.say(f"--values lists all {len(values):,} values")
+
+
+def _commonest_first(counts: Counter[str]) -> dict[str, int]:
+    return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
+
+
+def describe_values(graph: Graph | Outline) -> dict[str, Any]:
     """The inputs and outputs, for JSON. A dim is a number or the text of an expression."""
 
-    def describe(value: Value) -> dict[str, Any]:
-        shape = value.shape and [size if isinstance(size, int) else str(size) for size in value.shape]
-        return {"name": value.name, "dtype": str(value.dtype), "shape": shape}
+    def describe(value: Value | Port) -> dict[str, Any]:
+        if value.type is None:
+            return {"name": value.name, "dtype": None, "shape": None}
+        shape = value.type.shape and [size if isinstance(size, int) else str(size) for size in value.type.shape]
+        return {"name": value.name, "dtype": str(value.type.dtype), "shape": shape}
 
     return {"inputs": [describe(value) for value in graph.inputs], "outputs": [describe(v) for v in graph.outputs]}
 
 
-def print_values(graph: Graph) -> None:
+def print_values(graph: Graph | Outline) -> None:
     rows = [("input", value) for value in graph.inputs] + [("output", value) for value in graph.outputs]
-    terminal.print_table(("", "name", "type"), [(role, value.name, value.type) for role, value in rows])
+    terminal.print_table(("", "name", "type"), [(role, value.name, value.type or "") for role, value in rows])
 
 
 def _constants(graph: Graph) -> list[Array]:

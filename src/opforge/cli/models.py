@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from opforge.cli import terminal
 from opforge.core import dims
@@ -17,10 +18,21 @@ from opforge.readers.formats import Model, load_model
 _KEEP = ("_", "?", "-1")
 
 
-def open_model(path: Path, shapes: Sequence[str] | None, outputs: Sequence[str] | None) -> Model:
-    with terminal.working(f"Loading {path}"):
-        model = load_model(path, outputs or None)
-        return model._replace(graph=_with_shapes(model.graph, shapes)) if shapes else model
+class Request(NamedTuple):
+    """A model as the command line names it. Unlike its graph, this can be sent to another process."""
+
+    path: Path
+    shapes: Sequence[str] | None = None
+    outputs: Sequence[str] | None = None
+
+    def load(self) -> Model:
+        model = load_model(self.path, self.outputs or None)
+        return model._replace(graph=_with_shapes(model.graph, self.shapes)) if self.shapes else model
+
+
+def open_model(request: Request) -> Model:
+    with terminal.working(f"Loading {request.path}"):
+        return request.load()
 
 
 def require_no_overwrite(destinations: Iterable[Path], sources: Iterable[Path]) -> None:

@@ -3,7 +3,7 @@
 import bisect
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from opforge.core import dims
 from opforge.core.conditions import Condition
@@ -13,10 +13,11 @@ from opforge.core.graph import Graph
 _MAX_SIZE = 1 << 20
 _MAX_TRIES = 20_000
 _NEARBY = 256
+_MAX_ORDERS = 4
 
 
-def choose_sizes(graph: Graph, rows: int, typical: int) -> dict[str, int]:
-    """Sizes near `rows` for leading axes and near `typical` for others, different where the conditions allow."""
+def choose_sizes(graph: Graph, rows: int, typical: int, wishes: Mapping[str, int]) -> dict[str, int]:
+    """Sizes near `wishes`, or else `rows` for leading axes and `typical` for others, different if they may be."""
     symbols = {name: axis for name, (value, axis) in graph.sources.items() if value.producer is None}
     preferred = {name: typical + axis - 1 if axis else rows for name, axis in symbols.items()}
     for node in graph.nodes:
@@ -25,6 +26,7 @@ def choose_sizes(graph: Graph, rows: int, typical: int) -> dict[str, int]:
             # A time-major sequence has its rows second.
             preferred |= dict.fromkeys(dims.symbols_of(use[1]), typical)
             preferred |= dict.fromkeys(dims.symbols_of(use[0].shape), rows)
+    preferred = {name: wishes.get(name, size) for name, size in preferred.items() if name in symbols}
     branches = [attr for node in graph.walk() for attr in node.attrs.values() if isinstance(attr, Graph)]
     if branches:
         # Only data shows which branches run, so sizes that suit them all are best.
@@ -37,8 +39,22 @@ def _solve(graphs: Sequence[Graph], preferred: dict[str, int]) -> dict[str, int]
     conditions = [each for graph in graphs for each in graph.conditions if each.size.symbols <= preferred.keys()]
     sizes: dict[str, int] = {}
     for group in _linked_groups(list(preferred), conditions):
-        sizes |= _search(group, conditions, preferred)
+        sizes |= _best(group, conditions, preferred)
     return sizes
+
+
+def _best(names: Sequence[str], conditions: Sequence[Condition], preferred: dict[str, int]) -> dict[str, int]:
+    """The last symbol gives way to the others. If one shrinks to 1, as T does under N = B*T, try others last."""
+
+    def ones(sizes: dict[str, int]) -> int:
+        return sum(size == 1 < preferred[name] for name, size in sizes.items())
+
+    best = _search(names, conditions, preferred)
+    for start in range(1, min(len(names), _MAX_ORDERS)):
+        if ones(best):
+            with contextlib.suppress(ShapeError):
+                best = min(best, _search([*names[start:], *names[:start]], conditions, preferred), key=ones)
+    return best
 
 
 def _linked_groups(names: Sequence[str], conditions: Sequence[Condition]) -> list[list[str]]:

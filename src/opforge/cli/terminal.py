@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,11 +38,11 @@ def print_json(report: dict[str, Any]) -> None:
 
 
 @contextmanager
-def working(label: str) -> Iterator[None]:
-    """A spinner, where standard error is a terminal."""
+def working(label: str) -> Iterator[Callable[[str], None]]:
+    """A spinner, where standard error is a terminal. It gives a function that sets what follows the label."""
     with _progress() as progress:
-        progress.add_task(printable(label), total=None)
-        yield
+        task = progress.add_task(printable(label), total=None)
+        yield lambda stage: progress.update(task, description=printable(f"{label}: {stage}"), refresh=True)
 
 
 def steps(tasks: Sequence[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

@@ -1,8 +1,9 @@
 """Finding a model's file, and choosing its reader.
 
 A reader is a package with `read(path, outputs) -> Graph` and a table `OPERATORS`, keyed by the format's own operator
-names. `path` is a regular file of that format, and `outputs` is None or a tuple of distinct names. The path is put in
-front of every error here, so a reader names only other files.
+names; its module `outline` has `outline(path) -> Outline`.
+`path` is a regular file of that format, and `outputs` is None or a tuple of distinct names. The path is put in front of
+every error here, so a reader names only other files.
 """
 
 import os
@@ -18,6 +19,7 @@ from opforge.core.extras import import_extra
 from opforge.core.graph import Graph
 from opforge.readers.files import recording_files
 from opforge.readers.nodes import converting
+from opforge.readers.outlines import Outline
 
 
 class Format(NamedTuple):
@@ -25,8 +27,8 @@ class Format(NamedTuple):
     module: str
     extra: str
 
-    def reader(self) -> ModuleType:
-        return import_extra(self.module, self.extra, f"reading {self.name} models")
+    def reader(self, submodule: str = "") -> ModuleType:
+        return import_extra(self.module + submodule, self.extra, f"reading {self.name} models")
 
 
 class Model(NamedTuple):
@@ -46,6 +48,7 @@ FORMATS = (PADDLE, ONNX, MINDIR)
 # By extension, or by whole name for a file that has none.
 _FORMAT_OF = {".pdmodel": PADDLE, ".json": PADDLE, "__model__": PADDLE, ".onnx": ONNX, ".mindir": MINDIR}
 _EXPECTED = "Paddle (.pdmodel, .json or __model__), ONNX (.onnx) or MindIR (.mindir)"
+_ARCHIVES = frozenset({".7z", ".bz2", ".gz", ".rar", ".tar", ".tbz2", ".tgz", ".txz", ".whl", ".xz", ".zip", ".zst"})
 
 
 def load_graph(path: str | os.PathLike[str], outputs: Sequence[str] | None = None) -> Graph:
@@ -63,6 +66,14 @@ def load_model(path: str | os.PathLike[str], outputs: Sequence[str] | None = Non
     with converting(str(file)), recording_files() as files, np.errstate(all="ignore"):
         graph = reader.read(file, names)
     return Model(graph, format, file, frozenset({file, *files}))
+
+
+def load_outline(path: Path) -> tuple[Outline, Format, Path]:
+    """What the model at `path` declares, its format, and its file."""
+    with converting(str(path)):
+        file = _locate(path)
+        format = _FORMAT_OF[_kind(file)]
+        return format.reader(".outline").outline(file), format, file
 
 
 def _output_names(outputs: Sequence[str]) -> tuple[str, ...]:
@@ -84,6 +95,8 @@ def _locate(path: Path) -> Path:
         raise ModelError("not a regular file" if path.exists() else "no such file or folder")
     if _kind(path) == ".pdiparams":
         raise ModelError("this file holds only weights; name the .pdmodel or .json file beside it")
+    if _kind(path) in _ARCHIVES:
+        raise ModelError("this is an archive; unpack it, and name the model or the folder that it holds")
     if _kind(path) not in _FORMAT_OF:
         raise ModelError(f"the name does not show a format that opforge reads: {_EXPECTED}")
     return path
@@ -98,7 +111,9 @@ def _only_model_in(folder: Path) -> Path:
     weights = {file.stem for file in files if _kind(file) == ".pdiparams"}
     programs = programs or [file for file in models if file.stem in weights]
     if not programs:
-        raise ModelError(f"the folder holds no model: {_EXPECTED}")
+        archives = [file.name for file in files if _kind(file) in _ARCHIVES]
+        hint = f"; unpack the archive {archives[0]} first" if archives else ""
+        raise ModelError(f"the folder holds no model: {_EXPECTED}{hint}")
     # One Paddle model may come with its program in both generations' formats.
     if len(programs) == 2 and programs[0].stem == programs[1].stem:
         kinds = {_kind(file): file for file in programs}
