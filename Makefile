@@ -6,7 +6,7 @@ BIN := .venv/bin
 export CI := true
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-oldest lint bench gpu-check
+.PHONY: demo test test-oldest lint bench zoo gpu-check
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -20,6 +20,10 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet -e '.[dev]'
 	$(BIN)/python -m compileall -q src
 	touch $@ .venv/base
+
+.venv/zoo: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e '.[zoo]'
+	touch $@
 
 # The lowest version that pyproject.toml allows of each package that it names.
 .venv-oldest/ready: pyproject.toml
@@ -48,6 +52,10 @@ lint: .venv/dev
 # make bench SUITES="reversals cross"
 bench: .venv/dev
 	$(BIN)/python -m benchmarks $(SUITES)
+
+# make zoo MODELS="minilm magika" TIMING=no CACHE=some/folder
+zoo: .venv/zoo
+	$(BIN)/python -m benchmarks.zoo $(MODELS) $(if $(filter no,$(TIMING)),--no-timing) $(if $(CACHE),--cache "$$CACHE")
 
 # make gpu-check PYTHON=/path/to/python, for an environment that holds a CUDA build of PyTorch, and Triton
 gpu-check:
