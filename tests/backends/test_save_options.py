@@ -28,7 +28,7 @@ def run(path, *arrays):
     return session.run(None, {port.name: x for port, x in zip(session.get_inputs(), arrays, strict=True)})
 
 
-@pytest.mark.parametrize("opset", [18, 21, 23])
+@pytest.mark.parametrize("opset", [17, 18, 21, 23])
 def test_opset(opset, tmp_path):
     of.save(of.trace(network, *TYPES), path := tmp_path / "m.onnx", opset=opset)
     assert [entry.version for entry in onnx.load(path).opset_import] == [opset]

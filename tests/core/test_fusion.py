@@ -64,6 +64,10 @@ def without_inputs(x, h, lengths):
     return counted(lambda i, back, h: (cell(ops.sum(x, 1), h), [h]), h, x.shape[1])
 
 
+def carrying_weights(x, h, lengths):
+    return ops.scan(lambda c, x: ((cell(x, c[0] @ c[1]), c[1]), None), (h, U), ops.moveaxis(x, 1, 0))[0]
+
+
 def across_rows(x, h, lengths):
     return ops.scan(lambda h, x: (cell(x, h) - ops.sum(h, 0), h), h, ops.moveaxis(x, 1, 0))
 
@@ -79,7 +83,8 @@ def operators(graph):
 
 @pytest.mark.parametrize("fixed", [False, True])
 @pytest.mark.parametrize(
-    "function", [plain, masked_and_backwards, embedding_inside, all_but_the_last, without_inputs, across_rows]
+    "function",
+    [plain, masked_and_backwards, embedding_inside, all_but_the_last, without_inputs, carrying_weights, across_rows],
 )
 def test_the_layer_computes_what_the_loop_does(function, fixed):
     for inputs in list(calls())[: 2 if fixed else None]:

@@ -62,6 +62,9 @@ class _Fusion:
         self.shared: dict[Value, Tensor] = dict(zip(free, closed, strict=True))
         self.stacked: dict[Value, Tensor] = dict(zip(slices, xs, strict=True))
         self.finals: dict[Value, Tensor] = {}
+        for x, first, new in zip(self.before, self.initial, body.outputs, strict=False):
+            if _source(new) is x:
+                self.shared[x] = self.finals[x] = first
         self.index = ops.arange(self.steps, like=xs[0])
         self._stack_counters()
         self.states = [position for position, x in enumerate(self.before) if x not in self.finals]
@@ -87,7 +90,7 @@ class _Fusion:
         done = ops.reverse(self.index, 0) if self.reverse else self.index
         for x, size in found.items():
             # Past 2**24, a floating-point sum of ones is no longer a count.
-            if (line := stride_of(size)) is not None and x.dtype.kind == "i":
+            if (line := stride_of(size)) is not None and x.dtype.kind == "i" and x not in self.shared:
                 start, stride = line
                 counts = done if line == (0, 1) else done * stride + ops.from_dims(start)
                 self.stacked[x] = _reshaped(ops.astype(counts, x.dtype), self.steps, *_shape(x))

@@ -1,6 +1,7 @@
 """GRU, LSTM and RNN with unequal lengths and symbolic sizes, which no node test has."""
 
 import numpy as np
+import onnx
 import pytest
 
 import opforge as of
@@ -69,6 +70,19 @@ VARIANTS = [
 def test_other_variants_are_fused_cells(tmp_path, kind, attributes, peepholes):
     graph = assert_runs_like_onnx_runtime(*layer(tmp_path, kind, "bidirectional", attributes, peepholes=peepholes))
     assert "recurrent" in [node.op for node in graph.nodes]
+
+
+@pytest.mark.parametrize(("kind", "attributes", "peepholes"), VARIANTS)
+def test_a_variant_is_written_back_as_its_node(tmp_path, kind, attributes, peepholes):
+    path, (x, lengths, *states) = layer(tmp_path, kind, "bidirectional", attributes, peepholes=peepholes)
+    of.save(of.load(path), written := tmp_path / "written.onnx")
+    operators = {node.op_type for node in onnx.load(written).graph.node}
+    assert kind in operators and operators.isdisjoint({"If", "Loop"})
+    inputs = [x, lengths, *states]
+    assert_matches(by_onnx_runtime(written, inputs), by_onnx_runtime(path, inputs))
+    y, *finals = by_onnx_runtime(written, [x[:0], lengths * 0, *states])
+    assert not y.size
+    assert_matches(finals, states, exact=True)
 
 
 def test_other_backends_run_a_variant(tmp_path):

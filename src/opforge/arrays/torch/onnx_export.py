@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from opforge.arrays.torch.buffers import torch_dtype
+from opforge.arrays.torch.onnx_loops import lower_by_steps
 from opforge.arrays.torch.routes import Tensors
 from opforge.core.operator import Attrs, Operator
 from opforge.ops.recurrent.built_in import BuiltInLayer
@@ -22,6 +23,8 @@ def lower(op: Operator, tensors: Tensors, attrs: Attrs) -> Any:
     if op is REVERSE_SEQUENCE:
         reversal = importlib.import_module("opforge.backends.onnx.reversal")
         return reversal.lower_reverse_sequence(_emit, *tensors, **attrs)
+    if isinstance(op, LayerOperator) and op.role == "forward" and ("cell" in attrs or "resets" in attrs["given"]):
+        return lower_by_steps(op, tensors, attrs)
     if isinstance(op, LayerOperator) and op.role == "forward" and isinstance(op.layer, BuiltInLayer):
         if "w_hr" in attrs["given"]:
             return op.layer.decompose(*tensors, **attrs)

@@ -14,7 +14,7 @@ from opforge.backends.loops import Dialect, loop_rules
 from opforge.backends.lowering import Refusal, Rule, Target, Translation, shape_of
 from opforge.backends.onnx import elementwise, normalization, quantized
 from opforge.backends.onnx.kernels import COMMON, FLOAT32, FLOATS, ORDERED, Limited, screen
-from opforge.backends.onnx.recurrent import lower_layer
+from opforge.backends.onnx.recurrent import lower_layer, lower_variant
 from opforge.backends.onnx.reversal import lower_reverse_sequence
 from opforge.backends.resizing import Scales, resizing
 from opforge.backends.rules import Axes, direct, vector
@@ -166,6 +166,11 @@ def _layer(layer: BuiltInLayer, t: Translation, *inputs: Value, **attrs: Any) ->
         return lower_layer(t.emit, layer, inputs, may_be_empty=t.may_arrive_empty, **attrs)
 
 
+def _variant(t: Translation, *inputs: Value, **attrs: Any) -> Any:
+    with t.trusting():
+        return lower_variant(t.emit, inputs, may_be_empty=t.may_arrive_empty, **attrs)
+
+
 def _along_axis(op_type: str) -> Rule:
     return lambda t, x, axis: t.call(op_type, x, axis=axis)
 
@@ -242,6 +247,7 @@ RULES: dict[str, Rule] = {
     "avg_pool": Limited(FLOAT32, rules.pooling(_avg_pool)),
     "resize": resizing(_resize),
     "reverse_sequence": lambda t, x, lengths, **axes: lower_reverse_sequence(t.emit, x, lengths, **axes),
+    "recurrent": _variant,
     **{layer.name: Limited(FLOAT32, functools.partial(_layer, layer)) for layer in LAYERS},
 }
 

@@ -16,6 +16,7 @@ States: TypeAlias = tuple[Tensor, ...]
 Step: TypeAlias = Callable[[Tensor, States, Mapping[str, Tensor]], tuple[Tensor, States]]
 # A graph as nested tuples of operators, dtypes, dims, numbers and strings: its inputs, nodes and outputs.
 Description: TypeAlias = tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]]
+Recipe: TypeAlias = tuple[str, Mapping[str, Any]]
 
 
 class Cell:
@@ -24,6 +25,9 @@ class Cell:
     `x`, `y` and the states are [rows, width]. A weight is read as it is, or through slices and transposes; anything
     else that depends on weights alone has been computed beforehand. Cells with one description are equal.
     """
+
+    # For a cell from an ONNX node: its operator, and its attributes for one direction. It is written back as that node.
+    recipe: Recipe | None = None
 
     def __init__(self, graph: Graph, carries: int) -> None:
         self.graph, self.carries = graph, carries

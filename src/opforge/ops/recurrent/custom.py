@@ -9,7 +9,7 @@ from opforge.core.errors import LengthError
 from opforge.core.kinds import dtype_of
 from opforge.core.operator import Attrs, Sample
 from opforge.core.types import Tensor, TensorType, known_shape
-from opforge.ops.recurrent.cell import Cell, States, Step
+from opforge.ops.recurrent.cell import Cell, Recipe, States, Step
 from opforge.ops.recurrent.layer import Given, Layer
 from opforge.ops.recurrent.signature import MARKS, Named, Sizes, cell_sizes, named
 from opforge.ops.sampling import ints, values
@@ -68,7 +68,9 @@ def run_cell(cell: Cell, operands: Named, *, seq_axis: int, reverse: bool, **pre
     return RECURRENT.run([operands[name] for name in given], attrs)
 
 
-def run_step(step: Step, operands: Named, states: Sequence[str], *, seq_axis: int, reverse: bool) -> Sequence[Tensor]:
+def run_step(
+    step: Step, operands: Named, states: Sequence[str], *, seq_axis: int, reverse: bool, recipe: Recipe | None = None
+) -> Sequence[Tensor]:
     """`run_cell` for a step of our own, which keeps to the rules of `Cell`."""
     dtype = "float32" if dtype_of(operands["x"]).itemsize == 2 else dtype_of(operands["x"])
 
@@ -78,4 +80,5 @@ def run_step(step: Step, operands: Named, states: Sequence[str], *, seq_axis: in
 
     weights = {name: type_of(name, 1) for name in operands if name not in ("x", *MARKS, *states)}
     cell = Cell.trace(step, type_of("x", 2, ROWS), {name: type_of(name, 2, ROWS) for name in states}, weights)
+    cell.recipe = recipe
     return run_cell(cell, operands, seq_axis=seq_axis, reverse=reverse)

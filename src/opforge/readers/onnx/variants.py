@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from opforge import ops
 from opforge.core.types import Tensor
-from opforge.ops.recurrent.cell import States
+from opforge.ops.recurrent.cell import Recipe, States
 from opforge.ops.recurrent.cells import Weights, from_input, from_state
 from opforge.ops.recurrent.custom import run_step
 from opforge.ops.recurrent.signature import MARKS, Named
@@ -28,6 +28,18 @@ class Variant(NamedTuple):
     clip: float | None = None
     reset_after: bool = False
     coupled: bool = False
+
+    @property
+    def recipe(self) -> Recipe:
+        attributes = {
+            "activations": [name for name, _ in self.activations],
+            "activation_alpha": [alpha for _, parameters in self.activations for alpha in parameters[:1]],
+            "activation_beta": [beta for _, parameters in self.activations for beta in parameters[1:]],
+            "clip": self.clip,
+            "linear_before_reset": int(self.reset_after),
+            "input_forget": int(self.coupled),
+        }
+        return self.kind, {name: setting for name, setting in attributes.items() if setting}
 
     def activate(self, position: int, x: Tensor) -> Tensor:
         name, parameters = self.activations[position]
@@ -69,7 +81,8 @@ def run_variants(
     """`y` and the final states, from a variant for each direction. Directions with one cell share one node."""
 
     def run(variant: Variant, operands: Named, reverse: bool) -> Sequence[Tensor]:
-        return run_step(getattr(variant, variant.kind.lower()), operands, states, seq_axis=seq_axis, reverse=reverse)
+        step = getattr(variant, variant.kind.lower())
+        return run_step(step, operands, states, seq_axis=seq_axis, reverse=reverse, recipe=variant.recipe)
 
     if len(set(variants)) == 1:
         return run(variants[0], operands, reverse)

@@ -1,0 +1,65 @@
+"""A layer that ONNX has no node for, as a Scan in the file that `torch.onnx.export` writes."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from opforge.arrays.torch import buffers
+from opforge.arrays.torch.routes import Tensors
+from opforge.core import dims
+from opforge.core.dispatch import apply
+from opforge.core.graph import Graph
+from opforge.core.operator import Attrs, Operator
+from opforge.core.replay import replay
+from opforge.core.tracing import trace
+from opforge.core.types import TensorType
+from opforge.ops.loops import SCAN, scan_operands
+from opforge.ops.recurrent.layer import LayerOperator
+from opforge.transforms.simplify import simplify
+
+
+def lower_by_steps(op: LayerOperator, tensors: Tensors, attrs: Attrs) -> Tensors:
+    """The steps are traced on sizes of our own, because a loop's body would fix PyTorch's to those of the example."""
+    types = [
+        TensorType(type.dtype, [str(size) if dims.is_foreign(size) else size for size in type.shape or ()])
+        for type in map(buffers.type_of, tensors)
+    ]
+    graph = simplify(trace(lambda *operands: op.by_steps(*operands, **attrs), *types))
+    return tuple(replay(graph, tensors, _keeping_loops))
+
+
+def _keeping_loops(op: Operator, inputs: Sequence[torch.Tensor], attrs: Attrs) -> Any:
+    if op.key == "pad" and inputs[0].dtype == torch.bool:
+        # It is exported with a Where, which ONNX Runtime lacks for bools.
+        return apply(op, [x.int() for x in inputs], attrs).bool()
+    return _scan(*inputs, **attrs) if op is SCAN else apply(op, inputs, attrs)
+
+
+def _scan(*operands: torch.Tensor, body: Graph, carries: int, sequences: int, reverse: bool) -> Tensors:
+    # PyTorch 2.13 fails to differentiate a scan of symbolic sizes, and a file needs no gradient.
+    carried, xs, closed = scan_operands([x.detach() for x in operands], carries, sequences)
+    steps = xs[0].shape[0]
+    # ONNX Runtime's Scan needs a step. PyTorch takes its sizes to be positive, and would drop `max(1 - steps, 0)`.
+    more = 1 // (steps + 1)
+    xs = [_padded(x.flip(0) if reverse else x, more) for x in xs]
+    # OpenVINO 2026.5 cannot read a Scan whose body uses values from outside, so those are carried too.
+    initial = [x.contiguous() for x in (*carried, *closed)]
+    results = torch.ops.higher_order.scan(functools.partial(_step, body, carries, len(initial)), initial, xs, ())
+    ran = torch.full((), steps, dtype=torch.int64, device=xs[0].device) > 0
+    ys = [torch.ops.aten.slice(y, 0, 0, steps) for y in results[len(initial) :]]
+    finals = [torch.where(ran, new, old) for new, old in zip(results, carried, strict=False)]
+    return *finals, *[y.flip(0) if reverse else y for y in ys]
+
+
+def _step(body: Graph, carries: int, states: int, *inputs: torch.Tensor) -> list[torch.Tensor]:
+    carried, closed, slices = scan_operands(inputs, carries, states - carries)
+    results = replay(body, [*carried, *slices, *closed], _keeping_loops)
+    # PyTorch refuses results that share memory.
+    return [y.clone(memory_format=torch.contiguous_format) for y in (*results[:carries], *closed, *results[carries:])]
+
+
+def _padded(x: torch.Tensor, more: int) -> torch.Tensor:
+    return functional.pad(x, (*[0] * (2 * x.dim() - 1), more))

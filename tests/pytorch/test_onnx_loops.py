@@ -1,0 +1,52 @@
+"""Cells of a user's own, and resets, through `torch.onnx.export` with dynamic sizes."""
+
+import onnx
+import onnxruntime
+import openvino
+import pytest
+import torch
+from torch.testing import assert_close
+
+import opforge.torch
+
+
+class NormCell(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gates, self.norm = torch.nn.Linear(7, 8), torch.nn.LayerNorm(8)
+
+    def forward(self, x, h):
+        gate, new = self.norm(self.gates(torch.cat([x, h], 1))).chunk(2, 1)
+        return h + gate.sigmoid() * (new.tanh() - h)
+
+
+class Model(torch.nn.Module):
+    def __init__(self, own):
+        super().__init__()
+        both = opforge.torch.Recurrent(NormCell(), NormCell(), batch_first=True)
+        self.layer = both if own else opforge.torch.GRU(3, 4, bidirectional=True, batch_first=True)
+
+    def forward(self, x, h, lengths):
+        return self.layer(x, h, lengths, resets=x[:, :, 0] > 0.5)
+
+
+def inputs(lengths, steps):
+    return torch.randn(len(lengths), steps, 3), torch.randn(2, len(lengths), 4), torch.tensor(lengths, dtype=torch.long)
+
+
+@pytest.mark.parametrize("own", [True, False])
+def test_the_file_is_right_at_other_sizes(own, tmp_path):
+    model, path, dynamic = Model(own).eval(), tmp_path / "model.onnx", torch.export.Dim.DYNAMIC
+    shapes = {0: dynamic, 1: dynamic}, {1: dynamic}, {0: dynamic}
+    torch.onnx.export(model, inputs([5, 2, 3], 5), path, dynamic_shapes=shapes, verbose=False)
+    onnx.checker.check_model(path, full_check=True)
+    session = onnxruntime.InferenceSession(path)
+    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    for lengths, steps in (([3, 0, 7, 1], 7), ([1], 1), ([0, 0], 0), ([], 2)):
+        tensors = inputs(lengths, steps)
+        feed, expected = (
+            {name: x.numpy() for name, x in zip(("x", "h", "lengths"), tensors, strict=True)},
+            model(*tensors),
+        )
+        for results in (session.run(None, feed), compiled(feed).to_tuple()):
+            assert_close(tuple(map(torch.from_numpy, results)), expected)
