@@ -9,6 +9,7 @@ import numpy as np
 import opforge as of
 from opforge import ops
 from opforge.core.tracing import Trace, as_outputs
+from opforge.ops.loops import loop
 
 INPUTS = {
     "x": ("float32", ("B", "T", 3)),
@@ -66,6 +67,11 @@ _ANY = {
     "ops.shape_of({a})": MOVES,
     "ops.cond(count > {n}, lambda: {a}, lambda: {b})": MOVES,
     "ops.cond(count > {n}, lambda: {a}[1:], lambda: ops.reverse({a}, 0))": MOVES,
+    "ops.scan(lambda c, s: (s, c), ops.ones({a}.shape[1:], dtype={a}.dtype, like={a}), {a}, reverse={flag})": MOVES,
+    "ops.scan(lambda c, _: (c[::-1], c[0]), ({a}, {b}), None, length={size})": MOVES,
+    "ops.while_loop(lambda c: c[0] < count, lambda c: (c[0] + 1, ops.reverse(c[1], {axis})), (0, {a}))": MOVES,
+    "loop(lambda i, c: (i < {bit}, [ops.concat([c[0], {a}], {axis})], [{c}]), [{a}], limit=count)": MOVES,
+    "loop(lambda i, c: (None, [c[0][1:], c[1]], [i]), [{a}, {c}], limit={n}, proceed=count > 0)": MOVES,
 }
 _NUMBERS = {
     "{a} + {b}": COMPUTES,
@@ -93,6 +99,11 @@ _NUMBERS = {
     "ops.cond(count > {n}, lambda: {a} * 2, lambda: {a} - 1)": COMPUTES,
     "ops.cond(count > 1, lambda: ops.cond(count > 2, lambda: ({a} + 1, {b}), lambda: ({a}, -{b})), "
     "lambda: ({a} * 2, {b}))": COMPUTES,
+    "ops.scan(lambda c, s: (c + s, c - s), ops.sum({a}, 0, dtype={a}.dtype), {a}, reverse={flag})": COMPUTES,
+    "ops.scan(lambda c, i: (ops.cond(i > count, lambda: c + {a}, lambda: -c)[0], c), {a}, k)": COMPUTES,
+    "ops.cond(count > {bit}, lambda: ops.scan(lambda _, s: (None, s * 2), None, {a})[1], lambda: {a})": COMPUTES,
+    "ops.scan(lambda _, s: (None, ops.while_loop(lambda c: c[0] < count, lambda c: (c[0] + 1, c[1] + s), (1, s))), "
+    "None, {a})[1]": COMPUTES,
 }
 _FLOATS = {
     "{a} @ weights({a}.shape[-1], 4) + weights(4)": COMPUTES,
@@ -113,6 +124,7 @@ _FLOATS = {
     "ops.log_softmax({a}, {axis})": ROUNDED,
     "of.gru({a}, {lengths}, *layer({a}, 3, {stride}))": ROUNDED,
     "of.lstm({a}, {lengths}, *layer({a}, 4, {stride}))": ROUNDED,
+    "of.gru({a}, {lengths}, *layer({a}, 3, {stride}), resets=m > 0)": ROUNDED,
     "of.lstm({a}, None, *layer({a}, 4, 1), seq_axis=0, reverse={flag})": ROUNDED,
     "of.gru({a}, {lengths}, *(part * w[0, 0] for part in layer({a}, 3, {stride})))": ROUNDED,
 }
@@ -198,7 +210,7 @@ def make_inputs(sizes, rng):
 
 
 def _scope(inputs):
-    return {"np": np, "of": of, "ops": ops, "weights": weights, "layer": layer, **inputs}
+    return {"np": np, "of": of, "ops": ops, "loop": loop, "weights": weights, "layer": layer, **inputs}
 
 
 class RandomProgram(NamedTuple):

@@ -3,7 +3,6 @@
 import onnx
 import onnxruntime
 import openvino
-import pytest
 import torch
 from torch.testing import assert_close
 
@@ -21,10 +20,9 @@ class NormCell(torch.nn.Module):
 
 
 class Model(torch.nn.Module):
-    def __init__(self, own):
+    def __init__(self):
         super().__init__()
-        both = opforge.torch.Recurrent(NormCell(), NormCell(), batch_first=True)
-        self.layer = both if own else opforge.torch.GRU(3, 4, bidirectional=True, batch_first=True)
+        self.layer = opforge.torch.Recurrent(NormCell(), NormCell(), batch_first=True)
 
     def forward(self, x, h, lengths):
         return self.layer(x, h, lengths, resets=x[:, :, 0] > 0.5)
@@ -34,9 +32,8 @@ def inputs(lengths, steps):
     return torch.randn(len(lengths), steps, 3), torch.randn(2, len(lengths), 4), torch.tensor(lengths, dtype=torch.long)
 
 
-@pytest.mark.parametrize("own", [True, False])
-def test_the_file_is_right_at_other_sizes(own, tmp_path):
-    model, path, dynamic = Model(own).eval(), tmp_path / "model.onnx", torch.export.Dim.DYNAMIC
+def test_the_file_is_right_at_other_sizes(tmp_path):
+    model, path, dynamic = Model().eval(), tmp_path / "model.onnx", torch.export.Dim.DYNAMIC
     shapes = {0: dynamic, 1: dynamic}, {1: dynamic}, {0: dynamic}
     torch.onnx.export(model, inputs([5, 2, 3], 5), path, dynamic_shapes=shapes, verbose=False)
     onnx.checker.check_model(path, full_check=True)
