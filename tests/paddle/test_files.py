@@ -131,15 +131,11 @@ def test_a_fluid_parameter_cannot_lie_outside_the_folder(edited):
     assert "not within the model's folder" in refusal(folder)
 
 
-def test_ragged_programs_are_refused_by_name(edited):
-    def legacy(block):
-        next(variable for variable in block.variables if variable.name == "ids").type.dense.lod_level = 1
-
-    def pir(ops):
+def test_ragged_tensors_in_pir_are_refused_by_name(edited):
+    def ragged(ops):
         first(ops, "1.data")["O"][0]["TT"]["D"][3] = [[0, 2]]
 
-    for name, edit in zip(TAGGERS, (legacy, pir), strict=True):
-        assert "ragged (LoD) tensors are not supported: 'ids'" in refusal(edited(name, edit))
+    assert "ragged (LoD) tensors in PIR are not supported: 'ids'" in refusal(edited(TAGGERS[1], ragged))
 
 
 def test_all_unsupported_operators_are_listed_at_once(edited):
@@ -196,7 +192,9 @@ def test_cycles(edited):
     assert "nothing before it defines" in refusal(edited(TAGGERS[1], pir))
 
 
-@pytest.mark.parametrize("entry", [{"#": "1.novel_"}, {"#": "1.if", "regions": [{}]}], ids=["in place", "nested"])
+@pytest.mark.parametrize(
+    "entry", [{"#": "1.novel_"}, {"#": "1.novel", "regions": [{"blocks": [{"ops": []}]}]}], ids=["in place", "nested"]
+)
 def test_an_operator_that_acts_without_results_is_not_dropped(edited, entry):
     def insert(ops):
         reader = first(ops, "1.rnn")

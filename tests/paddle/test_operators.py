@@ -7,6 +7,7 @@ import pytest
 
 import opforge as of
 from opforge.readers.paddle import OPERATORS, legacy, pir
+from opforge.readers.paddle.program import walk
 from opforge.readers.paddle.table import TABLES
 from opforge.testing import assert_matches
 
@@ -43,7 +44,13 @@ def test_results_are_paddles_on_openvino(name):
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
-@pytest.mark.parametrize("name", ["pir_edges", "pir_pooling"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("pir_edges", "pir_pooling", "legacy_ragged_recurrent", "legacy_ragged_sequences", "pir_decoding"),
+        *("pir_loops", "legacy_cell_loops", "legacy_branches", "pir_arrays"),
+    ],
+)
 def test_edges_are_paddles_on_other_backends(name, backend):
     assert mismatches(DATA / "paddle" / name, backend) == {}
 
@@ -61,10 +68,14 @@ def test_the_release_is_read_from_the_file(name, release):
     assert parsed(DATA / "paddle" / name).release == release
 
 
-def case_of(name, case, backend="native"):
+def graph_of(name, case):
     folder = DATA / "paddle" / name
     output = parsed(folder).outputs[list(np.load(folder / "io.npz")["cases"]).index(case)]
-    return of.compile(of.load(folder, outputs=[output]), backend)
+    return of.load(folder, outputs=[output])
+
+
+def case_of(name, case, backend="native"):
+    return of.compile(graph_of(name, case), backend)
 
 
 def test_zeros_in_the_shape_of_a_tensor_that_turns_out_empty():
@@ -86,10 +97,11 @@ def test_every_operator_was_recorded():
     used = {generation: set() for generation in TABLES}
     for folder in (*FAMILIES, *DATA.glob("models/legacy_*"), *DATA.glob("models/pir_*")):
         program = parsed(folder)
-        used[program.generation].update(operation.type for operation in program.operations)
+        used[program.generation].update(operation.type for operation in walk(program.operations))
     untested = {generation: table.keys() - used[generation] for generation, table in TABLES.items()}
-    # Paddle 3.3 writes only the in-place forms of these two.
-    assert untested == {"legacy": set(), "PIR": {"assign_value", "batch_norm"}}
+    # Paddle 3.3 writes only one of the two forms of these, in place or not.
+    other_forms = {"assign_value", "batch_norm", "increment", "set_value", "set_value_with_tensor"}
+    assert untested == {"legacy": set(), "PIR": other_forms | {"index_put_", "masked_fill_"}}
 
 
 def test_the_table_names_the_generations():

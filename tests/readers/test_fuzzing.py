@@ -69,6 +69,13 @@ def test_damaged_onnx_branches_and_shape_arithmetic(tmp_path):
     fuzz(tmp_path / "branches", None, 10 * ROUNDS)
 
 
+@pytest.mark.parametrize(
+    "name", ["legacy_ragged_tagger", "legacy_ragged_recurrent", "legacy_arrays", "pir_arrays", "legacy_branches"]
+)
+def test_damaged_paddle_loops_and_ragged_programs(name, tmp_path):
+    fuzz(shutil.copytree(DATA / "paddle" / name, tmp_path / name), None, ROUNDS)
+
+
 def fuzz(folder, outputs, rounds):
     (program,) = (file for file in folder.iterdir() if file.suffix in (".json", *MESSAGE_CLASSES))
     targets = [program] * 9 + list(folder.glob("*.pdiparams"))

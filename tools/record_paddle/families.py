@@ -6,9 +6,12 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 from building import LEGACY, parameter, raw
+from control import arrays, branches, cell_loops, loops
 from edges import edges, element_types, releases
 from networks import Classifier, Detector, Recogniser
 from paddle import nn
+from ragged import ragged_recurrent, ragged_sequences, ragged_tagger
+from selection import assignment, decoding, pixels, selection
 from training import gradients, recurrent, recurrent_gradients
 
 
@@ -358,6 +361,7 @@ FAMILIES = {
     for family in (
         *(arithmetic, activations, reductions, shapes, indexing, convolutions, pooling, normalization),
         *(recurrent, recurrent_gradients, gradients, networks, refused, edges, element_types, releases),
-        *([fluid] if LEGACY else []),
+        *(loops, cell_loops, branches, arrays, selection, assignment, decoding, pixels),
+        *([fluid, ragged_tagger, ragged_recurrent, ragged_sequences] if LEGACY else []),
     )
 }

@@ -8,7 +8,8 @@ The family `releases` is also recorded with 3.0.0, 3.1.0 and 3.2.0, and with 3.0
 FLAGS_enable_pir_api=0, which makes them write legacy programs. Those folders have the release in their names.
 
 A family is one program with an output per case. Its `io.npz` holds `cases`, the names of those outputs, and
-`RUN/in/NAME` and `RUN/out/POSITION` for two runs with different sizes.
+`RUN/in/NAME` and `RUN/out/POSITION` for two runs with different sizes. Ragged tensors are stored padded with 0, and a
+ragged input has its `NAME_lengths` beside it.
 """
 
 import shutil
@@ -45,12 +46,37 @@ class Inputs:
             feed[name] = np.asarray(drawn if values is None else values[run], dtype)
         return variable
 
+    def ragged(self, *shape, lengths, dtype="float32", low=-4, high=4):
+        """An input with one level of LoD. `shape` is that of a step, and `lengths` has the rows of each run."""
+        variable = paddle.static.data(f"x{len(self.variables)}", [-1, *shape], dtype, lod_level=1)
+        self.variables.append(variable)
+        for rows, feed in zip(lengths, self.feeds, strict=True):
+            feed[variable.name] = tensor = paddle.base.core.LoDTensor()
+            tensor.set(self.random.uniform(low, high, [sum(rows), *shape]).astype(dtype), paddle.CPUPlace())
+            tensor.set_recursive_sequence_lengths([rows])
+        return variable
+
+
+def lengths_of(tensor):
+    return [] if isinstance(tensor, np.ndarray) else tensor.recursive_sequence_lengths()
+
+
+def padded(tensor):
+    array = np.array(tensor)
+    if not lengths_of(tensor):
+        return array
+    (lengths,) = lengths_of(tensor)
+    result = np.zeros((len(lengths), max(lengths), *array.shape[1:]), array.dtype)
+    result[np.arange(max(lengths)) < np.array(lengths)[:, None]] = array
+    return result
+
 
 def strip_call_stacks(path):
     """Each legacy operator carries a traceback with the paths of the machine that exported it."""
     program = paddle.base.core.ProgramDesc(path.read_bytes())
-    for position in range(program.block(0).op_size()):
-        program.block(0).op(position).remove_attr("op_callstack")
+    for block in map(program.block, range(program.num_blocks())):
+        for position in range(block.op_size()):
+            block.op(position).remove_attr("op_callstack")
     path.write_bytes(program.serialize_to_string())
 
 
@@ -74,9 +100,12 @@ def record(name, build):
         save(folder, main, inputs.variables, outputs, executor, fluid=name == "fluid")
         arrays = {"cases": np.array(list(cases))}
         for run, feed in enumerate(inputs.feeds):
-            arrays |= {f"{run}/in/{key}": array for key, array in feed.items()}
-            results = executor.run(main, feed=feed, fetch_list=outputs)
-            arrays |= {f"{run}/out/{position}": array for position, array in enumerate(results)}
+            arrays |= {f"{run}/in/{key}": padded(tensor) for key, tensor in feed.items()}
+            arrays |= {f"{run}/in/{key}_lengths": rows for key, tensor in feed.items() for rows in lengths_of(tensor)}
+            # An executor keeps its tensor arrays from one run to the next.
+            executor = paddle.static.Executor(paddle.CPUPlace())
+            results = executor.run(main, feed=feed, fetch_list=outputs, return_numpy=not name.startswith("ragged"))
+            arrays |= {f"{run}/out/{position}": padded(tensor) for position, tensor in enumerate(results)}
     np.savez_compressed(folder / "io.npz", **arrays)
     print(folder.name, len(cases), "cases")
 

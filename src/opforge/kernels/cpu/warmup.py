@@ -7,7 +7,7 @@ from typing import Any
 from opforge.core import dtypes
 from opforge.core.types import TensorType
 from opforge.kernels.cells import program_for
-from opforge.kernels.cpu import cache, cross, layouts, processor, reverse
+from opforge.kernels.cpu import cache, cross, layouts, processor, reverse, viterbi
 from opforge.kernels.cpu.launch import CACHE_LINE
 from opforge.kernels.cpu.recurrent_script import loop_source
 from opforge.ops.recurrent.built_in import GRU, LSTM, RNN
@@ -37,6 +37,8 @@ def variants() -> Iterator[tuple[Any, ...]]:
             yield f"recurrent_{name}", element, unit
         for text in _built_in_loops(element):
             yield "cell_loops.loops", text, element, unit
+    for element in viterbi.ELEMENTS:
+        yield "viterbi.viterbi", element
     solid = sorted({reverse.block_variant(width) for width in range(1, reverse.LONG_BLOCK + 1)})
     strided = [("strided", size) for size in (1, 2, 4, 8, 16)]
     for method, blocks in (

@@ -5,10 +5,14 @@ from pathlib import Path
 
 from opforge.core.graph import Graph
 from opforge.readers.paddle import legacy, operators, pir  # noqa: F401  (operators fills the tables)
+from opforge.readers.paddle.program import CONTROL
 from opforge.readers.paddle.table import TABLES
 from opforge.readers.paddle.translation import translate
 
-_NAMES = {module.GENERATION: {*TABLES[module.GENERATION], *module.STRUCTURAL} for module in (legacy, pir)}
+_NAMES = {
+    module.GENERATION: {*TABLES[module.GENERATION], *CONTROL[module.GENERATION], *module.STRUCTURAL}
+    for module in (legacy, pir)
+}
 
 # Each operator that can be read, with the generations in which Paddle has that name for it.
 OPERATORS: Mapping[str, tuple[str, ...]] = {

@@ -16,18 +16,39 @@ from opforge.core.folding import MAX_ENTRIES, entries_of
 from opforge.core.graph import Value
 from opforge.core.types import MAX_RANK, Tensor, as_size
 from opforge.readers.limits import check_result_count
+from opforge.readers.nodes import traced
+from opforge.readers.paddle.arrays import Tail, TensorArray, is_rewrapping
 from opforge.readers.paddle.program import Release, dtype_of_code
+from opforge.readers.paddle.ragged import Ragged
 
 Converter: TypeAlias = Callable[[Any], Any]
 
 
 def _is_operand(given: Any) -> bool:
-    return isinstance(given, list) and bool(given) and isinstance(given[0], Value)
+    return isinstance(given, list) and bool(given) and all(isinstance(x, Value) for x in given)
+
+
+def _described(given: Any) -> str:
+    kinds = {Value: "a dense tensor", Ragged: "a ragged tensor", TensorArray: "an array", Tail: "an array"}
+    if isinstance(given, list) and given and type(given[0]) in kinds:
+        return " and ".join(sorted({kinds[type(item)] for item in given}))
+    return repr(given)
+
+
+def _one(kinds: Any, wanted: str, given: Any) -> Any:
+    if not (isinstance(given, list) and len(given) == 1 and isinstance(given[0], kinds)):
+        raise ModelError(f"must be {wanted}, got {_described(given)}")
+    return given[0]
+
+
+_array = functools.partial(_one, TensorArray | Tail, "a tensor array")
+_sequences = functools.partial(_one, Ragged, "one ragged (LoD) tensor")
+_dense_or_ragged = functools.partial(_one, Value | Ragged, "one tensor")
 
 
 def _tensors(given: Any) -> list[Value]:
     if not _is_operand(given):
-        raise ModelError(f"must be a tensor, got {given!r}")
+        raise ModelError(f"must be a tensor, got {_described(given)}")
     return list(given)
 
 
@@ -43,7 +64,7 @@ def _scalar(given: Any) -> Any:
         value = _tensor(given)
         return ops.reshape(value, ()) if value.constant is None else value.constant.item()
     if not isinstance(given, int | float):
-        raise ModelError(f"must be a number, got {given!r}")
+        raise ModelError(f"must be a number, got {_described(given)}")
     return given
 
 
@@ -69,7 +90,26 @@ def _entries(value: Value) -> list[Any]:
         return list(known.reshape(-1).tolist())
     if not isinstance(value.size, int) or value.size > MAX_ENTRIES:
         raise ModelError(f"must have a fixed number of entries, {MAX_ENTRIES} at most, got {value.type}")
+    if value.size == 1:
+        return [_bare(value)]
+    if value.producer is not None and value.producer.op == "concat" and value.ndim == 1:
+        return [entry for part in value.producer.inputs for entry in _entries(part)]
     return list(ops.unstack(ops.reshape(ops.astype(value, "int64"), (value.size,))))
+
+
+def _bare(value: Value) -> Tensor:
+    """An int64 scalar, without the wrapping that would hide a loop's counter."""
+    while is_rewrapping(value):
+        assert value.producer is not None
+        value = value.producer.inputs[0]
+    scalar = value if value.shape == () else ops.reshape(value, ())
+    return scalar if scalar.dtype == "int64" else ops.astype(scalar, "int64")
+
+
+def as_index(sizes: list[Any]) -> Tensor:
+    """The one entry of `Sizes` as a tensor."""
+    (index,) = sizes
+    return index if isinstance(index, Value) else ops.from_dims(index, like=traced())
 
 
 def _sizes(given: Any) -> list[Any]:
@@ -121,6 +161,10 @@ def _choice(allowed: tuple[Any, ...], given: Any) -> Any:
 Data: TypeAlias = Annotated[Tensor, _tensor, "gradient"]
 DataList: TypeAlias = Annotated[list[Tensor], _tensors, "gradient"]
 Operand: TypeAlias = Annotated[Tensor, _tensor]
+# A tensor array, as a `TensorArray` or a `Tail`; a `Ragged`; and a tensor that may be one.
+AnyArray: TypeAlias = Annotated[Any, _array]
+Sequences: TypeAlias = Annotated[Ragged, _sequences]
+DenseOrRagged: TypeAlias = Annotated[Any, _dense_or_ragged]
 # A number where it is known, and else a tensor of rank 0.
 Scalar: TypeAlias = Annotated[Any, _scalar]
 # Constants.
@@ -152,6 +196,10 @@ def converter_of(annotation: Any) -> Converter | None:
         return functools.partial(_choice, get_args(annotation))
     converter: Converter | None = _PLAIN.get(annotation) or get_args(annotation)[1]
     return converter
+
+
+def takes_ragged(converter: Converter | None) -> bool:
+    return converter in (_sequences, _dense_or_ragged)
 
 
 def has_gradient(annotation: Any) -> bool:

@@ -20,6 +20,9 @@ IGNORED = frozenset(
     )
 )
 
+# Where an operator's block is, and which of its variables Paddle's executor keeps.
+OF_BLOCKS = frozenset(("skip_eager_deletion_vars", "sub_block"))
+
 # What Paddle's optimisation passes set when they fuse operators. Only the value that means "off" is accepted.
 NEUTRAL: dict[str, Any] = {
     "fuse_activation": "",

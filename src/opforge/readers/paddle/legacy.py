@@ -1,22 +1,26 @@
 """Parsing the protobuf programs of Paddle 1 and 2: `.pdmodel`, and `__model__` in a fluid folder."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from opforge.core import dims
 from opforge.core.errors import ModelError
 from opforge.core.types import TensorType
 from opforge.readers import files
-from opforge.readers.limits import check_node_count
+from opforge.readers.limits import check_nesting, check_node_count
 from opforge.readers.paddle.messages import ProgramMessage
 from opforge.readers.paddle.program import (
     LEGACY,
+    WHILE,
     Operation,
     Program,
     Release,
     declared_type,
     dtype_of_code,
+    lengths_name,
     ragged_error,
+    with_blocks,
 )
 from opforge.readers.schemas import parse
 
@@ -24,7 +28,7 @@ GENERATION = LEGACY
 # Operators that describe the program and compute nothing.
 STRUCTURAL = ("feed", "fetch")
 
-_DENSE = 7
+_DENSE, _ARRAY = 7, 13
 # The field that holds an attribute's value, by the number of its kind.
 _ATTRIBUTE_FIELDS = dict(
     enumerate(
@@ -43,13 +47,17 @@ def read_program(path: Path) -> Program:
     message = parse(ProgramMessage, files.read_program(path), "a Paddle program")
     if not message.blocks:
         raise ModelError("this is not a Paddle program: it has no blocks")
-    block = message.blocks[0]
-    check_node_count(len(block.operations))
-    dense = {variable.name: variable for variable in block.variables if variable.type.kind == _DENSE}
-    operations = [_operation(operation) for operation in block.operations]
-    ragged = [name for name, variable in dense.items() if variable.type.dense.lod_level > 0]
-    if ragged:
-        raise ragged_error(ragged)
+    check_node_count(sum(len(block.operations) for block in message.blocks))
+    blocks = _Blocks(message.blocks)
+    operations = blocks.read(0, 0)
+    # A nested block may declare parameters too.
+    declared = [v for index, block in enumerate(message.blocks) for v in block.variables if v.persistable or not index]
+    dense = {variable.name: variable for variable in reversed(declared) if variable.type.kind == _DENSE}
+    everywhere = [v for block in message.blocks for v in block.variables if v.type.kind == _DENSE]
+    nested = [variable.name for variable in everywhere if variable.type.dense.lod_level > 1]
+    if nested:
+        raise ragged_error("tensors of several levels", nested)
+    ragged = frozenset(variable.name for variable in everywhere if variable.type.dense.lod_level == 1)
 
     def type_of(name: str) -> TensorType:
         if name not in dense:
@@ -69,12 +77,68 @@ def read_program(path: Path) -> Program:
         GENERATION,
         _release(message.version.number),
         operations,
-        {name: type_of(name) for name in inputs},
+        _input_types({name: type_of(name) for name in inputs}, ragged, dense),
         parameters,
         outputs,
         {name: name for name in (*inputs, *parameters, *written)},
-        frozenset(name for name, variable in dense.items() if variable.type.dense.tensor.dims == [1]),
+        frozenset(variable.name for variable in everywhere if variable.type.dense.tensor.dims == [1]),
+        ragged,
     )
+
+
+def _input_types(
+    declared: Mapping[str, TensorType], ragged: Container[str], taken: Container[str]
+) -> dict[str, TensorType]:
+    """A ragged input becomes a padded one and its lengths. Paddle lets each have rows and steps of its own."""
+    types, count = {}, 0
+    for name, type in declared.items():
+        types[name] = type
+        if name in ragged:
+            if lengths_name(name) in taken:
+                raise ModelError(f"the lengths of {name!r} need the name {lengths_name(name)!r}, which is taken")
+            count += 1
+            rows, steps = (dims.symbol(f"{letter}{count if count > 1 else ''}") for letter in "BT")
+            types[name] = TensorType(type.dtype, (rows, steps, *(type.shape or ())[1:]))
+            types[lengths_name(name)] = TensorType("int64", (rows,))
+    return types
+
+
+class _Blocks:
+    """A program lists its blocks side by side, and an operator names its own by number."""
+
+    def __init__(self, messages: Sequence[Any]) -> None:
+        self._messages, self._unused = messages, set(range(len(messages)))
+        self._arrays = {v.name for block in messages for v in block.variables if v.type.kind == _ARRAY}
+
+    def read(self, index: int, depth: int) -> list[Operation]:
+        check_nesting(depth)
+        if index not in self._unused:
+            raise ModelError(f"an operator names the block {index}, which is missing or belongs to another")
+        self._unused.remove(index)
+        block = self._messages[index]
+        # An array starts empty where it is declared.
+        arrays = [variable.name for variable in block.variables if variable.type.kind == _ARRAY]
+        creations = [Operation("create_array", {}, {"Out": [name]}, {}) for name in arrays]
+        return creations + [self._completed(*_operation(message), depth) for message in block.operations]
+
+    def _completed(self, operation: Operation, indices: Sequence[int], depth: int) -> Operation:
+        """The operation with what the file leaves implicit."""
+        if operation.type == "write_to_array":
+            return operation._replace(inputs={**operation.inputs, "Array": operation.writes})
+        if operation.type == "slice" and not self._arrays.isdisjoint(operation.inputs.get("Input", ())):
+            return operation._replace(
+                type="slice_array_dense" if self._arrays.isdisjoint(operation.writes) else "slice_array"
+            )
+        if not indices:
+            return operation
+        blocks = [self.read(index, depth + 1) for index in indices]
+        local = {v.name for index in indices for v in self._messages[index].variables if not v.persistable}
+        if operation.type in (WHILE, "conditional_block"):
+            # What these declare to read and write is loose, so their blocks are asked.
+            condition = operation.inputs.get("Condition") or operation.inputs.get("Cond", [])
+            operation = operation._replace(inputs={"Condition": condition}, outputs={})
+            blocks += [[]] * (operation.type != WHILE)
+        return with_blocks(operation, blocks, local)
 
 
 def _release(number: int) -> Release:
@@ -88,12 +152,13 @@ def _columns(operations: Sequence[Operation], type: str) -> list[str]:
     return [name for op in found for name in (op.writes if type == "feed" else op.reads)]
 
 
-def _operation(message: Any) -> Operation:
+def _operation(message: Any) -> tuple[Operation, list[int]]:
+    """An operation, and the numbers of its blocks."""
     inputs, outputs = (
         {slot.name: list(slot.variables) for slot in slots if slot.variables}
         for slots in (message.inputs, message.outputs)
     )
-    attrs, has_blocks = {}, False
+    attrs, blocks = {}, []
     for attr in message.attrs:
         if attr.name in _PROVENANCE:
             continue
@@ -101,7 +166,7 @@ def _operation(message: Any) -> Operation:
             raise ModelError(f"the attribute {attr.name} of a {message.type} operator has the unknown kind {attr.kind}")
         field = _ATTRIBUTE_FIELDS[attr.kind]
         items = list(getattr(attr, field)) if field.endswith("s") else [getattr(attr, field)]
-        has_blocks |= field.startswith("block")
+        blocks += items if field.startswith("block") else []
         if field.startswith("variable"):
             # An attribute that is computed at run time is an operand in all but name.
             inputs[attr.name] = items
@@ -113,4 +178,4 @@ def _operation(message: Any) -> Operation:
                 getattr(item, _SCALAR_FIELDS[item.kind]) if item.kind in _SCALAR_FIELDS else item for item in items
             ]
         attrs[attr.name] = items if field.endswith("s") else items[0]
-    return Operation(message.type, inputs, outputs, attrs, has_blocks=has_blocks)
+    return Operation(message.type, inputs, outputs, attrs), blocks

@@ -1,6 +1,6 @@
 """A Paddle program in a form that both generations of file share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from opforge.core.dtypes import DType, as_dtype
@@ -11,6 +11,11 @@ from opforge.readers.limits import check_shape
 LEGACY, PIR = "legacy", "PIR"
 # The name of an operand that is left out, or of a result that nobody wants.
 ABSENT = "@EMPTY@"
+# An operation of our own: each variable of its one output slot gets what its input held before any of them changed.
+MOVE = "yield"
+WHILE = "while"
+# Operators that steer the program, and have no rule in the tables.
+CONTROL = {LEGACY: (WHILE, "conditional_block", "select_input"), PIR: (WHILE, "if")}
 
 # Variable names by slot. A legacy slot has a name, and a PIR slot a position.
 Slots: TypeAlias = Mapping[Any, Sequence[str]]
@@ -35,14 +40,13 @@ _DTYPE_CODES = {
 
 
 class Operation(NamedTuple):
-    """`overwrites` are the operands that an in-place operator changes. One with nested blocks may change anything."""
+    """An operator in place writes the variable that it reads. One with `blocks` is made by `with_blocks`."""
 
     type: str
     inputs: Slots
     outputs: Slots
     attrs: Mapping[str, Any]
-    overwrites: Sequence[str] = ()
-    has_blocks: bool = False
+    blocks: Sequence[Sequence["Operation"]] = ()
 
     @property
     def reads(self) -> list[str]:
@@ -66,6 +70,34 @@ class Program(NamedTuple):
     names: Mapping[str, str]
     # The variables that are declared with shape [1], which is how Paddle wrote a scalar before version 2.5.
     singletons: frozenset[str] = frozenset()
+    # The variables that are declared with LoD. Such an input is padded in `inputs`, and followed by its lengths.
+    ragged: frozenset[str] = frozenset()
+
+
+def with_blocks(operation: Operation, blocks: Sequence[Sequence[Operation]], local: Container[str]) -> Operation:
+    """The operation, reading and writing those variables of its blocks that are not `local` to them."""
+    reads, writes = dict[str, None](), dict.fromkeys(operation.writes)
+    for block in blocks:
+        written: set[str] = set()
+        for inner in block:
+            reads |= {name: None for name in inner.reads if name not in written and name not in local}
+            writes |= {name: None for name in inner.writes if name not in local}
+            # An inner block may not run.
+            written.update(() if inner.blocks else inner.writes)
+    inputs = {**operation.inputs, "Read": list(reads)}
+    return operation._replace(inputs=inputs, outputs={"Out": list(writes)}, blocks=blocks)
+
+
+def walk(operations: Sequence[Operation]) -> Iterator[Operation]:
+    """The operations, and those in their blocks."""
+    for operation in operations:
+        yield operation
+        for block in operation.blocks:
+            yield from walk(block)
+
+
+def lengths_name(name: str) -> str:
+    return f"{name}_lengths"
 
 
 def dtype_of_code(code: int) -> DType:
@@ -80,6 +112,6 @@ def declared_type(name: str, dtype: DType, shape: Sequence[int]) -> TensorType:
     return TensorType(dtype, [None if size < 0 else size for size in shape])
 
 
-def ragged_error(names: Sequence[str]) -> ModelError:
+def ragged_error(what: str, names: Sequence[str]) -> ModelError:
     shown = ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-    return ModelError(f"ragged (LoD) tensors are not supported: {shown}; export with padded inputs and lengths")
+    return ModelError(f"ragged (LoD) {what} are not supported: {shown}")

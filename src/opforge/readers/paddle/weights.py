@@ -46,7 +46,7 @@ def _read_record(path: Path, offset: int, name: str, declared: TensorType) -> tu
     """A parameter, and the offset of the next. Each is read by itself, which leaves it aligned without a copy."""
     version, levels, tensor_version, length = _HEADER.unpack(files.read_range(path, offset, _HEADER.size))
     if version == 0 and 0 < levels < 16:
-        raise ragged_error([name])
+        raise ragged_error("parameters", [name])
     if version or levels or tensor_version or length < 0:
         raise ModelError("this is not a stored Paddle tensor")
     offset += _HEADER.size

@@ -1,6 +1,5 @@
 """Functions of one tensor. Those with kinks at which Paddle's gradient is not ours have no `_grad` operator here."""
 
-import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -37,7 +36,7 @@ for _name, _function, _gradient in (
     ("sigmoid", ops.sigmoid, _FROM_OUTPUT),
     ("silu", ops.silu, _FROM_BOTH),
     ("sin", ops.sin, _FROM_INPUT),
-    ("softsign", lambda x: x / (1 + abs(x)), ""),
+    ("softsign", ops.softsign, ""),
     ("sqrt", ops.sqrt, _FROM_OUTPUT),
     ("tanh", ops.tanh, _FROM_OUTPUT),
     ("tanh_shrink", lambda x: x - ops.tanh(x), ""),
@@ -113,14 +112,12 @@ def celu(x: Data, *, alpha: float = 1) -> Tensor:
 
 @reads("selu")
 def selu(x: Data, *, scale: float = 1.0507009873554805, alpha: float = 1.6732632423543772) -> Tensor:
-    return ops.elu(x, alpha=alpha) * scale
+    return ops.elu(x, alpha=alpha, scale=scale)
 
 
 @reads("gelu", gradient=_FROM_INPUT)
 def gelu(x: Data, *, approximate: bool = False) -> Tensor:
-    if not approximate:
-        return ops.gelu(x)
-    return x * 0.5 * (1 + ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return ops.gelu(x, approximate=approximate)
 
 
 @reads("swish", gradient=_FROM_INPUT)

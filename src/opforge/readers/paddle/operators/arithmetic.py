@@ -150,6 +150,11 @@ def scale(x: Data, scale: Scalar = 1, *, bias: Scalar = 0, bias_after_scale: boo
     return shifted(scaled(x)) if bias_after_scale else scaled(shifted(x))
 
 
+@reads("increment", pir="increment_", value="step")
+def increment(x: Data, *, value: float = 1) -> Tensor:
+    return x + as_element(value, x.dtype)
+
+
 @reads("pow", y="FactorTensor factor", gradient="x Out@GRAD")
 def power(x: Data, *, y: Scalar = 1) -> Tensor:
     return _power(x, as_element(y, x.dtype))
@@ -198,6 +203,11 @@ def as_matrix(x: Tensor, axis: int) -> Tensor:
 @reads(pir="linear_v2", gradient="x weight bias Out@GRAD")
 def linear(x: Data, weight: Data, bias: Data, *, transpose_weight: Literal[False] = False) -> Tensor:
     return ops.matmul(x, weight) + bias
+
+
+@reads("einsum", results="Out InnerCache XShape", x="Operands")
+def einsum(x: DataList, *, equation: str) -> Tensor:
+    return ops.einsum(equation, *x)
 
 
 @reads("cross", axis="dim", gradient=_BINARY_GRADIENT)

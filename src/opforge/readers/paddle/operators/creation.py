@@ -13,7 +13,18 @@ from opforge.core.tracer import Tracer
 from opforge.core.types import Tensor, known_shape
 from opforge.readers.limits import check_shape
 from opforge.readers.nodes import traced
-from opforge.readers.paddle.arguments import Data, Dims, ElementType, Ints, Numbers, Operand, Scalar, Unused, Writer
+from opforge.readers.paddle.arguments import (
+    Data,
+    DataList,
+    Dims,
+    ElementType,
+    Ints,
+    Numbers,
+    Operand,
+    Scalar,
+    Unused,
+    Writer,
+)
 from opforge.readers.paddle.operators.arithmetic import as_element
 from opforge.readers.paddle.table import reads
 
@@ -111,6 +122,32 @@ def arange(start: Operand, end: Operand, step: Operand, *, dtype: ElementType = 
     positions = ops.astype(ops.arange(ops.to_dim(ops.maximum(count, 0)), like=start), dtype)
     known = entries_of(start), entries_of(step)
     return positions if [None if k is None else k.item() for k in known] == [0, 1] else positions * step + start
+
+
+@reads("linspace", number="Num")
+def linspace(start: Operand, stop: Operand, number: Dims, *, dtype: ElementType = _FLOAT32) -> Tensor:
+    """Each half counts from its own end, so both ends are exact."""
+    (count,) = number
+    check_shape("number", number)
+    # Paddle computes in float64, which OpenVINO lacks. Constants are folded before it sees them.
+    is_known = isinstance(count, int) and start.constant is not None and stop.constant is not None
+    wide = "float32" if dtype == _FLOAT32 and not is_known else "float64"
+    start, stop = (ops.astype(ops.astype(ops.reshape(end, ()), dtype), wide) for end in (start, stop))
+    gaps = ops.astype(ops.from_dims(dims.maximum(count - 1, 1), like=start), wide)
+    step, positions = (stop - start) / gaps, ops.arange(count, like=start)
+    real = ops.astype(positions, wide)
+    is_early = positions < dims.maximum(count // 2, 1)
+    return ops.astype(ops.where(is_early, start + step * real, stop - step * (gaps - real)), dtype)
+
+
+@reads("meshgrid", inputs="X")
+def meshgrid(inputs: DataList) -> list[Tensor]:
+    if any(len(known_shape("meshgrid", x)) > 1 for x in inputs):
+        raise ModelError("each input must be a vector or a scalar")
+    shape = [x.size for x in inputs]
+    check_shape("the grid", shape)
+    lines = [ops.reshape(x, (x.size, *[1] * (len(shape) - 1 - axis)), allowzero=True) for axis, x in enumerate(inputs)]
+    return [ops.broadcast_to(line, shape) for line in lines]
 
 
 @reads("sequence_mask", results="Y", max_len="MaxLenTensor maxlen")

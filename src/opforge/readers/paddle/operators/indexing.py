@@ -10,18 +10,29 @@ from opforge.core.errors import ModelError
 from opforge.core.tracer import Tracer
 from opforge.core.types import Tensor, check_axes, known_shape
 from opforge.readers.formulas import added_and_removed, cropped, element_indices
-from opforge.readers.paddle.arguments import Data, Dims, ElementType, Ints, Operand, Scalar, Sizes, Unused, Writer
+from opforge.readers.paddle.arguments import (
+    Data,
+    Dims,
+    ElementType,
+    Ints,
+    Operand,
+    Scalar,
+    Sizes,
+    Unused,
+    Writer,
+    as_index,
+)
 from opforge.readers.paddle.operators.arithmetic import as_element
 from opforge.readers.paddle.table import reads
 
 # Exporters write an open end as the largest int32, or more.
 _OPEN_END = 2**31 - 1
-_BOUNDS = {name.lower(): f"{name}Tensor {name}TensorList {name.lower()}" for name in ("Starts", "Ends", "Strides")}
+BOUNDS = {name.lower(): f"{name}Tensor {name}TensorList {name.lower()}" for name in ("Starts", "Ends", "Strides")}
 _NO_PADDING = -1
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
-def _bound(bound: Any, size: Size, step: int) -> Any:
+def slice_bound(bound: Any, size: Size, step: int) -> Any:
     if not isinstance(bound, Tracer):
         is_open = isinstance(bound, int) and abs(bound) >= _OPEN_END
         return bound * 2**32 if is_open else bound
@@ -33,21 +44,25 @@ def _bound(bound: Any, size: Size, step: int) -> Any:
 def _sliced(x: Tensor, axes: Ints, starts: Sizes, ends: Sizes, steps: Sequence[int], dropped: Ints) -> Tensor:
     shape = known_shape("slice", x)
     axes, dropped = check_axes("axes", axes, len(shape)), check_axes("decrease_axis", dropped, len(shape))
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+    # From the last axis, so that dropping one does not move the others.
+    for axis, start, end, step in sorted(zip(axes, starts, ends, steps, strict=True), key=lambda found: -found[0]):
         if axis in dropped and (isinstance(start, Tracer | Dim) or start == -1):
             # `x[i]` is written as i:i+1, which for i = -1 is not an empty slice.
-            x = ops.take(x, ops.reshape(start, (1,)) if isinstance(start, Tracer) else ops.from_dims([start]), axis)
+            x = ops.gather(x, as_index([start]), axis)
+            dropped = tuple([other - (other > axis) for other in dropped if other != axis])
         else:
-            x = ops.slice(x, _bound(start, shape[axis], step), _bound(end, shape[axis], step), step, axis=axis)
+            x = ops.slice(
+                x, slice_bound(start, shape[axis], step), slice_bound(end, shape[axis], step), step, axis=axis
+            )
     return ops.squeeze(x, dropped) if dropped else x
 
 
-@reads("slice", x="Input", gradient="x Out@GRAD starts ends", **_BOUNDS)
+@reads("slice", x="Input", gradient="x Out@GRAD starts ends", **BOUNDS)
 def slice_(x: Data, starts: Sizes, ends: Sizes, *, axes: Ints, decrease_axis: Ints = ()) -> Tensor:
     return _sliced(x, axes, starts, ends, [1] * len(axes), decrease_axis)
 
 
-@reads("strided_slice", x="Input", **_BOUNDS)
+@reads("strided_slice", x="Input", **BOUNDS)
 def strided_slice(
     x: Data, starts: Sizes, ends: Sizes, strides: Ints, *, axes: Ints, decrease_axis: Ints = (), release: Writer
 ) -> Tensor:

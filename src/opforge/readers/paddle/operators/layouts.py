@@ -10,7 +10,7 @@ from opforge.core.dims import Dim, Size
 from opforge.core.errors import ModelError
 from opforge.core.types import Shape, Tensor
 
-Layout: TypeAlias = Literal["NCHW", "NCDHW", "AnyLayout", "NHWC", "NDHWC"]
+Layout: TypeAlias = Literal["NCW", "NCHW", "NCDHW", "AnyLayout", "NWC", "NHWC", "NDHWC"]
 PaddingAlgorithm: TypeAlias = Literal["EXPLICIT", "SAME", "VALID"]
 
 

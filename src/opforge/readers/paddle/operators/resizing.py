@@ -12,13 +12,15 @@ from opforge.core import dims, dtypes
 from opforge.core.conditions import require_at_least
 from opforge.core.dims import Dim, Size
 from opforge.core.errors import ModelError
-from opforge.core.types import Tensor, require_rank
+from opforge.core.types import Tensor, known_shape
 from opforge.readers.paddle.arguments import Data, Dims, Numbers, Unused, Writer
 from opforge.readers.paddle.operators.layouts import Layout
 from opforge.readers.paddle.program import Release
 from opforge.readers.paddle.table import reads
 
 _POWERS_OF_TWO = [2**exponent for exponent in range(31)]
+# The slope of the cubic kernel at a distance of 1.
+_CUBIC = -0.75
 
 
 def _real(size: Size, like: Tensor) -> Tensor:
@@ -72,7 +74,23 @@ def _linear(x: Tensor, axis: int, positions: Tensor, ratio: Tensor, align_corner
     return near * (1 - weight) + far * weight
 
 
-def _interpolation(along: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _cubic(x: Tensor, axis: int, positions: Tensor, ratio: Tensor, align_corners: bool, half_pixel: bool) -> Tensor:
+    dtypes.require_dtype("x", x.dtype, dtypes.FLOAT)
+    source = positions * ratio if align_corners else (positions + 0.5) * ratio - 0.5
+    below, terms = ops.floor(source), []
+    for tap in (-1, 0, 1, 2):
+        d = abs(source - below - tap)
+        weight = (
+            ((_CUBIC + 2) * d - (_CUBIC + 3)) * d * d + 1 if tap in (0, 1) else _CUBIC * (((d - 5) * d + 8) * d - 4)
+        )
+        pixels = ops.take(x, ops.clip(ops.astype(below, "int64") + tap, 0, x.shape[axis] - 1), axis=axis)
+        terms.append(pixels * ops.expand_dims(ops.astype(weight, x.dtype), range(1, x.ndim - axis)))
+    return sum(terms[1:], terms[0])
+
+
+def _interpolation(along: Callable[..., Tensor], ranks: tuple[int, ...], *, is_old: bool) -> Callable[..., Tensor]:
+    """The operators from before Paddle 2 use a scale only to find the size."""
+
     def interpolate(
         x: Data,
         out_size: Dims = (),
@@ -80,7 +98,7 @@ def _interpolation(along: Callable[..., Tensor]) -> Callable[..., Tensor]:
         scale_tensor: Numbers = (),
         *,
         data_format: Layout = "NCHW",
-        out_d: Unused,
+        out_d: int = 0,
         out_h: int = 0,
         out_w: int = 0,
         scale: Numbers = (),
@@ -89,9 +107,12 @@ def _interpolation(along: Callable[..., Tensor]) -> Callable[..., Tensor]:
         align_mode: Literal[0, 1] = 1,
         release: Writer,
     ) -> Tensor:
-        shape, axes = require_rank("x", x.type, 4), (1, 2) if data_format.endswith("C") else (2, 3)
-        factors = () if size_tensor else scale_tensor or scale
-        factors = factors * 2 if len(factors) == 1 else factors
+        shape = known_shape("x", x)
+        if len(shape) not in ranks:
+            raise ModelError(f"x must have rank {' or '.join(map(str, ranks))}, got {x.type}")
+        axes = range(1, len(shape) - 1) if data_format.endswith("C") else range(2, len(shape))
+        factors = () if size_tensor else scale_tensor or (() if is_old and max(scale, default=0) <= 0 else scale)
+        factors = factors * len(axes) if len(factors) == 1 else factors
         if any(factor <= 0 for factor in factors):
             raise ModelError(f"scale must be positive, got {list(factors)}")
         sizes: Sequence[Size] = size_tensor or out_size
@@ -99,18 +120,19 @@ def _interpolation(along: Callable[..., Tensor]) -> Callable[..., Tensor]:
             sizes = [
                 _scaled(shape[axis], factor, release, x) for axis, factor in zip(axes, factors, strict=bool(factors))
             ]
-        sizes = sizes or (out_h, out_w)
+        sizes, factors = sizes or (out_d, out_h, out_w)[-len(axes) :], () if is_old else factors
         # Whatever the scale, Paddle copies an image that keeps both its sizes.
         resized = _is_resized([shape[axis] for axis in axes], sizes) if factors else 1
         if resized == 0:
             return x
-        for axis, size, factor in zip(axes, sizes, factors or (0, 0), strict=True):
+        for axis, size, factor in zip(axes, sizes, factors or [0] * len(axes), strict=True):
             if align_corners:
                 ratio = _real(shape[axis] - 1, x) / _real(dims.maximum(size - 1, 1), x)
             else:
-                ratio = 1 / factor if factor else _real(shape[axis], x) / _real(size, x)
-            # A single output is read from the start of the axis.
-            ratio = _real(dims.minimum(dims.maximum(size - 1, 0), 1), x) * ratio
+                ratio = np.array(1 / factor, np.float32) if factor else _real(shape[axis], x) / _real(size, x)
+            # A single output is read from the start of the axis, except in a line or a volume since 3.3.
+            if release < (3, 3) or len(axes) == 2:
+                ratio = _real(dims.minimum(dims.maximum(size - 1, 0), 1), x) * ratio
             ratio = ratio if resized == 1 else ops.where(ops.from_dims(resized, like=x) == 0, 1, ratio)
             positions = ops.arange(size, dtype="float32", like=x)
             x = along(x, axis, positions, ratio, align_corners, align_mode == 0 and not align_corners)
@@ -119,13 +141,14 @@ def _interpolation(along: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return interpolate
 
 
-for _name, _along in (("nearest_interp", _nearest), ("bilinear_interp", _linear)):
-    reads(
-        legacy=f"{_name}_v2",
-        pir=_name,
-        out_size="OutSize",
-        size_tensor="SizeTensor",
-        scale_tensor="Scale",
-        scale="scale",
-        data_format="data_layout",
-    )(_interpolation(_along))
+_SLOTS = {"out_size": "OutSize", "size_tensor": "SizeTensor", "scale_tensor": "Scale", "scale": "scale"}
+for _name, _along, _ranks in (
+    ("nearest_interp", _nearest, (4, 5)),
+    ("linear_interp", _linear, (3,)),
+    ("bilinear_interp", _linear, (4,)),
+    ("trilinear_interp", _linear, (5,)),
+    ("bicubic_interp", _cubic, (4,)),
+):
+    _function = _interpolation(_along, _ranks, is_old=False)
+    reads(legacy=f"{_name}_v2", pir=_name, data_format="data_layout", **_SLOTS)(_function)
+    reads(legacy=_name, data_format="data_layout", **_SLOTS)(_interpolation(_along, _ranks, is_old=True))

@@ -16,6 +16,7 @@ from opforge.readers.formulas import squeeze_ones
 from opforge.readers.limits import check_result_count, check_shape
 from opforge.readers.paddle.arguments import Data, DataList, Dims, Ints, Operand, Sizes, TargetShape, Unused, Writer
 from opforge.readers.paddle.operators.arithmetic import as_matrix
+from opforge.readers.paddle.operators.ragged_recurrent import both_directions
 from opforge.readers.paddle.table import reads
 
 _WITH_SHAPE = "Out XShape"
@@ -149,6 +150,8 @@ def roll(x: Data, shifts: Ints, *, axis: Ints = ()) -> Tensor:
 @reads("concat", axis="AxisTensor axis", split="num sections", gradient="x Out@GRAD axis")
 def concat(x: DataList, axis: int = 0, *, split: Unused) -> Tensor:
     """The gradient of a legacy `split` is a `concat` that has its attributes."""
+    if len(x) == 2 and axis in (1, -1) and (layer := both_directions(*x)) is not None:
+        return layer
     return x[0] if len(x) == 1 else ops.concat(x, axis)
 
 

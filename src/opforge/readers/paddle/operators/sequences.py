@@ -1,0 +1,123 @@
+"""Fluid's operators on the rows of ragged tensors."""
+
+import math
+from typing import Literal
+
+from opforge import ops
+from opforge.core import dims
+from opforge.core.conditions import require_at_least, require_equal
+from opforge.core.errors import ModelError
+from opforge.core.types import Tensor, known_shape, require_rank
+from opforge.ops.lengths import bounded_lengths
+from opforge.readers.formulas import extreme
+from opforge.readers.paddle.arguments import Operand, Sequences, Unused
+from opforge.readers.paddle.ragged import Ragged, Rows
+from opforge.readers.paddle.table import reads
+
+
+def rows_of(owner: str, x: Tensor, lengths: Tensor) -> Rows:
+    """The rows of a tensor that the program itself pads, as [B, T, ...]. Old files give lengths as a column."""
+    count, steps = known_shape(owner, x)[:2]
+    lengths = ops.squeeze(lengths, 1) if lengths.ndim == 2 else lengths
+    lengths = bounded_lengths(owner, lengths, steps, x)
+    require_equal(lengths.shape[0], count, lambda: f"{owner}: there must be a length for each row")
+    return Rows(ops.reshape(lengths, (count,), allowzero=True), count, steps)
+
+
+def longest(lengths: Tensor) -> dims.Size:
+    return ops.to_dim(ops.max(ops.pad(lengths, [(0, 1)])))
+
+
+@reads(legacy="sequence_reverse", results="Y")
+def sequence_reverse(x: Sequences) -> Ragged:
+    return x.rows.of_padded(ops.reverse_sequence(x.padded(), x.rows.lengths))
+
+
+@reads(legacy="sequence_pool", results="Out MaxIndex")
+def sequence_pool(
+    x: Sequences,
+    *,
+    pooltype: Literal["AVERAGE", "SUM", "SQRT", "MAX", "FIRST", "LAST"] = "AVERAGE",
+    pad_value: float = 0,
+) -> Tensor:
+    """An empty row gives `pad_value`."""
+    lengths = ops.expand_dims(x.rows.lengths, range(1, x.flat.ndim))
+    if pooltype == "MAX":
+        pooled = extreme(x.padded(-math.inf), [1], False, largest=True)
+    elif pooltype in ("FIRST", "LAST"):
+        # An empty row reads one more step, which exists even in a batch of no steps.
+        steps = ops.pad(x.flat, [(0, 1), *[(0, 0)] * (x.flat.ndim - 1)])
+        starts = ops.arange(x.rows.count, like=steps) * x.rows.steps
+        pooled = ops.gather(steps, starts if pooltype == "FIRST" else starts + ops.maximum(x.rows.lengths - 1, 0))
+    else:
+        pooled = ops.sum(x.padded(0), 1)
+        if pooltype != "SUM":
+            count = ops.astype(ops.maximum(lengths, 1), pooled.dtype)
+            pooled = pooled / (count if pooltype == "AVERAGE" else ops.sqrt(count))
+    return ops.where(lengths == 0, pad_value, pooled)
+
+
+@reads(legacy="sequence_softmax")
+def sequence_softmax(x: Sequences, *, data_format: Unused) -> Ragged:
+    require_equal(dims.product(x.flat.shape[1:]), 1, lambda: "each step must be one number")
+    return x.rows.of_padded(ops.softmax(x.padded(-math.inf), 1))
+
+
+@reads(
+    legacy="sequence_conv",
+    length="contextLength",
+    start="contextStart",
+    stride="contextStride",
+    trainable="paddingTrainable",
+    padding="PaddingData",
+)
+def sequence_conv(
+    x: Sequences,
+    filter: Operand,
+    padding: Operand = None,
+    *,
+    length: int,
+    start: int = 0,
+    stride: Literal[1] = 1,
+    trainable: bool = False,
+) -> Ragged:
+    """Step t sees `length` steps from t + `start`. Beyond a row's ends are zeros, or the rows of `padding`."""
+    (_, width), (taps, _), rows = require_rank("X", x.flat.type, 2), require_rank("Filter", filter.type, 2), x.rows
+    if length < 1:
+        raise ModelError(f"contextLength must be positive, got {length}")
+    require_equal(taps, length * width, lambda: "Filter must have a row for each feature of each step that it sees")
+    before, after = max(-start, 0), max(start + length - 1, 0)
+    if not trainable:
+        padding = ops.zeros((1, width), dtype=x.flat.dtype, like=x.flat)
+    # [count, steps, length]: where each tap reads, among the padded steps and then the rows of `padding`.
+    seen = ops.expand_dims(ops.arange(rows.steps, like=filter), 1) + ops.arange(start, start + length, like=filter)
+    lengths, firsts = (ops.expand_dims(n, (1, 2)) for n in (rows.lengths, ops.arange(rows.count, like=filter)))
+    beyond = ops.where(seen < 0, seen, ops.minimum(seen - lengths, after - 1)) + before if trainable else 0
+    places = ops.where((seen >= 0) & (seen < lengths), firsts * rows.steps + seen, ops.add(beyond, x.flat.shape[0]))
+    windows = ops.gather(ops.concat([x.flat, padding]), places)
+    return Ragged(ops.reshape(windows, (x.flat.shape[0], taps), allowzero=True) @ filter, rows)
+
+
+@reads(legacy="sequence_pad", results="Out Length", value="PadValue")
+def sequence_pad(x: Sequences, value: Operand, *, padded_length: int = -1) -> tuple[Tensor, Tensor]:
+    steps = longest(x.rows.lengths)
+    if padded_length != -1:
+        require_at_least(padded_length, steps, lambda: f"a row is longer than padded_length={padded_length}")
+    size = steps if padded_length == -1 else padded_length
+    spare = dims.maximum(size - x.rows.steps, 0)
+    padded = ops.pad(x.padded(), [(0, 0), (0, spare), *[(0, 0)] * (x.flat.ndim - 1)])
+    padded = ops.gather(padded, ops.arange(size, like=value), 1)
+    is_real = ops.arange(size, like=value) < ops.expand_dims(x.rows.lengths, 1)
+    return ops.where(ops.expand_dims(is_real, range(2, padded.ndim)), padded, value), x.rows.lengths
+
+
+@reads(legacy="sequence_unpad")
+def sequence_unpad(x: Operand, length: Operand) -> Ragged:
+    return rows_of("sequence_unpad", x, length).of_padded(ops.expand_dims(x, 2) if x.ndim == 2 else x)
+
+
+@reads(legacy="sequence_expand_as")
+def sequence_expand_as(x: Operand, y: Sequences) -> Ragged:
+    count, *rest = known_shape("X", x)
+    require_equal(count, y.rows.count, lambda: "X must have an entry for each row of Y")
+    return y.rows.of_padded(ops.broadcast_to(ops.expand_dims(x, 1), (y.rows.count, y.rows.steps, *rest)))
