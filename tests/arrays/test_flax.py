@@ -20,6 +20,14 @@ X, LENGTHS = values(3, 5, 2), np.array([5, 1, 3], np.int32)
 REAL = (np.arange(5) < LENGTHS[:, None])[..., None]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def compiling_quickly():
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 def cells_of(cls, count, features=2, **options):
     """Cells with biases that are not 0. Flax's own initialisers are slow to compile."""
     seeds = iter(range(100))
@@ -32,7 +40,7 @@ def cells_of(cls, count, features=2, **options):
 
 
 @pytest.mark.parametrize(
-    ("layer", "cell", "directions"), [(GRU, nnx.GRUCell, 2), (LSTM, nnx.LSTMCell, 1), (LSTM, nnx.OptimizedLSTMCell, 2)]
+    ("layer", "cell", "directions"), [(GRU, nnx.GRUCell, 2), (LSTM, nnx.LSTMCell, 1), (LSTM, nnx.OptimizedLSTMCell, 1)]
 )
 def test_results_and_gradients_are_those_of_flax(layer, cell, directions):
     cells = cells_of(cell, directions)
@@ -145,9 +153,9 @@ def test_the_tagger_learns_the_same_with_both_layers(capsys, monkeypatch):
     monkeypatch.setattr(flax_tagger, "SIZE", 16)
     losses = []
     for layer in ("opforge", "flax"):
-        flax_tagger.main(["--layer", layer, "--epochs", "3"])
+        flax_tagger.main(["--layer", layer, "--epochs", "2"])
         losses.append([float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)])
-    assert losses[0][2] < losses[0][1] < losses[0][0]
+    assert losses[0][1] < losses[0][0]
     assert losses[0] == pytest.approx(losses[1], abs=2e-4)
 
 

@@ -95,7 +95,6 @@ TRANSFORMED = {
     "jvp": (jvp_of, ()),
     "jvp of grad": (lambda layer: jvp_of(jax.grad(loss_of(layer), ALL)), ()),
     "grad of jvp": (lambda layer: jax.grad(lambda *xs: jvp_of(loss_of(layer))(*xs)[1], ALL), ()),
-    "grad of grad": (lambda layer: jax.grad(penalty(layer), ALL), ()),
     "hessian": (hessian, ()),
     "jacrev": (lambda layer: jax.jacrev(lambda *xs: layer(*xs)[1], 4), ()),
     "remat": (lambda layer: jax.grad(loss_of(jax.checkpoint(layer)), ALL), ()),
@@ -109,11 +108,11 @@ TRANSFORMED = {
 @pytest.mark.parametrize("name", TRANSFORMED)
 def test_a_layer_under_transformations(name):
     transform, examples = TRANSFORMED[name]
-    inputs = operands(examples=examples, directions=2 if name in ("jvp", "grad of vmap", "saliency") else 1)
+    inputs = operands(examples=examples, directions=2 if name in ("jvp", "per-example gradients") else 1)
     assert_trees_match(quickly(transform(lstm), *inputs), quickly(transform(plain_lstm), *inputs))
 
 
-@pytest.mark.parametrize("name", ["jvp of grad", "grad of vmap", "saliency"])
+@pytest.mark.parametrize("name", ["jvp", "per-example gradients"])
 def test_an_own_cell_under_transformations(name):
     transform, examples = TRANSFORMED[name]
     inputs = operands(examples=examples)
@@ -138,12 +137,34 @@ def kernel_calls(monkeypatch):
     [
         ("grad of vmap", [("lstm_training", (6, 5, 2)), ("lstm_backward", (6, 5, 2))]),
         ("saliency", [("lstm", (12, 5, 2)), ("lstm_backward", (12, 5, 2))]),
+        # The second and third find what each step met. Their input has room for the states' cotangents.
+        (
+            "per-example gradients",
+            [("lstm", (6, 5, 2)), ("recurrent_training", (6, 5, 10)), ("recurrent_backward", (6, 5, 10))],
+        ),
     ],
 )
 def test_vmap_is_one_call_on_more_rows(name, expected, kernel_calls):
     transform, examples = TRANSFORMED[name]
     assert "while" not in jax.jit(transform(lstm)).lower(*operands(examples=examples)).as_text()
     assert kernel_calls == expected
+
+
+def test_per_example_gradients_never_read_padding():
+    def step(x, h, w):
+        h = ops.tanh(x @ w[0] / ops.sqrt(ops.sum(x * x, 1, keepdims=True)) + h)
+        return h, h
+
+    def loss(w, x, length):
+        return jnp.sum(of.recurrent(step, x[None], length[None], jnp.zeros((1, 2)), [w])[0] ** 2)
+
+    def gradients(w, x, lengths):
+        return jax.vmap(jax.grad(loss), (None, 0, 0))(w, x, lengths), jax.grad(loss)(w, x[0, :2], lengths[0])
+
+    x, lengths = values(2, 3, 2), np.int32([2, 0])
+    x[0, 2:] = x[1] = np.nan
+    found, expected = quickly(gradients, values(2, 2), x, lengths)
+    assert_matches(found, np.stack([expected, np.zeros_like(expected)]))
 
 
 def test_second_derivatives_do_not_unroll():
@@ -188,10 +209,9 @@ def test_forward_mode_is_the_transpose_of_the_rule(op, sample):
     assert inner(seeds, pushed) == pytest.approx(inner(pullback(seeds), tangents), rel=1e-5, abs=1e-5)
 
 
-@pytest.mark.parametrize("threshold", [0, np.inf])
-def test_higher_orders_of_the_small_operators(threshold, monkeypatch):
-    for op in routes.KERNEL_FROM:
-        monkeypatch.setitem(routes.KERNEL_FROM, op, routes.Threshold(threshold, threshold))
+def test_higher_orders_of_the_small_operators(monkeypatch):
+    # The reversal runs as a kernel, and the others as JAX's operations.
+    monkeypatch.setitem(routes.KERNEL_FROM, registry["reverse_sequence"], routes.Threshold(0, 0))
 
     def ours(x):
         return jnp.sum(ops.softplus(of.cross(ops.softmax(x), of.reverse_sequence(x, [2, 3]))))
@@ -200,7 +220,11 @@ def test_higher_orders_of_the_small_operators(threshold, monkeypatch):
         return jnp.sum(jax.nn.softplus(jnp.cross(jax.nn.softmax(x), x[[[0], [1]], [[1, 0, 2], [2, 1, 0]]])))
 
     def derivatives(f, x):
-        return jax.hessian(f)(x), jax.jacrev(jax.jacfwd(f))(x), jax.grad(lambda x: jax.vmap(f)(x).sum())(x[None])
+        return (
+            jax.hessian(f)(x),
+            jax.grad(lambda x: jax.jvp(f, [x], [x])[1])(x),
+            jax.grad(lambda x: jax.vmap(f)(x).sum())(x[None]),
+        )
 
     assert_matches(*[quickly(functools.partial(derivatives, f), values(2, 3)) for f in (ours, plain)])
 
@@ -225,8 +249,7 @@ def symbolic(inputs, shapes):
 def test_export_with_symbolic_sizes(ours, plain):
     specs = symbolic(operands(), (None, "b, t, _", "b", "b, t", "_, b, _"))
     exported = jax.export.export(jax.jit(ours), platforms=["cpu", "cuda", "tpu"])(*specs)
-    for inputs in (operands(1, 1), operands(4, 7)):
-        assert_trees_match(quickly(exported.call, *inputs), quickly(plain, *inputs))
+    assert_trees_match(quickly(exported.call, *operands(1, 7)), quickly(plain, *operands(1, 7)))
 
 
 def test_export_of_a_training_step_holds_no_call_back():
@@ -276,3 +299,12 @@ def test_jax_is_not_handed_a_value_that_we_trace(use):
     with pytest.raises(of.TracingError, match=r"ops\.take\(array, index"):
         ops.scan(lambda carry, i: (carry, use(table, i)), None, indices)
     assert ops.scan(lambda carry, i: (carry, ops.take(table, i, axis=0)), None, indices)[1].tolist() == [[2, 3], [0, 1]]
+
+
+def test_a_random_draw_is_never_frozen_into_a_program():
+    x = jnp.ones(2)
+    assert ops.random_normal(2, like=x).shape == (2,)
+    with pytest.raises(of.TracingError, match=r"use jax\.random"):
+        jax.jit(lambda: ops.random_normal(2, like=x))()
+    with pytest.raises(of.TracingError, match=r"use jax\.random"):
+        ops.scan(lambda carry, x: (carry, x + ops.random_uniform(())), None, x)

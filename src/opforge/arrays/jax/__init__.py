@@ -17,7 +17,7 @@ from opforge.core.dtypes import DType, as_dtype
 from opforge.core.errors import DTypeError, TracingError, UndecidableError
 from opforge.core.kinds import as_tensor, type_of
 from opforge.core.lengths import check_lengths
-from opforge.core.operator import Attrs, Operator
+from opforge.core.operator import Attrs, Operator, Trait
 from opforge.core.types import Array, Tensor, TensorType
 from opforge.ops.cross import CROSS
 
@@ -52,6 +52,9 @@ def to_host(x: Tensor) -> Array:
 def call(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, like: Tensor, *, kernel: bool | None = None) -> Any:
     """`kernel` overrides the choice between a CPU kernel and JAX's own operations, for benchmarks."""
     outputs = _checked(op, inputs, attrs)
+    # A new array is a tracer just while JAX builds a program, whatever the inputs are.
+    if Trait.RANDOM in op.traits and any(isinstance(x, jax.core.Tracer) for x in (*inputs, jnp.zeros(()))):
+        raise TracingError(f"{op.label}: JAX would repeat one draw, since it keeps no random state; use jax.random")
     on_host = op.host_positions(attrs, len(inputs))
     place = place_of(like, *[x for position, x in enumerate(inputs) if position not in on_host])
     inputs = gather_on_device(op, inputs, attrs, place, device_of, peek)

@@ -9,11 +9,12 @@ from jax import lax
 from opforge.arrays.jax import host
 from opforge.arrays.jax.calls import Call
 from opforge.arrays.jax.linear import Tensors
+from opforge.arrays.jax.per_example import gradients_by_example
 from opforge.core.operator import Attrs
 from opforge.core.types import Tensor, TensorType
 from opforge.ops.cross import CROSS, axis_from_end
 from opforge.ops.recurrent.layer import LayerOperator
-from opforge.ops.recurrent.signature import MARKS
+from opforge.ops.recurrent.signature import MARKS, named
 from opforge.ops.reverse import REVERSE
 from opforge.ops.reverse_sequence import REVERSE_SEQUENCE
 
@@ -28,8 +29,8 @@ def run_mapped(call: Call, inputs: Tensors, axes: Axes, run: Run, for_weights: b
     mapped = [axis is not None for axis in axes]
     inputs = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(inputs, axes, strict=True)]
     examples = _Examples(inputs, mapped, size)
-    if isinstance(call.op, LayerOperator) and _has_only_more_rows(call.op, call.attrs, mapped, for_weights):
-        return _merged_layer(call.op, call, examples, run)
+    if isinstance(call.op, LayerOperator) and _shares_weights(call.attrs, mapped):
+        return _merged_layer(call.op, call, examples, run, for_weights)
     merged = _MERGED.get(call.op)
     results = _one_by_one(call, examples, run) if merged is None else merged(call.attrs, examples, run)
     return results, [0] * len(results)
@@ -78,14 +79,14 @@ def _one_by_one(call: Call, examples: _Examples, run: Run) -> Tensors:
     return results
 
 
-def _has_only_more_rows(op: LayerOperator, attrs: Attrs, mapped: Sequence[bool], for_weights: bool) -> bool:
-    """The kernels take one set of weights, and sum its gradient over all rows."""
+def _shares_weights(attrs: Attrs, mapped: Sequence[bool]) -> bool:
     rows = row_axes(attrs)
-    shares_weights = all(name in rows for name, is_mapped in zip(attrs["given"], mapped, strict=False) if is_mapped)
-    return shares_weights and not (op.role == "backward" and for_weights)
+    return all(name in rows for name, is_mapped in zip(attrs["given"], mapped, strict=False) if is_mapped)
 
 
-def _merged_layer(op: LayerOperator, call: Call, examples: _Examples, run: Run) -> tuple[Tensors, Axes]:
+def _merged_layer(
+    op: LayerOperator, call: Call, examples: _Examples, run: Run, for_weights: bool
+) -> tuple[Tensors, Axes]:
     """A reserve cannot be cut into examples or joined from them. Given a blank one, the backward pass fills its own."""
     attrs = layer_attrs(call)
     given, axes = attrs["given"], row_axes(attrs)
@@ -95,8 +96,14 @@ def _merged_layer(op: LayerOperator, call: Call, examples: _Examples, run: Run) 
     if op.role == "backward":
         first, *others = range(len(given) + 1, len(examples.inputs))
         cotangents = [examples.as_rows(first, axes["x"]), *[examples.as_rows(position, 1) for position in others]]
+        names = [name for name in given if name not in MARKS]
+        if for_weights and 0 not in operands[0].shape[:2]:
+            found = gradients_by_example(op.layer, named(operands, given), cotangents, attrs, examples.size)
+            results = [examples.from_rows(found[n], axes[n], rows) if n in axes else found[n] for n in names]
+            return results, [axes.get(name, 0) for name in names]
+        # Without steps, every example's weights have the same gradient, 0.
         results = run(call, *operands, jnp.zeros(0, dtype), *cotangents)
-        result_axes = [axes.get(name) for name in given if name not in MARKS]
+        result_axes = [axes.get(name) for name in names]
     else:
         results = run(Call(op.layer.forward, attrs), *operands)
         result_axes = [axes["x"], *[1] * (len(results) - 1)]
