@@ -87,3 +87,21 @@ def test_a_network_is_written_node_for_node(tmp_path):
     assert Counter(node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node) == Counter(expected.split())
     x = np.random.default_rng(0).standard_normal((2, 4, 14, 14), np.float32)
     assert_matches(runner(graph, "onnx")(x)[0], network(x)[0])
+
+
+def test_a_normalisation_that_is_spelled_out_keeps_the_form_that_runtimes_fuse(tmp_path):
+    def network(x):
+        x = ops.silu(x)
+        x = x - ops.mean(x, -1, keepdims=True)
+        return x / ops.sqrt(ops.mean(x * x, -1, keepdims=True) + 1e-5)
+
+    of.save(of.trace(network, of.TensorType("float32", ("N", 8))), tmp_path / "m.onnx")
+    written = " ".join(node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node)
+    assert written == "Sigmoid Mul ReduceMean Sub Pow ReduceMean Add Sqrt Div"
+
+
+@pytest.mark.parametrize("route", PROGRAMS)
+def test_a_maximum_of_bounded_values_keeps_nan(route):
+    x = np.float32([[1, np.nan, 2, 0], [np.inf, -np.inf, 0, 1]])
+    results = run_on(route, lambda x: [ops.max(ops.tanh(x), 1), ops.min(ops.tanh(x), 1), ops.max(-ops.relu(x), 1)], x)
+    assert_matches(results, list(np.float32([[np.nan, 1], [np.nan, -1], [np.nan, 0]])))

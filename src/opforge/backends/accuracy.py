@@ -36,7 +36,18 @@ def _magnifies(node: Node) -> Sequence[Value]:
     """The operands whose relative error matters, however small they are."""
     if node.op == "pow" and node.inputs[1].constant is not None and (node.inputs[1].constant >= 1).all():
         return ()
+    if _is_deviation(node) or (node.op == "divide" and _is_deviation(node.inputs[1].producer)):
+        return ()
     return node.inputs[:1] if node.op in ("log", "sqrt", "pow") else node.inputs[1:] if node.op == "divide" else ()
+
+
+def _is_deviation(node: Node | None) -> bool:
+    """Whether this is the root of a mean plus an epsilon, which hides small errors."""
+    total = node.inputs[0].producer if node is not None and node.op == "sqrt" else None
+    if total is None or total.op != "add":
+        return False
+    mean, epsilon = total.inputs[0].producer, total.inputs[1].constant
+    return mean is not None and mean.op == "mean" and epsilon is not None and bool((epsilon > 0).all())
 
 
 def _normalizes(node: Node) -> bool:
@@ -59,7 +70,7 @@ def _reaching(graph: Graph, sensitive: Sensitivity, outputs: bool) -> set[Value]
 
 def exact_quotient(divide: Divide, a: Tensor, b: Tensor) -> Tensor:
     # A constant divisor would become a scale of the node before. Where `a` is NaN, so is the result.
-    return divide(a, ops.where(ops.isnan(a), a, b))
+    return divide(a, b if b.constant is None else ops.where(ops.isnan(a), a, b))
 
 
 def _mean(divide: Divide, x: Value, *, axes: tuple[int, ...] | None, keepdims: bool) -> Tensor:

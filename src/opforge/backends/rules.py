@@ -1,6 +1,7 @@
 """Rules, and parts of rules, that ONNX and OpenVINO share."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,11 +21,12 @@ from opforge.core.types import Shape, Tensor, pad_rank, replace_axis
 from opforge.ops.lengths import clamp
 
 Axes = tuple[int, ...]
+Windowed = Callable[[Tensor], Tensor]
 # From x, starts, stops, steps and axes to the inputs of the target's Slice.
 SliceInputs = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Sequence[Tensor]]
 
 _INT64 = np.iinfo(np.int64)
-_FUSION_DEPTH = 6
+_FUSION_DEPTH, _MOST_VISITED = 6, 64
 # Both targets have these, under the same names.
 TRIGONOMETRY = ("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
 
@@ -69,7 +71,8 @@ def follows_layer(x: Value, depth: int = _FUSION_DEPTH) -> bool:
     node = x.producer
     if node is None or Trait.LAYER in node.operator.traits:
         return node is not None
-    fuses = depth > 0 and Trait.FUSIBLE in node.operator.traits
+    # A pool there has dropped any NaN already.
+    fuses = depth > 0 and (Trait.FUSIBLE in node.operator.traits or node.op == "max_pool")
     return fuses and any(follows_layer(operand, depth - 1) for operand in node.inputs)
 
 
@@ -80,34 +83,50 @@ def may_lose_nan(x: Value) -> bool:
     return dtypes.is_inexact(x.dtype) and not follows_layer(x)
 
 
-def _has_a_floor(x: Value, depth: int = _FUSION_DEPTH) -> bool:
-    """Whether `x` is never minus infinity, unless a layer has given an infinity. A mask does not come that way."""
+def _is_finite(x: Value) -> bool:
+    """Whether `x` holds no infinity unless a layer has given one. A mask, which does, comes another way."""
+    pending = [x]
+    for value in itertools.islice(pending, _MOST_VISITED):
+        node = value.producer
+        if value.constant is not None or node is None:
+            if value.constant is None or not np.isfinite(value.constant).all():
+                return False
+        elif Trait.LAYER not in node.operator.traits and node.op not in ("tanh", "sigmoid", "erf"):
+            may_divide_by_zero = node.op == "divide" and not np.all(node.inputs[1].constant)
+            if may_divide_by_zero or not node.operator.traits & (Trait.FUSIBLE | Trait.MOVES | Trait.RANKS):
+                return False
+            pending += [operand for operand in node.inputs if dtypes.is_inexact(operand.dtype)]
+    return len(pending) <= _MOST_VISITED
+
+
+def _has_a_floor(x: Value) -> bool:
+    """Whether `x` is never minus infinity."""
+    if x.constant is not None:
+        return bool((x.constant > -math.inf).all())
     node = x.producer
-    if x.constant is not None or node is None:
-        return x.constant is not None and bool(np.isfinite(x.constant).all())
-    if Trait.LAYER in node.operator.traits or node.op in ("relu", "hard_swish", "silu"):
-        return True
-    if depth == 0 or not (Trait.FUSIBLE in node.operator.traits or node.op == "max_pool"):
-        return False
-    if node.op == "divide" and not (node.inputs[1].constant is not None and node.inputs[1].constant.all()):
-        return False
-    return (any if node.op == "maximum" else all)(_has_a_floor(operand, depth - 1) for operand in node.inputs)
+    if node is not None and node.op in ("maximum", "minimum"):
+        return (any if node.op == "maximum" else all)(map(_has_a_floor, node.inputs))
+    return node is not None and node.op in ("relu", "hard_swish", "silu")
 
 
-def extreme(x: Value, over_windows: Callable[[Tensor], Tensor], sign: int = 1) -> Tensor:
-    """`over_windows(x)`, a maximum or with `sign=-1` a minimum, mended.
+def extreme(x: Value, over_windows: Windowed, sign: int = 1, sums: Windowed | None = None) -> Tensor:
+    """`over_windows(x)`, a maximum or with `sign=-1` a minimum, mended. `sums` adds up the same windows.
 
     Runtimes drop NaN, and start each window from the lowest finite number, so they never give minus infinity.
     """
     if not dtypes.is_inexact(x.dtype):
         return over_windows(x)
     worst, number = -sign * math.inf, x.dtype.type
+    avoids_worst = (sign > 0 and _has_a_floor(x)) or _is_finite(x)
     if follows_layer(x):
-        if sign > 0 and _has_a_floor(x):
+        if avoids_worst:
             return over_windows(x)
         # Halving fuses with the layer, and leaves the starting value to the windows that hold nothing finite.
         half = over_windows(x * 0.5)
         return ops.where(half == -sign * np.finfo(x.dtype).max, worst, half * 2)
+    if avoids_worst and sums is not None:
+        # With one infinity ruled out, only a NaN spoils a sum.
+        return ops.where(ops.isnan(sums(x)), math.nan, over_windows(x))
     ranks = ops.where(ops.isnan(x), number(2 * sign), ops.where(x == worst, number(0), number(sign)))
     rank = over_windows(ranks)
     return ops.where(rank == 2 * sign, math.nan, ops.where(rank == sign, over_windows(x), worst))
@@ -165,7 +184,7 @@ def reduction(node: Callable[[Translation, Tensor, Axes, bool], Tensor]) -> Rule
         if name == "mean" and t.may_be_empty(*(shape[axis] for axis in axes)):
             return NotImplemented  # Both runtimes give 0 for the mean of nothing.
         if name in ("max", "min"):
-            return extreme(x, reduced, 1 if name == "max" else -1)
+            return extreme(x, reduced, 1 if name == "max" else -1, lambda y: ops.sum(y, axes, keepdims=keepdims))
         return reduced(x)
 
     return rule

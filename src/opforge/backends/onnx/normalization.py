@@ -41,6 +41,9 @@ def _made_by(x: Value, op: str) -> Node | None:
 
 
 def _multiply(t: Translation, a: Value, b: Value) -> Tensor:
+    if a is b and a.dtype == np.float32:
+        # Runtimes recognise a normalisation that is spelled out only by this form of its square.
+        return t.call("Pow", a, np.float32(2))
     norm = _made_by(a, "layer_norm")
     whole = NotImplemented if norm is None else _normalized(t, norm, b)
     return t.call("Mul", a, b) if whole is NotImplemented else whole

@@ -26,8 +26,6 @@ from opforge.core.types import Shape, Tensor
 from opforge.ops.recurrent.built_in import LAYERS, BuiltInLayer
 from opforge.ops.windows import Ints, Pads
 
-OPSET = 19
-
 
 def _minimum(t: Translation, a: Value, b: Value) -> Tensor:
     clip = rules.clip_bounds(a, b)

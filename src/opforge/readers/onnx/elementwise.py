@@ -96,6 +96,15 @@ def _gelu(site: Site, x: Value) -> Tensor:
     return ops.gelu(x, approximate=site.attrs.choice("approximate", "none", "tanh") == "tanh")
 
 
+def _swish(site: Site, x: Value) -> Tensor:
+    alpha = site.attrs["alpha"]
+    return ops.silu(x) if alpha == 1 else x * ops.sigmoid(x * alpha)
+
+
+def _gated(activation: Converter) -> Converter:
+    return lambda site, gate, x: activation(site, gate) * x
+
+
 def _bit_shift(site: Site, x: Value, count: Value) -> Tensor:
     left = site.attrs.choice("direction", "LEFT", "RIGHT") == "LEFT"
     return (ops.bitwise_left_shift if left else ops.bitwise_right_shift)(x, count)
@@ -152,6 +161,7 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     "Equal": ops.equal,
     "Erf": lambda x: ops.astype(ops.erf(x), x.dtype),
     "Exp": ops.exp,
+    "Expm1": ops.expm1,
     "Floor": ops.floor,
     "Greater": ops.greater,
     "GreaterOrEqual": ops.greater_equal,
@@ -161,6 +171,7 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     "Less": ops.less,
     "LessOrEqual": ops.less_equal,
     "Log": ops.log,
+    "Log1p": ops.log1p,
     "Mean": _mean,
     "Mish": ops.mish,
     "Mul": ops.multiply,
@@ -190,6 +201,7 @@ CONVERTERS: dict[str, Converter] = {
     "Celu": _activation(lambda x, alpha: ops.where(x > 0, x, (ops.exp(ops.minimum(x, 0) / alpha) - 1) * alpha)),
     "Clip": _clip,
     "Dropout": _dropout,
+    "GeGLU": _gated(_gelu),
     "Gelu": _gelu,
     "IsInf": _is_inf,
     "Max": _chain(ops.maximum),
@@ -198,5 +210,6 @@ CONVERTERS: dict[str, Converter] = {
     "Selu": lambda site, x: ops.elu(x, alpha=site.attrs["alpha"], scale=site.attrs["gamma"]),
     "Shrink": _shrink,
     "Sum": _chain(ops.add),
-    "Swish": _activation(lambda x, alpha: ops.silu(x) if alpha == 1 else x * ops.sigmoid(x * alpha)),
+    "SwiGLU": _gated(_swish),
+    "Swish": _swish,
 }
