@@ -74,15 +74,16 @@ def test_a_network_is_written_node_for_node(tmp_path):
 
     def network(x):
         x = ops.max_pool(ops.leaky_relu(ops.conv(x, w), slope=0.2), 2)
+        x = ops.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)], mode="reflect")
         x = ops.leaky_relu(ops.conv(x, w), slope=scale[:, None, None])
         x = ops.layer_norm(x, scale[:, None, None], -scale[:, None, None], axis=2)
-        x = ops.resize(ops.elu(x), (x.shape[0], 4, 8, 8), mode="linear")
+        x = ops.resize(ops.elu(x), (x.shape[0], 4, 12, 12), mode="linear")
         x = x * ops.hard_sigmoid(ops.mean(x, (2, 3), keepdims=True))
-        return ops.top_k(ops.gelu(ops.layer_norm(x, np.arange(8, dtype="f"), np.ones(8, "f"))), 2)
+        return ops.top_k(ops.gelu(ops.layer_norm(x, np.arange(12, dtype="f"), np.ones(12, "f"))), 2)
 
     graph = of.trace(network, of.TensorType("float32", ("N", 4, 14, 14)))
     of.save(graph, tmp_path / "m.onnx", opset=20)
-    expected = """Conv LeakyRelu MaxPool Conv PRelu InstanceNormalization Elu Resize GlobalAveragePool HardSigmoid Mul
+    expected = """Conv LeakyRelu MaxPool Pad Conv PRelu InstanceNormalization Elu Resize GlobalAveragePool HardSigmoid Mul
         LayerNormalization Gelu TopK"""
     assert Counter(node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node) == Counter(expected.split())
     x = np.random.default_rng(0).standard_normal((2, 4, 14, 14), np.float32)

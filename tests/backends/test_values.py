@@ -9,6 +9,7 @@ from opforge.backends import onnx, openvino
 from opforge.backends.lowering import lower
 from opforge.backends.onnx.rules import ONNX
 from opforge.backends.openvino.rules import OPENVINO
+from opforge.readers.formulas import extreme
 from opforge.testing import assert_matches
 from tests.backends.routes import PROGRAMS, ROUTES, runner, typed
 
@@ -240,3 +241,9 @@ def test_slices_with_symbolic_bounds(backend):
     for n in (1, 3, 9):
         x, y = np.arange(5, dtype=np.float32), np.ones(n, np.float32)
         assert_matches(program(x, y), function(x, y))
+
+
+def test_the_largest_of_int64_lengths_reaches_openvino():
+    graph = of.trace(lambda n: extreme(n, [0], False, largest=True), of.TensorType("int64", ("B",)))
+    for route in ("openvino", "xml"):
+        assert runner(graph, route)(np.array([3, -9, 7]))[0] == 7

@@ -280,6 +280,13 @@ def _constant_pattern(t: Translation, x: Value, shape: Shape) -> list[Size] | No
     return None if -1 in pattern and t.may_be_empty(*copied) else pattern
 
 
+def has_pad_node(t: Translation, x: Value, widths: Sequence[Sequence[Size]], mode: str) -> bool:
+    """Whether a runtime's Pad can do `pad_from_inside`. It reflects only once, and OpenVINO's does not wrap."""
+    spare = [size - width for size, pair in zip(shape_of(x), widths, strict=True) for width in pair if width != 0]
+    is_short = mode == "edge" or all(n > 0 if isinstance(n, int) else not t.may_be_empty(n) for n in spare)
+    return mode != "wrap" and x.dtype == np.float32 and bool(spare) and is_short
+
+
 def wide_indices(indices: Value) -> Tensor:
     """As int64. An unsigned index too large for that stays out of range, and does not turn negative."""
     if indices.dtype == np.uint64:

@@ -45,7 +45,7 @@ def pad(x: Tensor, widths: Sequence[Sequence[Any]], *, mode: str = "constant", v
 
     They are `value`, or with `mode` "edge", "reflect" or "wrap" they come from `x`, as in `numpy.pad`.
     """
-    given = x = as_tensor(x)
+    x = as_tensor(x)
     if not isinstance(widths, Iterable):
         raise ShapeError(f"pad: widths must be a (before, after) pair for each axis, got {widths!r}")
     pairs = tuple([as_sizes("pad", "widths", pair) for pair in widths])
@@ -53,13 +53,8 @@ def pad(x: Tensor, widths: Sequence[Sequence[Any]], *, mode: str = "constant", v
         return apply(PAD, (x, scalar("pad", value, dtype_of(x), x)), {"widths": pairs})
     if mode not in ("edge", "reflect", "wrap"):
         raise ArgumentError(f"pad: mode must be 'constant', 'edge', 'reflect' or 'wrap', got {mode!r}")
-    shape = known_shape("pad", x)
-    PAD.output_types([TensorType(dtype_of(x), shape), TensorType(dtype_of(x), ())], {"widths": pairs})
-    for axis, (size, (before, after)) in enumerate(zip(shape, pairs, strict=True)):
-        if before != 0 or after != 0:
-            require_at_least(size, 1, f"pad: mode={mode!r} cannot extend the empty axis {axis}".__str__)
-            x = ops.take(x, _source_positions(ops.arange(-before, size + after, like=x), size, mode), axis=axis)
-    return ops.copy(x) if x is given else x
+    known_shape("pad", x)
+    return apply(PAD_FROM_INSIDE, (x,), {"widths": pairs, "mode": mode})
 
 
 def _source_positions(position: Tensor, size: Size, mode: str) -> Tensor:
@@ -179,8 +174,6 @@ def _pad_vjp(back: Backward, *, widths: Widths) -> list[Tensor]:
 def _pad_samples() -> Iterator[Sample]:
     yield Sample(values(2, 3), values(), widths=((1, 0), (2, 3)))
     yield Sample(values(0, 3, dtype="int32"), values(dtype="int32"), widths=((1, 1), (0, 0)))
-    for mode in ("edge", "reflect", "wrap"):
-        yield Sample(values(2, 3), values(), widths=((0, 1), (5, 2)), mode=mode)
     yield Sample(values(3), values(), widths=((-1, 0),), error=ShapeError, match="negative")
     yield Sample(values(3), values(), widths=((1, 0), (0, 1)), error=ShapeError, match="rank 2")
 
@@ -193,7 +186,47 @@ PAD = register(
         inputs=("x", "value"),
         gradient=Gradient(_pad_vjp, inputs=(), outputs=()),
         samples=_pad_samples,
-        function=lambda x, value, widths, mode="constant": pad(x, widths, mode=mode, value=value),
+        function=lambda x, value, widths: pad(x, widths, value=value),
+        traits=Trait.MOVES,
+    )
+)
+
+
+def _inside_infer(x: TensorType, *, widths: Widths, mode: str) -> TensorType:
+    result = _pad_infer(x, TensorType(x.dtype, ()), widths=widths)
+    for axis, size in enumerate(x.shape or ()):
+        if any(width != 0 for width in widths[axis]):
+            require_at_least(size, 1, f"mode={mode!r} cannot extend the empty axis {axis}".__str__)
+    return result
+
+
+def _inside_decompose(x: Tensor, *, widths: Widths, mode: str) -> Tensor:
+    y = x
+    for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
+        if before != 0 or after != 0:
+            y = ops.take(y, _source_positions(ops.arange(-before, size + after, like=x), size, mode), axis=axis)
+    return ops.copy(x) if y is x else y
+
+
+def _inside_samples() -> Iterator[Sample]:
+    for mode in ("edge", "reflect", "wrap"):
+        yield Sample(values(2, 3), widths=((0, 1), (5, 2)), mode=mode)
+        yield Sample(strided(values(2, 4, 3)), widths=((0, 0), (3, 1), (2, 2)), mode=mode)
+    yield Sample(values(3, dtype="int32"), widths=((1, 2),), mode="edge")
+    yield Sample(values(0, 3), widths=((0, 0), (1, 1)), mode="reflect")
+    yield Sample(values(0), widths=((1, 0),), mode="edge", error=ShapeError, match="cannot extend the empty axis 0")
+
+
+PAD_FROM_INSIDE = register(
+    Operator(
+        "pad_from_inside",
+        _inside_infer,
+        lambda x, widths, mode: np.pad(x, widths, mode) if widths else x.copy(),
+        inputs=("x",),
+        decompose=_inside_decompose,
+        samples=_inside_samples,
+        function=pad,
+        title="pad",
         traits=Trait.MOVES,
     )
 )

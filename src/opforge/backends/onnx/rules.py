@@ -98,6 +98,11 @@ def _pad(t: Translation, x: Value, value: Value, *, widths: Sequence[Sequence[Si
     return t.call("Pad", x, vector(_flat(widths)), value) if widths else x
 
 
+def _pad_from_inside(t: Translation, x: Value, *, widths: Sequence[Sequence[Size]], mode: str) -> Any:
+    has_node = rules.has_pad_node(t, x, widths, mode)
+    return t.call("Pad", x, vector(_flat(widths)), mode=mode) if has_node else NotImplemented
+
+
 def _flat(pads: Sequence[Sequence[Any]]) -> list[Any]:
     return [pair[side] for side in (0, 1) for pair in pads]
 
@@ -235,6 +240,7 @@ RULES: dict[str, Rule] = {
     "arange": lambda t, count: t.call("Range", np.int64(0), ops.from_dims(count), np.int64(1)),
     "split": _split,
     "pad": Limited((*ORDERED, "bool", "uint8"), _pad),
+    "pad_from_inside": _pad_from_inside,
     "take": lambda t, x, indices, axis: t.call("Gather", x, rules.wide_indices(indices), axis=axis),
     "gather_nd": lambda t, x, indices: t.call("GatherND", x, rules.wide_indices(indices)),
     "scatter_nd": lambda t, x, indices, updates: t.call("ScatterND", x, rules.wide_indices(indices), updates),

@@ -28,10 +28,6 @@ def _elu(t: Translation, x: Value, *, alpha: float, scale: float) -> Tensor:
     return y if scale == 1 else y * scale
 
 
-def _hard_sigmoid(t: Translation, x: Value, *, slope: float, offset: float) -> Tensor:
-    return t.call("HardSigmoid", x, np.float32(slope), np.float32(offset))
-
-
 def _invert(t: Translation, x: Value) -> Tensor:
     if x.dtype.kind == "u" and x.dtype.itemsize >= 4:
         raise Refusal(f"it would cut the {x.dtype} result to 32 bits")
@@ -63,6 +59,7 @@ def _right_shift(t: Translation, x: Value, count: Value) -> Tensor:
         return ops.astype(_in_int32(t, "BitwiseRightShift", x, ops.where(count < 0, 31, count)), x.dtype)
 
 
+# HardSigmoid is left out: unlike its decomposition, it is not fused into a convolution.
 RULES: dict[str, Rule] = {
     **{name: direct(name.capitalize()) for name in ("tan", *rules.TRIGONOMETRY)},
     "exp": _restoring_nan(direct("Exp")),
@@ -72,7 +69,6 @@ RULES: dict[str, Rule] = {
     "elu": _restoring_nan(_elu),
     "gelu": direct("Gelu", approximation_mode="erf"),
     "gelu_tanh": direct("Gelu", approximation_mode="tanh"),
-    "hard_sigmoid": _restoring_nan(_hard_sigmoid),
     "hard_swish": direct("HSwish"),
     "mish": direct("Mish"),
     "silu": direct("Swish"),

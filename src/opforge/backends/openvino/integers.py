@@ -6,8 +6,8 @@ import numpy as np
 
 from opforge import ops
 from opforge.backends import rules
-from opforge.backends.lowering import Refusal, Translation
-from opforge.core import dtypes
+from opforge.backends.lowering import Refusal, Translation, shape_of
+from opforge.core import dims, dtypes
 from opforge.core.dispatch import apply
 from opforge.core.graph import Node, Value
 from opforge.core.operator import Trait
@@ -33,7 +33,22 @@ def misfit(array: Array) -> int | None:
     return low if low < _INT32.min else high if high > _INT32.max else None
 
 
+def _pads_with_a_limit(node: Node) -> bool:
+    """Whether this is how readers give an element to an empty axis before its maximum or minimum is taken."""
+    if node.op != "pad" or node.inputs[0].shape is None or node.inputs[1].dtype != np.int64:
+        return False
+    (x, value), limits = node.inputs, np.iinfo(np.int64)
+    pairs = zip(shape_of(x), node.attrs["widths"], strict=True)
+    only_if_empty = all(before == 0 and after in (0, dims.maximum(1 - size, 0)) for size, (before, after) in pairs)
+    return only_if_empty and value.constant is not None and int(value.constant) in (limits.min, limits.max)
+
+
 def screen(t: Translation, node: Node) -> Any:
+    if _pads_with_a_limit(node):
+        (x, value), widths = node.inputs, node.attrs["widths"]
+        if t.checking:
+            t.require(ops.from_dims(sum(map(sum, widths))) == 0, "it would cut the extreme of an empty axis to 32 bits")
+        return ops.pad(x, widths, value=ops.clip(value, _INT32.min, _INT32.max))
     for x in node.inputs:
         if x.constant is not None and (value := misfit(x.constant)) is not None:
             raise Refusal(f"it would cut the constant {value} to 32 bits")

@@ -148,6 +148,11 @@ def _pad(t: Translation, x: Value, value: Value, *, widths: Sequence[Sequence[Si
     return y
 
 
+def _pad_from_inside(t: Translation, x: Value, *, widths: Sequence[Sequence[Size]], mode: str) -> Any:
+    has_node = rules.has_pad_node(t, x, widths, mode)
+    return t.call("Pad", x, *map(vector, zip(*widths, strict=True)), pad_mode=mode) if has_node else NotImplemented
+
+
 def _positions(t: Translation, indices: Tensor, size: Size) -> Tensor:
     """Indices as int64. OpenVINO reads zeros outside an axis, so a program checks them."""
     indices = ops.astype(indices, "int64")
@@ -313,6 +318,7 @@ RULES: dict[str, Rule] = {
     ),
     "split": _split,
     "pad": _pad,
+    "pad_from_inside": _pad_from_inside,
     "take": _take,
     "scatter_nd": _scatter_nd,
     "scatter_add": _scatter_add,
