@@ -83,8 +83,8 @@ def test_a_network_is_written_node_for_node(tmp_path):
 
     graph = of.trace(network, of.TensorType("float32", ("N", 4, 14, 14)))
     of.save(graph, tmp_path / "m.onnx", opset=20)
-    expected = """Conv LeakyRelu MaxPool Pad Conv PRelu InstanceNormalization Elu Resize GlobalAveragePool HardSigmoid Mul
-        LayerNormalization Gelu TopK"""
+    expected = """Conv LeakyRelu MaxPool Pad Conv PRelu InstanceNormalization Elu Resize GlobalAveragePool
+        HardSigmoid Mul LayerNormalization Gelu TopK"""
     assert Counter(node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node) == Counter(expected.split())
     x = np.random.default_rng(0).standard_normal((2, 4, 14, 14), np.float32)
     assert_matches(runner(graph, "onnx")(x)[0], network(x)[0])
