@@ -64,9 +64,72 @@ def test_damaged_onnx_branches_and_shape_arithmetic(tmp_path):
             y = Add(flat, fill)
         }
     """)
-    (tmp_path / "branches").mkdir()
-    onnx.save(model, tmp_path / "branches" / "model.onnx")
-    fuzz(tmp_path / "branches", None, 10 * ROUNDS)
+    fuzz_onnx(model, tmp_path / "branches", 10 * ROUNDS)
+
+
+def test_damaged_onnx_loops_sequences_and_functions(tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 18, "own": 1]>
+        net (float[T, B, 2] x, float[B, 2] h0, int64 limit) => (float[] y, float[] grown, float[] sums, float[] z)
+        <int64 zero = {0}, int64 one = {1}, int64 two = {2}, bool yes = {1}, float ceiling = {9}>
+        {
+            sizes = Shape(x)
+            steps = Gather(sizes, zero)
+            empty = SequenceEmpty()
+            count, h, kept = Loop(steps, yes, zero, h0, empty) <
+                body = counted (int64 i, bool go, int64 t, float[B, 2] a, s) => (bool again, next, b, longer) {
+                    x_t = Gather(x, t)
+                    b = own.Cell<slope=0.5>(x_t, a)
+                    longer = SequenceInsert(s, b)
+                    next = Add(t, one)
+                    again = Less(next, steps)
+                }>
+            y = ConcatFromSequence<axis=1, new_axis=1>(kept)
+            chunks = SplitToSequence(x, two)
+            grown, left, sums = Loop(limit, , h, chunks) <
+                body = open (int64 j, bool on, float[B, N] c, parts) => (bool more, d, fewer, total) {
+                    part = SequenceAt(parts, j)
+                    fewer = SequenceErase(parts)
+                    d = Concat<axis=1>(c, h)
+                    total = ReduceSum<keepdims=0>(part)
+                    more = Less(total, ceiling)
+                }>
+            last, all = Scan<num_scan_inputs=1, scan_input_directions=[1], scan_output_axes=[1],
+                body = scanned (float[B, 2] e, float[B, 2] f) => (g, g) { g = own.Cell(e, f) }>(h0, x)
+            z = Squeeze(all)
+        }
+        <domain: "own", opset_import: ["": 18]>
+        Cell <slope> (x, h) => (y) { total = Add(x, h) y = LeakyRelu<alpha: float = @slope>(total) }
+    """)
+    fuzz_onnx(model, tmp_path / "loops", 8 * ROUNDS)
+
+
+def test_damaged_onnx_images_and_signals(tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 19]>
+        net (float[B, T, 1] x, int64[B] labels) => (float[] y, float[] z, float[] hot)
+        <int64 size = {8}, int64 step = {2}, int64 bands = {3}, int64 rate = {100}, float low = {1}, float high = {40},
+         float[4] scales = {1, 1, 2, 0.5}, int64[2] sizes = {6, 4}, float[2] off_on = {0, 1}>
+        {
+            window = HannWindow(size)
+            frames = STFT(x, step, window, size)
+            back = DFT<axis=2, inverse=1, onesided=1>(frames, size)
+            small = Resize<mode="cubic", antialias=1, axes=[2, 3]>(back, , , sizes)
+            blocks = SpaceToDepth<blocksize=2>(small)
+            pixels = DepthToSpace<blocksize=2>(blocks)
+            y = Resize(pixels, , scales)
+            bank = MelWeightMatrix(bands, size, rate, low, high)
+            z = Trilu(bank, step)
+            hot = OneHot(labels, size, off_on)
+        }
+    """)
+    fuzz_onnx(model, tmp_path / "signals", 4 * ROUNDS)
+
+
+def fuzz_onnx(model, folder, rounds):
+    folder.mkdir()
+    onnx.save(model, folder / "model.onnx")
+    fuzz(folder, None, rounds)
 
 
 @pytest.mark.parametrize(

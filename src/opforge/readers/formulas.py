@@ -1,5 +1,6 @@
 """Meanings that several formats share and that our operators do not have."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +12,9 @@ from opforge.core import dims, dtypes
 from opforge.core.conditions import require_at_least
 from opforge.core.dims import Size
 from opforge.core.errors import ShapeError
+from opforge.core.folding import entries_of
 from opforge.core.tracer import Tracer
-from opforge.core.types import Tensor, check_axes, check_axis, known_shape
+from opforge.core.types import Array, Tensor, check_axes, check_axis, known_shape
 from opforge.readers.nodes import traced
 
 Axes = Sequence[int] | None
@@ -34,12 +36,26 @@ def extreme(x: Tensor, axes: Axes, keepdims: bool, *, largest: bool) -> Tensor:
     """The maximum or minimum. That of no elements is the lowest or highest value of the dtype."""
     if x.shape is not None:
         reduced = range(x.ndim) if axes is None else check_axes("axes", axes, x.ndim)
+        if x.ndim == 1 and reduced and (known := entries_of(x)) is not None and _is_few_dims(known):
+            return _extreme_size(known.tolist(), x.dtype, keepdims, largest)
         widths = [(0, dims.maximum(1 - size, 0) if axis in reduced else 0) for axis, size in enumerate(x.shape)]
         if any(missing != 0 for _, missing in widths):
             integer = dtypes.is_integer(x.dtype)
             low, high = (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max) if integer else (-math.inf, math.inf)
             x = ops.pad(x, widths, value=low if largest else high)
     return (ops.max if largest else ops.min)(x, axes, keepdims=keepdims)
+
+
+def _is_few_dims(entries: Array) -> bool:
+    """The expression for an extreme doubles with each of them."""
+    return entries.size <= 4 and bool(dims.symbols_of(tuple(entries.flat)))
+
+
+def _extreme_size(sizes: list[Size], dtype: dtypes.DType, keepdims: bool, largest: bool) -> Tensor:
+    """PyTorch counts the steps of `zip` as the least of their lengths, and gives `enumerate` the largest int64."""
+    real = [size for size in sizes if largest or size != np.iinfo(np.int64).max]
+    size = functools.reduce(dims.maximum if largest else dims.minimum, real)
+    return ops.astype(ops.from_dims([size] if keepdims else size), dtype)
 
 
 def log_sum_exp(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:

@@ -73,3 +73,21 @@ def test_many_such_conditionals_do_not_multiply_the_graph_without_bound(tmp_path
     path = saved(tmp_path, parsed(text, **CONSTANTS))
     graph = assert_runs_like_onnx_runtime(path, [values(2, i % 3 + 1) for i in range(count)])
     assert sum(1 for _ in graph.walk()) < 400 * count
+
+
+def test_squeeze_without_axes_follows_the_sizes_at_run_time(tmp_path):
+    text = "(float[B, 1, T] x) => (y) { s = Squeeze(x) t = Squeeze(s) y = Flatten<axis=0>(t) }"
+    cases = [[values(batch, 1, steps)] for batch in (1, 2) for steps in (1, 3)]
+    graph = assert_runs_like_onnx_runtime(saved(tmp_path, parsed(text)), *cases, backends=BACKENDS)
+    assert [node.op for node in graph.walk()].count("cond") == 3
+    assert_runs_like_onnx_runtime(saved(tmp_path, parsed("(float[B, 1, T] x) => (y) { y = Squeeze(x) }")), *cases)
+
+
+def test_squeeze_without_axes_has_a_known_rank_where_the_model_allows_one(tmp_path):
+    text = "(float[B, 1, 3] x) => (y) { s = Squeeze(x) y = Transpose<perm=[1, 0]>(s) }"
+    graph = assert_runs_like_onnx_runtime(saved(tmp_path, parsed(text)), [values(2, 1, 3)])
+    assert graph.outputs[0].shape == (3, "B")
+    with pytest.raises(of.ShapeError, match="needs B != 1"):
+        of.compile(graph)(values(1, 1, 3))
+    text = "(float[B, 3] x) => (y) { a = Concat<axis=1>(x, row) b = Neg(x) y = Squeeze(b) }"
+    assert load(tmp_path, text, row=values(1, 2)).outputs[0].shape == (3,)

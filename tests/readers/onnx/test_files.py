@@ -43,9 +43,9 @@ def test_chosen_outputs_need_only_their_own_nodes(tmp_path):
 def test_one_error_names_every_unsupported_operator(tmp_path):
     text = """(float[3] x, bool p) => (y) {
         a = Det(x) b = Det(a) c = custom.Relu(b)
-        y = If(p) <then_branch = t () => (u) { u = NonZero(c) }, else_branch = e () => (v) { v = Relu(c) }>
+        y = If(p) <then_branch = t () => (u) { u = LRN(c) }, else_branch = e () => (v) { v = Relu(c) }>
     }"""
-    with pytest.raises(of.ModelError, match=r"operators: Det \(2 nodes\), NonZero, custom.Relu"):
+    with pytest.raises(of.ModelError, match=r"operators: Det \(2 nodes\), LRN, custom.Relu"):
         load(tmp_path, text)
 
 

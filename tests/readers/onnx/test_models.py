@@ -103,3 +103,13 @@ def test_taggers_exported_by_pytorch(tmp_path, name, packed):
     for backend in BACKENDS:
         results = of.compile(graph, backend)(*[x.numpy() for x in inputs])
         assert_matches(results, [model(*inputs).detach().numpy()])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int32"])
+def test_onnx_runtime_loads_a_cast_between_a_transpose_and_a_product(dtype):
+    def head(x):
+        return of.ops.astype(of.ops.transpose(x, (1, 0, 2)), "float32") @ values(4, 2)
+
+    x = values(5, 3, 4, dtype=dtype)
+    program = of.compile(of.trace(head, of.TensorType(dtype, ("T", "B", 4))), "onnxruntime")
+    assert_matches(program(x), [head(x)])

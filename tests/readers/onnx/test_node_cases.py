@@ -10,15 +10,21 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import opforge as of
-from opforge.readers.onnx import OPERATORS
+from opforge.readers.onnx import OPERATORS, random
 from opforge.testing import assert_matches
 from tests.readers.onnx.building import saved
 
 HEADLINE = {"ReverseSequence", "Reshape", "GRU", "LSTM", "RNN"}
+# Bernoulli's tests expect one particular draw.
+CHECKED = {name for name in OPERATORS if name not in random.CONVERTERS}
+# No node test reaches these. They have tests of their own.
+WITHOUT_NODE_TESTS = {*random.CONVERTERS, "Optional", "com.microsoft.DynamicQuantizeLSTM"}
+WITHOUT_NODE_TESTS |= {"ConcatFromSequence", "SequenceAt", "SequenceEmpty", "SequenceErase", "SequenceLength"}
 # Each release of onnx adds tests, so exact counts hold for this one only.
 COUNTED_WITH = "1.24"
-COUNTS = {"passed": 606, "passed with constant axes": 99, "refused": 127}
-EXPANDED_COUNTS = {"passed": 429, "passed with constant axes": 35, "refused": 48}
+OUTCOMES = ("passed", "passed with constant axes", "passed with tensors for sequences", "refused")
+COUNTS = dict(zip(OUTCOMES, (840, 104, 15, 149), strict=True))
+EXPANDED_COUNTS = dict(zip(OUTCOMES, (509, 41, 6, 48), strict=True))
 ONLY_TO_ROUNDING = 19
 
 
@@ -70,10 +76,8 @@ def with_tensors_for_sequences(model, inputs, outputs):
     before, after, taken, given, arrays, expected = [], [], [], [], [], []
     for info, x in zip(graph.input, inputs, strict=True):
         if info.type.HasField("sequence_type"):
-            names, dtype = (
-                [f"{info.name} {i}" for i in range(len(x))],
-                info.type.sequence_type.elem_type.tensor_type.elem_type,
-            )
+            names = [f"{info.name} {i}" for i in range(len(x))]
+            dtype = info.type.sequence_type.elem_type.tensor_type.elem_type
             taken += [make.make_tensor_value_info(n, dtype, e.shape) for n, e in zip(names, x, strict=True)]
             node = ("SequenceConstruct", {}) if x else ("SequenceEmpty", {"dtype": dtype})
             before.append(make.make_node(node[0], names, [info.name], **node[1]))
@@ -122,7 +126,7 @@ def outcome(case, folder, compare=assert_within_case_tolerance):
 # One test, because building the cases takes longer than running them, and every worker would do it again.
 def test_every_node_test_of_a_claimed_operator_passes_or_is_refused(tmp_path):
     with warnings.catch_warnings(action="ignore"):
-        cases = [case for case in collect_testcases(None) if set(operators_of(case.model.graph)) <= {*OPERATORS}]
+        cases = [case for case in collect_testcases(None) if set(operators_of(case.model.graph)) <= CHECKED]
     own = [case for case in cases if "_expanded" not in case.name]
     outcomes = {case.name: outcome(case, tmp_path) for case in own}
 
@@ -130,7 +134,7 @@ def test_every_node_test_of_a_claimed_operator_passes_or_is_refused(tmp_path):
     assert len(headline) >= 31
     assert {outcomes[name] for name in headline} == {"passed"}
     working = {name for case in own if outcomes[case.name] != "refused" for name in operators_of(case.model.graph)}
-    assert working == set(OPERATORS)
+    assert working == set(OPERATORS) - WITHOUT_NODE_TESTS
 
     # These spell out one operator in simpler ones but expect its unrounded result, which a few cannot reach.
     def to_rounding(case, results, expected):
@@ -150,6 +154,6 @@ def test_every_node_test_of_a_claimed_operator_passes_or_is_refused(tmp_path):
 
 def test_the_manual_lists_the_operators():
     manual = (Path(__file__).parents[3] / "docs" / "onnx.md").read_text(encoding="utf-8")
-    table = manual.partition("## Operators")[2].partition("\n## ")[0]
-    rows = [line.split("|")[2] for line in table.splitlines() if line.startswith("|")][2:]
+    table = manual.partition("| Family |")[2].partition("\n\n")[0]
+    rows = [line.split("|")[2] for line in table.splitlines()[2:]]
     assert sorted(name.strip() for row in rows for name in row.split(",")) == sorted(OPERATORS)

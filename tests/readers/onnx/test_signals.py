@@ -21,18 +21,18 @@ def assert_close_to_spectrum(actual, expected):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("declared", "lengths"), [("N", (2, 97, 3001)), (1031, (1031,))])
+@pytest.mark.parametrize(("declared", "lengths"), [("N", (1, 97, 3001)), (1031, (1031,))])
 def test_long_and_unknown_lengths_need_no_square_matrix(tmp_path, backend, declared, lengths):
     text = f"""(float[B, {declared}, 1] x) => (half, back, cut) {{
         half = DFT<onesided=1>(x)
-        back = DFT<onesided=1, inverse=1>(half)
+        back = DFT<onesided=1, inverse=1>(half, five)
         cut = DFT<inverse=1>(half, five)
     }}"""
     program = of.compile(load(tmp_path, text, five=ints(5)), backend)
     for length in lengths:
         x = values(2, length, 1)
         half = np.fft.rfft(x[..., 0].astype(np.float64))
-        for actual, expected in zip(program(x), (half, np.fft.irfft(half), np.fft.ifft(half, 5)), strict=True):
+        for actual, expected in zip(program(x), (half, np.fft.irfft(half, 5), np.fft.ifft(half, 5)), strict=True):
             assert_close_to_spectrum(actual, expected)
 
 

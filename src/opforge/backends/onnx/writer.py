@@ -11,6 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from opforge.backends.lowering import Call, Lowered, dim_name, lower, require_names, shape_of
+from opforge.backends.onnx.casts import with_early_casts
 from opforge.backends.onnx.rules import ONNX
 from opforge.backends.sharing import with_private_steps
 from opforge.backends.storage import require_metadata, with_half_weights
@@ -106,7 +107,7 @@ class Writer:
         for value, name in zip(lowered.outputs, output_names, strict=True):
             if value.constant is None:
                 self._names.setdefault(value, name)
-        for call in with_private_steps(lowered, "Where").calls:
+        for call in with_private_steps(with_early_casts(lowered), "Where").calls:
             self._add_call(graph, call)
         for value, name in zip(lowered.outputs, output_names, strict=True):
             if self._name(graph, value) != name:

@@ -6,7 +6,7 @@ import numpy as np
 
 from opforge import ops
 from opforge.core import dims
-from opforge.core.conditions import require_equal
+from opforge.core.conditions import require_at_least, require_equal
 from opforge.core.dims import Dim
 from opforge.core.errors import ModelError, ShapeError
 from opforge.core.graph import Value
@@ -14,8 +14,8 @@ from opforge.core.types import Tensor, check_axes, known_shape
 from opforge.readers.formulas import coordinates, element_indices
 from opforge.readers.onnx.site import Converter, Site, axes_of, entries, fixed_ints
 
-# tf2onnx's way to say "to the end". Taken as a number, it would turn each size `n` into `min(n, 2**31 - 1)`.
-_INT32_MAX = 2**31 - 1
+# tf2onnx's ways to say "to the end". Taken as numbers, they would turn each size `n` into `min(n, 10**9)`.
+_TO_THE_END = (10**9, 2**31 - 1)
 
 
 def _slice(
@@ -26,8 +26,17 @@ def _slice(
     axes_input: Value | None = None,
     steps_input: Value | None = None,
 ) -> Tensor:
-    firsts = site.attrs["starts"] if starts is None else entries("starts", starts)
-    lasts = site.attrs["ends"] if ends is None else entries("ends", ends)
+    given = [tensor for tensor in (starts, ends, axes_input, steps_input) if tensor is not None]
+    length = next((tensor.shape for tensor in given if tensor.ndim == 1 and not dims.symbols_of(tensor.shape)), None)
+
+    def bounds(name: str, tensor: Value | None) -> Any:
+        if tensor is None:
+            return site.attrs[name]
+        # The length of bounds that are cut out of other data shows only in the other inputs.
+        is_unsized = length is not None and dims.symbols_of(tensor.shape)
+        return entries(name, ops.reshape(tensor, length, allowzero=True) if is_unsized else tensor)
+
+    firsts, lasts = bounds("starts", starts), bounds("ends", ends)
     axes = axes_of(site, axes_input)
     axes = list(range(len(firsts))) if axes is None else axes
     steps = [1] * len(firsts) if steps_input is None else fixed_ints("steps", steps_input)
@@ -40,7 +49,8 @@ def _slice(
 
 def _slice_axis(x: Value, axis: int, start: Any, stop: Any, step: int) -> Any:
     at_run_time = isinstance(start, Value) or isinstance(stop, Value)
-    if not isinstance(stop, Value) and stop == _INT32_MAX:
+    if not isinstance(stop, Value) and stop in _TO_THE_END and x.shape is not None:
+        require_at_least(stop, x.shape[axis], lambda: f"a slice that ends at {stop} is taken to reach the end")
         stop = np.iinfo(np.int64).max
     if not at_run_time and (start, stop, step) == (0, np.iinfo(np.int64).max, 1):
         return x
@@ -57,7 +67,12 @@ def _slice_axis(x: Value, axis: int, start: Any, stop: Any, step: int) -> Any:
     else:
         x = ops.reverse(x, axis)
         start, stop = (ops.subtract(size - 1, ops.clip(b, low, size - 1)) for b, low in ((start, 0), (stop, -1)))
-    return ops.slice(x, ops.to_dim(start), ops.to_dim(stop), abs(step), axis=axis)
+    if abs(step) == 1:
+        return ops.slice(x, ops.to_dim(start), ops.to_dim(stop), axis=axis)
+    # tf2onnx takes one element with a step of 10**9, which OpenVINO's integers can neither multiply nor divide by.
+    stride = ops.minimum(ops.from_dims(size + 1), min(abs(step), _TO_THE_END[-1]))
+    count = ops.to_dim(ops.maximum((stop - start - 1) // stride + 1, 0))
+    return ops.gather(x, ops.arange(count, like=x) * stride + start, axis)
 
 
 def _gather_nd(site: Site, x: Value, indices: Value) -> Tensor:

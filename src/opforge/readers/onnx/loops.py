@@ -12,7 +12,7 @@ from opforge.core.tracing import Trace
 from opforge.core.types import Tensor, known_shape
 from opforge.ops.loops import loop
 from opforge.readers.onnx.sequence import Item, Run, TensorSequence, forms_of, joined_forms, pack, unpack
-from opforge.readers.onnx.sequences import element_at
+from opforge.readers.onnx.sequences import element_at, without_optional
 from opforge.readers.onnx.site import Converter, Site
 from opforge.readers.onnx.structure import Flow
 
@@ -91,6 +91,17 @@ def _tensors(what: str, items: Sequence[Item]) -> list[Value]:
     return tensors
 
 
+def _of_its_kind(item: Item, initial: Item) -> Item:
+    """ONNX Runtime does not tell a tensor from an optional that holds one, and PyTorch's loops mix them."""
+    if isinstance(initial, Value):
+        return without_optional(item)
+    return (
+        TensorSequence(item.dtype, (item,), is_optional=True)
+        if initial.is_optional and isinstance(item, Value)
+        else item
+    )
+
+
 def _loop(site: Site, limit: Value | None, proceed: Value | None, *initial: Item) -> list[Item]:
     """As in ONNX Runtime, the body's condition counts even where the node has none."""
     body, count = site.attrs["body"], len(initial)
@@ -110,7 +121,7 @@ def _loop(site: Site, limit: Value | None, proceed: Value | None, *initial: Item
         declared = [ops.expand_dims(x) if len(info.type.tensor_type.shape.dim) == 1 else x for x, info in counters]
         again, *results = site.surroundings.branch(body, [*declared, *with_unchanged(carried)])
         again, *ys = _tensors("the condition and the scan outputs", [again, *results[count:]])
-        return again, [results[position] for position in changing], ys
+        return again, [_of_its_kind(results[position], initial[position]) for position in changing], ys
 
     appended = [
         place

@@ -58,7 +58,9 @@ def read(path: Path, outputs: Sequence[str] | None) -> Graph:
         results = walker.run(Place(walker, nodes, names, scope, opset, is_one=trace.is_one))
         for name, result in zip(names, results, strict=True):
             if not isinstance(result, Value):
-                raise ModelError(f"the output {name!r} is a sequence, but a model's outputs must be tensors")
+                raise ModelError(
+                    f"the output {name!r} is a sequence or an optional, but a model's outputs must be tensors"
+                )
         finished = finish_graph(trace, names, results, drop_unused_inputs=outputs is not None)
     return finished.with_metadata({_decoded(entry.key): _decoded(entry.value) for entry in model.metadata_props})
 

@@ -26,6 +26,7 @@ class Form(NamedTuple):
 
     dtype: DType
     shape: tuple[Size | None, ...] | None
+    is_optional: bool = False
 
     @property
     def ragged(self) -> list[int]:
@@ -33,14 +34,14 @@ class Form(NamedTuple):
 
     def joined(self, other: "Form") -> "Form":
         if self.shape is None or other.shape is None:
-            return other if self.shape is None else self
+            return (other if self.shape is None else self)._replace(is_optional=self.is_optional)
         if self.dtype != other.dtype or len(self.shape) != len(other.shape):
             raise ModelError("a sequence whose tensors differ in rank or dtype must be indexed by constants")
-        return Form(self.dtype, tuple(a if a == b else None for a, b in zip(self.shape, other.shape, strict=True)))
+        return self._replace(shape=tuple(a if a == b else None for a, b in zip(self.shape, other.shape, strict=True)))
 
     def seen_from(self, trace: Trace) -> "Form":
         """Without the sizes that are known only inside a graph nested in `trace`."""
-        return Form(self.dtype, self.shape and tuple(size if _is_known(size, trace) else None for size in self.shape))
+        return self._replace(shape=self.shape and tuple(n if _is_known(n, trace) else None for n in self.shape))
 
 
 class Run(NamedTuple):
@@ -75,6 +76,8 @@ Part: TypeAlias = Value | Run
 class TensorSequence:
     dtype: DType
     parts: tuple[Part, ...] = ()
+    # An optional tensor is a sequence of one or none.
+    is_optional: bool = False
 
     def __post_init__(self) -> None:
         check_result_count(len(self.parts))
@@ -90,7 +93,7 @@ class TensorSequence:
 
     @property
     def form(self) -> Form:
-        return functools.reduce(Form.joined, map(_form_of, self.parts), Form(self.dtype, None))
+        return functools.reduce(Form.joined, map(_form_of, self.parts), Form(self.dtype, None, self.is_optional))
 
     def as_run(self, form: Form | None = None) -> Run:
         """All the elements as one run, of this sequence's form or of a more general one."""
@@ -116,8 +119,8 @@ def forms_of(items: Iterable[Item]) -> list[Form | None]:
 
 def joined_forms(first: Sequence[Form | None], second: Sequence[Form | None], trace: Trace) -> list[Form | None]:
     """Forms that hold the items of both, in terms of what `trace` knows."""
-    if [form is None for form in first] != [form is None for form in second]:
-        raise ModelError("a value cannot be a tensor on one path and a sequence on another")
+    if [form and form.is_optional for form in first] != [form and form.is_optional for form in second]:
+        raise ModelError("a value cannot be a tensor on one path and a sequence or an optional on another")
     return [a and b and a.joined(b).seen_from(trace) for a, b in zip(first, second, strict=True)]
 
 
@@ -139,7 +142,7 @@ def unpack(tensors: Iterable[Tensor], forms: Sequence[Form | None]) -> list[Item
             tensor: Value = next(rest)
             return tensor
         parts = () if form.shape is None else (Run(next(rest), {axis: next(rest) for axis in form.ragged}),)
-        return TensorSequence(form.dtype, parts)
+        return TensorSequence(form.dtype, parts, form.is_optional)
 
     rest = iter(tensors)
     return [item(rest, form) for form in forms]

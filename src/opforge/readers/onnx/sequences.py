@@ -1,4 +1,4 @@
-"""The operators that make, read and change sequences. `loops` has SequenceMap."""
+"""The operators that make, read and change sequences and optionals. `loops` has SequenceMap."""
 
 from typing import Any
 
@@ -11,10 +11,11 @@ from opforge.core.dims import Size
 from opforge.core.errors import ModelError
 from opforge.core.folding import MAX_ENTRIES, entries_of
 from opforge.core.graph import Value
+from opforge.core.tracing import Trace
 from opforge.core.types import Tensor, check_axis, known_shape, replace_axis
 from opforge.readers.nodes import traced
-from opforge.readers.onnx.sequence import Part, Run, TensorSequence
-from opforge.readers.onnx.site import Converter, Site, as_scalar, plain, sizes
+from opforge.readers.onnx.sequence import Item, Part, Run, TensorSequence
+from opforge.readers.onnx.site import Converter, Site, as_scalar, fixed_ints, plain, sizes
 from opforge.readers.onnx.tensors import element_type
 
 
@@ -116,13 +117,16 @@ def _split(site: Site, x: Value, split: Value | None) -> TensorSequence:
     shape, keepdims = known_shape("split", x), site.attrs["keepdims"]
     axis = check_axis("axis", site.attrs["axis"], len(shape))
     parts: Any
-    if split is None:
+    # By the specification `split` overrides `keepdims`, but PyTorch's `unbind` and ONNX Runtime have it otherwise.
+    if split is None or (not keepdims and split.shape == () and fixed_ints("split", split) == [1]):
         slices = ops.moveaxis(x, axis, 0)
         parts = [Run(ops.expand_dims(slices, axis + 1) if keepdims else slices, {})]
     elif split.shape == ():
         parts = _chunks(x, axis, sizes("split", split)[0])
     elif split.constant is not None or (isinstance(count := split.size, int) and count <= MAX_ENTRIES):
         parts = ops.split(x, sizes("split", split), axis) if split.size else ()
+    elif (node := split.producer) is not None and node.op == "full" and node.inputs[0].constant is not None:
+        parts = [Run(_even_chunks(x, axis, split.size, int(node.inputs[0].constant)), {})]
     else:
         parts = [_uneven_chunks(x, axis, ops.astype(split, "int64"))]
     return TensorSequence(x.dtype, tuple(parts))
@@ -140,7 +144,12 @@ def _chunks(x: Tensor, axis: int, size: Size) -> Any:
     if missing != 0:
         x = ops.pad(x, [(0, missing if other == axis else 0) for other in range(x.ndim)])
         own[axis] = ops.minimum(total - _places(count) * size, size)
-    return [Run(ops.moveaxis(ops.reshape(x, replace_axis(x.shape, axis, count, size), allowzero=True), axis, 0), own)]
+    return [Run(_even_chunks(x, axis, count, size), own)]
+
+
+def _even_chunks(x: Tensor, axis: int, count: Size, size: Size) -> Tensor:
+    require_at_least(size, 0, lambda: f"split cannot be negative, got {size}")
+    return ops.moveaxis(ops.reshape(x, replace_axis(x.shape, axis, count, size), allowzero=True), axis, 0)
 
 
 def _uneven_chunks(x: Tensor, axis: int, own: Tensor) -> Run:
@@ -150,8 +159,33 @@ def _uneven_chunks(x: Tensor, axis: int, own: Tensor) -> Run:
     return Run(ops.moveaxis(ops.gather(x, ops.minimum(positions, total - 1), axis), axis, 0), {axis: own})
 
 
+def _optional(site: Site, item: Item | None) -> Item:
+    declared = site.attrs.get("type")
+    if isinstance(item, Value):
+        return TensorSequence(item.dtype, (item,), is_optional=True)
+    if item is not None or declared is None or not declared.HasField("tensor_type"):
+        raise ModelError("only an optional tensor is supported")
+    return TensorSequence(element_type("the optional", declared.tensor_type.elem_type), is_optional=True)
+
+
+def _has_element(item: Item | None) -> Tensor:
+    if isinstance(item, TensorSequence) and item.is_optional:
+        return ops.greater(ops.from_dims(item.length), 0)
+    return np.array(item is not None)
+
+
+def without_optional(item: Item) -> Item:
+    if isinstance(item, TensorSequence) and item.is_optional:
+        element: Value = element_at(item, Trace.active().constant(0))
+        return element
+    return item
+
+
 CONVERTERS: dict[str, Converter] = {
     "ConcatFromSequence": _concat,
+    "Optional": _optional,
+    "OptionalGetElement": plain(without_optional),
+    "OptionalHasElement": plain(_has_element),
     "SequenceAt": plain(element_at),
     "SequenceConstruct": lambda site, *tensors: TensorSequence(tensors[0].dtype, tensors),
     "SequenceEmpty": lambda site: TensorSequence(element_type("the sequence", site.attrs.get("dtype", 1))),

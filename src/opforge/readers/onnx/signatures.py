@@ -54,8 +54,9 @@ class Signature:
                 if not formal.optional:
                     raise ModelError(f"the input {formal.name} is missing")
             elif isinstance(value, TensorSequence):
-                if f"seq({type_string(value.dtype)})" not in formal.types:
-                    raise ModelError(f"the input {formal.name} cannot be a sequence of {value.dtype} at this opset")
+                kind, noun = ("optional", "an optional") if value.is_optional else ("seq", "a sequence of")
+                if f"{kind}({type_string(value.dtype)})" not in formal.types:
+                    raise ModelError(f"the input {formal.name} cannot be {noun} {value.dtype} at this opset")
             elif type_string(value.dtype) not in formal.types:
                 raise ModelError(f"the input {formal.name} cannot be {value.dtype} at this opset")
             elif formal.homogeneous and (first := bound.setdefault(formal.variable, value)).dtype != value.dtype:
