@@ -22,6 +22,7 @@ Divide = Callable[[Tensor, Tensor], Tensor]
 # The operands of a node in which one kind of small error would show.
 Sensitivity = Callable[[Node], Sequence[Value]]
 
+_CONTROL = ("cond", "scan", "while_loop", "loop")
 # Below this, three terms of the series of log(1 + e) are exact in float32.
 _SERIES_BELOW = -5.0
 
@@ -62,10 +63,21 @@ def _reaching(graph: Graph, sensitive: Sensitivity, outputs: bool) -> set[Value]
             found.difference_update(node.outputs)
         found.update(sensitive(node))
         nested = [inner for attr in node.attrs.values() if isinstance(attr, Graph) for inner in attr.walk()]
-        is_transparent = node.op == "cond" or node.operator.traits & (Trait.MOVES | Trait.KEEPS_EXACT)
+        is_transparent = node.op in _CONTROL or node.operator.traits & (Trait.MOVES | Trait.KEEPS_EXACT)
         if any(map(sensitive, nested)) or (is_transparent and not found.isdisjoint(node.outputs)):
             found.update(node.inputs)
     return found
+
+
+def _comes_round(node: Node, sensitive: Sensitivity) -> bool:
+    """Whether what a loop's step returns may meet such a node in the next step, or in the loop's condition."""
+    bodies = [attr for attr in node.attrs.values() if isinstance(attr, Graph) and node.op != "cond"]
+    carries = node.attrs.get("carries", len(node.outputs))
+    return any(
+        x.dtype.kind == "f"
+        for body in bodies
+        for x in _reaching(body, sensitive, False).intersection(body.inputs[:carries])
+    )
 
 
 def exact_quotient(divide: Divide, a: Tensor, b: Tensor) -> Tensor:
@@ -102,10 +114,14 @@ class ExactForms:
         }
 
         def met_by(node: Node) -> list[Sensitivity]:
-            return [kind for kind, values in reaching.items() if not values.isdisjoint(node.outputs)]
+            return [
+                kind
+                for kind, values in reaching.items()
+                if not values.isdisjoint(node.outputs) or _comes_round(node, kind)
+            ]
 
         # Replay meets the nodes of each operator in this same order.
-        self._met = {name: map(met_by, [n for n in graph.nodes if n.op == name]) for name in (*self._forms, "cond")}
+        self._met = {name: map(met_by, [n for n in graph.nodes if n.op == name]) for name in (*self._forms, *_CONTROL)}
         # What the results of the current node go on to meet.
         self.ahead: Collection[Sensitivity] = ()
 

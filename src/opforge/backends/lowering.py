@@ -15,10 +15,10 @@ import numpy as np
 
 from opforge import ops
 from opforge.backends.accuracy import ExactForms
+from opforge.backends.recurrent import as_scans, needs_scans
 from opforge.core import dims
-from opforge.core.bodies import Body
 from opforge.core.dims import Dim, Size
-from opforge.core.dtypes import DType, name_of
+from opforge.core.dtypes import DType, is_half, name_of
 from opforge.core.errors import ModelError, OpforgeError
 from opforge.core.graph import Graph, Node, Value
 from opforge.core.operator import Attrs, Operator, registry
@@ -26,7 +26,7 @@ from opforge.core.replay import bind_sizes, replay
 from opforge.core.tracing import Trace
 from opforge.core.types import Tensor, TensorType, printable
 from opforge.ops.loops.general import lasting_symbols
-from opforge.ops.recurrent.layer import LayerOperator, has_role
+from opforge.ops.recurrent.layer import has_role
 from opforge.transforms.simplify import simplify
 
 # `rule(translation, *inputs, **attrs)` gives the node's results, or NotImplemented to have it decomposed.
@@ -352,33 +352,23 @@ class Translation(Trace):
         for value in (*node.inputs, *node.outputs):
             if reason := self._objection(value):
                 raise Refusal(reason)
-        if node.op not in _MAKERS and all(0 in shape_of(value) for value in node.outputs):
+        # Zeros of half precision are themselves made by a cast.
+        is_maker = node.op in _MAKERS or (node.op == "astype" and is_half(node.outputs[0].dtype))
+        if not is_maker and all(0 in shape_of(value) for value in node.outputs):
             if node.op in ("take", "scatter_add"):
                 self.require_inside(node.inputs[1], shape_of(node.inputs[0])[node.attrs["axis"]])
             # OpenVINO divides by zero while it compiles some nodes that are always empty.
             return node.operator.pack([ops.zeros_like(value) for value in node.outputs])
         if by_name and node.op in self.target.rules:
             result = self.target.rules[node.op](self, *node.inputs, **node.attrs)
-        if result is NotImplemented and isinstance(op := node.operator, LayerOperator) and _needs_steps(node):
-            result = _by_steps(self, op, node.inputs, node.attrs)
+        if result is NotImplemented and needs_scans(node):
+            with self.trusting():
+                result = as_scans(node)
         if result is NotImplemented and node.operator.decompose is not None:
             result = node.operator.decompose(*node.inputs, **node.attrs)
         if result is NotImplemented:
             raise Refusal("no such operator")
         return result
-
-
-def _needs_steps(node: Node) -> bool:
-    is_own = "cell" in node.attrs or "resets" in node.attrs["given"]
-    return has_role(node.operator, "backward") or (is_own and has_role(node.operator, "forward"))
-
-
-def _by_steps(t: Translation, op: LayerOperator, inputs: Sequence[Value], attrs: Attrs) -> list[Tensor]:
-    """A layer, or its backward pass, as scans. They are simplified first, so that no unused loop is translated."""
-    with Body() as trace:
-        graph = trace.finish(op.by_steps(*map(trace.lift, inputs), **attrs))
-    with t.trusting():
-        return replay(simplify(graph), trace.operands, traced=True)
 
 
 def _is_cast_back(y: Value) -> bool:
@@ -407,18 +397,3 @@ def shape_of(value: Value) -> tuple[Size, ...]:
     """The shape of an operand of a rule, whose rank is always known."""
     assert value.shape is not None
     return value.shape
-
-
-def dim_name(size: Size) -> str | None:
-    """What a file calls a symbolic size; None where it is made of sizes that have no name."""
-    return str(size) if isinstance(size, Dim) and not any(map(dims.is_anonymous, size.symbols)) else None
-
-
-def require_names(graph: Graph, lowered: Lowered, format: str) -> None:
-    """In a file, inputs and outputs share one set of names."""
-    inputs = {value.name: value for value in lowered.inputs}
-    for value, result in zip((*graph.inputs, *graph.outputs), (*lowered.inputs, *lowered.outputs), strict=True):
-        if not value.name or not value.name.isprintable():
-            raise ModelError(f"{format} cannot hold the name '{printable(value.name)}'")
-        if inputs.get(value.name, result) is not result:
-            raise ModelError(f"{format} cannot give the name '{printable(value.name)}' to both an input and an output")

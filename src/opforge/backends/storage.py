@@ -1,8 +1,10 @@
-"""What the writers share: weights in half precision, and metadata."""
+"""What the writers share: weights in half precision, names and metadata."""
 
 import numpy as np
 
 from opforge.backends.lowering import Call, Lowered
+from opforge.core import dims
+from opforge.core.dims import Dim, Size
 from opforge.core.errors import ModelError
 from opforge.core.graph import Graph, Value
 from opforge.core.types import Array, TensorType, printable
@@ -51,6 +53,21 @@ def _halved(data: Array, reader: str) -> Array | None:
         half, finite = data.astype(np.float16), np.isfinite(data)
         error = np.abs(half - data).max(where=finite, initial=0)
     return half if error <= _MOST_ERROR * np.abs(data).max(where=finite, initial=0) else None
+
+
+def dim_name(size: Size) -> str | None:
+    """What a file calls a symbolic size; None where it is made of sizes that have no name."""
+    return str(size) if isinstance(size, Dim) and not any(map(dims.is_anonymous, size.symbols)) else None
+
+
+def require_names(graph: Graph, lowered: Lowered, format: str) -> None:
+    """In a file, inputs and outputs share one set of names."""
+    inputs = {value.name: value for value in lowered.inputs}
+    for value, result in zip((*graph.inputs, *graph.outputs), (*lowered.inputs, *lowered.outputs), strict=True):
+        if not value.name or not value.name.isprintable():
+            raise ModelError(f"{format} cannot hold the name '{printable(value.name)}'")
+        if inputs.get(value.name, result) is not result:
+            raise ModelError(f"{format} cannot give the name '{printable(value.name)}' to both an input and an output")
 
 
 def require_metadata(graph: Graph, format: str, *, forbidden: str = "") -> None:

@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from opforge.backends.lowering import Call, Lowered, dim_name, lower, require_names, shape_of
+from opforge.backends.lowering import Call, Lowered, lower, shape_of
 from opforge.backends.onnx.casts import with_early_casts
 from opforge.backends.onnx.rules import ONNX
 from opforge.backends.sharing import with_private_steps
-from opforge.backends.storage import require_metadata, with_half_weights
+from opforge.backends.storage import dim_name, require_metadata, require_names, with_half_weights
 from opforge.core.errors import ArgumentError
 from opforge.core.files import writing
 from opforge.core.graph import Graph, Value

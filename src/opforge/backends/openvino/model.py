@@ -9,10 +9,10 @@ import openvino as ov
 from openvino.utils.node_factory import NodeFactory
 
 from opforge.backends.foreign import runtime_errors
-from opforge.backends.lowering import Call, Lowered, dim_name, lower, require_names, shape_of
+from opforge.backends.lowering import Call, Lowered, lower, shape_of
 from opforge.backends.openvino.rules import EXACT_DIVISION, OPENVINO, OPSET
 from opforge.backends.sharing import with_private_steps
-from opforge.backends.storage import require_metadata, with_half_weights
+from opforge.backends.storage import dim_name, require_metadata, require_names, with_half_weights
 from opforge.core.dtypes import DType, name_of
 from opforge.core.files import explaining_failure, writing
 from opforge.core.graph import Graph, Value
