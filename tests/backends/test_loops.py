@@ -9,6 +9,7 @@ from opforge.ops.loops import loop
 from opforge.ops.sampling import values
 from opforge.testing import assert_matches
 from tests.backends.routes import ROUTES, runner
+from tests.paddle.test_operators import DATA, mismatches
 
 TYPES = of.TensorType("float32", ("T", "B", 3)), of.TensorType("int64", ())
 # The steps, the rows, and `n`.
@@ -91,6 +92,10 @@ def test_loops(function, route):
     for steps, rows, n in CALLS:
         inputs = values(steps, rows, 3, seed=n), np.array(n)
         assert_matches(list(run(*inputs)), native(*inputs))
+
+
+def test_paddles_recurrent_gradients_run_on_onnx_runtime():
+    assert mismatches(DATA / "paddle" / "pir_recurrent_gradients", "onnxruntime") == {}
 
 
 @pytest.mark.parametrize("backend", ["openvino", "onnxruntime"])

@@ -139,11 +139,12 @@ def _emit(
 
     lowered = t.branch(body, types, finish, enter)
     most = dialect.unlimited if steps is None else ops.from_dims(steps)
+    returned: list[Tensor] = [*results[:carries], *extra, *[results[i] for i in stacked]]
     outputs = t.emit(
         "Loop",
         [most, np.array(True), *operands[:carries], *extra, *[operands[i] for i in passed[carries:]]],
         {"body": lowered, "carries": carries + len(extra)},
-        [(y.dtype, y.shape) for y in (*results[:carries], *extra, *[results[i] for i in stacked])],
+        [(y.dtype, y.shape) for y in returned],
     )
     zero, *outcomes = outputs[carries : carries + len(extra)]
     for outcome in outcomes:

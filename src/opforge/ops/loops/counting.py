@@ -6,7 +6,7 @@ sizes and in `STEP`, the number of steps done.
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -25,7 +25,12 @@ EXACT_STEPS = 2**24
 _UNLIMITED = 2**31 - 1
 _MAX_DEPTH = 32
 _NEUTRAL = ("identity", "astype", "reshape", "squeeze", "expand_dims")
-_ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "negative": operator.neg}
+_ARITHMETIC: dict[str, Callable[..., Size]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "negative": operator.neg,
+}
 # The sign of `b - a` where the comparison holds, and 1 if it allows equality.
 _COMPARISONS = {"less": (1, 0), "less_equal": (1, 1), "greater": (-1, 0), "greater_equal": (-1, 1)}
 

@@ -1,7 +1,9 @@
 """`scan`: a loop over the first axis of its sequences."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+import numpy as np
 
 from opforge import ops
 from opforge.core import dims, trees
@@ -39,7 +41,6 @@ def scan(
     As in `jax.lax.scan`, all three may be tuples, lists or dicts of tensors, or None; `xs=None` needs a `length`. The
     carry keeps its shapes and dtypes. `reverse` visits the steps from the last, and leaves each `y` at its step.
 
-    >>> import numpy as np
     >>> scan(lambda total, x: (total + x, total), 0, np.array([1, 2, 3]))
     (array(6), array([0, 1, 3]))
     """
@@ -78,16 +79,23 @@ def run_scan(
     step: Callable[[Tensors, Tensors], tuple[Tensors, Tensors]], carried: Tensors, sequences: Tensors, reverse: bool
 ) -> tuple[Tensors, list[Tensor]]:
     """A scan of at least one step, as a Python loop."""
-    slices = list(zip(*map(ops.unstack, sequences), strict=True))
     outputs: list[Tensors] = []
-    for inputs in reversed(slices) if reverse else slices:
+    for inputs in zip(*[_slices(x, reverse) for x in sequences], strict=True):
         carried, ys = step(carried, inputs)
         for first, y in zip(outputs[0] if outputs else (), ys, strict=False):
             require_same_type("scan: y changes between steps", first, y)
-        outputs.append(ys)
+        if ys:
+            outputs.append(ys)
     return carried, [
         ops.stack(of_one_library(parts[::-1] if reverse else parts)) for parts in zip(*outputs, strict=True)
     ]
+
+
+def _slices(x: Tensor, reverse: bool) -> Iterable[Tensor]:
+    """NumPy's come one at a time, so that a long loop needs no memory for them. A gradient wants one `unstack`."""
+    if type(x) is np.ndarray:
+        return (x[step, ...] for step in range(len(x))[:: -1 if reverse else 1])
+    return ops.unstack(x)[:: -1 if reverse else 1]
 
 
 def scan_by_calls(
