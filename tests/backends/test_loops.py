@@ -94,6 +94,26 @@ def test_loops(function, route):
         assert_matches(list(run(*inputs)), native(*inputs))
 
 
+@pytest.mark.parametrize("route", ["openvino", "xml"])
+def test_a_quotient_is_exact_where_a_later_step_rounds_it(route):
+    def function(x):
+        floors, quotients = ops.scan(lambda c, x: (x / 41, (ops.floor(c), x / 41)), np.float32(0), x)[1]
+        return floors, ops.floor(quotients)
+
+    run = runner(of.trace(function, of.TensorType("float32", ("T",))), route)
+    assert [y.tolist() for y in run(np.arange(30, dtype=np.float32) * 41)] == [[0, *range(29)], [*range(30)]]
+
+
+@pytest.mark.parametrize("route", ["xml", "onnx"])
+def test_half_precision_without_steps(route):
+    def function(x):
+        return ops.scan(lambda c, x: (x, c), np.float16(1), x)
+
+    run = runner(of.trace(function, of.TensorType("float16", ("T",))), route)
+    for x in (np.arange(3, dtype=np.float16), np.zeros(0, np.float16)):
+        assert_matches(list(run(x)), function(x))
+
+
 def test_paddles_recurrent_gradients_run_on_onnx_runtime():
     assert mismatches(DATA / "paddle" / "pir_recurrent_gradients", "onnxruntime") == {}
 
