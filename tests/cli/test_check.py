@@ -112,6 +112,18 @@ def test_opset(opforge):
     opforge("convert", model, "m.xml", "--opset", 17).assert_fails("--opset", status=2)
 
 
+def test_random_numbers_are_silenced_or_admitted(opforge, monkeypatch):
+    text = """(float[N] x, float[2] scales) => (float[N] y) {
+        r = RandomNormalLike(x) s = Gather(scales, one) n = Mul(r, s) y = Add(x, n) }"""
+    model = source(text, one=np.int64(1))
+    found = verdict(opforge, model, "m.onnx")
+    assert found["checked"] and "0 in scales[1] silences" in found["notes"][0]
+    np.savez("loud.npz", x=weights(9), scales=np.ones(2, np.float32))
+    assert "'y' depends on random numbers" in verdict(opforge, model, "m.onnx", "-i", "loud.npz")["reason"]
+    write_instead(monkeypatch, lambda x, scales: -x)
+    opforge("convert", model, "m.onnx").assert_fails("is off by")
+
+
 def test_both_sides_of_a_branch_are_tried_or_the_gap_is_admitted(opforge, monkeypatch):
     def model(threshold):
         text = """(float[N, 4] x) => (float[N, 4] y) { m = ReduceMean<keepdims=0>(x) c = Greater(m, threshold)
