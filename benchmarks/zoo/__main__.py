@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import tempfile
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,8 @@ SPEEDS = {".onnx": "time of .onnx", ".xml": "time of .xml"}
 _SLOWEST = 1.1
 _SECONDS = 120
 _LEGEND = (
-    "A result is its largest difference from the source's, as a share of the output's magnitude, or of its entries if "
-    "they are integers. A time is the saved file's over its source's, in ONNX Runtime or OpenVINO."
+    "A result is its largest difference from the source's, as a share of the output's magnitude (at least 1), or of its "
+    "entries if they are integers. A time is the saved file's over its source's, in ONNX Runtime or OpenVINO."
 )
 
 
@@ -67,7 +68,7 @@ class Line:
         except (OpforgeError, Stopped) as error:
             is_stopped = isinstance(error, Stopped)
             self.cells[column] = "hung" if isinstance(error, TimedOut) else "crashed" if is_stopped else "refused"
-            (self.failures if column in OURS else self.remarks).append(f"{column}: {str(error)[-200:]}")
+            (self.failures if column in OURS else self.remarks).append(f"{column}: {textwrap.shorten(str(error), 300)}")
             self._worker = None if is_stopped else self._worker
             return None
 

@@ -55,10 +55,11 @@ def _blocks(files: Sequence[Path]) -> Iterator[bytes]:
 
 def _from_hub(entry: Entry, scratch: Path) -> Path:
     try:
-        import huggingface_hub
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.utils import disable_progress_bars
 
-        huggingface_hub.utils.disable_progress_bars()
-        huggingface_hub.hf_hub_download(entry.hub, entry.path, local_dir=scratch / entry.name)
+        disable_progress_bars()
+        hf_hub_download(entry.hub, entry.path, local_dir=scratch / entry.name)
     except Exception as error:
         # The client passes on the errors of whichever HTTP library it uses.
         raise FetchError(f"{entry.hub}: {error}") from error

@@ -52,16 +52,14 @@ class _Trial:
             ]
 
     def difference(self, column: str, cases: Sequence[Case]) -> float:
-        """The largest over the outputs: a share of the output's magnitude, or of its entries if they are integers."""
+        """The largest over the outputs: a share of the output's magnitude (at least 1), or of its integer entries."""
         run = self._runner(column)
         results = [run(case.inputs) for case in cases]
         shares = []
         for position, value in enumerate(self._model.graph.outputs):
             expected = [case.outputs[value.name] for case in cases]
             found = differences.distance(zip([result[position] for result in results], expected, strict=True))
-            shares.append(
-                found / differences.magnitude(expected) if found and dtypes.is_inexact(value.dtype) else found
-            )
+            shares.append(found / max(differences.magnitude(expected), 1) if dtypes.is_inexact(value.dtype) else found)
         return max(shares)
 
     def slowdown(self, suffix: str, case: Case, rounds: int) -> float | None:

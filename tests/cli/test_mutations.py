@@ -15,7 +15,8 @@ from opforge.core.replay import rebuild
 from opforge.readers.formats import load_model
 from opforge.transforms.simplify import simplify, with_nested
 
-MODELS = sorted(path.parent for path in (Path(__file__).parents[1] / "data" / "models").glob("*/meta.json"))
+DATA = Path(__file__).parents[1] / "data"
+MODELS = sorted(path.parent for path in (DATA / "models").glob("*/meta.json"))
 # How many mutants of each kind to try on each model and format.
 ROUNDS = int(os.environ.get("OPFORGE_MUTANTS", 1))
 
@@ -83,9 +84,10 @@ def survivors(opforge, monkeypatch, source, name, *options):
 SLOW = ("bigru_tagger_train", "bigru_dynamic_batch", "bigru_static")
 PAIRS = [(folder, "m.onnx") for folder in MODELS]
 PAIRS += [(folder, "m.xml") for folder in MODELS if ROUNDS > 1 or not folder.name.endswith(SLOW)]
+PAIRS += [(folder, "m.xml") for folder in sorted((DATA / "zoo").iterdir()) if ROUNDS > 1]
 
 
 @pytest.mark.parametrize(("folder", "name"), PAIRS, ids=lambda item: Path(item).name)
 def test_sample_models(opforge, monkeypatch, folder, name):
-    selected = json.loads((folder / "meta.json").read_text()).get("load_outputs", [])
+    selected = json.loads((folder / "meta.json").read_text()).get("load_outputs", []) if folder in MODELS else []
     assert not survivors(opforge, monkeypatch, folder, name, *[word for x in selected for word in ("--select", x)])

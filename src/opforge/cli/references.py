@@ -28,6 +28,7 @@ from opforge.transforms.simplify import prune, with_nested
 
 # Smaller constants are mostly settings, such as an exponent or the scales of a resize, and not weights.
 _LEAST_WEIGHTS = 9
+_PADDLE_WEIGHTS = (".pdiparams", "__params__", "params")
 
 
 class Reference(NamedTuple):
@@ -53,7 +54,7 @@ def source_reference(request: Request, model: Model) -> Reference | None:
         load = functools.partial(_onnx, model.path, request.outputs, [value.name for value in model.graph.inputs])
         return Reference("ONNX Runtime", functools.partial(load, 0), load)
     if model.format is PADDLE and not request.outputs and find_spec("paddle"):
-        combined = (file for file in model.files if file.suffix.lower() == ".pdiparams" or file.name == "__params__")
+        combined = (file for file in model.files if (file.suffix or file.name).lower() in _PADDLE_WEIGHTS)
         load = functools.partial(runtimes.in_paddle, model.path, next(combined, None))
         return native._replace(runtime="Paddle", load=load)
     if model.format is MINDIR and not request.outputs and find_spec("mindspore"):

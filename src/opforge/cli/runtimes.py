@@ -23,8 +23,8 @@ def in_onnxruntime(model: Path | bytes) -> Runner:
     options = runtime.SessionOptions()
     options.intra_op_num_threads = get_num_threads()
     options.log_severity_level = 4  # Whatever it would log as an error, it also raises.
-    # Without this, products of 8-bit numbers saturate on x86-64 processors that lack VNNI.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    # Else a product with dequantised weights rounds its other operand to 8 bits too, which the file does not ask for.
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     session = runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return lambda sample: list(session.run(None, sample))
 
@@ -40,7 +40,7 @@ def in_paddle(program: Path, weights: Path | None) -> Runner:
     inference = import_extra("paddle.inference", "", "running a Paddle program")
     config = inference.Config(str(program.parent)) if weights is None else inference.Config(str(program), str(weights))
     config.disable_glog_info()
-    # Its fusing passes need metadata that older programs lack, and change what they compute.
+    # The reference is the program as it is written, without the predictor's rewrites.
     config.switch_ir_optim(False)
     config.disable_mkldnn()
     predictor = inference.create_predictor(config)
