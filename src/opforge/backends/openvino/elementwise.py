@@ -64,7 +64,7 @@ RULES: dict[str, Rule] = {
     **{name: direct(name.capitalize()) for name in ("tan", *rules.TRIGONOMETRY)},
     "exp": _restoring_nan(direct("Exp")),
     "relu": _relu,
-    "leaky_relu": lambda t, x, slope: t.call("PRelu", x, np.float32([slope])) if x.shape else NotImplemented,
+    "leaky_relu": lambda t, x, slope: t.call("PRelu", x, np.full(1, slope, np.float32)) if x.shape else NotImplemented,
     "prelu": rules.prelu("PRelu"),
     "elu": _restoring_nan(_elu),
     "gelu": direct("Gelu", approximation_mode="erf"),

@@ -45,10 +45,10 @@ def _pads_with_a_limit(node: Node) -> bool:
 
 def screen(t: Translation, node: Node) -> Any:
     if _pads_with_a_limit(node):
-        (x, value), widths = node.inputs, node.attrs["widths"]
+        (x, limit), widths = node.inputs, node.attrs["widths"]
         if t.checking:
             t.require(ops.from_dims(sum(map(sum, widths))) == 0, "it would cut the extreme of an empty axis to 32 bits")
-        return ops.pad(x, widths, value=ops.clip(value, _INT32.min, _INT32.max))
+        return ops.pad(x, widths, value=ops.clip(limit, _INT32.min, _INT32.max))
     for x in node.inputs:
         if x.constant is not None and (value := misfit(x.constant)) is not None:
             raise Refusal(f"it would cut the constant {value} to 32 bits")

@@ -123,11 +123,13 @@ def _dynamic_reference(x: Array) -> tuple[Array, ...]:
     return _quantize_reference(x, scale, zero_point, axis=0, block_size=0), scale, zero_point
 
 
-def dynamic_quantize_by(divide: Divide, x: Tensor) -> tuple[Tensor, ...]:
-    """The decomposition, with a `divide` as for `quantize_by`."""
-    flat = ops.reshape(x, (-1,) if x.shape is None else (dims.product(x.shape),), allowzero=True)
-    flat = flat if dims.bounds(flat.shape[0])[0] > 0 else ops.pad(flat, [(0, 1)])
-    low, high = ops.minimum(ops.min(flat), 0), ops.maximum(ops.max(flat), 0)
+def _dynamic_decompose(x: Tensor) -> tuple[Tensor, ...]:
+    flat = ops.pad(ops.reshape(x, (-1,) if x.shape is None else (dims.product(x.shape),), allowzero=True), [(0, 1)])
+    return quantize_range(ops.divide, x, ops.min(flat), ops.max(flat))
+
+
+def quantize_range(divide: Divide, x: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, ...]:
+    """`dynamic_quantize`, given the range of `x` and 0. `divide` is as for `quantize_by`."""
     scale = ops.where(high == low, 1, divide(high - low, ops.full_like(high, _LEVELS)))
     zero_point = quantize(-low, scale, ops.zeros_like(low, dtype="uint8"))
     return quantize(x, scale, zero_point), scale, zero_point
@@ -197,7 +199,7 @@ DYNAMIC_QUANTIZE = register(
         _dynamic_infer,
         _dynamic_reference,
         inputs=("x",),
-        decompose=lambda x: dynamic_quantize_by(ops.divide, x),
+        decompose=_dynamic_decompose,
         samples=_dynamic_samples,
         function=dynamic_quantize,
         multiple=True,
