@@ -7,7 +7,7 @@ import torch
 import opforge as of
 from opforge import ops
 from opforge.testing import assert_matches
-from tests.backends.routes import PROGRAMS, runner
+from tests.backends.routes import PROGRAMS, runner, typed
 
 EVERYWHERE = ("native", *PROGRAMS, "xml", "onnx")
 TOP = np.finfo(np.float32).max
@@ -62,4 +62,5 @@ def test_the_ends_of_an_integer_range(dtype):
     x = np.array([1, limits.min, limits.max, limits.min, 1] * 20, dtype)
     assert ops.top_k(x, 2)[1].tolist() == [2, 7]
     assert ops.top_k(x, 2, largest=False)[1].tolist() == [1, 3]
+    assert_matches(runner(of.trace(lambda x: ops.top_k(x, 40), *typed(x)), "onnx")(x), ops.top_k(x, 40))
     assert ops.sort(x, descending=True).tolist() == sorted(x.tolist(), reverse=True)

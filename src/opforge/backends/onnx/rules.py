@@ -45,6 +45,11 @@ def _find(t: Translation, x: Tensor, axis: int, keepdims: bool, largest: bool) -
 
 
 def _top_k(t: Translation, x: Value, *, k: Size | None, axis: int, largest: bool) -> Sequence[Tensor]:
+    if x.dtype == np.uint64:
+        # Flipping the top bit puts the same order on int64.
+        top = np.iinfo(np.int64).min
+        found, indices = t.node.operator(ops.astype(x, "int64") + top, k=k, axis=axis, largest=largest)
+        return ops.astype(found + top, x.dtype), indices
     axis %= len(shape_of(x))
     types = [(y.dtype, y.shape) for y in t.node.outputs]
     count = vector([shape_of(t.node.outputs[0])[axis]])
@@ -228,7 +233,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("argmax", "argmin"), Limited(COMMON, rules.search(_find))),
     "random_uniform": _random("RandomUniformLike"),
     "random_normal": _random("RandomNormalLike"),
-    "top_k": Limited(COMMON, _top_k),
+    "top_k": Limited(ORDERED, _top_k),
     "nonzero": lambda t, x: t.call("NonZero", ops.astype(x, "bool")),
     "cumulative_sum": Limited(COMMON, lambda t, x, axis: t.call("CumSum", x, np.int64(axis))),
     "cond": conditional(_slice_inputs, {"allowzero": 1}),
