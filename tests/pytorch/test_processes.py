@@ -1,4 +1,4 @@
-"""Training across processes: DistributedDataParallel, and DataLoader workers."""
+"""Training across processes: DistributedDataParallel, FSDP2, and DataLoader workers."""
 
 import os
 import subprocess
@@ -7,20 +7,47 @@ import sys
 DISTRIBUTED = """
 import datetime, sys
 import torch, opforge.torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 rank, store = int(sys.argv[1]), sys.argv[2]
 patience = datetime.timedelta(seconds=240)
 torch.distributed.init_process_group("gloo", f"file://{store}", patience, world_size=2, rank=rank)
-own_cells = lambda *sizes, **_: opforge.torch.Recurrent(torch.nn.GRUCell(3, 4), torch.nn.GRUCell(3, 4))
-for cell in (opforge.torch.GRU, opforge.torch.LSTM, own_cells):
+mesh = init_device_mesh("cpu", (2,))
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList([torch.nn.GRU(3, 4, 2, bidirectional=True), torch.nn.LSTM(8, 3)])
+        self.layers.append(opforge.torch.Recurrent(torch.nn.GRUCell(3, 4)))
+
+    def forward(self, x, lengths):
+        for layer in self.layers:
+            x = layer(x, lengths=lengths)[0]
+        return (x - 1).square().mean()
+
+def sharded(model):
+    for module in (*model.layers, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+def losses(wrap, rows):
     torch.manual_seed(0)
-    layer, x, lengths = cell(3, 4, 2, bidirectional=True), torch.randn(5, 4, 3), torch.tensor([5, 0, 2, 3])
-    expected = torch.autograd.grad(layer(x, lengths=lengths)[0].sin().mean(), list(layer.parameters()))
-    model, own = torch.nn.parallel.DistributedDataParallel(layer), slice(2 * rank, 2 * rank + 2)
-    for step in range(2):
-        model.zero_grad()
-        model(x[:, own], lengths=lengths[own])[0].sin().mean().backward()
-        torch.testing.assert_close([p.grad for p in layer.parameters()], expected)
+    model, x, lengths = wrap(opforge.torch.convert(Model())), torch.randn(5, 4, 3), torch.tensor([5, 0, 2, 3])
+    optimizer, found = torch.optim.SGD(model.parameters(), 2.0), []
+    for step in range(4):
+        optimizer.zero_grad()
+        found.append(model(x[:, rows], lengths[rows]))
+        found[-1].backward()
+        optimizer.step()
+    return torch.stack(found).detach()
+
+expected = losses(lambda model: model, slice(None))
+assert expected[-1] < 0.9 * expected[0]
+for wrap in (torch.nn.parallel.DistributedDataParallel, sharded):
+    total = losses(wrap, slice(2 * rank, 2 * rank + 2))
+    torch.distributed.all_reduce(total)
+    torch.testing.assert_close(total / 2, expected)
 torch.distributed.destroy_process_group()
 """
 
@@ -42,7 +69,7 @@ if __name__ == "__main__":
 """
 
 
-def test_distributed_gradients_match_one_process(tmp_path):
+def test_two_processes_give_the_losses_of_one(tmp_path):
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     command = [sys.executable, "-c", DISTRIBUTED]
     workers = [subprocess.Popen([*command, str(rank), tmp_path / "store"], env=environment) for rank in range(2)]

@@ -1,5 +1,7 @@
 """Tensors as NumPy arrays and back, sharing memory."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -76,13 +78,30 @@ def to_host(x: Tensor) -> Array:
         return view_of(data)
 
 
+class _Offer:
+    """A tensor as `np.from_dlpack` takes it, without the checks that make `Tensor.__dlpack__` slow."""
+
+    __slots__ = ("tensor",)
+    tensor: torch.Tensor
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return internals.to_dlpack(self.tensor)
+
+
 def view_of(x: torch.Tensor) -> Array:
-    """A plain CPU tensor as an array. Only a lazily conjugated or negated one is copied."""
+    """A plain CPU tensor as an array, for the length of a call. Only a lazily conjugated or negated one is copied.
+
+    `Tensor.numpy` would forbid resizing the storage for good, which is how FSDP frees weights.
+    """
+    if x.is_conj() or x.is_neg():
+        x = x.detach().resolve_conj().resolve_neg()
     if x.dtype is torch.bfloat16:
-        return x.detach().resolve_neg().view(torch.int16).numpy().view(dtype_of(x))
+        return view_of(x.detach().view(torch.int16)).view(dtype_of(x))
+    offer: Any = _Offer()
+    offer.tensor = x
     try:
-        return x.numpy(force=True)
-    except TypeError:
+        return np.from_dlpack(offer)
+    except (BufferError, RuntimeError):
         dtype_of(x)
         raise
 

@@ -18,9 +18,11 @@ _PLACES = {
     "TransformType": "torch._C._functorch:TransformType",
     # What a tensor is.
     "has_storage": "torch._C:_has_storage",
+    "is_functional": "torch:_is_functional_tensor",
     "is_grad_wrapper": "torch._C._functorch:is_gradtrackingtensor",
     "is_legacy_batched": "torch._C._functorch:is_legacy_batchedtensor",
     "is_view": "torch:Tensor._is_view",
+    "to_dlpack": "torch._C:_to_dlpack_versioned",
     "unwrapped": "torch._C._functorch:get_unwrapped",
     # Switches.
     "DispatchKey": "torch._C:DispatchKey",

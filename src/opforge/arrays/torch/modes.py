@@ -41,7 +41,8 @@ def readable(x: torch.Tensor) -> torch.Tensor | None:
     """The tensor that holds the values of `x`; None while they are traced, batched or absent."""
     while internals.is_grad_wrapper(x):
         x = internals.unwrapped(x)
-    return x if type(x) in _PLAIN and internals.has_storage(x) and not x.is_meta else None
+    has_data = type(x) in _PLAIN and internals.has_storage(x) and not (x.is_meta or internals.is_functional(x))
+    return x if has_data else None
 
 
 def needs_own_operators(tensors: Sequence[torch.Tensor]) -> bool:
