@@ -147,6 +147,29 @@ def test_initial_states_and_the_reversal_modules(make):
         assert_close(program(*inputs), model(*inputs))
 
 
+def test_scripting_reads_the_present_weights_and_a_subclasss_forward():
+    class Summing(opforge.torch.GRU):
+        def forward(self, x):
+            return x.sum()
+
+    model, x = convert(Plain("GRU", {})), torch.randn(5, 2, 3)
+    model.rnn._parameters["weight_hh_l0"] = nn.Parameter(torch.randn(12, 4))
+    assert_close(torch.jit.script(model)(x, x), model(x, x))
+    assert_close(torch.jit.script(nn.Sequential(Summing(3, 4)))(x), x.sum())
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_traced_step_function_is_a_loop():
+    def step(x, h, weights):
+        return (of.ops.tanh(x + h @ weights[0]),) * 2
+
+    def run(x, weight):
+        return of.recurrent(step, x, None, x[:, 0], (weight,))
+
+    inputs = torch.randn(5, 6, 3), torch.randn(3, 3)
+    assert_close(traced(run, (torch.randn(2, 4, 3), torch.randn(3, 3)))(*inputs), run(*inputs))
+
+
 def test_a_trace_checks_the_lengths_that_it_is_shown():
     model = convert(Ragged("GRU", {}))
     with pytest.raises(of.LengthError, match="row 1"):

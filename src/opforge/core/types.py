@@ -104,7 +104,9 @@ def as_size(op: str, argument: str, value: Any) -> Size:
         return value
     size = as_int(op, argument, value)
     # Under `torch.jit.trace` a size is a tensor, and must not become a constant.
-    return first_use.module("opforge.arrays.torch").as_size(value) if type(value).__module__ == "torch" else size
+    if type(value).__module__ == "torch":
+        size = first_use.module("opforge.arrays.torch").as_size(value)
+    return size
 
 
 def as_sizes(op: str, argument: str, value: Any) -> Shape:

@@ -53,7 +53,7 @@ class Recurrent(torch.nn.Module):
         seq_axis = int(self.batch_first)
         hx = self._zeros(input, len(cells)) if hx is None else hx
         states = [hx] if isinstance(hx, Tensor) else list(hx) if isinstance(hx, (tuple, list)) else []
-        with modes.unseen_by_jit() if torch.jit.is_tracing() else _NOTHING:
+        with modes.unseen_by_jit() if modes.in_jit_trace() else _NOTHING:
             _check_states(states, hx, (len(cells), input.shape[1 - seq_axis]))
         if modes.is_autocasting(input.device):
             input, *states = [modes.widened(x) for x in (input, *states)]

@@ -12,7 +12,9 @@ from opforge.torch.scripting import Scriptable
 _THEIRS = (torch.nn.RNN, torch.nn.GRU, torch.nn.LSTM)
 
 
-def record(layer: Scriptable, proxy: Proxy, input: Any, states: Sequence[Any], lengths: Any, resets: Any) -> Any:
+def record(
+    layer: Scriptable, proxy: Proxy, input: Any, states: Sequence[Any], lengths: Any, resets: Any
+) -> tuple[Any, list[Any]]:
     """The output and the final states, from nodes that name nothing of opforge's, but for the loop over `resets`."""
     tracer: Any = proxy.tracer
     path = tracer.path_of_module(layer)

@@ -249,7 +249,7 @@ def _without_other_modes() -> Iterator[None]:
             internals.push_function_mode(mode)
 
 
-class _Recorder(internals.DispatchMode):  # type: ignore[misc, name-defined]
+class _Recorder(internals.DispatchMode):  # type: ignore[misc]
     def __init__(self, stand_ins: Container[int]) -> None:
         super().__init__()
         self.stand_ins = stand_ins

@@ -1,5 +1,8 @@
 """The reversals as modules."""
 
+# `torch.jit` lists no exports, and TorchScript misreads a comment that would say so on the line itself.
+# mypy: disable-error-code="attr-defined"
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +27,8 @@ class Reverse(torch.nn.Module):
         self.axis = axes[0] if isinstance(axis, int) else axes
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact test)
+        # TorchScript leaves out a branch only under this exact test.
+        if not torch.jit.is_scripting():  # noqa: SIM102
             if not isinstance(x, Proxy):
                 result: torch.Tensor = ops.reverse(x, self.axis)
                 return result

@@ -1,5 +1,7 @@
 """The built-in layers for `torch.jit.script`, which compiles these methods in place of `forward`."""
 
+from typing import TYPE_CHECKING, Any, Self
+
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -10,6 +12,19 @@ from opforge.arrays.torch.portable import Results
 
 class Scriptable(torch.nn.RNNBase):
     __overloads__ = {"forward": ["_scripted", "_scripted_packed"]}  # noqa: RUF012
+    if TYPE_CHECKING:
+        _flat_weights: list[Any]
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if not cls.forward.__module__.startswith(("opforge.", "torch.nn.")):
+            # A subclass's own `forward` must not be passed over.
+            cls.__overloads__ = {}
+
+    def __prepare_scriptable__(self) -> Self:
+        """The compiled methods read `_flat_weights`, which an eager call does not keep up to date."""
+        self._update_flat_weights()
+        return self
 
     def _on_padded(
         self, x: Tensor, h: Tensor | None, c: Tensor | None, lengths: Tensor | None, resets: Tensor | None

@@ -1,5 +1,6 @@
 """`recurrent`: a layer from a step that the user wrote."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,10 +14,10 @@ from opforge.core.dispatch import constant, innermost
 from opforge.core.dynamo import in_dynamo, run_uncompiled
 from opforge.core.errors import ArgumentError, DTypeError, OpforgeError, ShapeError, TracingError
 from opforge.core.graph import Graph, Value
-from opforge.core.kinds import as_host_array, as_tensor, dtype_of, type_of
+from opforge.core.kinds import as_host_array, as_tensor, dtype_of, kind_of, type_of
 from opforge.core.operator import exact_key
 from opforge.core.plans import PlanCache
-from opforge.core.types import Tensor, TensorType, as_int, known_shape
+from opforge.core.types import Tensor, TensorType, as_int, as_size, known_shape
 from opforge.ops.lengths import as_lengths
 from opforge.ops.loops import Carried, as_pair
 from opforge.ops.recurrent.cell import States, describe
@@ -126,8 +127,10 @@ class _Call(NamedTuple):
     def run(self) -> tuple[tuple[Tensor, Sequence[Tensor]], str]:
         """The results, and why they did not come from a fused kernel."""
         x = self.operands["x"]
+        rows: Any = as_size("recurrent", "rows", x.shape[1 - self.seq_axis])
+        rows = ROWS if dims.is_foreign(rows) else rows
         try:
-            graph, others = self._trace()
+            graph, others = self._trace(rows)
         except Exception as error:
             if isinstance(innermost(x), Value):
                 raise
@@ -136,7 +139,10 @@ class _Call(NamedTuple):
         key = (id(getattr(self.step, "__code__", type(self.step))), exact_key(describe(graph)))
         outcome = _outcomes.get(key)
         if outcome is None:
-            if not self._repeats(graph, others):
+            # `torch.jit.trace` runs a function twice, and wants the same calls from both runs.
+            with getattr(kind_of(x), "unseen_by_jit", contextlib.nullcontext)():
+                repeats = self._repeats(graph, others, rows)
+            if not repeats:
                 if isinstance(innermost(x), Value):
                     raise TracingError(f"recurrent: the step cannot be part of a graph, because {VARIES}")
                 return self._by_steps(plain=True), VARIES
@@ -152,10 +158,9 @@ class _Call(NamedTuple):
             raise DTypeError(f"recurrent: y must be one array, got {type(y).__name__}; join its parts with ops.concat")
         return as_tensor(y), self.carried.following(states, state)
 
-    def _trace(self) -> tuple[Graph, list[Tensor]]:
+    def _trace(self, rows: Any) -> tuple[Graph, list[Tensor]]:
         """The step's graph, and what to pass for its inputs after the states."""
         x = self.operands["x"]
-        rows = ROWS if dims.is_foreign(x.shape[1 - self.seq_axis]) else x.shape[1 - self.seq_axis]
         with Body(captures_data=True) as body:
 
             def with_rows(name: str, tensor: Tensor, skip: int) -> Value:
@@ -166,9 +171,9 @@ class _Call(NamedTuple):
             y, new = self._step(x_t, states, [w if type(w) in _NUMBERS else body.capture(w) for w in self.weights])
             return body.finish([y, *new]), body.operands
 
-    def _repeats(self, graph: Graph, others: Sequence[Tensor]) -> bool:
+    def _repeats(self, graph: Graph, others: Sequence[Tensor], rows: Any) -> bool:
         before = generator_states()
-        again, seen = self._trace()
+        again, seen = self._trace(rows)
         same = describe(again) == describe(graph) and generator_states() == before
         return same and all(map(_have_same_values, others, seen))
 

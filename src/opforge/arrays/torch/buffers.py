@@ -1,5 +1,6 @@
 """Tensors as NumPy arrays and back, sharing memory."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -78,14 +79,17 @@ def to_host(x: Tensor) -> Array:
         return view_of(data)
 
 
-class _Offer:
-    """A tensor as `np.from_dlpack` takes it, without the checks that make `Tensor.__dlpack__` slow."""
+class _Memory:
+    """What NumPy makes an array from. The array keeps it, and so the tensor, alive."""
 
-    __slots__ = ("tensor",)
+    __slots__ = ("__array_interface__", "tensor")
+    __array_interface__: dict[str, Any]
     tensor: torch.Tensor
 
-    def __dlpack__(self, **options: Any) -> Any:
-        return internals.to_dlpack(self.tensor)
+
+@functools.cache
+def _type_string(dtype: torch.dtype) -> str:
+    return numpy_dtype(dtype).str
 
 
 def view_of(x: torch.Tensor) -> Array:
@@ -97,13 +101,21 @@ def view_of(x: torch.Tensor) -> Array:
         x = x.detach().resolve_conj().resolve_neg()
     if x.dtype is torch.bfloat16:
         return view_of(x.detach().view(torch.int16)).view(dtype_of(x))
-    offer: Any = _Offer()
-    offer.tensor = x
-    try:
-        return np.from_dlpack(offer)
-    except (BufferError, RuntimeError):
-        dtype_of(x)
-        raise
+    typestr, address = _type_string(x.dtype), x.data_ptr()
+    if not address:
+        # It is empty, or autograd's stand-in for zeros.
+        return x.detach().clone().numpy()
+    strides = None if x.is_contiguous() else tuple([stride * x.itemsize for stride in x.stride()])
+    memory = _Memory()
+    memory.tensor = x
+    memory.__array_interface__ = {
+        "version": 3,
+        "data": (address, False),
+        "shape": x.shape,
+        "strides": strides,
+        "typestr": typestr,
+    }
+    return np.asarray(memory)
 
 
 def adopt(array: Array) -> torch.Tensor:

@@ -18,7 +18,7 @@ def count(op: Operator, inputs: Sequence[torch.Tensor], attrs: Attrs) -> int:
         return 0
     operands = named(inputs, attrs["given"])
     cell, lengths = op.layer.cell(operands, attrs), operands.get("lengths")
-    steps = math.prod(operands["x"].shape[:2])
+    steps: int = math.prod(operands["x"].shape[:2])
     if lengths is not None and lengths.is_cpu and modes.readable(lengths) is not None:
         steps = int(buffers.to_host(lengths).sum())
     per_row, per_step = descendants(cell.graph, cell.graph.inputs[: 1 + cell.carries]), 0
@@ -26,6 +26,6 @@ def count(op: Operator, inputs: Sequence[torch.Tensor], attrs: Attrs) -> int:
         if node.op == "matmul" and node.outputs[0] in per_row:
             sizes = (*(node.outputs[0].shape or ())[1:], (node.inputs[0].shape or ())[-1])
             per_step += 2 * math.prod(map(int, sizes))
-    directions = operands[(*cell.weights, *cell.states)[0]].shape[0]
+    directions = len(operands[(*cell.weights, *cell.states)[0]])
     # The backward pass has two products for each: with respect to either operand.
     return per_step * steps * directions * (2 if op.role == "backward" else 1)

@@ -22,7 +22,6 @@ _PLACES = {
     "is_grad_wrapper": "torch._C._functorch:is_gradtrackingtensor",
     "is_legacy_batched": "torch._C._functorch:is_legacy_batchedtensor",
     "is_view": "torch:Tensor._is_view",
-    "to_dlpack": "torch._C:_to_dlpack_versioned",
     "unwrapped": "torch._C._functorch:get_unwrapped",
     # Switches.
     "DispatchKey": "torch._C:DispatchKey",

@@ -68,7 +68,7 @@ def _layer(op: LayerOperator, operands: Named, attrs: Attrs) -> tuple[Tensor, ..
 
 
 def _width(cell: Cell, position: int) -> int:
-    return int(cell.graph.inputs[position].shape[1])  # type: ignore[index, arg-type]
+    return int(cell.graph.inputs[position].shape[1])  # type: ignore[index]
 
 
 def _built_in(
@@ -110,7 +110,7 @@ def _any_cell(
         y, final = _loop(cell, widths, *arguments)(*arguments)
         outputs.append(portable.reversed_rows(y, real) if is_backwards else y)
         finals.append(final)
-    return [torch.cat(outputs, 2)[:steps, :rows], *torch.stack(finals)[:, :rows].split(widths, 2)]
+    return [torch.cat(outputs, 2)[:steps, :rows], *torch.split(torch.stack(finals)[:, :rows], widths, 2)]
 
 
 def _loop(
@@ -120,7 +120,7 @@ def _loop(
 
     def step(x: Tensor, real: Tensor, mark: Tensor, state: Tensor, weights: list[Tensor]) -> tuple[Tensor, Tensor]:
         given = torch.where(real, state.masked_fill(mark, 0), weights[0])
-        y, *new = replay(cell.graph, [x, *given.split(widths, 1), *weights[1:]])
+        y, *new = replay(cell.graph, [x, *torch.split(given, widths, 1), *weights[1:]])
         return y.masked_fill(~real, 0), torch.where(real, torch.cat(new, 1), state)
 
     with modes.unseen_by_jit():

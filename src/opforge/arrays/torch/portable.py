@@ -176,7 +176,7 @@ def _with_freezing_column(mode: str, w_ih: Tensor) -> Tensor:
     return torch.cat([w_ih, zeros - level], 1)
 
 
-@torch.jit.script_if_tracing
+@torch.jit.script_if_tracing  # type: ignore[untyped-decorator]
 def _step_by_step(
     mode: str, x: Tensor, goes_on: Tensor, h: Tensor, c: Tensor, weights: list[Tensor], bias: bool, training: bool
 ) -> Results:
