@@ -82,6 +82,17 @@ def test_outputs_must_keep_their_shape():
         of.compile(graph)(values(1, 2))
 
 
+def test_deeply_nested_scans_compile_and_save(tmp_path):
+    def nested(depth, x):
+        if not depth:
+            return x + 1
+        return loop(lambda i, c: (None, [nested(depth - 1, c[0] + ops.astype(i, "float32"))], []), [x], limit=1)[0][0]
+
+    graph = of.trace(lambda x: nested(24, x), STEPS)
+    assert of.compile(graph)([[1, 2]])[0].tolist() == [[2, 3]]
+    of.save(graph, tmp_path / "deep.onnx")
+
+
 def test_deep_nesting_is_refused_before_it_takes_long():
     def nested(depth, x):
         if not depth:

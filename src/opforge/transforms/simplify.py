@@ -1,5 +1,6 @@
 """Making a graph cheaper without changing its results or dropping a check on its inputs."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from opforge.ops.lengths import BOUND_LENGTHS, bounded_lengths
 from opforge.ops.loops import SCAN
 
 _RESHAPES = ("reshape", "expand_dims", "squeeze")
+# Each pass over a scan finds the carries that feed those found before. Past this many, all are kept.
+_MAX_TRIMS = 8
 
 
 def simplify(graph: Graph) -> Graph:
@@ -96,8 +99,9 @@ def _trimmed_scan(node: Node, live: set[Value]) -> Node:
         range(node.attrs["carries"], node.attrs["carries"] + node.attrs["sequences"]),
     )
     results = {position for position, y in enumerate(node.outputs) if y in live}
-    while True:
-        part = prune(body, [body.outputs[position] for position in sorted(results)], trims=True)
+    for attempt in itertools.count():
+        results |= set(range(carries if attempt == _MAX_TRIMS else 0))
+        part = prune(body, [body.outputs[position] for position in sorted(results)])
         read = {x for inner in part.nodes for x in inner.inputs}
         kept = {i for i, x in enumerate(body.inputs) if x in read or (i < carries and i in results)}
         # A sequence gives the number of steps.
@@ -112,7 +116,8 @@ def _trimmed_scan(node: Node, live: set[Value]) -> Node:
                         sources.setdefault(size.name, (x, axis))
             if not (missing := wanted - sources.keys()):
                 break
-            kept.add(next(i for i, x in enumerate(body.inputs) if x is body.sources[min(missing)][0]))
+            defining = {body.sources[name][0] for name in missing}
+            kept |= {i for i, x in enumerate(body.inputs) if x in defining}
         if (grown := results | {i for i in kept if i < carries}) == results:
             break
         results = grown
