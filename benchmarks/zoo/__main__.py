@@ -24,8 +24,8 @@ SPEEDS = {".onnx": "time of .onnx", ".xml": "time of .xml"}
 _SLOWEST = 1.1
 _SECONDS = 120
 _LEGEND = (
-    "A result is its largest difference from the source's, as a share of the output's magnitude (at least 1), or of its "
-    "entries if they are integers. A time is the saved file's over its source's, in ONNX Runtime or OpenVINO."
+    "A result is its largest difference from the source's, as a share of the output's magnitude (at least 1), or "
+    "of its entries if they are integers. A time is the saved file's over its source's, in ONNX Runtime or OpenVINO."
 )
 
 
