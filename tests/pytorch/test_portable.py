@@ -244,6 +244,12 @@ def test_an_fx_graph_loads_without_opforge(name, options, ragged):
     assert torch.equal(graph.train()(*inputs)[0], graph(*inputs)[0]) == ("dropout" not in options)
 
 
+def test_fx_takes_resets():
+    layer, x, lengths = opforge.torch.GRU(3, 4, bidirectional=True), torch.randn(7, 3, 3), torch.tensor([3, 0, 7])
+    inputs = x, torch.randn(2, 3, 4), lengths, x[..., 0] > 0
+    assert_close(torch.fx.symbolic_trace(layer)(*inputs), layer(*inputs))
+
+
 def test_fx_runs_each_hook_once():
     model, x = Outputs("GRU", {}, False), torch.randn(4, 2, 3)
     prune.l1_unstructured(model.inner["rnn"], "weight_hh_l0", 0.5)

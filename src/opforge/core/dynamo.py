@@ -5,7 +5,7 @@ Dynamo records a public function as a single call. The function later runs on fa
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 
@@ -41,12 +41,12 @@ def run_uncompiled(function: Callable[..., Any], arguments: tuple[Any, ...], key
     return uncompiled(function, arguments, keywords)
 
 
-def add_tests_for_dynamo(namespace: dict[str, Any]) -> None:
-    """Put `in_dynamo` in front of a module's public functions. One whose overhead matters makes that test itself."""
+def add_tests_for_dynamo(namespace: dict[str, Any], *, but: Container[str]) -> None:
+    """Put `in_dynamo` in front of a module's public functions, `but` those that test it themselves to save a call."""
     for name in namespace["__all__"]:
         function = namespace[name]
         home = vars(sys.modules[function.__module__])
-        if in_dynamo.__name__ not in home[function.__name__].__code__.co_names:
+        if name not in but and home[function.__name__] is function:  # An alias may have come first.
             # Also where it was defined, which is where pickle looks for it.
             home[function.__name__] = _with_test(function)
         namespace[name] = home[function.__name__]

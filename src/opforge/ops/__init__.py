@@ -264,4 +264,4 @@ __all__ = [
     "zeros_like",
 ]
 
-_dynamo.add_tests_for_dynamo(globals())
+_dynamo.add_tests_for_dynamo(globals(), but={"cross", "gru", "lstm", "reshape", "reverse", "reverse_sequence", "rnn"})
