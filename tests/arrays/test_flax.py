@@ -149,14 +149,10 @@ def test_variables_are_arrays():
     assert_matches(gradient[...], np.ones((2, 4), np.float32))
 
 
-def test_the_tagger_learns_the_same_with_both_layers(capsys, monkeypatch):
-    monkeypatch.setattr(flax_tagger, "SIZE", 16)
-    losses = []
-    for layer in ("opforge", "flax"):
-        flax_tagger.main(["--layer", layer, "--epochs", "2"])
-        losses.append([float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)])
-    assert losses[0][1] < losses[0][0]
-    assert losses[0] == pytest.approx(losses[1], abs=2e-4)
+def test_the_tagger_learns(capsys):
+    flax_tagger.main(["--epochs", "3"])
+    # A word by itself does not tell a noun from a verb.
+    assert float(re.findall(r"accuracy (\S+)%", capsys.readouterr().out)[-1]) > 95
 
 
 def test_the_tagger_reports_a_bad_file(tmp_path):

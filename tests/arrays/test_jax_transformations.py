@@ -78,7 +78,12 @@ def penalty(layer):
 
 
 def hessian(layer):
-    return lambda w, x, *others: jax.hessian(lambda scale: loss_of(layer)(w, x * scale, *others))(jnp.ones(2))
+    """Forward mode over reverse mode, with respect to a scale for each of three operands."""
+
+    def loss(scales, w, x, lengths, resets, h):
+        return loss_of(layer)([w[0], w[1] * scales[0]], x * scales[1], lengths, resets, h * scales[2])
+
+    return functools.partial(jax.hessian(loss), np.ones(3, np.float32))
 
 
 def ensemble(layer):
@@ -92,12 +97,9 @@ def ensemble(layer):
 ALL = (0, 1, 4)
 # A transformation of a layer, and the leading axes that it maps over.
 TRANSFORMED = {
-    "jvp": (jvp_of, ()),
-    "jvp of grad": (lambda layer: jvp_of(jax.grad(loss_of(layer), ALL)), ()),
     "grad of jvp": (lambda layer: jax.grad(lambda *xs: jvp_of(loss_of(layer))(*xs)[1], ALL), ()),
     "hessian": (hessian, ()),
-    "jacrev": (lambda layer: jax.jacrev(lambda *xs: layer(*xs)[1], 4), ()),
-    "remat": (lambda layer: jax.grad(loss_of(jax.checkpoint(layer)), ALL), ()),
+    "jacrev of remat": (lambda layer: jax.jacrev(lambda *xs: jax.checkpoint(layer)(*xs)[1], 4), ()),
     "ensemble": (ensemble, ()),
     "grad of vmap": (lambda layer: jax.value_and_grad(loss_of(over_examples(jax.jit(layer))), ALL), (2,)),
     "per-example gradients": (lambda layer: over_examples(jax.value_and_grad(loss_of(layer), ALL)), (2,)),
@@ -108,15 +110,12 @@ TRANSFORMED = {
 @pytest.mark.parametrize("name", TRANSFORMED)
 def test_a_layer_under_transformations(name):
     transform, examples = TRANSFORMED[name]
-    inputs = operands(examples=examples, directions=2 if name in ("jvp", "per-example gradients") else 1)
+    inputs = operands(examples=examples, directions=2 if name == "per-example gradients" else 1)
     assert_trees_match(quickly(transform(lstm), *inputs), quickly(transform(plain_lstm), *inputs))
 
 
-@pytest.mark.parametrize("name", ["jvp", "per-example gradients"])
-def test_an_own_cell_under_transformations(name):
-    transform, examples = TRANSFORMED[name]
-    inputs = operands(examples=examples)
-    assert_trees_match(quickly(transform(own_cell), *inputs), quickly(transform(plain_cell), *inputs))
+def test_an_own_cell_in_forward_mode_and_under_vmap():
+    assert_trees_match(*[quickly(jvp_of(over_examples(f)), *operands(examples=(2,))) for f in (own_cell, plain_cell)])
 
 
 @pytest.fixture

@@ -92,6 +92,7 @@ def _merged_layer(
     given, axes = attrs["given"], row_axes(attrs)
     rows, dtype = examples.shapes[0][axes["x"]], examples.inputs[0].dtype
     operands = [examples.as_rows(p, axes[name]) if name in axes else examples.inputs[p] for p, name in enumerate(given)]
+    results: Tensors
     result_axes: Axes
     if op.role == "backward":
         first, *others = range(len(given) + 1, len(examples.inputs))
