@@ -99,6 +99,10 @@ def unwatched() -> Iterator[None]:
 def unseen_by_jit() -> Iterator[None]:
     """`torch.jit.trace` records no call in this block, and sizes are plain ints."""
     state = internals.jit_state()
+    if state is None:
+        # Inside a custom operator, PyTorch refuses any change to it.
+        yield
+        return
     internals.set_jit_state(None)
     try:
         yield
