@@ -17,6 +17,7 @@ from opforge.core.tracing import Trace
 from opforge.core.trees import flatten, unflatten
 from opforge.core.types import Tensor, format_shape
 from opforge.ops.operands import scalar
+from opforge.transforms.reads import lift_reads
 from opforge.transforms.simplify import prune
 
 
@@ -78,7 +79,7 @@ def value_and_grad(graph: Graph, *, wrt: str | Sequence[str]) -> Graph:
     loss = graph.outputs[0]
     if name_of(loss.dtype) not in FLOAT:
         raise DTypeError(f"value_and_grad: the first output must be real floating-point, got {loss.type}")
-    needed = prune(graph, [loss])
+    needed = lift_reads(prune(graph, [loss]))
     with Trace() as builder:
         values = [builder.input(value.name, value.type) for value in graph.inputs]
         (value,), pullback = linearize(lambda *xs: replay(needed, xs), values, [name in names for name in inputs])

@@ -1,5 +1,6 @@
 """Loop, Scan and the sequences around them, beside ONNX Runtime."""
 
+import time
 import warnings
 
 import numpy as np
@@ -77,6 +78,35 @@ def test_a_keras_loop_is_a_scan_with_a_gradient(tmp_path):
     assert_matches(of.compile(training)(x, mask, h0), [loss.detach().numpy(), inputs.grad.numpy()])
 
 
+def test_the_gradient_of_what_a_loop_gathers_takes_one_slice_a_step(tmp_path):
+    text = """(float[2, T] x, float[2] h0) => (loss) {
+        shape = Shape(x)
+        size = Gather(shape, one)
+        steps = Sub(size, one)
+        h = Loop(steps, yes, h0) <body = step (int64 i, bool go, float[2] a) => (go, b) {
+            ahead = Add(i, one)
+            behind = Sub(steps, i)
+            u = Gather<axis=1>(x, ahead)
+            v = Gather<axis=-1>(x, behind)
+            scaled = Mul(a, u)
+            b = Add(scaled, v)
+        }>
+        loss = ReduceSum<keepdims=0>(h)
+    }"""
+    training = of.value_and_grad(of.load(model_path(tmp_path, text)), wrt=["x", "h0"])
+    bodies = [node.attrs["body"] for node in training.walk() if node.op == "scan"]
+    assert {"take", "scatter_add"}.isdisjoint(node.op for body in bodies for node in body.walk())
+    for steps in (5, 1):
+        arrays = values(2, steps), values(2)
+        x, h0 = (torch.tensor(array, requires_grad=True) for array in arrays)
+        h = h0 + 0 * x.sum()
+        for i in range(steps - 1):
+            h = h * x[:, i + 1] + x[:, steps - 1 - i]
+        expected = [h.sum().detach(), *torch.autograd.grad(h.sum(), (x, h0))]
+        for backend in BACKENDS:
+            assert_matches(of.compile(training, backend)(*arrays), [y.numpy() for y in expected])
+
+
 def test_a_decoder_that_stops_on_its_data_and_grows_its_carry(tmp_path):
     text = """(float[B, 1] x, int64 limit, bool start) => (all, ys) <float ceiling = {40}> {
         all, axes_out, ys = Loop(limit, start, x, second) <
@@ -114,6 +144,18 @@ def test_nested_loops_read_outer_values(tmp_path):
 def test_a_loop_that_never_ends_loads(tmp_path):
     text = "() => (y) { y = Loop(, yes, one) <body = step (int64 i, bool go, int64 a) => (go, b) { b = Add(a, i) }> }"
     assert "loop" in operators(of.load(model_path(tmp_path, text)))
+
+
+def test_deeply_nested_loops_are_refused_quickly(tmp_path):
+    body = "b20 = Concat<axis=0>(a20, a20)"
+    for level in reversed(range(20)):
+        inner = level + 1
+        step = f"step (int64 i{inner}, bool go{inner}, a{inner}) => (go{inner}, b{inner}) {{ {body} }}"
+        body = f"c{level} = Slice(a{level}, first, end) b{level} = Loop(n, yes, c{level}) <body = {step}>"
+    start = time.thread_time()
+    with pytest.raises(of.ModelError, match="too many times"):
+        load(tmp_path, f"(float[N] a0, int64 n) => (b0) {{ {body} }}", **CONSTANTS, end=ints([3]))
+    assert time.thread_time() - start < 10
 
 
 def exported(folder, module, **inputs):

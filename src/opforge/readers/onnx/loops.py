@@ -19,6 +19,9 @@ from opforge.readers.onnx.structure import Flow
 # From the step's number and what is carried, to whether to go on, what is carried next, and what is stacked.
 _Step: TypeAlias = Callable[[Value, list[Item]], tuple[Tensor, Sequence[Item], Sequence[Tensor]]]
 
+# SequenceMap repeats its body for up to this many single tensors, which so keep their own shapes.
+_MOST_WRITTEN_OUT = 32
+
 
 class _Unsettled(Exception):
     """A step has shown that the sequences must be carried in a more general way."""
@@ -150,7 +153,7 @@ def _sequence_map(site: Site, first: TensorSequence, *others: Item) -> Sequence[
         )
 
     mapped: list[Item] = [TensorSequence(first.dtype)] * count
-    if not all(sequence.is_listed for sequence in sequences):
+    if len(first.parts) > _MOST_WRITTEN_OUT or not all(sequence.is_listed for sequence in sequences):
         return _LoopOfItems(step, mapped, range(count)).run(first.length, None)
     for position in range(len(first.parts)):
         _, mapped, _ = step(Trace.active().constant(position), mapped)
