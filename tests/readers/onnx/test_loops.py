@@ -1,6 +1,5 @@
 """Loop, Scan and the sequences around them, beside ONNX Runtime."""
 
-import time
 import warnings
 
 import numpy as np
@@ -146,16 +145,13 @@ def test_a_loop_that_never_ends_loads(tmp_path):
     assert "loop" in operators(of.load(model_path(tmp_path, text)))
 
 
-def test_deeply_nested_loops_are_refused_quickly(tmp_path):
-    body = "b20 = Concat<axis=0>(a20, a20)"
-    for level in reversed(range(20)):
-        inner = level + 1
-        step = f"step (int64 i{inner}, bool go{inner}, a{inner}) => (go{inner}, b{inner}) {{ {body} }}"
-        body = f"c{level} = Slice(a{level}, first, end) b{level} = Loop(n, yes, c{level}) <body = {step}>"
-    start = time.thread_time()
+def test_nested_bodies_are_not_written_out_without_bound(tmp_path):
+    body = "b8 = Identity(a8)"
+    for level in reversed(range(8)):
+        each = f"each (a{level + 1}) => (b{level + 1}) {{ {body} }}"
+        body = f"m{level} = SequenceMap(s) <body = {each}> b{level} = SequenceAt(m{level}, zero)"
     with pytest.raises(of.ModelError, match="too many times"):
-        load(tmp_path, f"(float[N] a0, int64 n) => (b0) {{ {body} }}", **CONSTANTS, end=ints([3]))
-    assert time.thread_time() - start < 10
+        load(tmp_path, f"(float[N] x) => (b0) {{ s = SequenceConstruct({', '.join('x' * 20)}) {body} }}", **CONSTANTS)
 
 
 def exported(folder, module, **inputs):

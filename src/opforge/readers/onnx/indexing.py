@@ -7,7 +7,7 @@ import numpy as np
 from opforge import ops
 from opforge.core import dims
 from opforge.core.conditions import require_at_least, require_equal
-from opforge.core.dims import Dim
+from opforge.core.dims import Dim, Size
 from opforge.core.errors import ModelError, ShapeError
 from opforge.core.graph import Value
 from opforge.core.types import Tensor, check_axes, known_shape
@@ -60,7 +60,9 @@ def _slice_axis(x: Value, axis: int, start: Any, stop: Any, step: int) -> Any:
     if not at_run_time:
         # Stepping backwards from before the axis, ONNX takes its first element where Python takes none.
         return ops.slice(x, dims.maximum(start, -size), stop, step, axis=axis)
-    start, stop = (bound if isinstance(bound, Value) else ops.from_dims(bound) for bound in (start, stop))
+    start, stop = (
+        bound if isinstance(bound, Value) else ops.from_dims(_within(bound, size)) for bound in (start, stop)
+    )
     start, stop = (ops.add(bound, ops.where(ops.less(bound, 0), size, 0)) for bound in (start, stop))
     if step > 0:
         start, stop = ops.clip(start, 0, size), ops.clip(stop, 0, size)
@@ -73,6 +75,13 @@ def _slice_axis(x: Value, axis: int, start: Any, stop: Any, step: int) -> Any:
     stride = ops.minimum(ops.from_dims(size + 1), min(abs(step), _TO_THE_END[-1]))
     count = ops.to_dim(ops.maximum((stop - start - 1) // stride + 1, 0))
     return ops.gather(x, ops.arange(count, like=x) * stride + start, axis)
+
+
+def _within(bound: Size, size: Size) -> Size:
+    """A bound that means one end of the axis, as a number that OpenVINO can hold."""
+    if isinstance(bound, Dim) or abs(bound) < 2**62:
+        return bound
+    return size if bound > 0 else -size - 1
 
 
 def _gather_nd(site: Site, x: Value, indices: Value) -> Tensor:
