@@ -217,6 +217,25 @@ def test_other_loops_of_scripts(tmp_path):
         assert_matches(of.compile(graph, backend)(x, counts), [y.numpy() for y in expected])
 
 
+class Ranges(torch.nn.Module):
+    def forward(self, x):
+        h = x[:, 0]
+        for t in range(1, x.shape[1], 2):
+            h = h * 2 + x[:, t]
+        for t in range(x.shape[1] - 2, -1, -1):
+            h = h * x[:, t]
+        return h
+
+
+def test_a_range_with_a_start_and_a_step_is_a_scan(tmp_path):
+    graph = exported(tmp_path, Ranges(), x=torch.ones(2, 4))
+    assert (operators(graph).count("scan"), operators(graph).count("loop")) == (2, 0)
+    for backend in BACKENDS:
+        program = of.compile(graph, backend)
+        for x in (values(2, 1), values(2, 4), values(2, 5)):
+            assert_matches(program(x), [Ranges()(torch.tensor(x)).numpy()])
+
+
 def test_sequences_at_positions_and_sizes_known_only_at_run_time(tmp_path):
     text = """(float[2, T] x, int64[K] sizes, int64 at) => (picked, joined, count, mapped, columns) {
         parts = SplitToSequence<axis=1>(x, sizes)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 from opforge import ops
-from opforge.core.conditions import require_equal
+from opforge.core.conditions import require_at_least, require_equal
 from opforge.core.dims import Size
 from opforge.core.errors import ModelError
 from opforge.core.graph import Value
@@ -21,6 +21,8 @@ _Step: TypeAlias = Callable[[Value, list[Item]], tuple[Tensor, Sequence[Item], S
 
 # SequenceMap repeats its body for up to this many single tensors, which so keep their own shapes.
 _MOST_WRITTEN_OUT = 32
+# Up to here, float32 cannot round a quotient of whole numbers onto a whole number.
+_EXACT_SPAN = 2**23
 
 
 class _Unsettled(Exception):
@@ -105,6 +107,23 @@ def _of_its_kind(item: Item, initial: Item) -> Item:
     )
 
 
+def _trips(limit: Value | None) -> Value | Size | None:
+    """PyTorch counts the steps of `range(a, b, step)` as `ceil((b - a) / step)` in floating point. That is a size."""
+    node = None if limit is None else limit.producer
+    for op in ("astype", "ceil"):
+        node = node.inputs[0].producer if node is not None and node.op == op else None
+    if node is None or node.op != "divide" or node.outputs[0].dtype.itemsize < 4:
+        return limit
+    cast, step = node.inputs[0].producer, node.inputs[1].constant
+    span = cast.inputs[0].entries if cast is not None and cast.op == "astype" else None
+    if span is None or step is None or span.size != 1 or step.size != 1 or not (step.item() and step.item() % 1 == 0):
+        return limit
+    size: Size = span.item()
+    for extent in (size, -size):
+        require_at_least(_EXACT_SPAN, extent, lambda: f"a range counted in floats may span {_EXACT_SPAN} at most")
+    return -(-size // int(step.item()))
+
+
 def _loop(site: Site, limit: Value | None, proceed: Value | None, *initial: Item) -> list[Item]:
     """As in ONNX Runtime, the body's condition counts even where the node has none."""
     body, count = site.attrs["body"], len(initial)
@@ -131,7 +150,7 @@ def _loop(site: Site, limit: Value | None, proceed: Value | None, *initial: Item
         for place, position in enumerate(changing)
         if isinstance(initial[position], TensorSequence) and flow.only_appends(*ends[position])
     ]
-    results = _LoopOfItems(step, [initial[position] for position in changing], appended).run(limit, proceed)
+    results = _LoopOfItems(step, [initial[position] for position in changing], appended).run(_trips(limit), proceed)
     return [*with_unchanged(results), *results[len(changing) :]]
 
 
