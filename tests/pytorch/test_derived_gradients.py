@@ -76,6 +76,14 @@ def test_per_sample_gradients_take_one_pass_for_each_direction(layer_calls):
         assert_close([inputs[sample], *[gradient[sample] for gradient in weights.values()]], list(expected))
 
 
+def test_per_sample_gradients_compile():
+    (ours, theirs), x = pair("LSTM"), torch.randn(3, 2, 3, dtype=torch.float64)
+    gradient = torch.func.grad(lambda weights, row: torch.func.functional_call(ours, weights, row)[0].sum())
+    compiled = torch.compile(torch.vmap(gradient, (None, 0)), backend="aot_eager", fullgraph=True)
+    found = compiled({name: weight.detach() for name, weight in ours.named_parameters()}, x)["weight_hh_l0"]
+    assert_close(found, torch.stack([torch.autograd.grad(theirs(row)[0].sum(), theirs.weight_hh_l0)[0] for row in x]))
+
+
 class Normalising(nn.Module):
     """Its gradient at zeros is NaN."""
 

@@ -45,9 +45,12 @@ class Scriptable(torch.nn.RNNBase):
             y, h, c = portable.on_ragged_rows(
                 mode, x, lengths, resets, h, c, weights, self.bias, self.training, self._backwards(), layers, dropout
             )
+        # One return, because OpenVINO cannot convert a branch that gives a tuple.
         if not batched:
-            return y.squeeze(1), h.squeeze(1), c.squeeze(1)
-        return y.transpose(0, 1).contiguous() if self.batch_first else y, h, c
+            y, h, c = y.squeeze(1), h.squeeze(1), c.squeeze(1)
+        elif self.batch_first:
+            y = y.transpose(0, 1).contiguous()
+        return y, h, c
 
     def _backwards(self) -> list[bool]:
         return [False, True] if self.bidirectional else [False]

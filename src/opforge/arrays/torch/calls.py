@@ -85,6 +85,9 @@ def _follow(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) 
             break
         if (result := execution.run(route, op, tensors, attrs, types, device)) is not NotImplemented:
             return result
+    if has_role(op, "training"):
+        # It comes from opforge's own tape. A compiler needs a reserve whose size does not depend on the lengths.
+        attrs = {**attrs, "padded": True}
     # Without a reserve, a backward pass makes one. That suits an exported graph, which is mostly for inference, and
     # vmap, which can then merge its calls.
     keeps = on_host and modes.wants_gradient(tensors) and not (modes.is_exporting() or modes.is_batching())
