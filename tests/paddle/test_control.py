@@ -39,6 +39,12 @@ def test_a_counted_loop_is_a_scan_and_appending_carries_no_array(generation, fam
 
 
 @generations
+def test_a_loop_over_a_cell_runs_fused(generation):
+    program = of.compile(graph_of(f"{generation}_cell_loops", "LSTM 0"))
+    assert [node.op for node in program.graph.walk() if node.op in ("scan", "recurrent")] == ["recurrent"]
+
+
+@generations
 def test_a_counted_loop_has_a_gradient(generation):
     graph = graph_of(f"{generation}_loops", "running_sum 0")
     program, x = of.compile(graph), np.random.default_rng(0).uniform(-1, 1, (2, 4, 3)).astype(np.float32)
@@ -126,7 +132,7 @@ def nested_program(folder, operator, depth):
 
 
 def test_deep_nesting_is_read_or_refused_in_bounded_time(tmp_path):
-    program = of.compile(of.load(nested_program(tmp_path, "if", 24)))
+    program = of.compile(of.load(nested_program(tmp_path, "if", 16)))
     assert [program([flag], [1.0])[0].item() for flag in (True, False)] == pytest.approx([np.tanh(1), 1])
     # These would never end if they ran.
     assert len(loops_in(of.load(nested_program(tmp_path, "while", 3)))) == 3

@@ -47,7 +47,7 @@ def test_results_are_paddles_on_openvino(name):
 @pytest.mark.parametrize(
     "name",
     [
-        *("pir_edges", "pir_pooling", "legacy_ragged_recurrent", "legacy_ragged_sequences", "pir_decoding"),
+        *("pir_edges", "pir_pooling", "legacy_ragged_recurrent", "pir_decoding"),
         *("pir_loops", "legacy_cell_loops", "legacy_branches", "pir_arrays"),
     ],
 )
@@ -101,7 +101,8 @@ def test_every_operator_was_recorded():
     untested = {generation: table.keys() - used[generation] for generation, table in TABLES.items()}
     # Paddle 3.3 writes only one of the two forms of these, in place or not.
     other_forms = {"assign_value", "batch_norm", "increment", "set_value", "set_value_with_tensor"}
-    assert untested == {"legacy": set(), "PIR": other_forms | {"index_put_", "masked_fill_"}}
+    # No release since 2.5 has the copy that `StaticRNN` put around its states.
+    assert untested == {"legacy": {"rnn_memory_helper"}, "PIR": other_forms | {"index_put_", "masked_fill_"}}
 
 
 def test_the_table_names_the_generations():

@@ -80,6 +80,22 @@ def greedy(table, first):
     return tokens
 
 
+def first_large(x):
+    for t in range(paddle.shape(x)[1]):
+        if x[0, t].max() > 2:
+            return x[:, t]
+    return x[:, 0] * 0
+
+
+def one_sided(x):
+    if paddle.shape(x)[0] > 2:
+        best = x.argmax(1)
+    y = x[:, 0]
+    if paddle.shape(x)[0] > 2:
+        y = y + best.astype("float32")
+    return y
+
+
 def cut(x):
     if paddle.shape(x)[1] > 4:
         x = x[:, :2]
@@ -121,15 +137,47 @@ def loops(data):
     )
 
 
+def static_rnn(x, h, reverse):
+    """The operator of Fluid's `StaticRNN`, which `nn.RNN` wrote before it wrote `while`."""
+    program, weight = paddle.static.default_main_program(), parameter(3, 3)
+    block = program._create_block()
+    step = block.create_var(name=x.name, dtype=x.dtype, shape=x.shape[1:])
+    before = block.create_var(name=paddle.utils.unique_name.generate("before"), dtype=h.dtype, shape=h.shape)
+    after = paddle.assign(paddle.tanh(step + before @ weight))
+    shown = after * 2
+    program._rollback()
+    outer = program.current_block()
+    y = outer.create_var(name=shown.name, dtype=x.dtype, shape=x.shape)
+    scopes = outer.create_var(type=paddle.base.core.VarDesc.VarType.STEP_SCOPES)
+    outer.append_op(
+        type="recurrent",
+        inputs={"inputs": [x], "initial_states": [h], "parameters": [weight]},
+        outputs={"outputs": [y], "step_scopes": [scopes]},
+        attrs={
+            "has_states": True,
+            "ex_states": [before.name],
+            "states": [after.name],
+            "sub_block": block,
+            "reverse": reverse,
+        },
+    )
+    return y
+
+
 def cell_loops(data):
     x, lengths = data("B", "T", 3), data("B", dtype="int64", values=[[5, 2], [1, 4, 3]])
     yield from each("LSTM", nn.RNN(nn.LSTMCell(3, 4))(x))
     yield from each("GRU, backwards", nn.RNN(nn.GRUCell(3, 4), is_reverse=True)(x, sequence_length=lengths))
+    if LEGACY:
+        steps, h = data("T", "B", 3), data("B", 3)
+        yield "StaticRNN", static_rnn(steps, h, False)
+        yield "StaticRNN, backwards", static_rnn(steps, h, True)
 
 
 def branches(data):
     x = data("B", "T", 3)
-    for function in (cut, early_return, three_ways):
+    # PIR cannot leave a variable undefined in one branch.
+    for function in (cut, early_return, three_ways, *[one_sided, first_large] * LEGACY):
         yield function.__name__, convert_to_static(function)(x)
     flag = data(1, dtype="bool", values=[[True], [False]])
     yield from each("two results", cond(flag, lambda: (x + 1, x.sum()), lambda: (x * 2, x.mean())))

@@ -77,6 +77,17 @@ def ragged_sequences(data):
     yield "pad to 6", sequences.sequence_pad(y, parameter(3), 6)[0]
     yield "unpad", sequences.sequence_reverse(sequences.sequence_unpad(padded * 2, lengths))
     yield "expand_as", sequences.sequence_expand_as(data("B", 2), y)
+    yield "expand", sequences.sequence_expand(data("B", 2), x)
+    yield "concat", sequences.sequence_concat([x, y, x])
+    yield (
+        "im2sequence",
+        raw("im2sequence", {"X": data("B", 2, 3, "W")}, kernels=[3, 2], strides=[2, 3], paddings=[1, 0, 1, 2]),
+    )
+    other = data.ragged(1, lengths=[[3, 4], [2, 6]])
+    yield "lod_reset", sequences.sequence_reverse(raw("lod_reset", {"X": y, "Y": other}))
+    offsets = data("B", dtype="int32", values=[[0, 7], [0, 5, 8]])
+    yield "lod_reset to offsets", raw("lod_reset", {"X": y, "Y": offsets})
+    yield "lod_reset to constants", raw("lod_reset", {"X": data(4, 2)}, target_lod=[0, 1, 4])
     yield "crf", crf(x)
     labels = data.ragged(1, lengths=WITH_EMPTY, dtype="int64", low=0, high=3)
     yield "crf, labels", crf(x, Label=labels)

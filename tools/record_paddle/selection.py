@@ -70,6 +70,7 @@ def decoding(data):
             yield from each(
                 f"{case}, {tags}", paddle.text.viterbi_decode(x, transitions, given, tags)[case == "empty" :]
             )
+    yield "gather_tree", F.gather_tree(*[data("T", "B", 3, dtype="int64", low=0, high=high) for high in (9, 3)])
     ties, whole = paddle.floor(x), data("B", dtype="int64", values=[[5, 4], [4, 4, 3]])
     yield from each("ties", paddle.text.viterbi_decode(ties, paddle.floor(transitions), whole, False))
 

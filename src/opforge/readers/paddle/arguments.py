@@ -46,6 +46,10 @@ _sequences = functools.partial(_one, Ragged, "one ragged (LoD) tensor")
 _dense_or_ragged = functools.partial(_one, Value | Ragged, "one tensor")
 
 
+def _sequences_list(given: Any) -> list[Ragged]:
+    return [_sequences([item]) for item in given]
+
+
 def _tensors(given: Any) -> list[Value]:
     if not _is_operand(given):
         raise ModelError(f"must be a tensor, got {_described(given)}")
@@ -161,9 +165,10 @@ def _choice(allowed: tuple[Any, ...], given: Any) -> Any:
 Data: TypeAlias = Annotated[Tensor, _tensor, "gradient"]
 DataList: TypeAlias = Annotated[list[Tensor], _tensors, "gradient"]
 Operand: TypeAlias = Annotated[Tensor, _tensor]
-# A tensor array, as a `TensorArray` or a `Tail`; a `Ragged`; and a tensor that may be one.
+# A tensor array, as a `TensorArray` or a `Tail`; a `Ragged`, a list of those, and a tensor that may be one.
 AnyArray: TypeAlias = Annotated[Any, _array]
 Sequences: TypeAlias = Annotated[Ragged, _sequences]
+SequencesList: TypeAlias = Annotated[list[Ragged], _sequences_list]
 DenseOrRagged: TypeAlias = Annotated[Any, _dense_or_ragged]
 # A number where it is known, and else a tensor of rank 0.
 Scalar: TypeAlias = Annotated[Any, _scalar]
@@ -199,7 +204,7 @@ def converter_of(annotation: Any) -> Converter | None:
 
 
 def takes_ragged(converter: Converter | None) -> bool:
-    return converter in (_sequences, _dense_or_ragged)
+    return converter in (_sequences, _sequences_list, _dense_or_ragged)
 
 
 def has_gradient(annotation: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from opforge.readers.paddle.program import CONTROL, MOVE, WHILE, Operation
+from opforge.readers.paddle.program import CONTROL, MOVE, STATIC_RNN, WHILE, Operation
 
 _KNOWN = frozenset(type for types in CONTROL.values() for type in types)
 
@@ -34,7 +34,8 @@ def needed(operations: Sequence[Operation], outputs: Iterable[str]) -> tuple[lis
 def _with_needed_blocks(operation: Operation, wanted: list[str]) -> Operation:
     written, outer = set(operation.writes), set(operation.reads)
     again = written & outer if operation.type == WHILE else set()
-    blocks, reads = zip(*[needed(block, again.union(wanted)) for block in operation.blocks], strict=True)
+    states = operation.attrs.get("states", ()) if operation.type == STATIC_RNN else ()
+    blocks, reads = zip(*[needed(block, again.union(wanted, states)) for block in operation.blocks], strict=True)
     read = set().union(*reads) & outer
     # A block's own variables do not count as read: they are new in each step.
     carried = sorted(again & read)

@@ -3,7 +3,7 @@
 The step is traced once to learn the types of variables that start without a value, and what it does with each array.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from opforge import ops
@@ -14,6 +14,7 @@ from opforge.core.folding import entries_of
 from opforge.core.graph import Value
 from opforge.core.types import Tensor, TensorType
 from opforge.ops.loops import loop
+from opforge.readers.nodes import Attributes
 from opforge.readers.paddle.arrays import Part, Position, Tail, TensorArray, Uses
 from opforge.readers.paddle.program import Operation
 from opforge.readers.paddle.variables import Item, RunBlock, as_dense, handed_on, is_array, stand_in
@@ -162,3 +163,21 @@ def _appended(
         if not isinstance(counter, Value) or counter.size != 1 or not Position.of(counter).is_at(expected):
             return None
     return new.appended
+
+
+def static_rnn(
+    operation: Operation, read: Callable[[str], Tensor], run: RunBlock, attributes: Attributes
+) -> dict[str, Item]:
+    """`recurrent`, a scan. Within its block, a sequence's name stands for one step of it."""
+    sequences, initial = (operation.inputs.get(slot, ()) for slot in ("inputs", "initial_states"))
+    before, after, wanted = attributes.get("ex_states", []), attributes.get("states", []), operation.outputs["Out"]
+    attributes.ignore("has_states", "is_train")
+
+    def step(states: Sequence[Tensor], xs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        given, names = dict(zip((*before, *sequences), (*states, *xs), strict=True)), [*after, *wanted]
+        found = tuple(map(as_dense, names, run(operation.blocks[0], given, names)))
+        return found[: len(after)], found[len(after) :]
+
+    reverse = attributes.get("reverse", False)
+    _, ys = ops.scan(step, tuple(map(read, initial)), tuple(map(read, sequences)), reverse=reverse)
+    return dict(zip(wanted, ys, strict=True))

@@ -13,9 +13,9 @@ LEGACY, PIR = "legacy", "PIR"
 ABSENT = "@EMPTY@"
 # An operation of our own: each variable of its one output slot gets what its input held before any of them changed.
 MOVE = "yield"
-WHILE = "while"
+WHILE, STATIC_RNN = "while", "recurrent"
 # Operators that steer the program, and have no rule in the tables.
-CONTROL = {LEGACY: (WHILE, "conditional_block", "select_input"), PIR: (WHILE, "if")}
+CONTROL = {LEGACY: (WHILE, STATIC_RNN, "conditional_block", "select_input"), PIR: (WHILE, "if")}
 
 # Variable names by slot. A legacy slot has a name, and a PIR slot a position.
 Slots: TypeAlias = Mapping[Any, Sequence[str]]

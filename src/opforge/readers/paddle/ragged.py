@@ -65,9 +65,9 @@ class Ragged:
         """The tensor that Paddle holds."""
         return self.rows.pack(self.padded())
 
-    def like(self, other: "Ragged") -> "Ragged":
-        """The same steps, dealt into the rows of `other`."""
-        return self if self.rows is other.rows else other.rows.of_packed(self.packed())
+    def dealt_into(self, rows: Rows) -> "Ragged":
+        """The same steps in other rows."""
+        return self if self.rows is rows else rows.of_packed(self.packed())
 
 
 class Plan(NamedTuple):

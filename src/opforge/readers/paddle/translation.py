@@ -20,8 +20,18 @@ from opforge.readers.paddle.arguments import takes_ragged
 from opforge.readers.paddle.arrays import Tail, TensorArray
 from opforge.readers.paddle.differentiation import Linearized, call
 from opforge.readers.paddle.liveness import needed
-from opforge.readers.paddle.loops import While
-from opforge.readers.paddle.program import ABSENT, CONTROL, MOVE, WHILE, Operation, Program, lengths_name, walk
+from opforge.readers.paddle.loops import While, static_rnn
+from opforge.readers.paddle.program import (
+    ABSENT,
+    CONTROL,
+    MOVE,
+    STATIC_RNN,
+    WHILE,
+    Operation,
+    Program,
+    lengths_name,
+    walk,
+)
 from opforge.readers.paddle.ragged import Ragged, Rows
 from opforge.readers.paddle.table import GRAD, TABLES, Rule, bind, named_slots
 from opforge.readers.paddle.variables import Item, Missing, as_dense
@@ -95,7 +105,10 @@ class _Translator:
         if operation.type in self._table and not self._is_move(operation):
             self._compute(operation)
             return
-        for name, item in self._control(operation).items():
+        attributes = Attributes(operation.attrs, hints.IGNORED | hints.OF_BLOCKS)
+        written = self._control(operation, attributes)
+        attributes.require_all_read()
+        for name, item in written.items():
             self._values[name] = item
             self._origins.pop(name, None)
 
@@ -103,11 +116,11 @@ class _Translator:
         """`assign` copies whatever a variable holds."""
         return operation.type == "assign" and not isinstance(self._item(operation.reads[0]), Value)
 
-    def _control(self, operation: Operation) -> Mapping[str, Item]:
-        attributes = Attributes(operation.attrs, hints.IGNORED | hints.OF_BLOCKS)
+    def _control(self, operation: Operation, attributes: Attributes) -> Mapping[str, Item]:
+        if operation.type == STATIC_RNN:
+            return static_rnn(operation, self._dense, self.run_block, attributes)
         if operation.type == "conditional_block" and not attributes.get("is_scalar_condition"):
             raise ModelError("only a scalar condition is supported")
-        attributes.require_all_read()
         if operation.type in (MOVE, "assign"):
             (sources,) = operation.inputs.values()
             return dict(zip(operation.writes, map(self._item, sources), strict=True))

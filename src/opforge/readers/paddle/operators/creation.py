@@ -31,8 +31,8 @@ from opforge.readers.paddle.table import reads
 _FLOAT32, _INT64 = np.dtype(np.float32), np.dtype(np.int64)
 
 
-@reads("assign", legacy="share_data", pir="share_data_")
-def assign(x: Data) -> Tensor:
+@reads("assign", legacy="share_data rnn_memory_helper", pir="share_data_")
+def assign(x: Data, *, dtype: Unused) -> Tensor:
     return x
 
 

@@ -1,10 +1,11 @@
-"""The best tags under a CRF: `viterbi_decode`, and Fluid's `crf_decoding`."""
+"""Decoding: the best tags under a CRF, and the sequences of a beam search."""
 
 from opforge import ops
 from opforge.core.errors import ModelError
 from opforge.core.types import Tensor, require_rank
 from opforge.ops.viterbi import viterbi
 from opforge.readers.paddle.arguments import DenseOrRagged, Operand
+from opforge.readers.paddle.operators.indexing import non_negative
 from opforge.readers.paddle.operators.sequences import longest, rows_of
 from opforge.readers.paddle.ragged import Ragged
 from opforge.readers.paddle.table import reads
@@ -40,7 +41,7 @@ def crf_decoding(
         raise ModelError("Emission and Label must be ragged, or else padded and come with Length")
     if length is None:
         path = emission.rows.of_padded(ops.expand_dims(viterbi(emission.padded(), emission.rows.lengths, *scores), 2))
-        return path if label is None else Ragged(_matches(path.flat, label.like(path).flat), path.rows)
+        return path if label is None else Ragged(_matches(path.flat, label.dealt_into(path.rows).flat), path.rows)
     rows = rows_of("crf_decoding", emission, length)
     tags = viterbi(emission, rows.lengths, *scores)
     return tags if label is None else ops.where(rows.is_real, _matches(tags, label), 0)
@@ -48,3 +49,16 @@ def crf_decoding(
 
 def _matches(tags: Tensor, labels: Tensor) -> Tensor:
     return ops.astype(tags == ops.reshape(labels, tags.shape, allowzero=True), "int64")
+
+
+@reads("gather_tree")
+def gather_tree(ids: Operand, parents: Operand) -> Tensor:
+    """The whole sequences that a beam search ends with, from each step's choices. Both are [T, B, beams]."""
+    _, rows, beams = require_rank("ids", ids.type, 3)
+
+    def step(beam: Tensor, choices: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        chosen, parent = (ops.take_along_axis(x, non_negative(beam, beams), 1) for x in choices)
+        return ops.reshape(parent, (rows, beams), allowzero=True), chosen
+
+    last = ops.broadcast_to(ops.arange(beams, dtype=parents.dtype, like=ids), (rows, beams))
+    return ops.scan(step, last, (ids, parents), reverse=True)[1]

@@ -10,7 +10,9 @@ from opforge.core.errors import ModelError
 from opforge.core.types import Tensor, known_shape, require_rank
 from opforge.ops.lengths import bounded_lengths
 from opforge.readers.formulas import extreme
-from opforge.readers.paddle.arguments import Operand, Sequences, Unused
+from opforge.readers.nodes import traced
+from opforge.readers.paddle.arguments import DenseOrRagged, Ints, Operand, Sequences, SequencesList, Unused
+from opforge.readers.paddle.operators.pixels import unfold
 from opforge.readers.paddle.ragged import Ragged, Rows
 from opforge.readers.paddle.table import reads
 
@@ -121,3 +123,50 @@ def sequence_expand_as(x: Operand, y: Sequences) -> Ragged:
     count, *rest = known_shape("X", x)
     require_equal(count, y.rows.count, lambda: "X must have an entry for each row of Y")
     return y.rows.of_padded(ops.broadcast_to(ops.expand_dims(x, 1), (y.rows.count, y.rows.steps, *rest)))
+
+
+@reads(legacy="sequence_expand")
+def sequence_expand(x: DenseOrRagged, y: Sequences, *, ref_level: Literal[-1, 0] = -1) -> Tensor:
+    """Each entry of `x`, once for each step in its row of `y`. Paddle gives the result no rows."""
+    if isinstance(x, Ragged):
+        raise ModelError("repeating the rows of a ragged X is not supported")
+    return sequence_expand_as(x, y).packed()
+
+
+@reads(legacy="sequence_concat", parts="X")
+def sequence_concat(parts: SequencesList) -> Ragged:
+    """Each row of the result is that row of each part in turn."""
+    first = parts[0].rows
+    for part in parts:
+        require_equal(part.rows.count, first.count, lambda: "all parts must have the same number of rows")
+    lengths = sum((part.rows.lengths for part in parts[1:]), first.lengths)
+    rows = Rows(ops.reshape(lengths, (first.count,), allowzero=True), first.count, longest(lengths))
+    padded = ops.concat([part.padded() for part in parts], 1)
+    return rows.of_packed(ops.gather_nd(padded, ops.argwhere(ops.concat([part.rows.is_real for part in parts], 1))))
+
+
+@reads(legacy="im2sequence")
+def im2sequence(
+    x: Operand, *, kernels: Ints, strides: Ints = (1, 1), paddings: Ints = (0,) * 4, out_stride: Unused
+) -> Ragged:
+    """Each image becomes a row, with a step for each window. `out_stride` matters only with sizes for each image."""
+    windows = ops.matrix_transpose(
+        unfold(x, kernel_sizes=kernels, strides=strides, paddings=paddings, dilations=(1, 1))
+    )
+    count, steps, _ = windows.shape
+    return Rows(ops.broadcast_to(ops.from_dims(steps, like=x), (count,)), count, steps).of_padded(windows)
+
+
+@reads(legacy="lod_reset")
+def lod_reset(
+    x: DenseOrRagged, y: DenseOrRagged = None, *, target_lod: Ints = (), append: Literal[False] = False
+) -> Ragged:
+    """The steps of `x` in the rows of `y`. A dense `y`, or else `target_lod`, lists where the rows start and end."""
+    if isinstance(y, Ragged):
+        rows = y.rows
+    else:
+        offsets = ops.from_dims(target_lod, like=traced()) if y is None else ops.astype(ops.reshape(y, (-1,)), "int64")
+        lengths = offsets[1:] - offsets[:-1]
+        steps = longest(lengths)
+        rows = Rows(bounded_lengths("lod_reset", lengths, steps, lengths), lengths.shape[0], steps)
+    return x.dealt_into(rows) if isinstance(x, Ragged) else rows.of_packed(x)
