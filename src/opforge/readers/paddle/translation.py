@@ -38,7 +38,7 @@ from opforge.readers.paddle.variables import Item, Missing, as_dense
 from opforge.readers.paddle.weights import read_weights
 
 # The body of a loop is traced a few times, and so that of an inner loop a few times for each of those.
-_TRACES_PER_OPERATION, _SPARE_TRACES = 100, 10_000
+_TRACES_PER_OPERATION, _SPARE_TRACES = 100, 3000
 # What `paddle.jit.to_static` puts in a legacy variable that Python has not defined yet.
 _UNDEFINED = 1.77113e27
 
