@@ -45,7 +45,6 @@ class Scriptable(torch.nn.RNNBase):
             y, h, c = portable.on_ragged_rows(
                 mode, x, lengths, resets, h, c, weights, self.bias, self.training, self._backwards(), layers, dropout
             )
-        # One return, because OpenVINO cannot convert a branch that gives a tuple.
         if not batched:
             y, h, c = y.squeeze(1), h.squeeze(1), c.squeeze(1)
         elif self.batch_first:
