@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 from opforge.core import dispatch, plans
-from opforge.kernels.cpu import processor, recurrent
+from opforge.kernels.cpu import processor, recurrent, recurrent_sharing
 
 PAGE = mmap.PAGESIZE
 PROT_NONE = 0
@@ -41,6 +41,7 @@ def guarded(x, at_end):
 
 
 def forget_plans():
+    recurrent_sharing.choose.cache_clear()
     for cache in (dispatch._plans, plans._plans_into, recurrent._plans_into):
         cache.clear()
 
@@ -48,13 +49,15 @@ def forget_plans():
 @contextlib.contextmanager
 def patched(**replacements):
     """Replace these names in every planner that has them, with no plan surviving from before or after."""
-    from opforge.kernels.cpu import cross, recurrent_sizes, reverse
+    from opforge.kernels.cpu import cross, recurrent_passes, reverse
+
+    planners = (cross, processor, recurrent, recurrent_passes, recurrent_sharing, reverse)
 
     forget_plans()
     with contextlib.ExitStack() as stack:
         stack.callback(forget_plans)
         for name, value in replacements.items():
-            owners = [m for m in (cross, processor, recurrent, recurrent_sizes, reverse) if hasattr(m, name)]
+            owners = [m for m in planners if hasattr(m, name)]
             assert owners, name
             for module in owners:
                 stack.enter_context(mock.patch.object(module, name, value))
@@ -69,5 +72,6 @@ def guarded_kernels(at_end):
         aligned_bytes=lambda size, *_: guarded_empty(size, np.uint8, at_end),
         result_bytes=lambda size: guarded_empty(size, np.uint8, at_end),
         _BYTES_PER_PART=16,
-        _WORK_PER_PART=1,
+        _LAUNCH=0,
+        _THREAD=0,
     )

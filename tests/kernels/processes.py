@@ -38,4 +38,4 @@ def run(script, **environment):
 
 
 def without_openmp(script):
-    return "from opforge.kernels.cpu import launch; launch._openmp_entry = lambda: None\n" + textwrap.dedent(script)
+    return "from opforge.kernels.cpu import team; team._openmp = lambda: None\n" + textwrap.dedent(script)

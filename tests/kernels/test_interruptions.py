@@ -7,7 +7,7 @@ import pytest
 
 import opforge as of
 from opforge.core import first_use, threads
-from opforge.kernels.cpu import launch
+from opforge.kernels.cpu import memory, team
 from tests.kernels.processes import linux_only, run
 
 
@@ -46,7 +46,7 @@ def program(seed):
 def test_a_call_before_every_line_of_another(prepare, openmp, monkeypatch):
     outer, inner, events = prepare(1), prepare(2), []
     if not openmp:
-        monkeypatch.setattr(launch, "_openmp_entry", lambda: None)
+        monkeypatch.setattr(team, "_openmp", lambda: None)
 
     def interrupt(frame, event, argument):
         np.testing.assert_equal(inner(), expected_inner)
@@ -65,12 +65,12 @@ def test_a_call_before_every_line_of_another(prepare, openmp, monkeypatch):
 
 
 def test_a_workspace_is_reused_only_once_every_view_of_it_is_gone():
-    view = launch.workspace("test", 256).view(np.float32)[8:]
-    second = launch.workspace("test", 256)
+    view = memory.workspace("test", 256).view(np.float32)[8:]
+    second = memory.workspace("test", 256)
     assert not np.shares_memory(view, second)
     address = second.ctypes.data
     del second
-    assert launch.workspace("test", 128).ctypes.data == address
+    assert memory.workspace("test", 128).ctypes.data == address
 
 
 @linux_only

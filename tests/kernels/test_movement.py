@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import opforge as of
 from opforge.core.threads import using_threads
 from opforge.kernels.cells import program_for
-from opforge.kernels.cpu import launch, processor, results, warmup
+from opforge.kernels.cpu import launch, memory, processor, warmup
 from opforge.kernels.cpu.recurrent_script import loop_source
 from opforge.ops.recurrent.built_in import GRU, LSTM, RNN
 from opforge.ops.sampling import values
@@ -185,7 +185,7 @@ def test_memory_of_a_large_result_is_reused_only_once_nothing_refers_to_it():
     assert_matches(view, x[::-1][1:, ::2].T)
     del view
     assert place in [result.ctypes.data for result in [of.reverse(x, 1) for _ in range(13)]]
-    assert sum(map(len, results._idle.values())) <= results._MOST_IDLE
+    assert sum(map(len, memory._idle.values())) <= memory._MOST_IDLE
 
 
 def test_more_than_2_to_the_31_elements():

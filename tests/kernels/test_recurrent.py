@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import opforge as of
 from opforge.core.operator import registry
 from opforge.core.threads import using_threads
-from opforge.kernels.cpu import processor
+from opforge.kernels.cpu import processor, recurrent_sharing
 from opforge.kernels.cpu.source import compiler
 from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL, RNN_CELL
 from opforge.ops.recurrent.samples import random_operands
@@ -106,6 +106,18 @@ def test_real_sentence_lengths(name, external_data):
     assert_accurate(ours(name, operands), packed_torch(name, operands))
 
 
+def any_sharing(data):
+    """In place of the planner's choice, which would keep small calls on one thread."""
+    crews, members = data.draw(st.integers(1, 3)), data.draw(st.sampled_from([1, 1, 2, 3, 7]))
+
+    def choose(costs, rows, steps, directions, threads, training, groups=0):
+        groups = groups or min(max(crews, -(-rows // recurrent_sharing._MOST_GROUP_ROWS)), rows)
+        return recurrent_sharing.Sharing(groups, min(crews, groups), members)
+
+    choose.cache_clear = lambda: None
+    return {"choose": choose}
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="guard pages need mprotect")
 @settings(max_examples=120)
 @given(st.data(), st.sampled_from(VARIANTS), st.booleans(), st.integers(1, 5), st.integers(0, 1), st.integers(1, 2))
@@ -122,6 +134,7 @@ def test_random_calls_between_guard_pages(data, variant, at_end, threads, seq_ax
     )
     options = {**options, "seq_axis": seq_axis, "reverse": directions == 1 and data.draw(st.booleans())}
     small = {"_FORWARD_CHUNK": 7, "_BACKWARD_CHUNK": 9, "_MOST_GROUP_ROWS": data.draw(st.sampled_from([3, 96]))}
+    small |= {"_SHORT_CALL": data.draw(st.sampled_from([0, 1000])), **any_sharing(data)}
     with guarded_kernels(at_end), patched(**small), using_threads(threads):
         actual = ours(name, operands, **options)
         inference = layer(name, operands.given, **options)(*operands.present)
@@ -142,7 +155,7 @@ def test_other_vector_units(unit, name, dtype):
 @pytest.mark.parametrize(("unit", "cpu", "register"), [("avx2", "haswell", "ymm"), ("avx512", "skylake-avx512", "zmm")])
 def test_tiles_stay_in_registers(unit, cpu, register):
     target = processor.Processor(processor.host().triple, cpu, "")
-    module = compiler.optimised_module("recurrent_forward.forward", ("float32", processor.UNITS[unit]), target)
+    module = compiler.optimised_module("products.packed", ("float32", processor.UNITS[unit]), target)
     assembly = processor.target_machine(target).emit_assembly(module)
     tiles = [part.partition(".Lfunc_end")[0] for part in assembly.split("\ntile_")[1:]]
     assert len(tiles) >= processor.UNITS[unit].tile_rows

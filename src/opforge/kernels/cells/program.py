@@ -1,7 +1,6 @@
 """Both passes of a cell as stages, and all that a driver needs to know about their memory."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -60,11 +59,9 @@ class Program(NamedTuple):
     pitches: dict[Place, int]
 
     @property
-    def work(self) -> int:
-        """Roughly the multiply-adds that one step of one row is worth."""
-        stages = [*self.ahead, *self.step]
-        products = sum(math.prod(stage.matrix.shape) for stage in stages if isinstance(stage, Product))
-        return products + sum(loop.width * sum(map(cost_of, loop.blocks)) for loop in loops_of(stages))
+    def loop_work(self) -> int:
+        """Roughly the multiply-adds that the forward loops are worth, for one step of one row."""
+        return sum(loop.width * sum(map(cost_of, loop.blocks)) for loop in loops_of(self.ahead, self.step))
 
     @property
     def number_values(self) -> list[float]:

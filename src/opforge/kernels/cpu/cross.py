@@ -8,7 +8,7 @@ from opforge.core.types import Array
 from opforge.kernels.cpu import layouts, processor
 from opforge.kernels.cpu.launch import kernel
 from opforge.kernels.cpu.layouts import Axis, Crossing, merge_axes
-from opforge.kernels.cpu.results import allocator, contiguous_strides
+from opforge.kernels.cpu.memory import allocator, contiguous_strides
 from opforge.ops.cross import axis_from_end
 
 _BYTES_PER_PART = 96 << 10

@@ -11,6 +11,15 @@ def as_array(*records: tuple[int, ...]) -> Array:
     return np.array([field for record in records for field in record], np.int64)
 
 
+# The words of a launch's job. Those of a launch share a cache line, and the count of finished parts has its own.
+JOB_LEADER, JOB_HELPER, JOB_ACQUIRE, JOB_RELEASE, JOB_YIELD, JOB_CLOSE, JOB_WAITED, JOB_TICKS = range(8)
+JOB_ENTRY, JOB_ARRAYS, JOB_PARTS, JOB_THREADS, JOB_LEFT = range(8, 13)
+JOB_FINISHED, JOB_SEATS = 16, 24
+SEAT_JOB, SEAT_NUMBER, SEAT_LOCK, SEAT_ASLEEP, SEAT_WORDS = 0, 1, 2, 3, 8
+# Before a kernel's arrays lies a word for the ticks that its first part spent waiting for descheduled threads.
+STALLS_ARRAY = -1
+
+
 class Axis(NamedTuple):
     """One loop over three arrays, with the stride of each."""
 
@@ -85,8 +94,9 @@ class Crossing(NamedTuple):
 class Recurrence(NamedTuple):
     """The sizes of a recurrent call. Strides and pitches are in elements.
 
-    Rows are dealt into `groups` that run independently, shared among `workers` per direction. Each real step of a row
-    has a record, and `chunk` records are the least that the chunked stages take at a time.
+    Rows are dealt into `groups` that run independently, shared among `crews` per direction. The `members` of a crew
+    share each stage. Each real step of a row has a record, and `chunk` records are the least that the chunked stages
+    take at a time.
     """
 
     directions: int
@@ -99,11 +109,13 @@ class Recurrence(NamedTuple):
     outgrows_cache: int
     # A bit for each state that starts at zero and has no array.
     absent_states: int
-    # The address of the kernel that packs, where each worker packs its own direction, and where its arrays start.
+    # The address of the kernel that packs, where each crew packs its own direction; else 0.
     packer: int
-    packer_arrays: int
+    # The address of the function that lets another thread have the core.
+    yield_core: int
     groups: int
-    workers: int
+    crews: int
+    members: int
     group_rows: int
     chunk: int
     x_row: int
@@ -114,25 +126,22 @@ class Recurrence(NamedTuple):
     dx_step: int
     reset_row: int
     reset_step: int
-    # Per worker.
-    scratch_size: int
+    # The scratch starts with the members' tickets. Then come these, in bytes: each part's own area, each crew's, and
+    # the second direction's share of dx, over real steps only.
+    own_start: int
+    own_size: int
+    crew_start: int
+    crew_size: int
+    second_dx: int
 
 
 class Script(NamedTuple):
-    """The start of a table that describes one pass of a cell. Lists are given by their position in the table.
+    """The start of a table that describes one pass of a cell. Lists are given by their position in the table."""
 
-    In the backward pass `x` and `y` locate their cotangents.
-    """
-
-    # The address of the cell's compiled loops.
-    loops: int
     # The elements of a reserve before its first record.
     header: int
     features: int
     outputs: int
-    x: int
-    y: int
-    y_place: int
     record_pitch: int
     slope_pitch: int
     temporary_pitch: int
@@ -142,28 +151,45 @@ class Script(NamedTuple):
     packed_size: int
     # The bytes of a record if a step's weights stay in the cache, which leaves its products free to fetch; else 0.
     fetched_bytes: int
-    # The widest right operand of an outer sum.
-    widest: int
+    # The room that a product needs for itself: this many elements, and this many more for each line.
+    spare_size: int
+    spare_pitch: int
     # `first_count` instructions are of the pass's first phase.
     instructions: int
     first_count: int
     instruction_count: int
-    # An offset and a width for each.
+    # An offset and a width for each state, and for each of the sums that start from zero.
     states: int
     state_count: int
+    cleared: int
+    cleared_count: int
     packings: int
     packing_count: int
-    panels: int
     weights: int
     weight_count: int
+    # The position of the first weight among the arrays, and how many arrays a direction has from there on.
+    first_source: int
+    source_count: int
 
 
 # `kernels.cells.memory.Place`, repeated because compiled kernels are keyed by this file.
 RECORD, SLOPES, TEMPORARY, STATE, NEXT, VECTORS, SUMS = range(7)
-# A frame holds the loop to run and its table; whether to save; a `Fetch`; then each place's address and pitch.
-FRAME_LOOP, FRAME_TABLE, FRAME_TRAINING, FRAME_FETCH, FRAME_PLACES = 0, 1, 2, 3, 7
-# The room for a frame, and after it for each row's pieces to fetch.
-FRAME_ELEMENTS, FETCH_ELEMENTS = 64, 16
+# A frame is what one part knows, in words. First the loop to run and its table, whether to save, and a `Fetch`.
+FRAME_LOOP, FRAME_TABLE, FRAME_TRAINING, FRAME_FETCH = range(4)
+# Then each place's address and pitch.
+FRAME_PLACES = 7
+# Its place in its crew.
+FRAME_MEMBER, FRAME_MEMBERS, FRAME_SHARE, FRAME_HOLDING, FRAME_PHASE = range(21, 26)
+FRAME_TICKETS, FRAME_STALLS, FRAME_YIELD = range(26, 29)
+# Whether to go through the weights from their end, where the previous step left off, and whether the sums are unset.
+FRAME_FLIP, FRAME_FRESH = 29, 30
+# The addresses of its spare room, and of lists: its direction's weights; their gradients, or 0 if it sums apart; for
+# each line, where to read it, where to write it, and whether to reset it.
+FRAME_SPARE, FRAME_WEIGHTS, FRAME_GRADIENTS, FRAME_INPUTS, FRAME_OUTPUTS, FRAME_MARKS = range(31, 37)
+# The room for a frame, and after it for each line's entries in these lists and its pieces to fetch.
+FRAME_WORDS, LINE_WORDS = 40, 8
+# Two cache lines, because processors fetch them in pairs.
+TICKET_WORDS = 16
 
 
 class Fetch(NamedTuple):
@@ -175,14 +201,29 @@ class Fetch(NamedTuple):
     piece_count: int
 
 
+# A crew shares these by rows.
 LOOP = 0  # the cell's loop number `a`, with its `table`; `b` marks one that only saves
-PRODUCT = 1  # c = b + a @ the panels at `table`, whose `depth` comes in `repeats` blocks; b is a packed vector
-OUTER_SUM = 2  # c += a.T @ b, where c has `depth` rows that lie `block` apart
-LINE_SUM = 3  # c += each line of b
+GATHER = 1  # c = the lines that the frame lists as inputs
+SCATTER = 2  # the lines that it lists as outputs = c
+RESET = 3  # c = 0 in the lines that it marks
+# It shares these by the columns or rows of the result.
+PRODUCT = 4  # c = b + a @ a matrix, whose `depth` is taken a `block` at a time; b is a packed vector
+OUTER_SUM = 5  # c += a.T @ b, where c has `depth` rows that lie `block` apart; `table` is a packed line of zeros
+LINE_SUM = 6  # c += each line of b
 
 
 class Instruction(NamedTuple):
+    """A matrix is packed at `table`, or else starts at `source` in the weight `array`, with rows `pitch` apart.
+
+    There an outer sum finds its gradient, if it may write into that. `scales` are those of an int8 matrix, packed.
+    """
+
     kind: int
+    # The kernel that runs it.
+    entry: int = 0
+    # How many instructions from this one on make one phase, and the most shares that the phase can have.
+    run: int = 1
+    most_shares: int = 0
     a_place: int = 0
     a: int = 0
     b_place: int = 0
@@ -191,29 +232,38 @@ class Instruction(NamedTuple):
     c: int = 0
     depth: int = 0
     columns: int = 0
-    repeats: int = 0
     block: int = 0
     table: int = 0
+    array: int = -1
+    source: int = 0
+    pitch: int = 0
+    scales: int = -1
 
 
 BY_ROWS = 0  # panels of a matrix that is [depth, columns] in memory
 BY_COLUMNS = 1  # of one that is [columns, depth]
 AS_IT_IS = 2  # a copy of `columns` elements, then `depth` zeros
+# An int8 panel has four steps of the depth in each word, then a line of its columns' sums and one of their scales.
+INT8_EXTRA = 2
 
 
 class Packing(NamedTuple):
-    """Threads share the work by `panels`. `stride` leads from one direction's source to the next."""
+    """Threads share the work by `panels`. `array` is a weight, or -1 for the cell's numbers.
+
+    An int8 matrix is packed by the kernel at `entry`. Its columns' scales start at `first_scale` in the array `scales`.
+    """
 
     kind: int
-    first_panel: int
     panels: int
-    array: int = 0
-    stride: int = 0
+    array: int = -1
     source: int = 0
     pitch: int = 0
     target: int = 0
     depth: int = 0
     columns: int = 0
+    entry: int = 0
+    scales: int = 0
+    first_scale: int = 0
 
 
 class WeightShape(NamedTuple):
@@ -221,12 +271,12 @@ class WeightShape(NamedTuple):
     columns: int
     shares: int
     share_count: int
-    # Whether the first share is the whole weight, as it usually is, and so needs no zeros to be added to.
-    is_covered: int
+    # Whether its shares cover it exactly once, as they usually do, so that none needs zeros to be added to.
+    is_tiled: int
 
 
 class GradientShare(NamedTuple):
-    """A rectangle of a weight, and where a worker sums its gradient."""
+    """A rectangle of a weight, and where a crew sums its gradient. The first crew sums `direct` columns in place."""
 
     row: int
     column: int
@@ -234,25 +284,26 @@ class GradientShare(NamedTuple):
     columns: int
     sums: int
     pitch: int
+    direct: int
 
 
-# Both passes take the sizes, the script, the schedule and the resets, then their own arrays.
-RESETS_ARRAY, FIRST_OWN_ARRAY = 3, 4
+# Both passes take the sizes, the script, the schedule and the resets, then these arrays.
+RESETS_ARRAY, FIRST_FLOAT_ARRAY = 3, 4
 
 
-class ForwardArrays(NamedTuple):
+class Arrays(NamedTuple):
+    """In the backward pass, `x` and `y` are their cotangents.
+
+    Two lists of states follow: those that the pass starts with, and those that it ends with. Then come each direction's
+    weights and scales, and in the backward pass each direction's gradients.
+    """
+
     packed: Any
     scratch: Any
+    numbers: Any
     reserve: Any
-    y: Any
     x: Any
+    y: Any
 
 
-class BackwardArrays(NamedTuple):
-    packed: Any
-    scratch: Any
-    reserve: Any
-    dy: Any
-    dx: Any
-    # The second direction's share of dx, over real steps only.
-    dx_second: Any
+FIRST_STATE_ARRAY = FIRST_FLOAT_ARRAY + len(Arrays._fields)

@@ -1,7 +1,7 @@
 """What the kernels need to know about the processor."""
 
 import functools
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -52,6 +52,19 @@ def vector_unit() -> VectorUnit:
     if not processor.is_x86:
         return UNITS["neon"]
     return UNITS["avx512" if processor.has("avx512f") else "avx2" if processor.has("avx") else "sse"]
+
+
+ByteProducts = Literal["vnni", "pairs", "sdot", "plain"]
+
+
+def byte_products(unit: VectorUnit) -> ByteProducts:
+    """The instructions that multiply bytes in registers of this size: fours, pairs, ARM's fours, or none of its own."""
+    has, size = host().has, unit.register_bytes
+    if not host().is_x86:
+        return "sdot" if has("dotprod") and size == 16 else "plain"
+    if has("avx512vnni") or (has("avxvnni") and size < 64):
+        return "vnni"
+    return "pairs" if has({16: "ssse3", 32: "avx2", 64: "avx512bw"}[size]) else "plain"
 
 
 def target_machine(processor: Processor) -> llvm.TargetMachine:

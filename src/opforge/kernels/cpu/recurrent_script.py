@@ -1,4 +1,4 @@
-"""One pass of a cell as a script: a table of integers that the drivers follow, with the address of its loops."""
+"""One pass of a cell as a script: a table of integers that the drivers follow, with the addresses of its kernels."""
 
 import functools
 import itertools
@@ -8,39 +8,56 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opforge.core.threads import MAX_THREADS
 from opforge.core.types import Array
 from opforge.kernels.cells import program_for
+from opforge.kernels.cells.blocks import Matrix
 from opforge.kernels.cells.emit import numba_source
 from opforge.kernels.cells.memory import ALIGNMENT, Place, round_up
-from opforge.kernels.cells.program import RESERVE_HEADER, OuterSum, Program
+from opforge.kernels.cells.program import RESERVE_HEADER, OuterSum, Program, Share, Span
 from opforge.kernels.cells.stages import Loop, Product, Stage, loops_of
-from opforge.kernels.cpu import layouts
+from opforge.kernels.cpu import layouts, processor
 from opforge.kernels.cpu.launch import kernel
 from opforge.kernels.cpu.layouts import GradientShare, Instruction, Packing, Script, WeightShape
 from opforge.kernels.cpu.processor import VectorUnit
+from opforge.kernels.cpu.recurrent_sharing import Costs
 from opforge.ops.recurrent.cell import Cell
 
 # A panel of weights is cut into blocks of at most this size.
 _PANEL_BYTES = 64 << 10
+# The rows of a matrix that are read side by side where it lies as [depth, columns].
+_ROWS_IN_PLACE = 16
 # Weights of a step up to this many bytes stay in the second-level cache.
 _CACHED_WEIGHTS = 512 << 10
+
+
+class Options(NamedTuple):
+    """What shapes a script besides its cell. The weights at the positions `int8` are bytes, and each has scales."""
+
+    unit: VectorUnit
+    backward: bool
+    has_resets: bool
+    # Whether the products of a step, and those of a chunk, read their weights where they lie.
+    steps_in_place: bool
+    chunks_in_place: bool
+    int8: tuple[int, ...] = ()
 
 
 class Compiled(NamedTuple):
     header: Script
     table: Array
-    # The first source of packing. The weights follow it.
     numbers: Array
-    work: int
+    costs: Costs
 
 
 @functools.lru_cache(maxsize=256)
-def compiled(cell: Cell, unit: VectorUnit, backward: bool) -> Compiled:
+def compiled(cell: Cell, options: Options) -> Compiled:
     program, dtype = program_for(cell), cell.graph.inputs[0].dtype
     assert not isinstance(program, str)
     sizes = [math.prod(map(int, value.shape or ())) for value in cell.graph.inputs[1 + cell.carries :]]
-    header, table = _Writer(program, sizes, dtype, unit).write(backward)
-    return Compiled(header, np.array(table, np.int64), np.array(program.number_values, dtype), program.work)
+    writer = _Writer(program, sizes, dtype, options)
+    header = writer.write()
+    return Compiled(header, np.array(writer.table, np.int64), np.array(program.number_values, dtype), writer.costs())
 
 
 def loop_source(program: Program, backward: bool) -> Any:
@@ -49,107 +66,128 @@ def loop_source(program: Program, backward: bool) -> Any:
 
 
 class _Writer:
-    def __init__(self, program: Program, weight_sizes: Sequence[int], dtype: Any, unit: VectorUnit) -> None:
-        self.program, self.weight_sizes, self.dtype, self.unit = program, weight_sizes, dtype, unit
-        self.lanes = unit.panel_bytes // dtype.itemsize
+    def __init__(self, program: Program, weight_sizes: Sequence[int], dtype: Any, options: Options) -> None:
+        self.program, self.weight_sizes, self.dtype, self.options = program, weight_sizes, dtype, options
+        self.unit, self.lanes = options.unit, options.unit.panel_bytes // dtype.itemsize
         self.table = [0] * len(Script._fields)
         self.packings: list[Packing] = []
         self.packed_size = round_up(program.pitches[Place.VECTORS], ALIGNMENT)
-        self.panels = 0
+        self.spare_size = self.spare_pitch = 0
+        self.source = loop_source(program, options.backward)
+        self.tables = enumerate(self.source.tables)
+        self.outers = [stage for stage in program.behind if isinstance(stage, OuterSum) and stage.left is not None]
 
-    def write(self, backward: bool) -> tuple[Script, list[int]]:
-        program, source = self.program, loop_source(self.program, backward)
-        phases: Any = (program.step_back, program.behind) if backward else (program.ahead, program.step)
+    def write(self) -> Script:
+        program, options = self.program, self.options
         self._pack_vectors()
-        tables = enumerate(source.tables)
-        first, second = ([self._instruction(stage, tables) for stage in phase] for phase in phases)
-        x, y = (program.dx, program.dy) if backward else (program.x, program.y)
-        outers = [stage for stage in program.behind if isinstance(stage, OuterSum) and stage.left is not None]
-        step_weights = (
-            sum(math.prod(s.matrix.shape) for s in program.step if isinstance(s, Product)) * self.dtype.itemsize
-        )
+        first, second = map(_in_phases, self._backward() if options.backward else self._forward())
+        matrices = {outer.sums for outer in self.outers}
+        cleared = {(sums.offset, round_up(m.columns, ALIGNMENT)) for m, sums in program.shares if sums not in matrices}
         header = Script(
-            loops=kernel("cell_loops.loops", source.text, self.dtype.name, self.unit).entry,
             header=RESERVE_HEADER,
-            features=x.width,
-            outputs=y.width,
-            x=x.spot.offset,
-            y=y.spot.offset,
-            y_place=y.spot.place,
+            features=program.x.width,
+            outputs=program.y.width,
             record_pitch=program.pitches[Place.RECORD],
             slope_pitch=program.pitches[Place.SLOPES],
             temporary_pitch=program.pitches[Place.TEMPORARY],
             state_pitch=program.pitches[Place.STATE],
             sums_size=program.pitches[Place.SUMS],
             packed_size=self.packed_size,
-            fetched_bytes=program.pitches[Place.RECORD] * self.dtype.itemsize * (step_weights <= _CACHED_WEIGHTS),
-            widest=max([round_up(outer.right.width, ALIGNMENT) for outer in outers], default=0),
+            fetched_bytes=program.pitches[Place.RECORD] * self.dtype.itemsize * (self.costs().bytes <= _CACHED_WEIGHTS),
+            spare_size=self.spare_size,
+            spare_pitch=self.spare_pitch,
             instructions=self._append([*first, *second]),
             first_count=len(first),
             instruction_count=len(first) + len(second),
             states=self._append([(state.spot.offset, state.width) for state in program.states]),
             state_count=len(program.states),
+            cleared=self._append(sorted(cleared)),
+            cleared_count=len(cleared),
             packings=self._append(self.packings),
             packing_count=len(self.packings),
-            panels=self.panels,
             weights=self._append([self._gradient(weight) for weight in range(len(self.weight_sizes))]),
             weight_count=len(self.weight_sizes),
+            first_source=layouts.FIRST_STATE_ARRAY + 2 * len(program.states),
+            source_count=len(self.weight_sizes) + len(options.int8),
         )
         self.table[: len(header)] = header
-        return header, self.table
+        return header
+
+    def costs(self) -> Costs:
+        program, int8 = self.program, self.options.int8
+        step, chunk = (
+            [stage.matrix for stage in stages if isinstance(stage, Product)] for stages in (program.step, program.ahead)
+        )
+
+        def size(matrices: Sequence[Matrix], itemsize: int) -> int:
+            return sum(math.prod(m.shape) * (1 if m.weight in int8 else itemsize) for m in matrices)
+
+        # An int8 product takes about a third of the time.
+        work = size(step, 3) // 3, size(chunk, 3) // 3, program.loop_work
+        return Costs(*work, size(step, self.dtype.itemsize), size(chunk, self.dtype.itemsize), 2 * len(step))
+
+    def _forward(self) -> tuple[list[Instruction], list[Instruction]]:
+        program, options = self.program, self.options
+        ahead = [_moving(layouts.GATHER, program.x), *self._instructions(program.ahead, options.chunks_in_place)]
+        step = self._instructions(program.step, options.steps_in_place)
+        return ahead, [*self._resets(Place.STATE), *step, _moving(layouts.SCATTER, program.y)]
+
+    def _backward(self) -> tuple[list[Instruction], list[Instruction]]:
+        program, options = self.program, self.options
+        step = [_moving(layouts.GATHER, program.dy), *self._instructions(program.step_back, options.steps_in_place)]
+        behind = self._instructions(program.behind, options.chunks_in_place)
+        return [*step, *self._resets(Place.NEXT)], [*behind, _moving(layouts.SCATTER, program.dx)]
+
+    def _resets(self, place: Place) -> list[Instruction]:
+        reset = Instruction(layouts.RESET, most_shares=MAX_THREADS, c_place=place, columns=self.program.pitches[place])
+        return [reset] if self.options.has_resets else []
 
     def _append(self, records: Sequence[Sequence[int]]) -> int:
         start = len(self.table)
         self.table += itertools.chain(*records)
         return start
 
-    def _pack(self, kind: int, panels: int, **fields: int) -> None:
-        self.packings.append(Packing(kind, self.panels, panels, **fields))
-        self.panels += panels
+    def _reserve(self, size: int) -> int:
+        start = self.packed_size
+        self.packed_size += round_up(size, ALIGNMENT)
+        return start
 
     def _pack_vectors(self) -> None:
         program = self.program
         for weight, (spot, width) in program.vectors.items():
-            self._pack(
-                layouts.AS_IT_IS,
-                1,
-                array=1 + weight,
-                stride=width,
-                target=spot.offset,
-                columns=width,
-                depth=spot.slot.size - width,
-            )
+            self._pack_line(spot.offset, width, spot.slot.size, array=weight)
         for spot in itertools.islice(program.numbers.values(), 1):
-            self._pack(layouts.AS_IT_IS, 1, target=spot.offset, columns=len(program.numbers))
-        self._pack(layouts.AS_IT_IS, 1, target=program.zeros.spot.offset, depth=program.zeros.width)
+            self._pack_line(spot.offset, len(program.numbers), len(program.numbers))
+        self._pack_line(program.zeros.spot.offset, 0, program.zeros.width)
 
-    def _instruction(self, stage: Stage | OuterSum, tables: Iterator[tuple[int, list[int]]]) -> Instruction:
-        if isinstance(stage, Loop):
-            number, table = next(tables)
-            only_saves = all(store.only_training for stores in stage.stores.values() for store in stores)
-            return Instruction(layouts.LOOP, a=number, b=only_saves, table=self._append([table]))
-        return self._product(stage) if isinstance(stage, Product) else self._outer_sum(stage)
+    def _pack_line(self, target: int, width: int, room: int, **source: int) -> int:
+        self.packings.append(Packing(layouts.AS_IT_IS, 1, target=target, columns=width, depth=room - width, **source))
+        return target
 
-    def _product(self, stage: Product) -> Instruction:
-        matrix, (depth, columns) = stage.matrix, stage.matrix.shape
-        panels, count = -(-columns // self.lanes), -(-depth * self.unit.panel_bytes // _PANEL_BYTES)
-        block, start = min(round_up(-(-depth // count), 8), depth), self.packed_size
-        for first in range(0, depth, block):
-            part = matrix.part(0, first, min(block, depth - first))
-            self._pack(
-                layouts.BY_COLUMNS if matrix.transposed else layouts.BY_ROWS,
-                panels,
-                array=1 + matrix.weight,
-                stride=self.weight_sizes[matrix.weight],
-                source=part.row * part.pitch + part.column,
-                pitch=part.pitch,
-                target=start + first * panels * self.lanes,
-                depth=part.shape[0],
-                columns=columns,
-            )
-        self.packed_size += round_up(depth * panels * self.lanes, ALIGNMENT)
+    def _instructions(self, stages: Sequence[Stage | OuterSum], in_place: bool) -> Iterator[Instruction]:
+        for stage in stages:
+            if isinstance(stage, Loop):
+                yield self._loop(stage)
+            else:
+                yield self._product(stage, in_place) if isinstance(stage, Product) else self._outer_sum(stage)
+
+    def _loop(self, loop: Loop) -> Instruction:
+        (number, table), stores = next(self.tables), list(itertools.chain(*loop.stores.values()))
         return Instruction(
+            layouts.LOOP,
+            kernel("cell_loops.loops", self.source.text, self.dtype.name, self.unit).entry,
+            # All rows add into one line of sums.
+            most_shares=1 if any(store.adds for store in stores) else MAX_THREADS,
+            a=number,
+            b=all(store.only_training for store in stores),
+            table=self._append([table]),
+        )
+
+    def _product(self, stage: Product, in_place: bool) -> Instruction:
+        matrix, (depth, columns), element = stage.matrix, stage.matrix.shape, self.dtype.name
+        product = Instruction(
             layouts.PRODUCT,
+            most_shares=-(-columns // self.lanes),
             a_place=stage.operand.place,
             a=stage.operand.offset,
             b=(stage.start or self.program.zeros.spot).offset,
@@ -157,31 +195,135 @@ class _Writer:
             c=stage.result.offset,
             depth=depth,
             columns=columns,
-            repeats=-(-depth // block),
+            **_lying(matrix),
+        )
+        is_int8 = matrix.weight in self.options.int8
+        if in_place and matrix.transposed:
+            entry = kernel("products.by_columns", element, "int8" if is_int8 else element, self.unit).entry
+            return product._replace(entry=entry, scales=self._scales(matrix) if is_int8 else -1)
+        if is_int8:
+            return self._int8_product(product, matrix)
+        if in_place:
+            self.spare_size = max(self.spare_size, _ROWS_IN_PLACE * self.lanes)
+            return product._replace(entry=kernel("products.by_rows", element, self.unit).entry, block=_ROWS_IN_PLACE)
+        block, panels = _block(depth, _PANEL_BYTES // self.unit.panel_bytes, 8), product.most_shares
+        start = self._reserve(depth * panels * self.lanes)
+        for first in range(0, depth, block):
+            self.packings.append(_packing(matrix, first, block, panels, start + first * panels * self.lanes))
+        return product._replace(entry=kernel("products.packed", element, self.unit).entry, block=block, table=start)
+
+    def _int8_product(self, product: Instruction, matrix: Matrix) -> Instruction:
+        variant, panels = (self.unit, processor.byte_products(self.unit)), product.most_shares
+        block = _block(product.depth, 4 * _PANEL_BYTES // self.unit.panel_bytes, ALIGNMENT)
+        start = end = self.packed_size
+        scales = {"entry": kernel("int8.pack", *variant).entry, "scales": self._scales_array(matrix)}
+        for first in range(0, product.depth, block):
+            packing = _packing(matrix, first, block, panels, end)._replace(first_scale=matrix.row, **scales)
+            self.packings.append(packing)
+            end += (-(-packing.depth // 4) + layouts.INT8_EXTRA) * panels * self.lanes
+        self._reserve(end - start)
+        # An odd number of cache lines, as for every other table.
+        pitch = (-(-(round_up(block, ALIGNMENT) // 4 + layouts.INT8_EXTRA) // 16) | 1) * 16
+        self.spare_size, self.spare_pitch = (
+            max(self.spare_size, round_up(block, ALIGNMENT)),
+            max(self.spare_pitch, pitch),
+        )
+        return product._replace(
+            entry=kernel("products.packed_int8", *variant).entry,
             block=block,
             table=start,
+            pitch=pitch,
+            scales=-1 if matrix.transposed else self._scales(matrix),
         )
 
-    @staticmethod
-    def _outer_sum(stage: OuterSum) -> Instruction:
+    def _scales_array(self, matrix: Matrix) -> int:
+        return len(self.weight_sizes) + self.options.int8.index(matrix.weight)
+
+    def _scales(self, matrix: Matrix) -> int:
+        """A packed copy of the scales of the matrix's rows, which may be read in whole vectors."""
+        room, source = round_up(matrix.rows, ALIGNMENT), {"array": self._scales_array(matrix), "source": matrix.row}
+        return self._pack_line(self._reserve(room), matrix.rows, room, **source)
+
+    def _outer_sum(self, stage: OuterSum) -> Instruction:
         (right, columns), sums = stage.right, stage.sums
         line_sum = Instruction(
-            layouts.LINE_SUM, b_place=right.place, b=right.offset, c_place=sums.place, c=sums.offset, columns=columns
+            layouts.LINE_SUM,
+            most_shares=-(-columns // (4 * self.lanes)),
+            b_place=right.place,
+            b=right.offset,
+            c_place=sums.place,
+            c=sums.offset,
+            columns=columns,
         )
         if stage.left is None:
             return line_sum
-        left, depth = stage.left
+        (left, depth), width = stage.left, round_up(columns, ALIGNMENT)
+        share = next(share for share in self.program.shares if share.sums == sums)
+        self.spare_pitch = max(self.spare_pitch, width)
         return line_sum._replace(
-            kind=layouts.OUTER_SUM, a_place=left.place, a=left.offset, depth=depth, block=round_up(columns, ALIGNMENT)
+            kind=layouts.OUTER_SUM,
+            entry=kernel("products.packed", self.dtype.name, self.unit).entry,
+            most_shares=-(-depth // self.unit.tile_rows),
+            a_place=left.place,
+            a=left.offset,
+            depth=depth,
+            block=width,
+            table=self._pack_line(self._reserve(width), 0, width),
+            **(_lying(share.matrix) if self._direct_columns(share) else {}),
         )
+
+    def _is_tiled(self, weight: int) -> bool:
+        own = [share.matrix for share in self.program.shares if share.matrix.weight == weight]
+        if any(_overlap(*pair) for pair in itertools.combinations(own, 2)):
+            return False
+        return sum(matrix.rows * matrix.columns for matrix in own) == self.weight_sizes[weight]
+
+    def _direct_columns(self, share: Share) -> int:
+        is_direct = any(outer.sums == share.sums for outer in self.outers) and self._is_tiled(share.matrix.weight)
+        return share.matrix.columns // self.lanes * self.lanes if is_direct else 0
 
     def _gradient(self, weight: int) -> WeightShape:
         own = [share for share in self.program.shares if share.matrix.weight == weight]
         shares = [
-            GradientShare(m.row, m.column, m.rows, m.columns, sums.offset, round_up(m.columns, ALIGNMENT))
-            for m, sums in own
+            GradientShare(m.row, m.column, m.rows, m.columns, sums.offset, round_up(m.columns, ALIGNMENT), direct)
+            for (m, sums), direct in zip(own, map(self._direct_columns, own), strict=True)
         ]
         size = self.weight_sizes[weight]
         columns = own[0].matrix.pitch if own else size
-        is_covered = bool(own) and math.prod(own[0].matrix.shape) == size
-        return WeightShape(size // columns if size else 0, columns, self._append(shares), len(shares), is_covered)
+        rows = size // columns if size else 0
+        return WeightShape(rows, columns, self._append(shares), len(shares), self._is_tiled(weight))
+
+
+def _moving(kind: int, span: Span) -> Instruction:
+    return Instruction(kind, most_shares=MAX_THREADS, c_place=span.spot.place, c=span.spot.offset, columns=span.width)
+
+
+def _in_phases(instructions: Sequence[Instruction]) -> list[Instruction]:
+    """Neighbours that are shared by rows need not wait for each other."""
+    result: list[Instruction] = []
+    for by_rows, group in itertools.groupby(instructions, lambda instruction: instruction.kind < layouts.PRODUCT):
+        head, *rest = group
+        if by_rows:
+            head = head._replace(run=1 + len(rest), most_shares=min(each.most_shares for each in (head, *rest)))
+        result += [head, *rest]
+    return result
+
+
+def _lying(matrix: Matrix) -> dict[str, int]:
+    return {"array": matrix.weight, "source": matrix.row * matrix.pitch + matrix.column, "pitch": matrix.pitch}
+
+
+def _block(depth: int, most: int, multiple: int) -> int:
+    """The size of equal blocks of the depth."""
+    return min(round_up(-(-depth // -(-depth // most)), multiple), depth)
+
+
+def _packing(matrix: Matrix, first: int, block: int, panels: int, target: int) -> Packing:
+    part = matrix.part(0, first, min(block, matrix.shape[0] - first))
+    kind = layouts.BY_COLUMNS if matrix.transposed else layouts.BY_ROWS
+    return Packing(kind, panels, target=target, depth=part.shape[0], columns=part.shape[1], **_lying(part))
+
+
+def _overlap(a: Matrix, b: Matrix) -> bool:
+    in_rows = a.row < b.row + b.rows and b.row < a.row + a.rows
+    return in_rows and a.column < b.column + b.columns and b.column < a.column + a.columns

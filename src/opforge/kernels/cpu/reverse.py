@@ -8,9 +8,9 @@ from opforge.core import threads
 from opforge.core.plans import Call, Runner
 from opforge.core.types import Array
 from opforge.kernels.cpu import layouts, processor
-from opforge.kernels.cpu.launch import CACHE_LINE, kernel, workspace
+from opforge.kernels.cpu.launch import kernel
 from opforge.kernels.cpu.layouts import SHUFFLE_BYTES, Axis, Movement, merge_axes
-from opforge.kernels.cpu.results import allocator, contiguous_strides
+from opforge.kernels.cpu.memory import CACHE_LINE, allocator, contiguous_strides, workspace
 
 # Below this many bytes per thread, waking a thread costs more than it saves.
 _BYTES_PER_PART = 128 << 10

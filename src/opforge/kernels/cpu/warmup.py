@@ -8,7 +8,7 @@ from opforge.core import dtypes
 from opforge.core.types import TensorType
 from opforge.kernels.cells import program_for
 from opforge.kernels.cpu import cache, cross, layouts, processor, reverse, viterbi
-from opforge.kernels.cpu.launch import CACHE_LINE
+from opforge.kernels.cpu.memory import CACHE_LINE
 from opforge.kernels.cpu.recurrent_script import loop_source
 from opforge.ops.recurrent.built_in import GRU, LSTM, RNN
 
@@ -35,10 +35,16 @@ def variants() -> Iterator[tuple[Any, ...]]:
     for element in ("float32", "float64"):
         for name in ("forward.forward", "backward.backward", "weights.pack", "weights.finish"):
             yield f"recurrent_{name}", element, unit
+        yield "products.packed", element, unit
+        yield "products.by_rows", element, unit
+        yield "products.by_columns", element, element, unit
         for text in _built_in_loops(element):
             yield "cell_loops.loops", text, element, unit
     for element in viterbi.ELEMENTS:
         yield "viterbi.viterbi", element
+    yield "products.by_columns", "float32", "int8", unit
+    yield from [(name, unit, processor.byte_products(unit)) for name in ("products.packed_int8", "int8.pack")]
+    yield ("team.team",)
     solid = sorted({reverse.block_variant(width) for width in range(1, reverse.LONG_BLOCK + 1)})
     strided = [("strided", size) for size in (1, 2, 4, 8, 16)]
     for method, blocks in (

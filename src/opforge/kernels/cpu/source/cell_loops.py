@@ -17,8 +17,20 @@ from opforge.kernels.cpu.processor import VectorUnit
 from opforge.kernels.cpu.source import vectors
 from opforge.kernels.cpu.source.elementwise import functions
 from opforge.kernels.cpu.source.lanewise import first_lanes
-from opforge.kernels.cpu.source.schedule import as_integers, integers_at, line_reader
-from opforge.kernels.cpu.source.vectors import I32, I64, Pointer, Vector, advance, builtin, inline, routine, splat
+from opforge.kernels.cpu.source.schedule import line_reader
+from opforge.kernels.cpu.source.vectors import (
+    I32,
+    I64,
+    Pointer,
+    Vector,
+    advance,
+    as_integers,
+    builtin,
+    inline,
+    integers_at,
+    routine,
+    splat,
+)
 
 
 def loops(text: str, element: str, unit: VectorUnit) -> Callable[..., None]:

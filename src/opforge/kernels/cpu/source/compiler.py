@@ -7,17 +7,20 @@ import llvmlite.binding as llvm
 import numba
 from numba import types
 
+from opforge.kernels.cpu import layouts
+from opforge.kernels.cpu.launch import PYTHON_SYMBOLS
 from opforge.kernels.cpu.processor import Processor, host, target_machine
 from opforge.kernels.cpu.source.lanewise import C_FUNCTIONS
 
-_ENTRIES = ("opforge_part", "opforge_serial", "opforge_team", "opforge_work")
+_ENTRIES = ("opforge_run", "opforge_serial", "opforge_thread", "opforge_work")
 
-# Threads of a team take parts from a shared counter, so every part runs however many threads OpenMP grants.
+# `opforge_run` turns the tuple into a table of addresses. NumPy's ABI puts an array's right after the object header.
 _WRAPPER = """
 declare void @"{work}"(ptr, i64, i64)
+declare ptr @PyLong_AsVoidPtr(ptr)
+@PyLong_Type = external global i8
 
-define void @opforge_part(ptr %tuple, i64 %part, i64 %parts) noinline {{
-  %arrays = getelementptr i8, ptr %tuple, i64 {items}
+define internal void @run_part(ptr %arrays, i64 %part, i64 %parts) noinline {{
   {enter}
   call void @"{work}"(ptr %arrays, i64 %part, i64 %parts) noinline
   {leave}
@@ -29,44 +32,71 @@ define void @opforge_work(ptr %data, i64 %first, i64 %second) {{
   ret void
 }}
 
+define void @opforge_thread(ptr %data) {{
+  call void @"{work}"(ptr %data, i64 0, i64 0) noinline
+  ret void
+}}
+
 define void @opforge_serial(ptr %tuple) {{
-  call void @opforge_part(ptr %tuple, i64 0, i64 1)
+  call void @opforge_run(ptr %tuple, i64 1, ptr null, i64 0, i64 0, i64 0)
   ret void
 }}
 
-define internal void @take_parts(ptr %job) {{
+define void @opforge_run(ptr %tuple, i64 %parts, ptr %job, i64 %threads, i64 %open, i64 %close) noinline {{
 start:
-  %parts_field = getelementptr i64, ptr %job, i64 1
-  %tuple_field = getelementptr i64, ptr %job, i64 2
-  %parts = load i64, ptr %parts_field
-  %tuple = load ptr, ptr %tuple_field
-  br label %next
-next:
-  %part = atomicrmw add ptr %job, i64 1 monotonic
-  %more = icmp slt i64 %part, %parts
-  br i1 %more, label %work, label %done
-work:
-  call void @opforge_part(ptr %tuple, i64 %part, i64 %parts)
-  br label %next
-done:
-  ret void
-}}
-
-define void @opforge_team(ptr %tuple, i64 %parts, i64 %team, ptr %fork) {{
-  %job = alloca [3 x i64], align 64
-  %parts_field = getelementptr i64, ptr %job, i64 1
-  %tuple_field = getelementptr i64, ptr %job, i64 2
-  store i64 0, ptr %job
-  store i64 %parts, ptr %parts_field
-  store ptr %tuple, ptr %tuple_field
-  %alone = icmp eq ptr %fork, null
-  br i1 %alone, label %serial, label %parallel
+  %count_field = getelementptr i8, ptr %tuple, i64 {header}
+  %count = load i64, ptr %count_field
+  %items = getelementptr i8, ptr %tuple, i64 {items}
+  %words = add i64 %count, 1
+  %stalls = alloca i64, i64 %words
+  store i64 0, ptr %stalls
+  %arrays = getelementptr i64, ptr %stalls, i64 1
+  br label %item
+item:
+  %index = phi i64 [0, %start], [%next, %found]
+  %item_field = getelementptr ptr, ptr %items, i64 %index
+  %object = load ptr, ptr %item_field
+  %data_field = getelementptr i8, ptr %object, i64 {header}
+  %type_field = getelementptr ptr, ptr %data_field, i64 -1
+  %type = load ptr, ptr %type_field
+  %is_address = icmp eq ptr %type, @PyLong_Type
+  br i1 %is_address, label %address, label %array
+address:
+  %given = call ptr @PyLong_AsVoidPtr(ptr %object)
+  br label %found
+array:
+  %held = load ptr, ptr %data_field
+  br label %found
+found:
+  %data = phi ptr [%given, %address], [%held, %array]
+  %slot = getelementptr ptr, ptr %arrays, i64 %index
+  store ptr %data, ptr %slot
+  %next = add i64 %index, 1
+  %more = icmp slt i64 %next, %count
+  br i1 %more, label %item, label %launch
+launch:
+  %alone = icmp eq ptr %job, null
+  br i1 %alone, label %serial, label %shared
 serial:
-  call void @take_parts(ptr %job)
-  ret void
-parallel:
-  %threads = trunc i64 %team to i32
-  call void %fork(ptr @take_parts, ptr %job, i32 %threads, i32 0)
+  %part = phi i64 [0, %launch], [%following, %serial]
+  call void @run_part(ptr %arrays, i64 %part, i64 %parts)
+  %following = add i64 %part, 1
+  %unfinished = icmp slt i64 %following, %parts
+  br i1 %unfinished, label %serial, label %done
+shared:
+  %entry_field = getelementptr i64, ptr %job, i64 {layouts.JOB_ENTRY}
+  %arrays_field = getelementptr i64, ptr %job, i64 {layouts.JOB_ARRAYS}
+  %parts_field = getelementptr i64, ptr %job, i64 {layouts.JOB_PARTS}
+  %close_field = getelementptr i64, ptr %job, i64 {layouts.JOB_CLOSE}
+  %leader_field = getelementptr i64, ptr %job, i64 {layouts.JOB_LEADER}
+  store ptr @run_part, ptr %entry_field
+  store ptr %arrays, ptr %arrays_field
+  store i64 %parts, ptr %parts_field
+  store i64 %close, ptr %close_field
+  %leader = load ptr, ptr %leader_field
+  call void %leader(ptr %job, i64 %threads, i64 %open)
+  br label %done
+done:
   ret void
 }}
 
@@ -102,6 +132,8 @@ def optimised_module(name: str, variant: tuple[Any, ...], processor: Processor) 
     wrapper = llvm.parse_assembly(
         _WRAPPER.format(
             work=work.native_name,
+            layouts=layouts,
+            header=object.__basicsize__,
             items=tuple.__basicsize__,
             enter=_FLUSH_DENORMALS if flush else "",
             leave=_RESTORE_DENORMALS if flush else "",
@@ -118,6 +150,6 @@ def optimised_module(name: str, variant: tuple[Any, ...], processor: Processor) 
     passes = llvm.create_pass_builder(target_machine(processor), options)
     passes.getModulePassManager().run(module, passes)
     needed = [f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")]
-    if set(needed) - set(C_FUNCTIONS):
+    if set(needed) - {*C_FUNCTIONS, *PYTHON_SYMBOLS}:
         raise RuntimeError(f"the kernel {name} would not load without Numba: it calls {needed}")
     return module

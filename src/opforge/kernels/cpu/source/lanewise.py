@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from opforge.kernels.cpu.source.vectors import I32, Vector, as_vector, builtin, shuffle, splat
+from opforge.kernels.cpu.source.vectors import I32, Vector, as_vector, builtin, call_intrinsic, shuffle, splat
 
 Function = Callable[..., Any]
 # LLVM turns a few of these operations into calls to the C library, which the process has loaded.
@@ -45,9 +45,7 @@ def type_suffix(type: Any) -> str:
 
 def _intrinsic(name: str, arity: int = 1) -> Function:
     def emit(builder: Any, *vectors: Any) -> Any:
-        type = ir.FunctionType(vectors[0].type, [vector.type for vector in vectors])
-        full_name = f"llvm.{name}.{type_suffix(vectors[0].type)}"
-        return builder.call(cgutils.get_or_insert_function(builder.module, type, full_name), vectors)
+        return call_intrinsic(builder, f"llvm.{name}.{type_suffix(vectors[0].type)}", vectors[0].type, *vectors)
 
     return _on_vectors(arity, emit)
 

@@ -10,10 +10,25 @@ from numba import types
 from opforge.kernels.cpu.layouts import Fetch
 from opforge.kernels.cpu.processor import VectorUnit
 from opforge.kernels.cpu.source.blocks import byte_copier
-from opforge.kernels.cpu.source.tiles import panels_per_tile, tile_multiplier, transposer
-from opforge.kernels.cpu.source.vectors import Pointer, at_address, inline, load, prefetch, routine, store, view
-
-_CACHE_LINE = 64
+from opforge.kernels.cpu.source.tiles import (
+    CACHE_LINE,
+    FLOATS,
+    Arithmetic,
+    panels_per_tile,
+    tile_multiplier,
+    transposer,
+)
+from opforge.kernels.cpu.source.vectors import (
+    Pointer,
+    at_address,
+    inline,
+    integers_at,
+    load,
+    prefetch,
+    routine,
+    store,
+    view,
+)
 
 
 class Matrices(NamedTuple):
@@ -79,10 +94,11 @@ def matrices(element: str, unit: VectorUnit) -> Matrices:
 
 
 @functools.cache
-def multiplier(element: str, unit: VectorUnit) -> Callable[..., None]:
-    lanes = matrices(element, unit).lanes
-    tile_rows, tile, span_of = unit.tile_rows, tile_multiplier(unit), inline(panels_per_tile)
-    integers_at = at_address("int64")
+def multiplier(
+    element: str, unit: VectorUnit, way: Arithmetic = FLOATS, *, strided: bool = False
+) -> Callable[..., None]:
+    lanes = unit.panel_bytes // np.dtype(element).itemsize
+    tile_rows, tile, span_of = unit.tile_rows, tile_multiplier(unit, way, strided), inline(panels_per_tile)
     as_bytes, bytes_at, panel_bytes = view("uint8"), at_address("uint8"), unit.panel_bytes
 
     def multiply(
@@ -98,24 +114,26 @@ def multiplier(element: str, unit: VectorUnit) -> Callable[..., None]:
         span = span_of(rows) if tiles == 1 else 1
         done, pace = 0, (panel_bytes + tiles - 1) // tiles
         if fetch.run_bytes:
-            pace = min(fetch.run_bytes // (panels * tiles * depth) + 1, _CACHE_LINE)
+            pace = min(fetch.run_bytes // (panels * tiles * depth) + 1, CACHE_LINE)
         piece, pieces_per_tile = 0, fetch.piece_count * span // (panels * tiles) + 1 if fetch.piece_count else 0
         while done < panels:
             count = span if done + span <= panels else 1
             panel = panels - done - count if backwards else done
-            row, column, weights = 0, panel * lanes, b[0] + panel * b[1]
+            row, column, weights = 0, panel * lanes, b[0] + panel * (lanes if strided else b[1])
             # The tiles of one panel fetch the next between them, which hides weights that do not fit in cache.
             following = as_bytes(weights + (-b[1] if backwards else b[1]))
-            if fetch.run_bytes:
+            if strided:
+                following, pace = as_bytes(weights + 2 * lanes), b[1] * (panel_bytes // lanes)
+            elif fetch.run_bytes:
                 following = bytes_at(fetch.run + done * tiles * depth * pace)
             for index in range(tiles):
                 for _ in range(min(pieces_per_tile, fetch.piece_count - piece)):
                     entry, piece = integers_at(fetch.pieces) + 2 * piece, piece + 1
-                    for line in range(entry[0] & -_CACHE_LINE, entry[0] + entry[1], _CACHE_LINE):
+                    for line in range(entry[0] & -CACHE_LINE, entry[0] + entry[1], CACHE_LINE):
                         prefetch(bytes_at(line))
                 height = short + (index < taller)
                 into, onto = c[0] + (row * c[1] + column), start[0] + (row * start[1] + column)
-                left, ahead = a[0] + row * a[1], following + index * depth * pace
+                left, ahead = a[0] + row * a[1], following + index * (CACHE_LINE if strided else depth * pace)
                 tile(height, count > 1, into, c[1], onto, start[1], left, a[1], a[2], weights, b[1], depth, ahead, pace)
                 row += height
             done += count

@@ -1,21 +1,41 @@
 """The backward pass of a recurrent layer, for any cell, from the records that the forward pass saved.
 
-Each worker sums weight gradients into its own scratch, and `recurrent_weights.finish` adds those up.
+A direction's first crew sums the matrices' gradients in place, and every other in its own scratch.
+`recurrent_weights.finish` adds those up.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-from opforge.kernels.cpu.layouts import FIRST_OWN_ARRAY, NEXT, RECORD, SLOPES, STATE, SUMS, BackwardArrays
+from opforge.kernels.cpu.layouts import (
+    FIRST_FLOAT_ARRAY,
+    FIRST_STATE_ARRAY,
+    FRAME_FLIP,
+    FRAME_FRESH,
+    FRAME_GRADIENTS,
+    FRAME_INPUTS,
+    FRAME_MARKS,
+    FRAME_OUTPUTS,
+    FRAME_SHARE,
+    NEXT,
+    RECORD,
+    SLOPES,
+    STATE,
+    SUMS,
+    TEMPORARY,
+    Arrays,
+)
 from opforge.kernels.cpu.processor import VectorUnit
+from opforge.kernels.cpu.source.crew import is_dismissed, take
+from opforge.kernels.cpu.source.loops import share
 from opforge.kernels.cpu.source.matrices import matrices
 from opforge.kernels.cpu.source.schedule import (
-    as_integers,
+    close_frame,
     fetch_piece,
     fetch_run,
+    gradients_of,
     group_of,
     is_reset,
-    line_reader,
     open_frame,
     pack_if_asked,
     point,
@@ -26,41 +46,51 @@ from opforge.kernels.cpu.source.schedule import (
     totals_of,
 )
 from opforge.kernels.cpu.source.stages import stage_runner
-from opforge.kernels.cpu.source.vectors import argument, arguments, integers
+from opforge.kernels.cpu.source.vectors import address, argument, arguments, at_address, integers, integers_at
 
 FLUSHES_DENORMALS = True
 
-_FIRST_STATE = FIRST_OWN_ARRAY + len(BackwardArrays._fields)
-
 
 def backward(element: str, unit: VectorUnit) -> Callable[..., None]:
-    """After the `BackwardArrays` come the cotangents of the final states, then the initial states' gradients."""
     (lanes, copy, clear, *_), run_stages = matrices(element, unit), stage_runner(element, unit)
-    read_arrays, floats = arguments(BackwardArrays, element, lanes), argument(element, lanes)
-    line_of = line_reader(element, lanes)
+    read_arrays, floats = arguments(Arrays, element, lanes), argument(element, lanes)
+    floats_at = at_address(element, lanes)
 
     def work(arrays: Any, part: int, parts: int) -> None:
         n, script, schedule = read_sizes(integers(arrays, 0)), integers(arrays, 1), integers(arrays, 2)
-        cell, given = read_script(script), read_arrays(arrays, FIRST_OWN_ARRAY)
-        direction, capacity = part // n.workers, n.chunk + n.group_rows
-        backwards = direction == 1 or n.reverse == 1
-        pack_if_asked(n, arrays, direction)
-        packed, dy = given.packed + direction * cell.packed_size, given.dy + direction * cell.outputs
-        sums, dx = given.scratch + part * n.scratch_size, given.dx_second if direction else given.dx
-        frame, states, chunk = open_frame(n, cell, sums + cell.sums_size, packed)
-        swap, panels = n.group_rows * cell.state_pitch, chunk + capacity * cell.slope_pitch
-        places = as_integers(panels + capacity * cell.widest)
+        cell, given, crew = read_script(script), read_arrays(arrays, FIRST_FLOAT_ARRAY), part // n.members
+        direction, capacity = crew // n.crews, n.chunk + n.group_rows
+        backwards, dy = direction == 1 or n.reverse == 1, given.y + direction * cell.outputs
+        frame = open_frame(n, cell, arrays, given.scratch, given.packed + direction * cell.packed_size, part)
+        if is_dismissed(frame):
+            return
+        pack_if_asked(n, frame, arrays, direction)
+        inputs, outputs = integers_at(frame[FRAME_INPUTS]), integers_at(frame[FRAME_OUTPUTS])
+        dx = floats_at(address(given.scratch) + n.second_dx) if direction else given.x
+        sums, swap = (
+            floats_at(address(given.scratch) + n.crew_start + crew * n.crew_size),
+            n.group_rows * cell.state_pitch,
+        )
+        states = sums + (cell.sums_size + n.group_rows * cell.temporary_pitch)
         point(frame, SUMS, sums)
-        clear(sums, cell.sums_size)
+        point(frame, TEMPORARY, sums + cell.sums_size)
+        frame[FRAME_FRESH] = 1
+        frame[FRAME_GRADIENTS] = 0 if crew % n.crews else address(gradients_of(n, cell, arrays, direction))
+        while take(frame, 1):
+            for k in range(cell.cleared, cell.cleared + 2 * cell.cleared_count, 2):
+                clear(sums + script[k], script[k + 1])
         for group in range(n.groups):
-            if group % n.workers != part % n.workers:
+            if group % n.crews != crew % n.crews:
                 continue
             rows, lengths, totals, count = group_of(n, schedule, group)
-            for k in range(cell.state_count):
-                offset, width, _ = state_of(n, script, k)
-                for r in range(count):
-                    final = floats(arrays, _FIRST_STATE + k) + (direction * n.rows + rows[r]) * width
-                    copy(states + ((lengths[r] & 1) * swap + r * cell.state_pitch + offset), final, width)
+            shares = min(n.members, count)
+            while take(frame, shares):
+                first, last = share(count, frame[FRAME_SHARE], shares)
+                for k in range(cell.state_count):
+                    offset, width, _ = state_of(n, script, k)
+                    for r in range(first, last):
+                        final = floats(arrays, FIRST_STATE_ARRAY + k) + (direction * n.rows + rows[r]) * width
+                        copy(states + ((lengths[r] & 1) * swap + r * cell.state_pitch + offset), final, width)
             position = direction * totals_of(n, schedule)[n.rows] + totals[count]
             records = given.reserve + (cell.header + position * cell.record_pitch)
             # Slopes fill the chunk from its end, which keeps them in the order of their records.
@@ -70,36 +100,38 @@ def backward(element: str, unit: VectorUnit) -> Callable[..., None]:
                     active += 1
                 free, records = free - active, records + -active * cell.record_pitch
                 point(frame, RECORD, records)
-                point(frame, SLOPES, chunk + free * cell.slope_pitch)
+                point(frame, SLOPES, states + (2 * swap + free * cell.slope_pitch))
                 point(frame, STATE, states + (~step & 1) * swap)
                 point(frame, NEXT, states + (step & 1) * swap)
                 for r in range(active):
                     time = time_of(step, lengths[r], backwards)
                     cotangent = dy + (rows[r] * n.y_row + time * n.y_step)
-                    copy(line_of(frame, cell.y_place, r) + cell.y, cotangent, cell.outputs)
-                    places[free + r] = (
+                    output = dx + (
                         (totals[r] + time) * cell.features if direction else rows[r] * n.dx_row + time * n.dx_step
                     )
+                    inputs[r], outputs[free + r] = address(cotangent), address(output)
                     if n.outgrows_cache:
                         fetch_piece(frame, cotangent + (n.y_step if backwards else -n.y_step), cell.outputs)
-                        fetch_piece(frame, dx + places[free + r], cell.features)
+                        fetch_piece(frame, output, cell.features)
+                    if n.has_resets:
+                        integers_at(frame[FRAME_MARKS])[r] = is_reset(n, arrays, rows[r], step, lengths[r], backwards)
                 fetch_run(frame, records + -active * cell.record_pitch, n.outgrows_cache * active * cell.fetched_bytes)
-                run_stages(frame, script, 0, cell.first_count, packed, panels, active, step & 1 == 1)
-                for r in range(active if n.has_resets else 0):
-                    if is_reset(n, arrays, rows[r], step, lengths[r], backwards):
-                        clear(line_of(frame, NEXT, r), cell.state_pitch)
-                filled = capacity - free
-                if filled >= n.chunk or step == 0:
-                    run_stages(frame, script, cell.first_count, cell.instruction_count, packed, panels, filled, False)
-                    for r in range(filled):
-                        copy(dx + places[free + r], line_of(frame, SLOPES, r) + cell.x, cell.features)
-                    free = capacity
-            for k in range(cell.state_count):
-                offset, width, is_given = state_of(n, script, k)
-                for r in range(count if is_given else 0):
-                    initial = (
-                        floats(arrays, _FIRST_STATE + cell.state_count + k) + (direction * n.rows + rows[r]) * width
-                    )
-                    copy(initial, states + (r * cell.state_pitch + offset), width)
+                frame[FRAME_FLIP] = step & 1
+                run_stages(frame, script, 0, cell.first_count, active)
+                if capacity - free >= n.chunk or step == 0:
+                    frame[FRAME_FLIP], frame[FRAME_OUTPUTS] = 0, address(outputs + free)
+                    run_stages(frame, script, cell.first_count, cell.instruction_count, capacity - free)
+                    frame[FRAME_FRESH], free = 0, capacity
+            while take(frame, shares):
+                first, last = share(count, frame[FRAME_SHARE], shares)
+                for k in range(cell.state_count):
+                    offset, width, is_given = state_of(n, script, k)
+                    for r in range(first, last if is_given else 0):
+                        initial = floats(arrays, FIRST_STATE_ARRAY + cell.state_count + k)
+                        line = states + (r * cell.state_pitch + offset)
+                        copy(initial + (direction * n.rows + rows[r]) * width, line, width)
+        if frame[FRAME_FRESH]:
+            run_stages(frame, script, cell.first_count, cell.instruction_count, 0)
+        close_frame(frame, arrays, part)
 
     return work

@@ -1,4 +1,4 @@
-"""Before and after a pass: packing the weights, and adding up the workers' shares of the gradients."""
+"""Before and after a pass: packing the weights, and adding up the crews' shares of the gradients."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from opforge.kernels.cpu.layouts import (
     BY_COLUMNS,
     BY_ROWS,
-    FIRST_OWN_ARRAY,
-    BackwardArrays,
+    FIRST_FLOAT_ARRAY,
+    Arrays,
     GradientShare,
     Packing,
     WeightShape,
@@ -15,35 +15,49 @@ from opforge.kernels.cpu.layouts import (
 from opforge.kernels.cpu.processor import VectorUnit
 from opforge.kernels.cpu.source.loops import share
 from opforge.kernels.cpu.source.matrices import matrices
-from opforge.kernels.cpu.source.schedule import read_script, read_sizes, totals_of
-from opforge.kernels.cpu.source.vectors import argument, arguments, fields, integers
+from opforge.kernels.cpu.source.schedule import gradients_of, read_script, read_sizes, totals_of
+from opforge.kernels.cpu.source.vectors import (
+    address,
+    arguments,
+    as_integers,
+    at_address,
+    call,
+    fields,
+    integers,
+    words,
+)
 
 FLUSHES_DENORMALS = True
 
 _read_packing, _read_shape, _read_share = fields(Packing), fields(WeightShape), fields(GradientShare)
 _PACKING, _SHAPE, _SHARE = (len(record._fields) for record in (Packing, WeightShape, GradientShare))
-_FIRST_LISTED = FIRST_OWN_ARRAY + len(BackwardArrays._fields)
 
 
 def pack(element: str, unit: VectorUnit) -> Callable[..., None]:
-    """The arrays are the sizes, the script, the packed weights, then the sources that the script numbers."""
+    """It takes the arrays of either pass."""
     lanes, copy, clear, _, pack_rows, pack_transposed = matrices(element, unit)
-    floats = argument(element, lanes)
+    read_arrays, floats_at = arguments(Arrays, element, lanes), at_address(element, lanes)
 
     def work(arrays: Any, part: int, parts: int) -> None:
         n, script = read_sizes(integers(arrays, 0)), integers(arrays, 1)
-        header = read_script(script)
-        begin, end = share(n.directions * header.panels, part, parts)
-        for direction in range(n.directions):
-            for position in range(header.packing_count):
-                entry = _read_packing(script + (header.packings + position * _PACKING))
-                before = direction * header.panels + entry.first_panel
-                first, last = max(begin - before, 0), min(end - before, entry.panels)
+        header, given = read_script(script), read_arrays(arrays, FIRST_FLOAT_ARRAY)
+        for position in range(header.packings, header.packings + header.packing_count * _PACKING, _PACKING):
+            entry = _read_packing(script + position)
+            begin, end = share(n.directions * entry.panels, part, parts)
+            for direction in range(n.directions):
+                first, last = (
+                    max(begin - direction * entry.panels, 0),
+                    min(end - direction * entry.panels, entry.panels),
+                )
                 if first >= last:
                     continue
-                source = floats(arrays, 3 + entry.array) + (direction * entry.stride + entry.source)
-                target = floats(arrays, 2) + (direction * header.packed_size + entry.target)
-                if entry.kind == BY_ROWS:
+                sources = as_integers(arrays) + (header.first_source + direction * header.source_count)
+                source = (given.numbers if entry.array < 0 else floats_at(sources[entry.array])) + entry.source
+                target = given.packed + (direction * header.packed_size + entry.target)
+                if entry.entry:
+                    request = words((address(script + position), address(sources), address(target)))
+                    call(entry.entry, address(request), first, last)
+                elif entry.kind == BY_ROWS:
                     columns = min(last * lanes, entry.columns) - first * lanes
                     pack_rows(
                         target + first * lanes * entry.depth, source + first * lanes, entry.pitch, entry.depth, columns
@@ -62,34 +76,36 @@ def pack(element: str, unit: VectorUnit) -> Callable[..., None]:
 
 
 def finish(element: str, unit: VectorUnit) -> Callable[..., None]:
-    """Add up the workers' sums in a fixed order and the directions' shares of dx, and clear the padding of dx."""
+    """Add up the crews' sums in a fixed order and the directions' shares of dx, and clear the padding of dx."""
     lanes, copy, clear, add, _, _ = matrices(element, unit)
-    read_arrays, floats = arguments(BackwardArrays, element, lanes), argument(element, lanes)
+    read_arrays, floats_at = arguments(Arrays, element, lanes), at_address(element, lanes)
 
     def work(arrays: Any, part: int, parts: int) -> None:
         n, script, schedule = read_sizes(integers(arrays, 0)), integers(arrays, 1), integers(arrays, 2)
-        header, given = read_script(script), read_arrays(arrays, FIRST_OWN_ARRAY)
-        for weight in range(header.weight_count):
+        header, given = read_script(script), read_arrays(arrays, FIRST_FLOAT_ARRAY)
+        for index in range(n.directions * header.weight_count):
+            direction, weight = index // header.weight_count, index % header.weight_count
             shape = _read_shape(script + (header.weights + weight * _SHAPE))
-            first, last = share(n.directions * shape.rows, part, parts)
-            for line in range(first, last):
-                target = floats(arrays, _FIRST_LISTED + 2 * header.state_count + weight) + line * shape.columns
-                scratch, row = given.scratch + line // shape.rows * n.workers * n.scratch_size, line % shape.rows
-                is_new = shape.is_covered != 0
-                clear(target, 0 if is_new else shape.columns)
-                for position in range(shape.share_count):
-                    own = _read_share(script + (shape.shares + position * _SHARE))
-                    for worker in range(n.workers if own.row <= row < own.row + own.rows else 0):
-                        sums = scratch + (worker * n.scratch_size + own.sums + (row - own.row) * own.pitch)
-                        if is_new:
-                            copy(target, sums, own.columns)
+            gradient = floats_at(gradients_of(n, header, arrays, direction)[weight])
+            first, last = share(shape.rows, part, parts)
+            clear(gradient + first * shape.columns, 0 if shape.is_tiled else (last - first) * shape.columns)
+            for position in range(shape.share_count):
+                own = _read_share(script + (shape.shares + position * _SHARE))
+                if n.crews == 1 and own.direct == own.columns:
+                    continue
+                for row in range(max(first, own.row), min(last, own.row + own.rows)):
+                    target = gradient + (row * shape.columns + own.column)
+                    for crew in range(n.crews):
+                        scratch = address(given.scratch) + n.crew_start + (direction * n.crews + crew) * n.crew_size
+                        sums = floats_at(scratch) + (own.sums + (row - own.row) * own.pitch)
+                        if crew == 0 and shape.is_tiled:
+                            copy(target + own.direct, sums + own.direct, own.columns - own.direct)
                         else:
-                            add(target + own.column, sums, own.columns)
-                        is_new = False
+                            add(target, sums, own.columns)
         first, last = share(n.rows, part, parts)
         for r in range(first, last):
-            dx, length = given.dx + schedule[r] * n.dx_row, schedule[n.rows + r]
-            second = given.dx_second + totals_of(n, schedule)[r] * header.features
+            dx, length = given.x + schedule[r] * n.dx_row, schedule[n.rows + r]
+            second = floats_at(address(given.scratch) + n.second_dx) + totals_of(n, schedule)[r] * header.features
             for time in range(length if n.directions == 2 else 0):
                 add(dx + time * n.dx_step, second + time * header.features, header.features)
             for time in range(length, n.steps):

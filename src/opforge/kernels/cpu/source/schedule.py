@@ -10,18 +10,20 @@ from collections.abc import Callable
 from typing import Any
 
 from opforge.kernels.cpu import layouts
-from opforge.kernels.cpu.layouts import (
-    FETCH_ELEMENTS,
-    FRAME_ELEMENTS,
-    FRAME_FETCH,
-    FRAME_PLACES,
-    FRAME_TRAINING,
-    RESETS_ARRAY,
+from opforge.kernels.cpu.layouts import FRAME_FETCH, FRAME_PLACES, RESETS_ARRAY
+from opforge.kernels.cpu.source.crew import dismiss, take
+from opforge.kernels.cpu.source.vectors import (
+    address,
+    argument,
+    as_integers,
+    at_address,
+    call,
+    fields,
+    inline,
+    integers_at,
 )
-from opforge.kernels.cpu.source.vectors import address, argument, at_address, call_kernel, fields, inline, view
 
 read_sizes, read_script = fields(layouts.Recurrence), fields(layouts.Script)
-as_integers, integers_at = view("int64"), at_address("int64")
 _flags = argument("uint8")
 
 
@@ -97,21 +99,42 @@ def line_reader(element: str, lanes: int) -> Callable[..., Any]:
 
 
 @inline
-def pack_if_asked(n: Any, arrays: Any, direction: int) -> None:
-    if n.packer:
-        call_kernel(n.packer, as_integers(arrays) + n.packer_arrays, direction, n.directions)
+def open_frame(n: Any, cell: Any, arrays: Any, scratch: Any, packed: Any, part: int) -> Any:
+    """Set up a frame, and its lists, in a part's own area. `packed` is that of its direction."""
+    crew, lines = part // n.members, n.chunk + n.group_rows
+    frame = integers_at(address(scratch) + n.own_start + part * n.own_size)
+    for word in range(layouts.FRAME_WORDS):
+        frame[word] = 0
+    pitches = (cell.record_pitch, cell.slope_pitch, cell.temporary_pitch, cell.state_pitch, cell.state_pitch)
+    for place in range(len(pitches)):
+        frame[FRAME_PLACES + 2 * place + 1] = pitches[place]
+    point(frame, layouts.VECTORS, packed)
+    frame[layouts.FRAME_TRAINING], frame[layouts.FRAME_YIELD] = n.saving, n.yield_core
+    frame[layouts.FRAME_MEMBER], frame[layouts.FRAME_MEMBERS] = part % n.members, n.members
+    frame[layouts.FRAME_TICKETS] = address(as_integers(scratch) + crew * n.members * layouts.TICKET_WORDS)
+    sources = cell.first_source + crew // n.crews * cell.source_count
+    frame[layouts.FRAME_WEIGHTS] = address(as_integers(arrays) + sources)
+    lists = frame + layouts.FRAME_WORDS
+    frame[layouts.FRAME_INPUTS], frame[layouts.FRAME_OUTPUTS] = address(lists), address(lists + lines)
+    frame[layouts.FRAME_MARKS], frame[FRAME_FETCH + 2] = address(lists + 2 * lines), address(lists + 3 * lines)
+    frame[layouts.FRAME_SPARE] = address(lists + layouts.LINE_WORDS * lines)
+    return frame
 
 
 @inline
-def open_frame(n: Any, cell: Any, scratch: Any, packed: Any) -> tuple[Any, Any, Any]:
-    """Set up a frame at the start of a worker's scratch. Returns it, two tables of states, and what is left."""
-    frame, temporary = as_integers(scratch), scratch + (FRAME_ELEMENTS + n.group_rows * FETCH_ELEMENTS)
-    pitches = (cell.record_pitch, cell.slope_pitch, cell.temporary_pitch, cell.state_pitch, cell.state_pitch, 0, 0)
-    for place in range(len(pitches)):
-        frame[FRAME_PLACES + 2 * place + 1] = pitches[place]
-    frame[FRAME_TRAINING], frame[FRAME_FETCH + 2] = n.saving, address(scratch + FRAME_ELEMENTS)
-    forget_fetches(frame)
-    point(frame, layouts.TEMPORARY, temporary)
-    point(frame, layouts.VECTORS, packed)
-    states = temporary + n.group_rows * cell.temporary_pitch
-    return frame, states, states + 2 * n.group_rows * cell.state_pitch
+def gradients_of(n: Any, cell: Any, arrays: Any, direction: int) -> Any:
+    return as_integers(arrays) + (cell.first_source + n.directions * cell.source_count + direction * cell.weight_count)
+
+
+@inline
+def pack_if_asked(n: Any, frame: Any, arrays: Any, direction: int) -> None:
+    """Each member packs the panels that it will multiply by, which leaves them in its cache."""
+    while n.packer and take(frame, n.members):
+        call(n.packer, address(arrays), direction * n.members + frame[layouts.FRAME_SHARE], n.directions * n.members)
+
+
+@inline
+def close_frame(frame: Any, arrays: Any, part: int) -> None:
+    dismiss(frame)
+    if part == 0:
+        as_integers(arrays)[layouts.STALLS_ARRAY] = frame[layouts.FRAME_STALLS]

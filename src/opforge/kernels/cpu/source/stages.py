@@ -1,105 +1,82 @@
-"""Running the stages of a script on some rows. Products are the driver's own; loops are a cell's, called by address."""
+"""Running the instructions of a script on some rows. Products and a cell's loops are kernels, called by address."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from numba import types
 
 from opforge.kernels.cpu.layouts import (
-    FRAME_FETCH,
+    FRAME_INPUTS,
     FRAME_LOOP,
+    FRAME_MARKS,
+    FRAME_MEMBERS,
+    FRAME_OUTPUTS,
+    FRAME_SHARE,
     FRAME_TABLE,
     FRAME_TRAINING,
+    GATHER,
+    LINE_SUM,
     LOOP,
     OUTER_SUM,
     PRODUCT,
-    Fetch,
+    SCATTER,
     Instruction,
 )
 from opforge.kernels.cpu.processor import VectorUnit
-from opforge.kernels.cpu.source.matrices import matrices, multiplier
-from opforge.kernels.cpu.source.schedule import forget_fetches, line_reader, pitch_of, read_script
-from opforge.kernels.cpu.source.vectors import Pointer, address, call_kernel, fields, inline, routine
+from opforge.kernels.cpu.source.crew import take
+from opforge.kernels.cpu.source.loops import share
+from opforge.kernels.cpu.source.matrices import matrices
+from opforge.kernels.cpu.source.schedule import forget_fetches, line_reader, read_script
+from opforge.kernels.cpu.source.vectors import Pointer, address, at_address, call, fields, inline, integers_at, routine
 
-_read_instruction, _read_fetch = fields(Instruction), fields(Fetch)
+_read_instruction = fields(Instruction)
 _FIELDS = len(Instruction._fields)
 
 
 @functools.cache
 def stage_runner(element: str, unit: VectorUnit) -> Callable[..., None]:
-    (lanes, _, _, add, pack_rows, _), multiply = matrices(element, unit), multiplier(element, unit)
-    line_of, tile_rows = line_reader(element, lanes), unit.tile_rows
+    lanes, copy, clear, add, _, _ = matrices(element, unit)
+    line_of, floats_at = line_reader(element, lanes), at_address(element, lanes)
 
     @inline
-    def product(frame: Any, stage: Any, packed: Any, rows: int, flip: bool) -> None:
-        """The depth is taken in blocks, so that a panel stays in cache for all its tiles."""
-        operand, pitch = line_of(frame, stage.a_place, 0) + stage.a, pitch_of(frame, stage.a_place)
-        result = (line_of(frame, stage.c_place, 0) + stage.c, pitch_of(frame, stage.c_place))
-        start, panels = (packed + stage.b, np.int64(0)), (stage.columns + lanes - 1) // lanes
-        for index in range(stage.repeats):
-            first = (stage.repeats - 1 - index if flip else index) * stage.block
-            depth = min(stage.block, stage.depth - first)
-            weights = (packed + (stage.table + first * panels * lanes), depth * lanes)
-            multiply(
-                result,
-                start,
-                (operand + first, pitch, 1),
-                weights,
-                rows,
-                panels,
-                depth,
-                flip,
-                _read_fetch(frame + FRAME_FETCH),
-            )
-            forget_fetches(frame)
-            start = result
+    def on_rows(frame: Any, script: Any, stage: Any, first: int, last: int) -> None:
+        if stage.kind == LOOP:
+            frame[FRAME_LOOP], frame[FRAME_TABLE] = stage.a, address(script + stage.table)
+            if frame[FRAME_TRAINING] or not stage.b:
+                call(stage.entry, address(frame), first, last)
+            return
+        for row in range(first, last):
+            line = line_of(frame, stage.c_place, row) + stage.c
+            if stage.kind == GATHER:
+                copy(line, floats_at(integers_at(frame[FRAME_INPUTS])[row]), stage.columns)
+            elif stage.kind == SCATTER:
+                copy(floats_at(integers_at(frame[FRAME_OUTPUTS])[row]), line, stage.columns)
+            elif integers_at(frame[FRAME_MARKS])[row]:
+                clear(line, stage.columns)
 
-    @inline
-    def outer_sum(frame: Any, stage: Any, panels: Any, rows: int) -> None:
-        """A tile of rows of the sums at a time, so that its strided operand stays in the nearest cache."""
-        left, pitch = line_of(frame, stage.a_place, 0) + stage.a, pitch_of(frame, stage.a_place)
-        count = (stage.columns + lanes - 1) // lanes
-        pack_rows(
-            panels, line_of(frame, stage.b_place, 0) + stage.b, pitch_of(frame, stage.b_place), rows, count * lanes
-        )
-        for first in range(0, stage.depth, tile_rows):
-            sums = (line_of(frame, stage.c_place, 0) + (stage.c + first * stage.block), stage.block)
-            height = min(tile_rows, stage.depth - first)
-            multiply(
-                sums,
-                sums,
-                (left + first, 1, pitch),
-                (panels, rows * lanes),
-                height,
-                count,
-                rows,
-                False,
-                _read_fetch(frame + FRAME_FETCH),
-            )
-
-    def run(frame: Any, script: Any, first: int, last: int, packed: Any, panels: Any, rows: int, flip: bool) -> None:
-        """`flip` goes through the weights from their end, where the previous step left off."""
-        header = read_script(script)
-        for position in range(first, last):
-            stage = _read_instruction(script + (header.instructions + position * _FIELDS))
-            if stage.kind == PRODUCT:
-                product(frame, stage, packed, rows, flip)
-            elif stage.kind == LOOP:
-                frame[FRAME_LOOP], frame[FRAME_TABLE] = stage.a, address(script + stage.table)
-                if frame[FRAME_TRAINING] or not stage.b:
-                    call_kernel(header.loops, frame, 0, rows)
-            elif stage.kind == OUTER_SUM:
-                outer_sum(frame, stage, panels, rows)
-            else:
-                for row in range(rows):
-                    add(
-                        line_of(frame, stage.c_place, 0) + stage.c,
-                        line_of(frame, stage.b_place, row) + stage.b,
-                        stage.columns,
-                    )
+    def run(frame: Any, script: Any, position: int, last: int, rows: int) -> None:
+        """Without rows, only the outer sums have work: they start from zero."""
+        instructions = script + read_script(script).instructions
+        while position < last:
+            head = _read_instruction(instructions + position * _FIELDS)
+            shares = min(frame[FRAME_MEMBERS], head.most_shares)
+            shares = min(shares, rows) if head.kind < PRODUCT else shares
+            while (rows or head.kind == OUTER_SUM) and take(frame, shares):
+                if head.kind < PRODUCT:
+                    first, end = (0, rows) if shares == 1 else share(rows, frame[FRAME_SHARE], shares)
+                    for index in range(position, position + head.run):
+                        on_rows(frame, script, _read_instruction(instructions + index * _FIELDS), first, end)
+                elif head.kind == LINE_SUM:
+                    first, end = share((head.columns + lanes - 1) // lanes, frame[FRAME_SHARE], shares)
+                    first, end = first * lanes, min(end * lanes, head.columns)
+                    sums = line_of(frame, head.c_place, 0) + (head.c + first)
+                    for row in range(rows):
+                        add(sums, line_of(frame, head.b_place, row) + (head.b + first), end - first)
+                else:
+                    call(head.entry, address(frame), address(instructions + position * _FIELDS), rows)
+            position += head.run
         forget_fetches(frame)
 
-    table, floats, n = Pointer("int64"), Pointer(element, lanes), types.int64
-    return routine(run, types.none(table, table, n, n, floats, floats, n, types.boolean))
+    table, n = Pointer("int64"), types.int64
+    return routine(run, types.none(table, table, n, n, n))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -21,7 +21,7 @@ from opforge.kernels.cpu.source.vectors import (
     write,
 )
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _SECOND_LEVEL = 2
 _TILE_ARGUMENTS = [BYTES, I64, BYTES, I64, BYTES, I64, I64, BYTES, I64, I64, BYTES, I64]
 
@@ -31,8 +31,30 @@ def panels_per_tile(rows: int) -> int:
     return 4 if rows == 1 else 2 if rows <= 3 else 1
 
 
-def _tile_function(module: Any, scalar: Any, itemsize: int, unit: VectorUnit, rows: int, panels: int) -> Any:
-    name = f"tile_{scalar}_{unit.register_bytes}_{unit.panel_bytes}_{rows}x{panels}"
+class Arithmetic(NamedTuple):
+    """How a tile multiplies. Without an `element`, its operands are of the result's type.
+
+    `finish(builder, sums, start, of_row, of_column)` may call the last two for the floats that follow the depth.
+    """
+
+    name: str
+    element: Any
+    accumulate: Callable[..., Any]
+    finish: Callable[..., Any]
+
+
+def _fused(builder: Any, sums: Any, factors: Any, weights: Any) -> Any:
+    return builder.fadd(sums, builder.fmul(factors, weights, flags=["contract"]), flags=["contract"])
+
+
+FLOATS = Arithmetic("floats", None, _fused, lambda builder, sums, start, *_: builder.fadd(sums, start))
+
+
+def _tile_function(
+    module: Any, result: Any, itemsize: int, unit: VectorUnit, way: Arithmetic, strided: bool, rows: int, panels: int
+) -> Any:
+    scalar = way.element or result
+    name = f"tile_{result}_{way.name}_{strided}_{unit.register_bytes}_{unit.panel_bytes}_{rows}x{panels}"
     function = cgutils.get_or_insert_function(module, ir.FunctionType(ir.VoidType(), _TILE_ARGUMENTS), name)
     if not function.is_declaration:
         return function
@@ -50,29 +72,31 @@ def _tile_function(module: Any, scalar: Any, itemsize: int, unit: VectorUnit, ro
         return builder.gep(advance(builder, base, builder.mul(pitch, I64(row)), itemsize), [I64(column)])
 
     a_rows = [corner(a, a_pitch, row) for row in range(rows)]
-    b_panels = [corner(b, b_pitch, panel) for panel in range(panels)]
+    panel_pitch, b_step = (I64(unit.panel_bytes // itemsize), b_pitch)[:: 1 if strided else -1]
+    b_panels = [corner(b, panel_pitch, panel) for panel in range(panels)]
     for row, column in cells:
-        if column % _CACHE_LINE == 0:
+        if column % CACHE_LINE == 0:
             emit_prefetch(builder, corner(c, c_pitch, row, column))
     builder.branch(loop)
 
     builder.position_at_end(loop)
     k, before = builder.phi(I64), {cell: builder.phi(vector) for cell in cells}
-    at_k, along_a = [advance(builder, panel, k, unit.panel_bytes) for panel in b_panels], builder.mul(k, a_step)
 
     @functools.cache
-    def weights(column: int) -> Any:
-        return read(builder, builder.gep(at_k[column // unit.panel_bytes], [I64(column % unit.panel_bytes)]), vector)
+    def weights(column: int, k: Any, type: Any) -> Any:
+        line = advance(builder, b_panels[column // unit.panel_bytes], builder.mul(k, b_step), itemsize)
+        return read(builder, builder.gep(line, [I64(column % unit.panel_bytes)]), ir.VectorType(type, vector.count))
 
     @functools.cache
-    def factor(row: int) -> Any:
-        return splat(builder, read(builder, advance(builder, a_rows[row], along_a, itemsize), scalar), vector.count)
+    def factor(row: int, k: Any, type: Any) -> Any:
+        at = advance(builder, a_rows[row], builder.mul(k, a_step), itemsize)
+        return splat(builder, read(builder, at, type), vector.count)
 
     # Whichever operand needs fewer registers stays loaded; the other passes through one register.
     sums = {}
     for row, column in cells if len(columns) <= rows else sorted(cells, key=lambda cell: cell[1]):
-        product = builder.fmul(factor(row), weights(column), flags=["contract"])
-        sums[row, column] = builder.fadd(before[row, column], product, flags=["contract"])
+        operands = factor(row, k, scalar), weights(column, k, scalar)
+        sums[row, column] = way.accumulate(builder, before[row, column], *operands)
     if panels == 1:
         emit_prefetch(builder, builder.gep(ahead, [builder.mul(k, ahead_step)]), _SECOND_LEVEL)
     following = builder.add(k, I64(1))
@@ -81,28 +105,36 @@ def _tile_function(module: Any, scalar: Any, itemsize: int, unit: VectorUnit, ro
     for cell in cells:
         before[cell].add_incoming(ir.Constant(vector, None), entry)
         before[cell].add_incoming(sums[cell], loop)
-    _forbid_unrolling(module, builder.cbranch(builder.icmp_signed("<", following, depth), loop, done))
+    forbid_unrolling(module, builder.cbranch(builder.icmp_signed("<", following, depth), loop, done))
 
     builder.position_at_end(done)
-    for cell in cells:
-        total = builder.fadd(sums[cell], read(builder, corner(start, start_pitch, *cell), vector))
-        write(builder, corner(c, c_pitch, *cell), total)
+    past = [depth, builder.add(depth, I64(1))]
+    for row, column in sorted(cells, key=lambda cell: cell[1] // unit.panel_bytes):
+        total = way.finish(
+            builder,
+            sums[row, column],
+            read(builder, corner(start, start_pitch, row, column), ir.VectorType(result, vector.count)),
+            lambda position, row=row: factor(row, past[position], result),
+            lambda position, column=column: weights(column, past[position], result),
+        )
+        write(builder, corner(c, c_pitch, row, column), total)
     builder.ret_void()
     return function
 
 
-def _forbid_unrolling(module: Any, branch: Any) -> None:
+def forbid_unrolling(module: Any, branch: Any) -> None:
     # A loop's metadata must name itself first, which llvmlite can only express after the fact.
     node = ir.MDValue(module, [], name=str(len(module.metadata)))
     node.operands = (node, module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")]))
     branch.set_metadata("llvm.loop", node)
 
 
-def tile_multiplier(unit: VectorUnit) -> Callable[..., Any]:
+def tile_multiplier(unit: VectorUnit, way: Arithmetic, strided: bool) -> Callable[..., Any]:
     """A function that computes one tile of c = start + a @ b.
 
     It covers `rows` rows, up to `tile_rows`, and one panel of b, or `panels_per_tile(rows)` of them if `wide`.
     Element (row, k) of a is at `row * a_pitch + k * a_step`. A panel is `depth` vectors, at least one, back to back.
+    The panels of a `strided` b lie side by side, and `b_pitch` leads along the depth.
     Meanwhile it fetches the bytes from `ahead` on, `ahead_step` of them per step of k.
     """
 
@@ -115,8 +147,8 @@ def tile_multiplier(unit: VectorUnit) -> Callable[..., Any]:
                 case = builder.append_basic_block("tile")
                 choice.add_case(I64(key), case)
                 builder.position_at_end(case)
-                function = _tile_function(builder.module, scalar, pointer.itemsize, unit, count, panels)
-                builder.call(function, operands)
+                form = (unit, way, strided, count, panels)
+                builder.call(_tile_function(builder.module, scalar, pointer.itemsize, *form), operands)
                 builder.branch(after)
         builder.position_at_end(after)
 
@@ -144,7 +176,10 @@ def tile_multiplier(unit: VectorUnit) -> Callable[..., Any]:
 
 
 def transposer(side: int) -> Callable[..., Any]:
-    """`transpose(target, target_pitch, source, source_pitch)` for a square of `side` by `side` elements."""
+    """`transpose(target, target_pitch, source, source_pitch)` for a square of `side` by `side` target elements.
+
+    Each pitch counts the elements of its own pointer.
+    """
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> None:
         pointer, (target, target_pitch, source, source_pitch) = sig.args[0], args
@@ -153,7 +188,8 @@ def transposer(side: int) -> Callable[..., Any]:
         piece_type = ir.VectorType(context.get_value_type(pointer.scalar), piece)
 
         def at(base: Any, pitch: Any, row: int, column: int) -> Any:
-            return advance(builder, base, builder.add(builder.mul(pitch, I64(row)), I64(column)), pointer.itemsize)
+            line = advance(builder, base, builder.mul(pitch, I64(row)), sig.args[2 * (base is source)].itemsize)
+            return advance(builder, line, I64(column), pointer.itemsize)
 
         def gathered(row: int, column: int) -> Any:
             parts = [read(builder, at(source, source_pitch, r, column), piece_type) for r in range(row, side, piece)]

@@ -84,10 +84,13 @@ def splat(builder: Any, scalar: Any, lanes: int) -> Any:
     return shuffle(builder, single, single, [0] * lanes)
 
 
+def call_intrinsic(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    type = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, type, name), arguments)
+
+
 def emit_prefetch(builder: Any, pointer: Any, locality: int = 3) -> None:
-    type = ir.FunctionType(ir.VoidType(), [BYTES, I32, I32, I32])
-    function = cgutils.get_or_insert_function(builder.module, type, "llvm.prefetch.p0")
-    builder.call(function, [pointer, I32(0), I32(locality), I32(1)])
+    call_intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(locality), I32(1))
 
 
 def _operation(function: Any, result: Callable[..., Any], *patterns: tuple[Any, ...]) -> Callable[[F], F]:
@@ -128,7 +131,7 @@ def _get_element(context: Any, builder: Any, sig: Any, args: Any) -> Any:
     return read(builder, address, context.get_value_type(pointer.scalar))
 
 
-@_operation(operator.setitem, lambda *_: types.none, (Pointer, types.Integer, types.Number))
+@_operation(operator.setitem, lambda *_: types.none, (Pointer, types.Integer, types.Number), (Pointer, types.Integer, types.Boolean))
 def _set_element(context: Any, builder: Any, sig: Any, args: Any) -> Any:
     pointer = sig.args[0]
     value = context.cast(builder, args[2], sig.args[2], pointer.scalar)
@@ -220,15 +223,23 @@ def address(typing: Any, pointer: Any) -> Any:
 
 
 @builtin
-def call_kernel(typing: Any, entry: Any, data: Any, first: Any, second: Any) -> Any:
-    """Call another kernel's `work` at the address `entry`."""
+def call(typing: Any, function: Any, first: Any, second: Any, third: Any) -> Any:
+    """Call what lies at an address: another kernel's `work`, or a C function of up to three integers or pointers."""
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> None:
-        builder.call(
-            builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [BYTES, I64, I64]).as_pointer()), args[1:]
-        )
+        builder.call(builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [I64] * 3).as_pointer()), args[1:])
 
-    return types.none(types.int64, data, types.int64, types.int64), emit
+    return types.none(*[types.int64] * 4), emit
+
+
+@builtin
+def words(typing: Any, values: Any) -> Any:
+    """A tuple of integers in memory, until the calling function returns."""
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        return builder.bitcast(cgutils.alloca_once_value(builder, args[0]), BYTES)
+
+    return Pointer("int64")(values), emit
 
 
 @builtin
@@ -238,8 +249,7 @@ def permute(typing: Any, x: Any, order: Any) -> Any:
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
         if host().has("ssse3") or host().triple.startswith(("aarch64", "arm64")):
             name = "llvm.x86.ssse3.pshuf.b.128" if host().is_x86 else "llvm.aarch64.neon.tbl1.v16i8"
-            type = ir.FunctionType(args[0].type, [args[0].type] * 2)
-            return builder.call(cgutils.get_or_insert_function(builder.module, type, name), args)
+            return call_intrinsic(builder, name, args[0].type, *args)
         result = args[0]
         for lane in map(I32, range(x.lanes)):
             element = builder.extract_element(args[0], builder.extract_element(args[1], lane))
@@ -294,9 +304,7 @@ def at_address(element: str, lanes: int = 1) -> Callable[..., Any]:
 
 
 def _data_pointer(builder: Any, arrays: Any, position: Any) -> Any:
-    """NumPy's ABI puts an array's data pointer right after the object header."""
-    array = read(builder, advance(builder, arrays, position, 8), BYTES)
-    return read(builder, builder.gep(array, [I64(object.__basicsize__)]), BYTES)
+    return read(builder, advance(builder, arrays, position, 8), BYTES)
 
 
 def argument(element: str, lanes: int = 1) -> Callable[..., Any]:
@@ -331,4 +339,4 @@ def fields(record: Any) -> Callable[..., Any]:
     return builtin(lambda typing, pointer: (result(pointer), emit))
 
 
-integers = argument("int64")
+integers, as_integers, integers_at = argument("int64"), view("int64"), at_address("int64")

@@ -1,7 +1,9 @@
-"""Arrays for kernels to write their results into."""
+"""Memory for kernels to work in, and to write their results into."""
 
 import functools
 import math
+import sys
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -9,13 +11,40 @@ import numpy as np
 
 from opforge.core.dtypes import DType
 from opforge.core.types import Array
-from opforge.kernels.cpu.launch import aligned_bytes
 
+CACHE_LINE = 64
+# A thread keeps a workspace up to this size for its next call, because fresh pages cost as much as filling them.
+_KEPT_WORKSPACE = 64 << 20
 # The system allocator hands large blocks back at once, and faulting their pages in again costs more than filling them.
 # So the memory of a large result is reused, once the caller has dropped that result and every view of it.
 _RECYCLED_FROM = 16 << 20
 _MOST_IDLE = 256 << 20
 _idle: dict[int, Array] = {}
+
+
+def aligned_bytes(size: int, allocate: Callable[..., Array] = np.empty) -> Array:
+    """A byte array that starts on a cache line."""
+    backing = allocate(size + CACHE_LINE, np.uint8)
+    start = -backing.ctypes.data % CACHE_LINE
+    return backing[start : start + size]
+
+
+_workspaces = threading.local()
+
+
+def workspace(purpose: str, size: int) -> Array:
+    """At least `size` aligned bytes, which are the caller's for as long as it holds the array or a view of it.
+
+    After that they serve the thread's next request for this purpose. A request before that, as from a signal handler,
+    gets other bytes.
+    """
+    kept: Array | None = _workspaces.__dict__.get(purpose)
+    # Every view refers to the owner of the bytes. With none lent, only `kept` and this count's own argument do.
+    if kept is None or len(kept) < size or sys.getrefcount(kept.base) > 2:
+        if size > _KEPT_WORKSPACE:
+            return result_bytes(size)
+        kept = _workspaces.__dict__[purpose] = aligned_bytes(size)
+    return kept[...]
 
 
 def allocator(shape: tuple[int, ...], dtype: DType) -> Callable[[], Array]:

@@ -1,0 +1,214 @@
+"""Launching the passes of a recurrent layer on memory that is known to suit them. Operands are arrays or addresses."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from opforge.core.plans import PlanCache
+from opforge.core.types import Array
+from opforge.kernels.cells.memory import round_up
+from opforge.kernels.cells.program import RESERVE_HEADER
+from opforge.kernels.cpu import layouts, processor
+from opforge.kernels.cpu.launch import Memory, kernel
+from opforge.kernels.cpu.layouts import Recurrence, as_array
+from opforge.kernels.cpu.memory import CACHE_LINE, aligned_bytes, result_bytes, workspace
+from opforge.kernels.cpu.recurrent_schedule import Scheduler
+from opforge.kernels.cpu.recurrent_script import Options, compiled
+from opforge.kernels.cpu.recurrent_sharing import choose
+from opforge.kernels.cpu.team import YIELD
+from opforge.ops.recurrent.cell import Cell
+
+# Steps of rows that share one pass over the input weights, and one update of the weights' gradients.
+_FORWARD_CHUNK = 128
+_BACKWARD_CHUNK = 80
+# Up to this many steps of rows, packing the weights costs more than it saves.
+_SHORT_CALL = 48
+# What a thread's second-level cache can be expected to hold.
+_CACHED_BYTES = 1 << 20
+# The layouts of a call that are remembered: one per thread count, or per reserve layout, in use.
+_LAYOUTS = 4
+# Below this many bytes per thread, packing weights or adding up gradients is not worth a launch.
+_BYTES_PER_PART = 128 << 10
+
+
+class Geometry(NamedTuple):
+    """Strides are in elements, along the rows and along the steps. Those of results follow from the shapes."""
+
+    rows: int
+    steps: int
+    directions: int
+    time_major: bool
+    reverse: bool
+    has_resets: bool
+    # A bit for each state that starts at zero, and has no memory and no gradient.
+    absent_states: int
+    # Of `x`, or in the backward pass of the cotangent of `y`.
+    strides: tuple[int, int]
+
+    def contiguous(self, width: int) -> tuple[int, int]:
+        return (width, self.rows * width) if self.time_major else (self.steps * width, width)
+
+
+class _Layout(NamedTuple):
+    sizes: Recurrence
+    plan: Array
+    scheduler: Scheduler
+    parts: int
+    # The threads that pack, or that add up the gradients.
+    helpers: int
+    ticket_bytes: int
+
+
+class _Pass:
+    def __init__(
+        self, name: str, cell: Cell, shape: Geometry, role: str, int8: tuple[int, ...], is_packed: bool
+    ) -> None:
+        self.name, self.shape, self.role, self.dtype = name, shape, role, cell.graph.inputs[0].dtype
+        self.unit, self.itemsize = processor.vector_unit(), self.dtype.itemsize
+        in_place = (False, False) if is_packed else _in_place(shape, bool(int8))
+        self.script = compiled(cell, Options(self.unit, role == "backward", shape.has_resets, *in_place, int8))
+        self.pack = kernel("recurrent_weights.pack", self.dtype.name, self.unit)
+        self.packed_bytes = shape.directions * self.script.header.packed_size * self.itemsize
+        self.is_packed, self.layouts = is_packed, PlanCache(_LAYOUTS)
+
+    def reserve_size(self, real_steps: int) -> int:
+        return RESERVE_HEADER + self.shape.directions * real_steps * self.script.header.record_pitch
+
+    def _lay_out(self, key: Any, threads: int, groups: int = 0) -> _Layout:
+        """The workspace holds the crews' tickets, each part's own area, each crew's, and the second direction's dx."""
+        shape, cell, is_backward, saving = (
+            self.shape,
+            self.script.header,
+            self.role == "backward",
+            self.role != "forward",
+        )
+        groups, crews, members = choose(self.script.costs, *shape[:3], threads, saving, groups)
+        group_rows, parts = -(-shape.rows // groups), shape.directions * crews * members
+        chunk = min(_BACKWARD_CHUNK if is_backward else _FORWARD_CHUNK, group_rows * shape.steps)
+        lines = chunk + group_rows
+        own = 8 * (layouts.FRAME_WORDS + layouts.LINE_WORDS * lines)
+        own = round_up(own + (cell.spare_size + lines * cell.spare_pitch) * self.itemsize, 2 * CACHE_LINE)
+        shared = group_rows * (cell.temporary_pitch + 2 * cell.state_pitch)
+        shared += cell.sums_size + lines * cell.slope_pitch if is_backward else lines * cell.record_pitch * (not saving)
+        shared = round_up(shared * self.itemsize, 2 * CACHE_LINE)
+        tickets = 8 * layouts.TICKET_WORDS * parts * (members > 1)
+        traffic = shape.rows * shape.steps * (cell.features + cell.outputs + saving * cell.record_pitch) * self.itemsize
+        y_strides = shape.strides if is_backward else shape.contiguous(shape.directions * cell.outputs)
+        sizes = Recurrence(
+            shape.directions,
+            shape.rows,
+            shape.steps,
+            shape.reverse,
+            saving,
+            shape.has_resets,
+            members == 1 and traffic > crews * _CACHED_BYTES,
+            shape.absent_states,
+            # With one crew for each direction, packing needs no launch, and leaves the panels in the right caches.
+            self.pack.entry if crews == 1 and not self.is_packed else 0,
+            YIELD,
+            groups,
+            crews,
+            members,
+            group_rows,
+            chunk,
+            *shape.strides,
+            *y_strides,
+            *shape.contiguous(cell.features),
+            *shape.contiguous(1),
+            own_start=tickets,
+            own_size=own,
+            crew_start=tickets + parts * own,
+            crew_size=shared,
+            second_dx=tickets + parts * own + shape.directions * crews * shared,
+        )
+        moved = self.packed_bytes + is_backward * (crews - 1) * cell.sums_size * self.itemsize
+        moved += is_backward * shape.rows * shape.steps * cell.features * self.itemsize
+        scheduler, helpers = Scheduler(self.name, sizes), max(min(threads, moved // _BYTES_PER_PART), 1)
+        layout = _Layout(sizes, as_array(sizes), scheduler, parts, helpers, tickets)
+        kept: _Layout = self.layouts.keep(key, layout, scheduler.nbytes)
+        return kept
+
+    def _memory(self, layout: _Layout, extra: int = 0) -> tuple[Array, Array]:
+        """Room for the packed weights, unless they are kept elsewhere, and the scratch."""
+        packed_bytes = 0 if self.is_packed else self.packed_bytes
+        packed = workspace("scratch", packed_bytes + layout.sizes.second_dx + extra)
+        scratch = packed[packed_bytes:]
+        if layout.ticket_bytes:
+            scratch[: layout.ticket_bytes] = 0
+        return packed, scratch
+
+
+def _in_place(shape: Geometry, is_int8: bool) -> tuple[bool, bool]:
+    """Whether the products of a step, and of a chunk, do without packing. Packed bytes multiply much faster."""
+    is_short = shape.rows * shape.steps <= (_SHORT_CALL // 16 if is_int8 else _SHORT_CALL)
+    return is_short, is_short
+
+
+class ForwardPass(_Pass):
+    """With a `memo`, the weights never change, and are packed into it once."""
+
+    def __init__(
+        self,
+        name: str,
+        cell: Cell,
+        shape: Geometry,
+        *,
+        saving: bool = False,
+        int8: tuple[int, ...] = (),
+        memo: dict[Any, Any] | None = None,
+    ) -> None:
+        super().__init__(name, cell, shape, "training" if saving else "forward", int8, memo is not None)
+        self.saving, self.memo = saving, memo
+        self.forward = kernel("recurrent_forward.forward", self.dtype.name, self.unit)
+
+    def __call__(
+        self, threads: int, lengths: Array | None, resets: Memory, operands: Sequence[Memory], reserve: Any = 0
+    ) -> Any:
+        """`operands` are those of `layouts.Arrays` from `x` on. Training returns its `reserve`, or else a new one."""
+        layout = self.layouts.get(threads) or self._lay_out(threads, threads)
+        sizes, plan, scheduler, parts, helpers, _ = layout
+        schedule, real_steps = scheduler(lengths)
+        if self.saving:
+            if isinstance(reserve, int):
+                reserve = result_bytes(self.reserve_size(real_steps) * self.itemsize).view(self.dtype)
+            reserve[:RESERVE_HEADER] = 0
+            reserve[:2] = self.script.header.record_pitch, sizes.groups
+        packed, scratch = self._memory(layout)
+        needs_packing = not sizes.packer
+        if self.memo is not None:
+            needs_packing = self.unit not in self.memo
+            packed = aligned_bytes(self.packed_bytes) if needs_packing else self.memo[self.unit]
+        arrays = (plan, self.script.table, schedule, resets, packed, scratch, self.script.numbers, reserve, *operands)
+        if needs_packing:
+            self.pack.run(arrays, helpers, threads)
+            if self.memo is not None:
+                self.memo[self.unit] = packed
+        self.forward.run(arrays, parts, threads)
+        return reserve
+
+
+class BackwardPass(_Pass):
+    def __init__(self, name: str, cell: Cell, shape: Geometry) -> None:
+        super().__init__(name, cell, shape, "backward", (), False)
+        self.backward = kernel("recurrent_backward.backward", self.dtype.name, self.unit)
+        self.finish = kernel("recurrent_weights.finish", self.dtype.name, self.unit)
+
+    def __call__(
+        self, threads: int, lengths: Array | None, resets: Memory, operands: Sequence[Memory], reserve: Array
+    ) -> bool:
+        """Does nothing, and returns False, unless these kernels wrote the reserve and it is long enough."""
+        header = self.script.header
+        pitch, groups = reserve[:2].tolist() if len(reserve) >= RESERVE_HEADER else (0, 0)
+        if pitch != header.record_pitch or not 1 <= groups <= self.shape.rows:
+            return False
+        layout = self.layouts.get((threads, groups)) or self._lay_out((threads, groups), threads, int(groups))
+        sizes, plan, scheduler, parts, helpers, _ = layout
+        schedule, real_steps = scheduler(lengths)
+        if len(reserve) < self.reserve_size(real_steps):
+            return False
+        packed, scratch = self._memory(layout, (sizes.directions - 1) * real_steps * header.features * self.itemsize)
+        arrays = (plan, self.script.table, schedule, resets, packed, scratch, self.script.numbers, reserve, *operands)
+        if not sizes.packer:
+            self.pack.run(arrays, helpers, threads)
+        self.backward.run(arrays, parts, threads)
+        self.finish.run(arrays, helpers, threads)
+        return True

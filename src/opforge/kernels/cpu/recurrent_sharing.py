@@ -1,0 +1,77 @@
+"""Choosing how threads share a recurrent call: by rows, which needs no waiting, or by units, which divides the weights.
+
+The choice follows from sizes and the thread count alone, so that results repeat. Times are rough counts of cycles.
+"""
+
+import functools
+from typing import NamedTuple
+
+from opforge.kernels.cells.memory import round_up
+
+# More rows than this would push a group's states and one step's records out of the second-level cache.
+_MOST_GROUP_ROWS = 96
+_WORK_PER_CYCLE = 16
+# What a core's second-level cache keeps of the weights, and the bytes per cycle that come from there and from beyond.
+_CACHED_BYTES, _NEAR_RATE, _FAR_RATE = 768 << 10, 32, 12
+# Starting a second thread, and each further one; the end of a phase, and for each further member.
+_LAUNCH, _THREAD, _PHASE, _MEMBER = 12_000, 600, 900, 40
+# The share of its work that a crew loses to moving lines between its cores.
+_TRAFFIC = 0.08
+
+
+class Costs(NamedTuple):
+    """For one row and step, in multiply-adds: the products of the step, those of the chunk, and the loops.
+
+    Then the bytes of both kinds of weights, and the phases of a step.
+    """
+
+    step: int
+    chunk: int
+    loops: int
+    bytes: int
+    chunk_bytes: int
+    phases: int
+
+
+class Sharing(NamedTuple):
+    """`crews` are per direction."""
+
+    groups: int
+    crews: int
+    members: int
+
+
+@functools.lru_cache(maxsize=1024)
+def choose(
+    costs: Costs, rows: int, steps: int, directions: int, threads: int, training: bool, groups: int = 0
+) -> Sharing:
+    """The backward pass gives the `groups` in which the forward pass wrote its reserve."""
+    counts = {1, *[count for count in range(2, threads + 1) if threads % count == 0 or count & (count - 1) == 0]}
+    options = []
+    for members in sorted(counts | {max(threads // directions, 1)}):
+        # The crews of two directions run side by side, or one after the other.
+        most = {max(threads // members // directions, 1), threads // members}
+        for crews in sorted({min(count, groups or rows) for count in {1, *counts, *most} if count <= max(most)}):
+            own = groups or min(round_up(-(-rows // _MOST_GROUP_ROWS), crews), rows)
+            options.append(Sharing(own, crews, members))
+    return min(options, key=lambda sharing: _cycles(costs, sharing, rows, steps, directions, threads, training))
+
+
+def _cycles(
+    costs: Costs, sharing: Sharing, rows: int, steps: int, directions: int, threads: int, training: bool
+) -> float:
+    groups, crews, members = sharing
+    rows, weights = -(-rows // groups), (costs.bytes + costs.chunk_bytes) / members
+    own = costs.bytes / members
+    reading = min(own, _CACHED_BYTES) / _NEAR_RATE + max(own - _CACHED_BYTES, 0) / _FAR_RATE
+    multiplying = rows * costs.step / members / _WORK_PER_CYCLE
+    others = (
+        rows * costs.chunk / members * (3 if training else 2) / 2 + -(-rows // members) * costs.loops
+    ) / _WORK_PER_CYCLE
+    step = max(reading, multiplying) + min(reading, multiplying) / 4 + others
+    if members > 1:
+        step = step * (1 + _TRAFFIC) + costs.phases * (_PHASE + _MEMBER * members)
+    # Each crew fetches all weights, and in training has sums of their size, which are added up afterwards.
+    once = weights / _FAR_RATE * (1 + training * (1 + 2 * (crews > 1))) + (members > 1) * 4 * _PHASE
+    rounds, busy = -(-directions * crews // (threads // members)), min(directions * crews * members, threads)
+    return rounds * (-(-groups // crews) * steps * step + once) + (_LAUNCH + _THREAD * busy) * (busy > 1)

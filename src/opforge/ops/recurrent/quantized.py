@@ -1,0 +1,151 @@
+"""Any recurrent layer with some of its weights in int8, for inference.
+
+Such a weight is [D, rows, columns], and stands for itself times its scales, [D, rows]. The CPU kernel also rounds what
+it multiplies by such a weight to bytes, each row of each step on a scale of its own.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from opforge import ops
+from opforge.core import dtypes
+from opforge.core.dispatch import apply
+from opforge.core.errors import ArgumentError
+from opforge.core.graph import Value
+from opforge.core.kinds import dtype_of
+from opforge.core.operator import Attrs, Backward, Gradient, Operator, Sample, register, registry
+from opforge.core.types import Array, Tensor, TensorType, require_rank
+from opforge.ops.recurrent.cell import Cell
+from opforge.ops.recurrent.signature import MARKS, Named, named, require_shape
+from opforge.ops.sampling import ints, values
+
+_SUFFIX = " scales"
+NO_GRADIENT = "a layer with int8 weights is for inference, and has no gradient; train the model before quantising it"
+
+
+class Int8(NamedTuple):
+    """A weight that `Layer.run` takes in place of a tensor."""
+
+    values: Tensor
+    scales: Tensor
+
+    def widened(self) -> Tensor:
+        return ops.astype(self.values, dtype_of(self.scales)) * ops.expand_dims(self.scales, -1)
+
+
+def rounded(weight: Tensor) -> Int8:
+    """Each row of a finite, float32 weight on the scale of its largest element."""
+    scales = ops.max(ops.abs(ops.pad(weight, [(0, 0)] * (weight.ndim - 1) + [(0, 1)])), -1) / 127
+    levels = ops.round(weight / ops.expand_dims(ops.where(ops.greater(scales, 0), scales, 1), -1))
+    return Int8(ops.astype(ops.minimum(ops.maximum(levels, -127), 127), "int8"), scales)
+
+
+def scales_name(weight: str) -> str:
+    return weight + _SUFFIX
+
+
+def multiplied_weights(cell: Cell) -> list[str]:
+    """The weights that the cell reads only as right operands of products, through slices and transposes."""
+    sources: dict[Value, str] = {v: v.name for v in cell.graph.inputs[1 + cell.carries :] if v.ndim == 2}
+    multiplied, otherwise = set(), {sources.get(value) for value in cell.graph.outputs}
+    for node in cell.graph.nodes:
+        for position, value in enumerate(node.inputs):
+            if value not in sources:
+                continue
+            if node.op == "transpose" or (node.op == "slice" and node.attrs["step"] == 1):
+                sources[node.outputs[0]] = sources[value]
+            else:
+                (multiplied if node.op == "matmul" and position == 1 else otherwise).add(sources[value])  # type: ignore[arg-type]
+    return [name for name in cell.weights if name in multiplied and name not in otherwise]
+
+
+def run_int8(layer: str, inputs: Sequence[Tensor | Int8], attrs: Attrs) -> Sequence[Tensor]:
+    """What the operator named `layer` would give for these inputs and attributes."""
+    scales = {scales_name(n): x.scales for n, x in zip(attrs["given"], inputs, strict=True) if isinstance(x, Int8)}
+    tensors = [*[x.values if isinstance(x, Int8) else x for x in inputs], *scales.values()]
+    results: Sequence[Tensor] = apply(
+        INT8_LAYER, tensors, {**attrs, "given": (*attrs["given"], *scales), "layer": layer}
+    )
+    return results
+
+
+def plain_layer(layer: str, given: Sequence[str], **attrs: Any) -> tuple[Any, dict[str, Any]]:
+    """The layer's own operator, and its attributes."""
+    return registry[layer], {"given": tuple([name for name in given if not name.endswith(_SUFFIX)]), **attrs}
+
+
+def as_floats(types: Named) -> dict[str, TensorType]:
+    """The types of the layer's own operands."""
+    return {
+        name: TensorType(types["x"].dtype, type.shape) if scales_name(name) in types else type
+        for name, type in types.items()
+        if not name.endswith(_SUFFIX)
+    }
+
+
+def _infer(*inputs: TensorType, **attrs: Any) -> tuple[TensorType, ...]:
+    types, (op, own) = named(inputs, attrs["given"]), plain_layer(**attrs)
+    floats = as_floats(types)
+    results: tuple[TensorType, ...] = op.infer(*floats.values(), **own)
+    allowed = multiplied_weights(op.layer.cell(floats, own))
+    for name in floats:
+        if scales_name(name) in types:
+            if name not in allowed:
+                raise ArgumentError(f"only a matrix that the cell multiplies by can be int8, which {name} is not")
+            dtypes.require_dtype(name, types[name].dtype, frozenset({"int8"}))
+            dtypes.require_same_dtype(x=types["x"].dtype, scales=types[scales_name(name)].dtype)
+            require_shape(scales_name(name), types[scales_name(name)], require_rank(name, types[name], 3)[:2])
+    return results
+
+
+def _decompose(*inputs: Tensor, **attrs: Any) -> Any:
+    operands, (op, own) = named(inputs, attrs["given"]), plain_layer(**attrs)
+    weights = {
+        n: Int8(x, operands[scales_name(n)]).widened() for n, x in operands.items() if scales_name(n) in operands
+    }
+    return apply(op, [weights.get(name, operands[name]) for name in own["given"]], own)
+
+
+def _check_values(*arrays: Array, **attrs: Any) -> None:
+    op, own = plain_layer(**attrs)
+    op.check_values(*arrays, **own)
+
+
+def _lengths(inputs: Sequence[Tensor], attrs: Attrs) -> Any:
+    return registry[attrs["layer"]].lengths(inputs, attrs)  # type: ignore[misc]
+
+
+def _refuse_gradient(backward: Backward, **attrs: Any) -> Any:
+    raise ArgumentError(NO_GRADIENT)
+
+
+def _call_sample(x: Tensor, lengths: Tensor, *weights: Tensor) -> Sequence[Tensor]:
+    attrs = {"given": ("x", "lengths", "w_ih", "w_hh"), "seq_axis": 1, "reverse": False}
+    return run_int8("lstm", [x, lengths, Int8(*weights[:2]), Int8(*weights[2:])], attrs)
+
+
+def _samples() -> Iterator[Sample]:
+    """In float64, for which no kernel rounds the other operand."""
+    w_ih, w_hh = (rounded(values(2, 8, width, dtype="float64", seed=width)) for width in (3, 2))
+    x = values(3, 4, 3, dtype="float64")
+    yield Sample(x, ints([4, 0, 2]), *w_ih, *w_hh, smooth=False)
+
+
+INT8_LAYER = register(
+    Operator(
+        "int8_layer",
+        _infer,
+        _decompose,
+        inputs=lambda attrs: attrs["given"],
+        check_values=_check_values,
+        gradient=Gradient(_refuse_gradient, inputs=(), outputs=()),
+        decompose=_decompose,
+        kernel="opforge.kernels.cpu.recurrent:plan_int8",
+        samples=_samples,
+        function=_call_sample,
+        multiple=True,
+        costly=True,
+        host_inputs=MARKS,
+        lengths=_lengths,
+    )
+)
