@@ -20,8 +20,10 @@ BACKENDS = {
 WRITERS = {".onnx": ("opforge.backends.onnx", "onnx"), ".xml": ("opforge.backends.openvino", "openvino")}
 
 
-def compile(graph: Graph, backend: str = "native") -> Program:
+def compile(graph: Graph, backend: str = "native", *, int8: bool = False) -> Program:
     """A reusable, thread-safe program that runs `graph` on "native", "openvino" or "onnxruntime".
+
+    `int8` rounds the weights of recurrent layers to bytes, for faster inference on "native".
 
     >>> import opforge as of
     >>> program = compile(of.trace(lambda x: of.reverse(x, 0) + 1, of.TensorType("int64", ("N",))))
@@ -31,7 +33,10 @@ def compile(graph: Graph, backend: str = "native") -> Program:
     require_graph("compile", graph)
     if backend not in BACKENDS:
         raise ArgumentError(f"compile: backend must be one of {', '.join(map(repr, BACKENDS))}, got {backend!r}")
-    program: Program = import_extra(*BACKENDS[backend], f"the {backend} backend").compile_graph(graph)
+    if int8 and backend != "native":
+        raise ArgumentError(f"compile: int8=True needs the 'native' backend, got {backend!r}")
+    options = {"int8": True} if int8 else {}
+    program: Program = import_extra(*BACKENDS[backend], f"the {backend} backend").compile_graph(graph, **options)
     return program
 
 

@@ -22,7 +22,7 @@ from opforge.ops.recurrent.reference import run_reference
 from opforge.ops.recurrent.samples import layer_samples
 from opforge.ops.recurrent.signature import Named, Operands, Sizes, built_in_sizes, direction_count, named
 
-_OPERANDS = (*Operands._fields, "resets", "w_hr")
+OPERANDS = (*Operands._fields, "resets", "w_hr")
 
 
 def gru(
@@ -137,10 +137,10 @@ class BuiltInLayer(Layer):
         super().__init__(built_in.name)
 
     def call(self, operands: Sequence[Any], seq_axis: int, reverse: bool, **options: Any) -> Sequence[Tensor]:
-        """`operands` are in the order of `_OPERANDS`, with None for an absent one."""
+        """`operands` are in the order of `OPERANDS`, with None for an absent one."""
         seq_axis = as_int(self.name, "seq_axis", seq_axis)
         inputs = [as_tensor(operands[0]), as_lengths(self.name, operands[1]), *operands[2:]]
-        given = tuple([name for name, operand in zip(_OPERANDS, inputs, strict=False) if operand is not None])
+        given = tuple([name for name, operand in zip(OPERANDS, inputs, strict=False) if operand is not None])
         attrs = {"given": given, "seq_axis": {-3: 0, -2: 1}.get(seq_axis, seq_axis), "reverse": bool(reverse)}
         return self.run([operand for operand in inputs if operand is not None], attrs | options)
 

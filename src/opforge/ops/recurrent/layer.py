@@ -19,6 +19,7 @@ from opforge.core.operator import Attrs, Backward, Gradient, Operator, Sample, r
 from opforge.core.tape import linearize
 from opforge.core.types import Array, Tensor, TensorType, require_rank
 from opforge.ops.recurrent.cell import Cell, States
+from opforge.ops.recurrent.quantized import Int8, run_int8
 from opforge.ops.recurrent.signature import MARKS, Named, Sizes, named
 from opforge.ops.recurrent.stepping import by_steps
 
@@ -122,6 +123,8 @@ class Layer:
     def run(self, inputs: Sequence[Tensor], attrs: Attrs) -> Sequence[Tensor]:
         """Apply the layer. Half precision is computed in float32; inference reports a mixture of dtypes."""
         x, given = inputs[0], attrs["given"]
+        if Int8 in map(type, inputs):
+            return run_int8(self.name, inputs, attrs)
         if x.dtype is not _FLOAT32 and dtypes.is_half(dtype := dtype_of(x)):
             pairs = list(zip(given, map(as_tensor, inputs), strict=True))
             if all(name in MARKS or dtype_of(operand) == dtype for name, operand in pairs):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from opforge import ops
 from opforge.core import dtypes
 from opforge.core.dispatch import apply
-from opforge.core.errors import ArgumentError
+from opforge.core.errors import ArgumentError, GradientError
 from opforge.core.graph import Value
 from opforge.core.kinds import dtype_of
 from opforge.core.operator import Attrs, Backward, Gradient, Operator, Sample, register, registry
@@ -20,7 +20,6 @@ from opforge.ops.recurrent.signature import MARKS, Named, named, require_shape
 from opforge.ops.sampling import ints, values
 
 _SUFFIX = " scales"
-NO_GRADIENT = "a layer with int8 weights is for inference, and has no gradient; train the model before quantising it"
 
 
 class Int8(NamedTuple):
@@ -116,7 +115,7 @@ def _lengths(inputs: Sequence[Tensor], attrs: Attrs) -> Any:
 
 
 def _refuse_gradient(backward: Backward, **attrs: Any) -> Any:
-    raise ArgumentError(NO_GRADIENT)
+    raise GradientError("a layer with int8 weights is for inference, and has no gradient; train before quantising")
 
 
 def _call_sample(x: Tensor, lengths: Tensor, *weights: Tensor) -> Sequence[Tensor]:

@@ -34,11 +34,13 @@ _LOOKS = 30_000
 
 @routine
 def _take_parts(job: Any) -> None:
-    while (left := observe(job + JOB_LEFT)) > 0:
+    left = observe(job + JOB_LEFT)
+    while left > 0:
         # The job cannot end, or change, before a part that has been claimed is finished.
         if replace(job + JOB_LEFT, left, left - 1):
             call(job[JOB_ENTRY], job[JOB_ARRAYS], job[JOB_PARTS] - left, job[JOB_PARTS])
             increment(job + JOB_FINISHED)
+        left = observe(job + JOB_LEFT)
 
 
 @routine

@@ -1,0 +1,242 @@
+"""The usual call of a built-in layer, on plain CPU tensors, handed to the kernels by address.
+
+A decoder makes this call once per step, so it stacks no weights and takes no NumPy views. Nothing is remembered about a
+tensor but its layout. Whatever is unusual, a bad argument included, is left to the operators.
+"""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opforge.arrays.torch import buffers, modes
+from opforge.core import first_use
+from opforge.core.dispatch import apply
+from opforge.core.errors import LengthError, OpforgeError
+from opforge.core.plans import PlanCache
+from opforge.core.types import Array, TensorType
+from opforge.kernels.cpu.memory import allocator
+from opforge.ops.lengths import as_lengths
+from opforge.ops.recurrent import built_in
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_LAYERS: dict[str, tuple[built_in.BuiltInLayer, dict[str, Any]]] = {
+    "GRU": (built_in.GRU, {"reset_after": True}),
+    "LSTM": (built_in.LSTM, {}),
+    "RNN_RELU": (built_in.RNN, {"activation": "relu"}),
+    "RNN_TANH": (built_in.RNN, {"activation": "tanh"}),
+}
+# A module's names for the operands, and what follows them for a weight in int8.
+_NAMES = {"w_ih": "weight_ih", "w_hh": "weight_hh", "b_ih": "bias_ih", "b_hh": "bias_hh", "w_hr": "weight_hr"}
+VALUES, SCALES = "_int8", "_scales"
+_plans = PlanCache()
+_address, _adopt = Tensor.data_ptr, torch.from_numpy
+
+
+def run(module: Any, index: int, x: Tensor, lengths: Any, resets: Any, states: Sequence[Any], seq_axis: int) -> Any:
+    """`y` and the final states of the module's layer `index`, or None."""
+    if type(x) not in _PLAIN or not modes.is_eager_on_host((x,)):
+        return None
+    form = _form(module.mode, module.bias, module.bidirectional, module.proj_size > 0, module._is_int8, index)
+    tensors = [state for state in states if state is not None]
+    if 0 < len(tensors) < len(states):
+        return None
+    tensors += form.weights_of(module)
+    try:
+        layouts = _layouts(tensors)
+        if layouts is None and tensors[0] is states[0]:
+            tensors[: len(states)] = [state.contiguous() for state in states]
+            layouts = _layouts(tensors)
+        key = (form, seq_axis, lengths is None, resets is None, x.shape, x.stride(), x.dtype, layouts)
+        addresses = list(map(_address, tensors))
+    except (AttributeError, RuntimeError, TypeError):
+        return None
+    # A tensor whose storage has been freed, as FSDP does, has the address 0.
+    if layouts is None or not all(addresses) or x.is_neg() or not x.data_ptr():
+        return None
+    plan = _plans.get(key)
+    if plan is None:
+        plan = _plans.keep(key, _plan(form, x, tensors, seq_axis, lengths is not None, resets is not None))
+    try:
+        if not plan or (marks := plan.marks(lengths, resets)) is None:
+            return None
+        if not (torch.is_grad_enabled() and modes.wants_gradient((x, *tensors))):
+            return plan.forward(plan.inference, marks, x, addresses)[0]
+        if form.int8:
+            return None
+        # They are small, and a loader may refill their buffers before the backward pass.
+        marks = tuple([None if mark is None else mark.copy() for mark in marks])
+        return _Step.apply(plan, marks, addresses, x, *tensors)  # type: ignore[no-untyped-call]
+    except (LengthError, first_use.Unfinished):
+        return None
+
+
+def _layouts(tensors: Sequence[Tensor]) -> tuple[Any, ...] | None:
+    found: tuple[Any, ...] = ()
+    for x in tensors:
+        if type(x) not in _PLAIN or not x.is_cpu or not x.is_contiguous() or x.is_neg():
+            return None
+        found += (x.shape, x.dtype)
+    return found
+
+
+class _Form:
+    """One layer of a module, without its sizes. `names` are the attributes for each direction's weights and scales."""
+
+    def __init__(self, mode: str, bias: bool, bidirectional: bool, projected: bool, int8: bool, index: int) -> None:
+        (self.layer, self.options), self.directions = _LAYERS[mode], 1 + bool(bidirectional)
+        self.weights = ("w_ih", "w_hh", *["b_ih", "b_hh"] * bool(bias), *["w_hr"] * projected)
+        self.int8 = tuple([k for k, weight in enumerate(self.weights) if int8 and weight.startswith("w")])
+        self.names: list[str] = []
+        for direction in ("", "_reverse")[: self.directions]:
+            own = [f"{_NAMES[weight]}_l{index}{direction}" for weight in self.weights]
+            self.names += [name + VALUES * (k in self.int8) for k, name in enumerate(own)]
+            self.names += [own[k] + SCALES for k in self.int8]
+        self._held, self._attributes = operator.itemgetter(*self.names), operator.attrgetter(*self.names)
+
+    def weights_of(self, module: Any) -> Any:
+        """A module finds an attribute slowly, and has to only if a weight is computed or was replaced."""
+        attributes = vars(module)
+        if attributes.keys().isdisjoint(self.names):
+            try:
+                held = attributes["_parameters"]
+                return self._held({**held, **attributes["_buffers"]} if self.int8 else held)
+            except KeyError:
+                pass
+        return self._attributes(module)
+
+
+_form = functools.cache(_Form)
+
+
+def _plan(form: _Form, x: Tensor, tensors: Sequence[Tensor], *how: Any) -> "_Plan | bool":
+    if x.dtype not in ((torch.float32,) if form.int8 else (torch.float32, torch.float64)) or x.dim() != 3:
+        return False
+    try:
+        return (x.shape[2] == 1 or x.stride(2) == 1) and _Plan(form, x, tensors, *how)
+    except (OpforgeError, first_use.Unfinished):
+        return False
+
+
+class _Plan:
+    def __init__(
+        self, form: _Form, x: Tensor, tensors: Sequence[Tensor], seq_axis: int, has_lengths: bool, has_resets: bool
+    ) -> None:
+        """Raises unless the tensors suit each other."""
+        self.form, self.dtype, self.passes = form, x.dtype, first_use.module("opforge.kernels.cpu.recurrent_passes")
+        self.states = form.layer.built_in.states[: len(tensors) - len(form.names)]
+        self.layouts, order = _layouts(tensors[len(self.states) :]), 1 if seq_axis else -1
+        (rows, steps), dtype = x.shape[:2][::order], buffers.dtype_of(x)
+        types = {"x": buffers.type_of(x), **dict(zip(self.states, map(buffers.type_of, tensors), strict=False))}
+        types |= self._weight_types(tensors[len(self.states) :])
+        given = [*types, *["lengths"] * has_lengths, *["resets"] * has_resets]
+        given.sort(key=built_in.OPERANDS.index)
+        self.attrs = {"given": tuple(given), "seq_axis": seq_axis, "reverse": False, **form.options}
+        results = form.layer.sizes(types, self.attrs).result_types(dtype, seq_axis)
+        self.cell, self.marked = form.layer.cell(types, self.attrs), x.shape[:2]
+        self.results, self.dx = [_allocator(type.shape, dtype) for type in results], _allocator(x.shape, dtype)
+        self.gradients = [_allocator(tensor.shape, dtype) for tensor in tensors]
+        self.absent = (0,) * (self.cell.carries - len(self.states))
+        how = (order < 0, False, has_resets, 2 ** len(self.absent) - 1)
+        self.shape = self.passes.Geometry(rows, steps, form.directions, *how, x.stride()[:2][::order])
+        self.backward_passes = PlanCache(4)
+
+    def _weight_types(self, tensors: Sequence[Tensor]) -> dict[str, TensorType]:
+        form, count = self.form, len(self.form.names) // self.form.directions
+        own = [(tensor.shape, tensor.dtype) for tensor in tensors[:count]]
+        expected = [(shape, torch.int8 if k in form.int8 else self.dtype) for k, (shape, _) in enumerate(own)]
+        expected[len(form.weights) :] = [((*own[k][0][:1], 1), self.dtype) for k in form.int8]
+        if [(tensor.shape, tensor.dtype) for tensor in tensors] != expected * form.directions:
+            raise OpforgeError("the weights do not suit each other")
+        dtype = buffers.numpy_dtype(self.dtype)
+        return {name: TensorType(dtype, (form.directions, *own[k][0])) for k, name in enumerate(form.weights)}
+
+    @functools.cached_property
+    def inference(self) -> Any:
+        return self.passes.ForwardPass(self.form.layer.name, self.cell, self.shape, int8=self.form.int8)
+
+    @functools.cached_property
+    def training(self) -> Any:
+        return self.passes.ForwardPass(self.form.layer.name, self.cell, self.shape, saving=True)
+
+    def marks(self, lengths: Any, resets: Any) -> Any:
+        """Both as arrays, if they are given. None where the operator has to judge them."""
+        if lengths is not None:
+            lengths = _as_array(as_lengths(self.form.layer.name, lengths), self.shape[:1], "iu")
+            if lengths is None:
+                return None
+        if resets is not None and (resets := _as_array(resets, self.marked, "b")) is None:
+            return None
+        return lengths, resets
+
+    def forward(self, run: Any, marks: Any, x: Tensor, addresses: list[int]) -> tuple[list[Tensor], Array]:
+        (lengths, resets), count = marks, len(self.states)
+        results = [allocate() for allocate in self.results]
+        operands = (x.data_ptr(), results[0], *self.absent, *addresses[:count], *results[1:], *addresses[count:])
+        reserve = run(torch.get_num_threads(), lengths, 0 if resets is None else resets, operands)
+        return list(map(_adopt, results)), reserve
+
+    def backward(self, marks: Any, reserve: Tensor, weights: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Any:
+        """The gradients of `x`, the states and the weights. None if a hook or an edit has changed what was saved."""
+        addresses = list(map(_address, weights))
+        if _layouts(weights) != self.layouts or not all(addresses) or _layouts([reserve]) != (reserve.shape, self.dtype):
+            return None
+        dy, *dstates = (g.resolve_neg() for g in cotangents)
+        dy, dstates = dy if dy.stride(2) == 1 else dy.contiguous(), [g.contiguous() for g in dstates]
+        strides = dy.stride()[:2][:: -1 if self.shape.time_major else 1]
+        run = self.backward_passes.get(strides)
+        if run is None:
+            run = self.passes.BackwardPass(self.form.layer.name, self.cell, self.shape._replace(strides=strides))
+            self.backward_passes.keep(strides, run)
+        (lengths, resets), count = marks, len(self.states)
+        dx, found = self.dx(), [allocate() for allocate in self.gradients]
+        operands = (dx, dy.data_ptr(), *map(_address, dstates), *self.absent, *found[:count], *addresses, *found[count:])
+        if not run(torch.get_num_threads(), lengths, 0 if resets is None else resets, operands, reserve.numpy()):
+            return None
+        return _adopt(dx), *map(_adopt, found)
+
+    def backward_by_operator(self, marks: Any, saved: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Any:
+        """The same, in calls that can be differentiated and transformed."""
+        (reserve, x, *tensors), form, given = saved, self.form, self.attrs["given"]
+        weights, count = tensors[len(self.states) :], len(form.weights)
+        operands = {"x": x, **dict(zip(self.states, tensors, strict=False))}
+        operands |= {name: torch.stack(weights[k::count]) for k, name in enumerate(form.weights)}
+        names = [name for name in given if name in operands]
+        operands |= {name: _adopt(mark) for name, mark in zip(("lengths", "resets"), marks, strict=True) if name in given}
+        results = apply(form.layer.backward, (*[operands[name] for name in given], reserve, *cotangents), self.attrs)
+        found = dict(zip(names, results, strict=True))
+        of_weights = [found[name][d] for d in range(form.directions) for name in form.weights]
+        return found["x"], *[found[name] for name in self.states], *of_weights
+
+
+def _allocator(shape: Any, dtype: Any) -> Any:
+    return allocator(tuple(map(int, shape)), dtype)
+
+
+def _as_array(marks: Any, shape: tuple[int, ...], kinds: str) -> Array | None:
+    if type(marks) is Tensor and modes.is_eager_on_host((marks,)) and not marks.is_floating_point():
+        marks = marks.numpy(force=True)
+    if type(marks) is not np.ndarray or marks.shape != shape or marks.dtype.kind not in kinds:
+        return None
+    return np.ascontiguousarray(marks) if marks.dtype.isnative else None
+
+
+class _Step(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: _Plan, marks: Any, addresses: list[int], *tensors: Tensor) -> tuple[Tensor, ...]:
+        results, reserve = plan.forward(plan.training, marks, tensors[0], addresses)
+        ctx.plan, ctx.marks = plan, marks
+        ctx.save_for_backward(_adopt(reserve), *tensors)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        plan, saved, found = ctx.plan, ctx.saved_tensors, None
+        is_plain = not (torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled())
+        if is_plain and modes.is_eager_on_host(cotangents):
+            found = plan.backward(ctx.marks, saved[0], saved[2 + len(plan.states) :], cotangents)
+        return None, None, None, *(found or plan.backward_by_operator(ctx.marks, saved, cotangents))
