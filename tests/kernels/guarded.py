@@ -12,6 +12,7 @@ from opforge.kernels.cpu import processor, recurrent, recurrent_sharing
 
 PAGE = mmap.PAGESIZE
 PROT_NONE = 0
+_choose = recurrent_sharing.choose
 
 
 def guarded_empty(shape, dtype, at_end):
@@ -41,7 +42,7 @@ def guarded(x, at_end):
 
 
 def forget_plans():
-    recurrent_sharing.choose.cache_clear()
+    _choose.cache_clear()
     for cache in (dispatch._plans, plans._plans_into, recurrent._plans_into):
         cache.clear()
 

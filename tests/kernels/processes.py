@@ -35,7 +35,3 @@ def finish(process):
 
 def run(script, **environment):
     return finish(start(script, **environment))
-
-
-def without_openmp(script):
-    return "from opforge.kernels.cpu import team; team._openmp = lambda: None\n" + textwrap.dedent(script)

@@ -114,7 +114,6 @@ def any_sharing(data):
         groups = groups or min(max(crews, -(-rows // recurrent_sharing._MOST_GROUP_ROWS)), rows)
         return recurrent_sharing.Sharing(groups, min(crews, groups), members)
 
-    choose.cache_clear = lambda: None
     return {"choose": choose}
 
 

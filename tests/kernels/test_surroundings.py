@@ -15,7 +15,7 @@ import pytest
 import opforge as of
 from opforge.ops.recurrent.cells import GRU_CELL
 from opforge.ops.recurrent.samples import random_operands
-from tests.kernels.processes import PRELUDE, finish, linux_only, run, start, without_openmp
+from tests.kernels.processes import PRELUDE, finish, linux_only, run, start
 
 several_cores = pytest.mark.skipif(
     sys.platform != "linux" or joblib.cpu_count() < 2, reason="needs two cores, and Linux's affinity"
@@ -99,18 +99,16 @@ def test_fork_while_another_thread_compiles(tmp_path):
 )
 @pytest.mark.parametrize("first", ["pass", "check()"])
 def test_calls_after_the_main_thread_has_returned(first, late):
-    assert run(without_openmp(f"import atexit, threading; {first}; {late}"), OMP_NUM_THREADS=None) == "True"
+    assert run(f"import atexit, threading; {first}; {late}", OMP_NUM_THREADS=None) == "True"
 
 
 def test_no_thread_can_be_started():
     script = """
-    import threading
-    def refuse(thread):
-        raise RuntimeError("can't start new thread")
-    threading.Thread.start = refuse
+    from opforge.kernels.cpu import team
+    team._start_thread = lambda function, seat: -1
     print(check())
     """
-    assert run(without_openmp(script), OMP_NUM_THREADS="3") == "True"
+    assert run(script, OMP_NUM_THREADS="3") == "True"
 
 
 SHUFFLED = """
@@ -184,21 +182,6 @@ def test_no_writable_folder(tmp_path):
     assert run("print(check())", HOME=nowhere, XDG_CACHE_HOME=nowhere, OPFORGE_CACHE_DIR=None) == "True"
 
 
-def test_no_openmp_runtime():
-    script = """
-    import ctypes, threading
-    class Library(ctypes.CDLL):
-        def __init__(self, name, *args, **keywords):
-            if "gomp" in str(name):
-                raise OSError(name)
-            super().__init__(name, *args, **keywords)
-    ctypes.CDLL = Library
-    check()
-    print(threading.active_count())
-    """
-    assert int(run(script, OMP_NUM_THREADS="3")) > 1
-
-
 @linux_only
 @pytest.mark.parametrize(("variable", "expected"), [(None, "1"), ("3", "3"), ("4,2", "4"), ("many", "1")])
 def test_thread_count_follows_affinity_and_the_environment(variable, expected):
@@ -214,12 +197,9 @@ def test_thread_count_follows_affinity_and_the_environment(variable, expected):
 
 @several_cores
 @pytest.mark.parametrize("binding", [{"OMP_PROC_BIND": "true"}, {"OMP_PLACES": "threads"}])
-@pytest.mark.parametrize("before", ["import torch", "launch._openmp_entry()"])
-def test_a_main_thread_that_openmp_has_bound_still_counts_every_core(before, binding):
-    script = f"""
-    import opforge
-    from opforge.kernels.cpu import launch
-    {before}
+def test_a_main_thread_that_openmp_has_bound_still_counts_every_core(binding):
+    script = """
+    import opforge, torch
     bound = os.sched_getaffinity(0)
     print(opforge.get_num_threads(), check(), os.sched_getaffinity(0) == bound)
     """
@@ -230,9 +210,7 @@ def test_a_main_thread_that_openmp_has_bound_still_counts_every_core(before, bin
 @pytest.mark.parametrize("binding", [None, "true"])
 def test_thread_count_follows_a_containers_quota(binding):
     script = """
-    import builtins, io, opforge
-    from opforge.kernels.cpu import launch
-    launch._openmp_entry()
+    import builtins, io, opforge, torch
     quota, opened, exists = "/sys/fs/cgroup/cpu.max", open, os.path.exists
     builtins.open = lambda path, *a, **k: io.StringIO("50000 100000") if path == quota else opened(path, *a, **k)
     os.path.exists = lambda path: path == quota or exists(path)

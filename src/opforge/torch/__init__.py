@@ -7,7 +7,8 @@ _import_extra("opforge.arrays.torch", "torch", "opforge.torch")
 
 from opforge.torch.cell_layer import Recurrent  # noqa: E402
 from opforge.torch.conversion import convert, revert  # noqa: E402
+from opforge.torch.quantization import quantize  # noqa: E402
 from opforge.torch.recurrent import GRU, LSTM, RNN  # noqa: E402
 from opforge.torch.reversal import Reverse, ReverseSequence  # noqa: E402
 
-__all__ = ["GRU", "LSTM", "RNN", "Recurrent", "Reverse", "ReverseSequence", "convert", "revert"]
+__all__ = ["GRU", "LSTM", "RNN", "Recurrent", "Reverse", "ReverseSequence", "convert", "quantize", "revert"]

@@ -13,7 +13,7 @@ from opforge.torch.fusing import Fused, Signature, fuse, run_fused, warn_of_loop
 from opforge.torch.stepping import like
 
 # What compiled graphs refer to by position. A leaf that is not the module's, such as a literal, is kept here.
-_compiled: list[tuple[Any, list[Tensor | None]]] = []
+_compiled: list[tuple[Fused, list[Tensor | None]]] = []
 # An older Dynamo passes no module to a constant function. It does pass a module's `id`, and guards on it.
 _TAKES_NO_MODULE = torch.__version__ < "2.13"
 
@@ -57,7 +57,7 @@ def _fuse(cell: Any, layout: Any, shapes: Any, dtypes: Any) -> tuple[int | None,
     if any(id(tensor) not in paths and ref not in fused.translation.literals for ref, tensor in pairs):
         warn_of_loop(cell, "under torch.compile, each tensor that it reads must be an attribute of the module")
         return None, ()
-    _compiled.append((fused.translation, [None if id(tensor) in paths else tensor for _, tensor in pairs]))
+    _compiled.append((fused._replace(leaves=()), [None if id(tensor) in paths else tensor for _, tensor in pairs]))
     return len(_compiled) - 1, tuple([paths[id(tensor)] for _, tensor in pairs if id(tensor) in paths])
 
 
@@ -65,6 +65,6 @@ def _fuse(cell: Any, layout: Any, shapes: Any, dtypes: Any) -> tuple[int | None,
 def _run(numbers: Sequence[int], leaves: Sequence[Sequence[Tensor]], *arguments: Any) -> list[Tensor]:
     cells = []
     for number, tensors in zip(numbers, leaves, strict=True):
-        (translation, literals), given = _compiled[number], iter(tensors)
-        cells.append(Fused(translation, [next(given) if literal is None else literal for literal in literals]))
+        (fused, literals), given = _compiled[number], iter(tensors)
+        cells.append(fused._replace(leaves=[next(given) if literal is None else literal for literal in literals]))
     return run_fused(cells, *arguments)

@@ -10,6 +10,7 @@ from torch import Tensor
 from opforge.arrays.torch import modes
 from opforge.core import first_use
 from opforge.core.errors import DTypeError, ShapeError
+from opforge.torch.int8_weights import has_int8_weights
 from opforge.torch.stepping import join_directions, like, masks_of, run_direction
 
 _NOTHING = contextlib.nullcontext()
@@ -64,8 +65,8 @@ class Recurrent(torch.nn.Module):
             from opforge.torch.cell_graphs import run_in_graph
 
             results = run_in_graph(cells, layout, input, states, lengths, resets, seq_axis)
-        # A decoder's single step is over before it could be traced.
-        elif type(steps := input.shape[seq_axis]) is not int or steps != 1:
+        # A decoder's single step is over before it could be traced, unless it would have to widen int8 weights.
+        elif type(steps := input.shape[seq_axis]) is not int or steps != 1 or has_int8_weights(self):
             # On use, because recording a cell builds on PyTorch's private classes.
             fusing = first_use.module("opforge.torch.fusing")
             rows, signature = input.shape[1 - seq_axis], fusing.Signature.of(layout, input, states)

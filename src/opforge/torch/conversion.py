@@ -26,7 +26,7 @@ def convert(model: Model) -> Model:
     >>> convert(torch.nn.Sequential(torch.nn.GRU(3, 4)))[0].__module__
     'opforge.torch.recurrent'
     """
-    modules = _modules("convert", model)
+    modules = named_modules("convert", model)
     layers = {name: module for name, module in modules.items() if isinstance(module, tuple(_OURS))}
     theirs = {name: layer for name, layer in layers.items() if not isinstance(layer, tuple(_THEIRS))}
     if not theirs:
@@ -44,12 +44,14 @@ def revert(model: Model) -> Model:
     >>> type(revert(GRU(3, 4))) is torch.nn.GRU
     True
     """
-    ours = {name: module for name, module in _modules("revert", model).items() if isinstance(module, tuple(_THEIRS))}
+    ours = {
+        name: module for name, module in named_modules("revert", model).items() if isinstance(module, tuple(_THEIRS))
+    }
     _replace_classes("revert", ours, _THEIRS)
     return model
 
 
-def _modules(caller: str, model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+def named_modules(caller: str, model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     if not isinstance(model, torch.nn.Module):
         raise DTypeError(f"{caller}: needs a torch.nn.Module, got {type(model).__name__}")
     return {name or "the model": module for name, module in model.named_modules()}

@@ -183,7 +183,11 @@ class _Plan:
     def backward(self, marks: Any, reserve: Tensor, weights: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Any:
         """The gradients of `x`, the states and the weights. None if a hook or an edit has changed what was saved."""
         addresses = list(map(_address, weights))
-        if _layouts(weights) != self.layouts or not all(addresses) or _layouts([reserve]) != (reserve.shape, self.dtype):
+        if (
+            _layouts(weights) != self.layouts
+            or not all(addresses)
+            or _layouts([reserve]) != (reserve.shape, self.dtype)
+        ):
             return None
         dy, *dstates = (g.resolve_neg() for g in cotangents)
         dy, dstates = dy if dy.stride(2) == 1 else dy.contiguous(), [g.contiguous() for g in dstates]
@@ -194,8 +198,18 @@ class _Plan:
             self.backward_passes.keep(strides, run)
         (lengths, resets), count = marks, len(self.states)
         dx, found = self.dx(), [allocate() for allocate in self.gradients]
-        operands = (dx, dy.data_ptr(), *map(_address, dstates), *self.absent, *found[:count], *addresses, *found[count:])
-        if not run(torch.get_num_threads(), lengths, 0 if resets is None else resets, operands, reserve.numpy()):
+        operands = (
+            dx,
+            dy.data_ptr(),
+            *map(_address, dstates),
+            *self.absent,
+            *found[:count],
+            *addresses,
+            *found[count:],
+        )
+        if not run(
+            torch.get_num_threads(), lengths, 0 if resets is None else resets, operands, buffers.view_of(reserve)
+        ):
             return None
         return _adopt(dx), *map(_adopt, found)
 
@@ -206,7 +220,9 @@ class _Plan:
         operands = {"x": x, **dict(zip(self.states, tensors, strict=False))}
         operands |= {name: torch.stack(weights[k::count]) for k, name in enumerate(form.weights)}
         names = [name for name in given if name in operands]
-        operands |= {name: _adopt(mark) for name, mark in zip(("lengths", "resets"), marks, strict=True) if name in given}
+        operands |= {
+            name: _adopt(mark) for name, mark in zip(("lengths", "resets"), marks, strict=True) if name in given
+        }
         results = apply(form.layer.backward, (*[operands[name] for name in given], reserve, *cotangents), self.attrs)
         found = dict(zip(names, results, strict=True))
         of_weights = [found[name][d] for d in range(form.directions) for name in form.weights]
@@ -219,7 +235,7 @@ def _allocator(shape: Any, dtype: Any) -> Any:
 
 def _as_array(marks: Any, shape: tuple[int, ...], kinds: str) -> Array | None:
     if type(marks) is Tensor and modes.is_eager_on_host((marks,)) and not marks.is_floating_point():
-        marks = marks.numpy(force=True)
+        marks = buffers.view_of(marks)
     if type(marks) is not np.ndarray or marks.shape != shape or marks.dtype.kind not in kinds:
         return None
     return np.ascontiguousarray(marks) if marks.dtype.isnative else None

@@ -16,7 +16,9 @@ from opforge.ops.loops import Carried
 from opforge.ops.recurrent.cell import describe
 from opforge.ops.recurrent.custom import run_cell
 from opforge.ops.recurrent.layer import precision_of
-from opforge.torch.recording import Recording, record
+from opforge.torch.int8_cells import int8_leaves, int8_operands
+from opforge.torch.int8_weights import stacked
+from opforge.torch.recording import Recording, Ref, record
 from opforge.torch.stepping import join_directions
 from opforge.torch.translation import Translation, translate
 from opforge.transforms.hoisting import Unfusable
@@ -45,6 +47,12 @@ class Signature(NamedTuple):
 class Fused(NamedTuple):
     translation: Translation
     leaves: Sequence[Tensor]
+    int8: frozenset[Ref]
+
+    def operands(self, x: Tensor, seq_axis: int) -> list[Any]:
+        if self.int8:
+            return int8_operands(*self, x, seq_axis)
+        return self.translation.hoisted.operands(x, self.translation.weights_from(self.leaves, x.device), seq_axis)
 
 
 def fuse(cell: torch.nn.Module, signature: Signature, rows: int | None) -> Fused | str:
@@ -77,10 +85,7 @@ def run_fused(
     x, *states = map(modes.widened, (x, *states))
     marks = {"lengths": as_lengths("Recurrent", lengths), "resets": resets}
     marks = {name: mark for name, mark in marks.items() if mark is not None}
-    operands = [
-        translation.hoisted.operands(x, translation.weights_from(leaves, x.device), seq_axis)
-        for translation, leaves in cells
-    ]
+    operands = [cell.operands(x, seq_axis) for cell in cells]
     first, last = cells[0].translation.hoisted, cells[-1].translation.hoisted
 
     def run(cell: Any, x: Tensor, tensors: Sequence[Tensor], reverse: bool) -> list[Tensor]:
@@ -88,13 +93,13 @@ def run_fused(
         return list(run_cell(cell, {"x": x, **marks, **named}, seq_axis=seq_axis, reverse=reverse, **precision))
 
     if len(cells) == 2 and first.cell == last.cell and not first.per_row:
-        stacked = [torch.stack(pair) for pair in zip(operands[0][1:], operands[1][1:], strict=True)]
-        results = run(first.cell, x, [*states, *stacked], False)
+        both = [stacked(pair) for pair in zip(operands[0][1:], operands[1][1:], strict=True)]
+        results = run(first.cell, x, [*states, *both], False)
     else:
         directions = []
         for d, (own_x, *weights) in enumerate(operands):
             tensors = [state[d : d + 1] for state in states] if len(cells) == 2 else states
-            directions.append(run((first, last)[d].cell, own_x, [*tensors, *[w.unsqueeze(0) for w in weights]], d == 1))
+            directions.append(run((first, last)[d].cell, own_x, [*tensors, *[stacked([w]) for w in weights]], d == 1))
         results = join_directions(directions)
     return [result.to(dtype) if dtype in _HALVES else result for result, dtype in zip(results, dtypes, strict=True)]
 
@@ -116,7 +121,7 @@ def _fused_at(cell: torch.nn.Module, signature: Signature, rows: int) -> Fused:
             outcome = _outcomes.keep(key, str(reason))
     if isinstance(outcome, str):
         raise Unfusable(outcome)
-    return Fused(outcome, leaves)
+    return Fused(outcome, leaves, int8_leaves(cell, outcome, leaves))
 
 
 def _record(cell: torch.nn.Module, signature: Signature, rows: int) -> tuple[Recording, list[Tensor]]:

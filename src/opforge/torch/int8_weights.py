@@ -1,11 +1,10 @@
-"""Modules whose matrices are held in int8, and finding those matrices in the recording of a cell."""
+"""Modules whose matrices are held in int8."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from opforge.ops.recurrent.quantized import Int8, rounded
 from opforge.torch.direct import SCALES, VALUES
@@ -43,26 +42,8 @@ def _new_module(original: type) -> Any:
     return object.__new__(with_int8_weights(original))
 
 
-def int8_buffers(cell: torch.nn.Module) -> frozenset[int]:
-    """The identities of the int8 matrices in a cell. Bytes that it keeps of its own accord are not among them."""
-    modules = [module for module in cell.modules() if isinstance(module, Int8Weights)]
-    return frozenset([id(x) for module in modules for name, x in module._buffers.items() if name.endswith(VALUES)])
-
-
-class Unmultiplied(NamedTuple):
-    """`values * scales`, both of one shape, so that a view of the product is the same view of each."""
-
-    values: Tensor
-    scales: Tensor
-
-    def as_int8(self) -> Int8 | None:
-        """None unless each row still has one scale."""
-        is_matrix = self.values.dim() == 2 and self.scales.stride(1) == 0 and self.scales.dtype == torch.float32
-        return Int8(self.values, self.scales[:, 0]) if is_matrix else None
-
-
-def multiplied(x: Tensor | Unmultiplied) -> Tensor:
-    return x.values * x.scales if isinstance(x, Unmultiplied) else x
+def has_int8_weights(model: torch.nn.Module) -> bool:
+    return any(isinstance(module, Int8Weights) for module in model.modules())
 
 
 def stacked(weights: Sequence[Any]) -> Any:

@@ -92,6 +92,12 @@ class Call(NamedTuple):
 
         return bind(self.arguments), {name: bind(item) for name, item in self.keywords}
 
+    def repeat(self, value_of: Callable[[Ref], Any], device: Any) -> Sequence[Tensor]:
+        """The results of making the call again."""
+        arguments, keywords = self.bound(value_of, device)
+        result: Tensor | Sequence[Tensor] = self.function(*arguments, **keywords)
+        return [result] if isinstance(result, Tensor) else result
+
 
 class Recording(NamedTuple):
     """`leaves` are the tensors that the step found elsewhere: parameters, buffers and constants."""

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from opforge import ops
 from opforge.arrays.torch import modes
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
-from opforge.torch import fx
+from opforge.torch import direct, fx
 from opforge.torch.compiling import let_dynamo_trace
 from opforge.torch.scripting import Scriptable, WithOneState, WithTwoStates
 
@@ -21,6 +21,8 @@ States = list[Any]
 
 class _Recurrent(Scriptable):
     """What the three layers share. `torch.nn`'s classes bring the parameters and their initialisation."""
+
+    _is_int8 = False
 
     def _layer(self, index: int, x: Tensor, lengths: Any, states: States, **options: Any) -> tuple[Tensor, ...]:
         raise NotImplementedError
@@ -38,6 +40,10 @@ class _Recurrent(Scriptable):
         return [self._stacked(name, index) for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
 
     def _run(self, input: Any, states: States, lengths: Any, resets: Any) -> tuple[Any, States]:
+        if self.num_layers == 1 and not torch.compiler.is_dynamo_compiling():
+            results = direct.run(self, 0, input, lengths, resets, states, int(self.batch_first))
+            if results is not None:
+                return results[0], results[1:]
         packed = isinstance(input, PackedSequence)
         if packed and lengths is not None:
             raise ArgumentError(f"{self.mode}: a PackedSequence carries its own lengths, so lengths must be None")
@@ -91,7 +97,7 @@ class _Recurrent(Scriptable):
     def _run_layers(
         self, x: Tensor, lengths: Any, resets: Any, states: States, seq_axis: int, positions: Tensor | None = None
     ) -> tuple[Tensor, States]:
-        directions = 2 if self.bidirectional else 1
+        directions, is_eager = 2 if self.bidirectional else 1, not torch.compiler.is_dynamo_compiling()
         finals = []
         for index in range(self.num_layers):
             if index and self.training and self.dropout:
@@ -99,7 +105,8 @@ class _Recurrent(Scriptable):
             own = states
             if self.num_layers > 1:
                 own = [None if state is None else state.narrow(0, index * directions, directions) for state in states]
-            x, *final = self._layer(index, x, lengths, own, seq_axis=seq_axis, resets=resets)
+            results = direct.run(self, index, x, lengths, resets, own, seq_axis) if is_eager else None
+            x, *final = results or self._layer(index, x, lengths, own, seq_axis=seq_axis, resets=resets)
             finals.append(final)
         if self.num_layers == 1:
             return x, finals[0]

@@ -37,12 +37,12 @@ class Translation(NamedTuple):
     weights: tuple[Ref, ...]
     literals: set[Ref]
 
-    def weights_from(self, leaves: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    def weights_from(
+        self, leaves: Sequence[torch.Tensor], device: torch.device, repeat: Callable[..., Sequence[Any]] = Call.repeat
+    ) -> list[Any]:
         tensors = dict(zip(self.leaves, leaves, strict=True))
         for call in self.calls:
-            arguments, keywords = call.bound(tensors.__getitem__, device)
-            result = call.function(*arguments, **keywords)
-            tensors.update(zip(call.results, [result] if isinstance(result, torch.Tensor) else result, strict=True))
+            tensors.update(zip(call.results, repeat(call, tensors.__getitem__, device), strict=True))
         # PyTorch lets a scalar on the host join tensors anywhere.
         return [tensors[ref] if ref.layout.shape else tensors[ref].to(device) for ref in self.weights]
 

@@ -7,13 +7,12 @@ from opforge.core.plans import PlanCache
 from opforge.core.types import Array
 from opforge.kernels.cells.memory import round_up
 from opforge.kernels.cells.program import RESERVE_HEADER
-from opforge.kernels.cpu import layouts, processor
+from opforge.kernels.cpu import layouts, processor, recurrent_sharing
 from opforge.kernels.cpu.launch import Memory, kernel
 from opforge.kernels.cpu.layouts import Recurrence, as_array
 from opforge.kernels.cpu.memory import CACHE_LINE, aligned_bytes, result_bytes, workspace
 from opforge.kernels.cpu.recurrent_schedule import Scheduler
 from opforge.kernels.cpu.recurrent_script import Options, compiled
-from opforge.kernels.cpu.recurrent_sharing import choose
 from opforge.kernels.cpu.team import YIELD
 from opforge.ops.recurrent.cell import Cell
 
@@ -81,7 +80,7 @@ class _Pass:
             self.role == "backward",
             self.role != "forward",
         )
-        groups, crews, members = choose(self.script.costs, *shape[:3], threads, saving, groups)
+        groups, crews, members = recurrent_sharing.choose(self.script.costs, *shape[:3], threads, saving, groups)
         group_rows, parts = -(-shape.rows // groups), shape.directions * crews * members
         chunk = min(_BACKWARD_CHUNK if is_backward else _FORWARD_CHUNK, group_rows * shape.steps)
         lines = chunk + group_rows

@@ -131,7 +131,12 @@ def _get_element(context: Any, builder: Any, sig: Any, args: Any) -> Any:
     return read(builder, address, context.get_value_type(pointer.scalar))
 
 
-@_operation(operator.setitem, lambda *_: types.none, (Pointer, types.Integer, types.Number), (Pointer, types.Integer, types.Boolean))
+@_operation(
+    operator.setitem,
+    lambda *_: types.none,
+    (Pointer, types.Integer, types.Number),
+    (Pointer, types.Integer, types.Boolean),
+)
 def _set_element(context: Any, builder: Any, sig: Any, args: Any) -> Any:
     pointer = sig.args[0]
     value = context.cast(builder, args[2], sig.args[2], pointer.scalar)

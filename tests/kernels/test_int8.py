@@ -1,0 +1,89 @@
+"""Products with int8 weights, for each kind of instruction, and the option of `of.compile`."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import opforge as of
+from opforge.core.threads import using_threads
+from opforge.kernels.cpu import processor, recurrent_script, recurrent_sharing
+from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL
+from opforge.ops.recurrent.quantized import Int8, rounded
+from opforge.ops.recurrent.samples import random_operands
+from tests.kernels.guarded import guarded, guarded_kernels, patched
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="guard pages need mprotect")
+HOST = processor.vector_unit()
+WAYS = {(HOST, processor.byte_products(HOST)), (processor.UNITS["neon"], "plain")}
+if processor.host().has("avx2"):
+    WAYS.add((processor.UNITS["avx2"], "pairs"))
+
+
+@pytest.fixture(params=sorted(WAYS), ids=lambda way: way[1])
+def levels(request):
+    """Runs the test with these instructions. It gives the steps between the least and the greatest factor."""
+    unit, way = request.param
+    recurrent_script.compiled.cache_clear()
+    with patched(vector_unit=lambda: unit, byte_products=lambda _: way), guarded_kernels(True):
+        yield 255 if way == "vnni" else 127
+    recurrent_script.compiled.cache_clear()
+
+
+def product(x, weights, scales):
+    """x @ weights.T, through a ReLU layer that has no recurrence."""
+    w_ih, w_hh = (Int8(guarded(w[None], True), scales[None]) for w in (weights, np.zeros([len(weights)] * 2, np.int8)))
+    return of.rnn(x[:, None], None, w_ih, w_hh, activation="relu")[0][:, 0]
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 70, 9), (4, 3, 70), (13, 131, 45), (7, 4500, 33)])
+def test_whole_numbers_are_multiplied_exactly_and_extremes_do_not_saturate(levels, rows, depth, columns):
+    random = np.random.default_rng(0)
+    x = random.integers(-20, levels - 20, (rows, depth)).astype(np.float32)
+    # Every block of the depth then has the scale 1.
+    x[:, ::3], x[:, 1::3] = -20, levels - 20
+    weights = random.integers(-127, 128, (columns, depth), dtype=np.int8)
+    x[0], weights[0] = levels, 127
+    scales = random.random(columns, np.float32)
+    expected = np.maximum(x.astype(np.float64) @ weights.T * scales, 0)
+    np.testing.assert_allclose(product(x, weights, scales), expected, rtol=1e-6, atol=1e-4 * depth)
+
+
+def test_rows_that_are_zero_tiny_huge_or_not_finite(levels):
+    x = np.ones((6, 40), np.float32) * np.array([0, 1e-30, 1e30, 1, 1, 1], np.float32)[:, None]
+    x[3, 39], x[4, 0] = np.nan, np.inf
+    y = product(x, np.ones((2, 40), np.int8), np.ones(2, np.float32))[:, 0]
+    np.testing.assert_allclose(y[[0, 1, 2, 5]], [0, 4e-29, 4e31, 40], rtol=1e-6)
+    assert not np.isfinite(y[3:5]).any()
+
+
+@pytest.mark.parametrize("members", [2, 5])
+def test_sharing_the_units_changes_nothing(members):
+    x, lengths, w_ih, w_hh, *rest = random_operands(LSTM_CELL, [6, 2, 0, 5], 6, 37, 70)
+    arguments = x, lengths, rounded(w_ih), rounded(w_hh), *rest
+    with using_threads(1):
+        expected = of.lstm(*arguments)
+    with patched(choose=lambda *_: recurrent_sharing.Sharing(1, 1, members)), guarded_kernels(True), using_threads(3):
+        np.testing.assert_equal(of.lstm(*arguments), expected)
+
+
+@pytest.mark.parametrize("reset_after", [True, False])
+def test_compiled_graphs(reset_after):
+    x, lengths, *weights = random_operands(GRU_CELL, [6, 2, 0, 5], 6, 37, 70)[:6]
+    types = of.TensorType("float32", ("B", "T", 37)), of.TensorType("int64", ("B",))
+    graph = of.trace(lambda x, lengths: of.gru(x, lengths, *weights, reset_after=reset_after), *types)
+    program = of.compile(graph, int8=True)
+    for actual, expected in zip(program(x, lengths), of.compile(graph)(x, lengths), strict=True):
+        assert 0 < np.abs(actual - expected).max() < 0.04
+    constants = [value.constant for node in program.graph.nodes for value in node.inputs if value.constant is not None]
+    assert sum(data.nbytes for data in constants) < 0.3 * sum(weight.nbytes for weight in weights)
+    with pytest.raises(of.LengthError, match="row 0"):
+        program(x, lengths + 1)
+
+
+def test_the_option_is_never_ignored_silently():
+    graph = of.trace(lambda x: x + 1, of.TensorType("float32", (2,)))
+    with pytest.warns(UserWarning, match="int8=True changed nothing"):
+        of.compile(graph, int8=True)
+    with pytest.raises(of.ArgumentError, match="needs the 'native' backend"):
+        of.compile(graph, "openvino", int8=True)

@@ -1,0 +1,121 @@
+"""Threads: any number of them gives the same answer every time, and a launch does without those that are missing."""
+
+import itertools
+import sys
+
+import numpy as np
+import pytest
+
+import opforge as of
+from opforge import ops
+from opforge.core.threads import using_threads
+from opforge.kernels.cpu import recurrent_sharing, team
+from opforge.kernels.cpu.recurrent_sharing import Costs, Sharing, choose
+from opforge.ops.recurrent.samples import random_operands
+from opforge.ops.sampling import values
+from tests.kernels.guarded import patched
+from tests.kernels.processes import linux_only, run
+from tests.kernels.test_recurrent import CELLS, assert_accurate, ours, packed_torch
+
+
+@pytest.mark.parametrize("threads", [3, 16, 64])
+@pytest.mark.parametrize(
+    ("name", "lengths", "features", "hidden", "directions"),
+    [("lstm", [60], 100, 400, 1), ("gru", [1], 512, 512, 2), ("lstm", [1 + row % 4 for row in range(70)], 37, 200, 2)],
+)
+def test_many_threads_match_pytorch_and_repeat(threads, name, lengths, features, hidden, directions, monkeypatch):
+    operands = random_operands(CELLS[name], lengths, max(lengths), features, hidden, directions)
+    with using_threads(threads):
+        first = ours(name, operands)
+        assert_accurate(first, packed_torch(name, operands))
+        # On our own helpers, and then with none, as on a busy host.
+        for halvings in (0, 10):
+            monkeypatch.setattr(team, "_load", team.Load())
+            team._load.busy_until, team._load.halvings = np.inf, halvings
+            np.testing.assert_equal(ours(name, operands), first)
+
+
+@pytest.mark.parametrize("short_call", [0, 1000])
+def test_a_crew_runs_a_cell_with_reductions_resets_and_shared_weights(short_call):
+    def step(x, h, w):
+        mixed = ops.layer_norm(ops.concat([x, h], 1) @ w["both"], w["gain"]) + h @ w["both"][:45] + h @ w["twice"].T
+        h = ops.tanh(mixed @ w["twice"]) * w["gain"]
+        return h, h
+
+    shapes = {"both": (54, 45), "gain": (45,), "twice": (45, 45)}
+    arrays = values(5, 7, 9), values(5, 45, seed=1), *[values(*s, seed=len(n)) / 4 for n, s in shapes.items()]
+
+    def layer(x, h, *weights):
+        weights = dict(zip(shapes, weights, strict=True))
+        return of.recurrent(step, x, [7, 0, 3, 7, 5], h, weights, resets=values(5, 7, seed=9) > 1)
+
+    def trained():
+        results, pullback = of.vjp(layer, *arrays)
+        return results, pullback(results)
+
+    with using_threads(1), patched(_SHORT_CALL=0):
+        expected = trained()
+    with using_threads(4), patched(choose=lambda *_: Sharing(2, 2, 3), _SHORT_CALL=short_call):
+        assert_accurate(trained(), expected)
+
+
+def lstm_costs(features, hidden):
+    return Costs(4 * hidden**2, 4 * hidden * features, 80 * hidden, 16 * hidden**2, 16 * hidden * features, 2)
+
+
+@pytest.mark.parametrize(("rows", "directions", "training"), list(itertools.product([1, 64], [1, 2], [False, True])))
+def test_more_threads_are_used_without_more_copies_of_wide_gradients(rows, directions, training):
+    costs, before = lstm_costs(512, 512), np.inf
+    for threads in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64):
+        sharing = choose(costs, rows, 100, directions, threads, training)
+        cycles = recurrent_sharing._cycles(costs, sharing, rows, 100, directions, threads, training)
+        assert cycles <= before and (cycles < 0.92 * before or threads > 8)
+        assert sharing.crews <= 8
+        before = cycles
+
+
+def test_small_calls_stay_on_one_thread():
+    assert choose(lstm_costs(32, 32), 1, 1, 2, 64, False) == Sharing(1, 1, 1)
+    assert choose(lstm_costs(32, 32), 1, 500, 1, 64, False) == Sharing(1, 1, 1)
+
+
+def test_stalls_lead_to_pauses_that_grow_and_end():
+    load = team.Load()
+    load.note(0.004, 100.0)
+    load.note(0.004, 101.0)
+    assert load.busy_until == 0
+    now, lost = 102.0, 0.0
+    while now < 132:
+        load.note(0.008, now := now + 0.008)
+        now, lost = max(now, load.busy_until), lost + 0.008
+    assert lost < 0.01 * 30 and load.halvings == 1
+    load.note(0.008, now - 1)
+    assert load.halvings == 2
+    load.note(0.008, 200.0)
+    assert load.halvings == 1 and load.busy_until < 200.1
+
+
+@linux_only
+def test_a_launch_does_not_wait_for_helpers_that_never_run():
+    script = """
+    import opforge as of
+    from opforge.kernels.cpu import team
+    team._start_thread = lambda function, seat: 1
+    w = np.full((1, 2048, 512), 1e-3, np.float32)
+    y = of.lstm(np.ones((1, 60, 512), np.float32), None, w, w)[0]
+    print(check(), team.idle[0].hired > 0, bool((y == y[..., :1]).all() and y.min() > 0))
+    """
+    assert run(script, OMP_NUM_THREADS="8") == "True True True"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="PyTorch has GNU OpenMP only there")
+def test_pytorchs_workers_are_used_where_it_is_loaded():
+    script = """
+    import torch
+    torch.ones(1 << 22).exp()
+    before = len(os.listdir("/proc/self/task"))
+    from opforge.kernels.cpu import team
+    team._load.note = lambda lost, now: None
+    print(check(), len(team.idle), team.idle[0].hired)
+    """
+    assert run(script, OMP_NUM_THREADS="2") == "True 1 0"

@@ -1,0 +1,101 @@
+"""The quick path of the built-in layers, which reads tensors by address, against `torch.nn`."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import opforge as of
+from opforge.torch import convert, direct
+
+
+def pair(kind=nn.LSTM, **options):
+    torch.manual_seed(0)
+    theirs = kind(37, 50, **options)
+    return convert(copy.deepcopy(theirs)), theirs
+
+
+def flat(results):
+    return [results[0], *(results[1] if isinstance(results[1], tuple) else results[1:])]
+
+
+@pytest.mark.parametrize("steps", [1, 30])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kind": nn.GRU, "bidirectional": True, "batch_first": True},
+        {"proj_size": 33, "num_layers": 2},
+        {"kind": nn.RNN, "bias": False, "nonlinearity": "relu"},
+    ],
+)
+def test_no_operator_is_needed_forward_or_backward(options, steps, monkeypatch):
+    ours, theirs = pair(**options)
+    monkeypatch.setattr(type(ours), "_layer", None)
+    monkeypatch.setattr(direct._Plan, "backward_by_operator", None)
+    x = torch.randn(3, steps, 37) if ours.batch_first else torch.randn(3, steps, 37).transpose(0, 1)
+    found = []
+    for layer in (ours, theirs):
+        given = x.detach().requires_grad_()
+        first = layer(given)
+        results = flat(first) + flat(layer(given, first[1]))
+        loss = sum(y.sin().sum() for y in results)
+        found.append((results, torch.autograd.grad(loss, [given, *layer.parameters()])))
+    assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_every_edit_takes_effect_on_the_next_step():
+    layers, x = pair(nn.GRU, bidirectional=True), torch.randn(1, 2, 37)
+    other = torch.randn(50, 150) / 8
+
+    def replace_data(layer):
+        layer.weight_hh_l0.data = other.T
+
+    for edit in (
+        lambda layer: None,
+        lambda layer: layer.weight_ih_l0_reverse.data.mul_(2),
+        lambda layer: setattr(layer, "weight_hh_l0", nn.Parameter(other.T.contiguous())),
+        replace_data,
+    ):
+        for layer in layers:
+            edit(layer)
+        assert_close(*[layer(x, torch.ones(2, 2, 50)) for layer in layers])
+
+
+@torch.no_grad()
+def test_weights_that_no_longer_fit_are_never_read():
+    layer, x = pair(nn.GRU, bidirectional=True)[0], torch.randn(1, 2, 37)
+    layer(x)
+    layer.weight_hh_l0_reverse.data = torch.ones(3, 50)
+    with pytest.raises(RuntimeError, match="stack expects"):
+        layer(x)
+    layer = pair(nn.GRU)[0]
+    layer.bias_hh_l0.data = layer.bias_hh_l0.data.half()
+    with pytest.raises(of.DTypeError):
+        layer(x)
+
+
+def test_a_weight_that_changes_before_the_backward_pass_is_noticed():
+    layer, x = pair(nn.GRU)[0], torch.randn(4, 2, 37)
+    y = layer(x)[0]
+    with torch.no_grad():
+        layer.weight_hh_l0.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+    y = layer(x)[0]
+    layer.weight_hh_l0.data = torch.ones(3, 50)
+    with pytest.raises(of.ShapeError):
+        y.sum().backward()
+
+
+def test_unused_outputs_refilled_lengths_and_checkpoints():
+    (ours, theirs), x, lengths = pair(), torch.randn(6, 2, 37), torch.tensor([6, 6])
+    theirs(x)[1][1].square().sum().backward()
+    loss = ours(x, None, lengths)[1][1].square().sum() / 2
+    loss = loss + checkpoint(ours, x, use_reentrant=False)[1][1].square().sum() / 2
+    lengths[:] = 1
+    loss.backward()
+    assert_close(*[[weight.grad for weight in layer.parameters()] for layer in (ours, theirs)], rtol=1e-4, atol=1e-5)
