@@ -39,8 +39,9 @@ def main() -> None:
                 status.update(Text(f"{row.name}: checking"))
                 harness.check_agreement(row)
                 if arguments.rounds:
-                    seconds = harness.measure(row, arguments.rounds, lambda text: status.update(Text(text)))
-                    found.append(harness.Result(suite, row.name, seconds, list(row.peers), row.targets, row.flops))
+                    found.append(
+                        harness.result_of(suite, row, arguments.rounds, lambda text: status.update(Text(text)))
+                    )
                     peak = module.peak_flops() if row.flops else peak
                 console.print(f"done: {row.name}", markup=False, highlight=False)
         if found:

@@ -1,4 +1,4 @@
-"""`make gpu-check`: the GPU tests, then the GPU benchmark, in whichever environment holds PyTorch and Triton."""
+"""`make gpu-check`: the GPU tests and benchmark, then the CPU's scaling, wherever PyTorch and Triton are installed."""
 
 import importlib
 import importlib.util
@@ -10,8 +10,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 OUTPUT = ROOT / "build" / "gpu-check"
-# What the tests need besides. Missing ones are fetched once into the build folder, never into the environment.
+# What the tests and the scaling suite need besides. Missing ones are fetched once into the build folder,
+# never into the environment.
 TEST_PACKAGES = ("pytest", "ml_dtypes")
+SCALING_PACKAGES = ("numba", "joblib", "platformdirs", "onnx", "onnxruntime", "rich", "matplotlib")
 MOST_SECONDS = 470
 
 
@@ -24,9 +26,20 @@ def main() -> int | str:
     deadline = threading.Timer(MOST_SECONDS, _give_up)
     deadline.start()
     try:
-        return _check()
+        problem = _check()
     finally:
         deadline.cancel()
+    _scale()
+    return problem
+
+
+def _scale() -> None:
+    """Machines with cards have many cores. It runs apart, so that no thread of the GPU's checks is left to compete."""
+    if missing := _fetch(*SCALING_PACKAGES):
+        print(f"gpu-check: the CPU's scaling was not timed, because it needs {' and '.join(missing)}", file=sys.stderr)
+        return
+    command = [sys.executable, "-m", "benchmarks", "scaling", "--rounds", "2", "--out", str(OUTPUT / "scaling")]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, check=True)
 
 
 def _give_up() -> None:
@@ -44,7 +57,7 @@ def _check() -> int | str:
     OUTPUT.mkdir(parents=True, exist_ok=True)
     results = OUTPUT / "results.md"
     results.unlink(missing_ok=True)
-    absent = _fetch_test_packages()
+    absent = _fetch(*TEST_PACKAGES)
     if not absent and importlib.import_module("pytest").main(_test_arguments()):
         return "gpu-check: tests failed, so nothing was timed"
     machine = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}"
@@ -73,14 +86,14 @@ def _test_arguments() -> list[str]:
     return ["-q", f"--confcutdir={folder}", "--ignore-glob=*compilation.py", folder]
 
 
-def _fetch_test_packages() -> list[str]:
+def _fetch(*packages: str) -> list[str]:
     """The packages that are still missing afterwards."""
     target = OUTPUT / f"packages-{sys.implementation.cache_tag}"
     sys.path.append(str(target))
-    if missing := _missing(*TEST_PACKAGES):
+    if missing := _missing(*packages):
         subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--retries=0", f"--target={target}", *missing])
         importlib.invalidate_caches()
-    return _missing(*TEST_PACKAGES)
+    return _missing(*packages)
 
 
 def _missing(*packages: str) -> list[str]:

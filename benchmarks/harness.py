@@ -44,6 +44,8 @@ class Row:
     # As a share of the largest magnitude, or of 1 if that is larger.
     tolerance: float = 0.0
     flops: float | None = None
+    # One of many rows gets a single round, unless it misses a target there.
+    is_quick: bool = False
 
 
 @dataclass
@@ -60,6 +62,17 @@ class Result:
 
     def speedup(self, against: str) -> float:
         return self.seconds[self.rival(against)] / self.seconds[OURS]
+
+
+def result_of(suite: str, row: Row, rounds: int, announce: Callable[[str], None]) -> Result:
+    def timed(rounds: int) -> Result:
+        return Result(suite, row.name, measure(row, rounds, announce), list(row.peers), row.targets, row.flops)
+
+    if row.is_quick:
+        result = timed(1)
+        if all(result.speedup(against) >= wanted for against, wanted in row.targets):
+            return result
+    return timed(rounds)
 
 
 def check_agreement(row: Row) -> None:

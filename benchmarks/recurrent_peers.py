@@ -1,89 +1,30 @@
 """GRU and LSTM layers with lengths, each written the fastest correct way its framework allows."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
-from onnx.helper import make_node
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from benchmarks.harness import Contender
-from benchmarks.runtimes import on_onnxruntime, on_openvino, onnx_model
-from benchmarks.workloads import random_lengths, source_steps
+from benchmarks.problems import Problem, time_major
+from benchmarks.runtimes import layer_model, on_onnxruntime, on_openvino
+from benchmarks.workloads import source_steps
 
 PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
-class Problem(NamedTuple):
-    """`x` is [B, T, I]; a peer that prefers time-major gets it transposed beforehand. `dy` is the cotangent."""
-
-    cell: str
-    x: Any
-    lengths: Any
-    weights: list[Any]
-    dy: Any
-
-    @property
-    def directions(self) -> int:
-        return len(self.weights[0])
-
-    @property
-    def hidden(self) -> int:
-        return self.weights[1].shape[2]
-
-    @property
-    def is_full(self) -> bool:
-        return bool((self.lengths == self.x.shape[1]).all())
-
-    @property
-    def flops(self) -> int:
-        return 2 * int(self.lengths.sum()) * (self.weights[0].size + self.weights[1].size)
-
-
-def make_problem(
-    cell: str, rows: int, steps: int, features: int, hidden: int, directions: int = 2, full: bool = False
-) -> Problem:
-    rng, width = np.random.default_rng(0), (3 if cell == "gru" else 4) * hidden
-    shapes = [(directions, width, features), (directions, width, hidden), (directions, width), (directions, width)]
-    weights = [rng.uniform(-1, 1, shape).astype(np.float32) / np.float32(hidden**0.5) for shape in shapes]
-    x, dy = (rng.standard_normal((rows, steps, size), np.float32) for size in (features, directions * hidden))
-    return Problem(cell, x, np.full(rows, steps) if full else random_lengths(rows, steps), weights, dy)
-
-
-def time_major(x: Any) -> Any:
-    return np.ascontiguousarray(np.swapaxes(x, 0, 1))
-
-
 def runtime_peers(problem: Problem, state: Any = None) -> dict[str, Contender]:
-    order = [1, 0, 2] if problem.cell == "gru" else [0, 3, 1, 2]
-    w, r, *biases = (np.concatenate([np.split(w, len(order), 1)[gate] for gate in order], 1) for w in problem.weights)
-    feed = {"x": time_major(problem.x)}
-    feed |= {} if problem.is_full else {"lengths": problem.lengths.astype(np.int32)}
-    feed |= {} if state is None else dict.fromkeys(["h0", "c0"][: len(order) - 2], state)
-    outputs = ["y", "h", "c"][: len(order) - 1]
-    node = make_node(
-        problem.cell.upper(),
-        ["x", "w", "r", "b", *(name if name in feed else "" for name in ["lengths", "h0", "c0"][: len(order) - 1])],
-        outputs,
-        hidden_size=problem.hidden,
-        direction="bidirectional" if problem.directions == 2 else "forward",
-        **({"linear_before_reset": 1} if problem.cell == "gru" else {}),
-    )
-    model = onnx_model([node], feed, outputs, {"w": w, "r": r, "b": np.concatenate(biases, 1)})
-
-    def as_ours(results: Any) -> Any:
-        return results[0].transpose(2, 0, 1, 3).reshape(problem.dy.shape)
-
+    model, feed, as_ours = layer_model(problem, state)
     return {
         "ONNX Runtime": Contender(on_onnxruntime(model, feed), as_ours),
         "OpenVINO": Contender(on_openvino(model, feed), as_ours),
     }
 
 
-def _torch_layer(problem: Problem, directions: range) -> Any:
+def torch_layer(problem: Problem, directions: range) -> Any:
     layer = getattr(torch.nn, problem.cell.upper())(
         problem.x.shape[2], problem.hidden, bidirectional=len(directions) == 2
     )
@@ -100,8 +41,8 @@ def _torch_layer(problem: Problem, directions: range) -> Any:
 def torch_peers(problem: Problem, training: bool) -> dict[str, Contender]:
     x, dy = torch.from_numpy(time_major(problem.x)).requires_grad_(training), torch.from_numpy(time_major(problem.dy))
     lengths, (steps, rows, _) = torch.from_numpy(problem.lengths), x.shape
-    whole = _torch_layer(problem, range(problem.directions))
-    halves = [_torch_layer(problem, range(d, d + 1)) for d in range(problem.directions)]
+    whole = torch_layer(problem, range(problem.directions))
+    halves = [torch_layer(problem, range(d, d + 1)) for d in range(problem.directions)]
 
     def packed() -> Any:
         return pad_packed_sequence(

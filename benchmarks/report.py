@@ -33,7 +33,7 @@ def table(results: Sequence[Result], peak_flops: float | None = None) -> str:
 def chart(results: Sequence[Result], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    shown = [result for result in results if result.peers and result.targets]
+    shown = [result for result in results if result.peers and result.targets and result.suite != "sweep"]
     speedups = [result.speedup(FASTEST_PEER) for result in shown]
     figure = Figure(figsize=(9, 1 + 0.22 * len(shown)), layout="constrained")
     axes = figure.subplots()

@@ -9,7 +9,8 @@ import numpy as np
 import opforge as of
 from benchmarks.harness import FASTEST_PEER, Contender, Result, Row, Target
 from benchmarks.peak import best_flops, peak_flops
-from benchmarks.recurrent_peers import Problem, jax_peer, make_problem, runtime_peers, torch_peers
+from benchmarks.problems import Problem, make_problem
+from benchmarks.recurrent_peers import jax_peer, runtime_peers, torch_peers
 from benchmarks.workloads import LAYERS
 
 __all__ = ["notes", "peak_flops", "rows"]

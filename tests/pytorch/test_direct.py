@@ -22,6 +22,7 @@ def flat(results):
     return [results[0], *(results[1] if isinstance(results[1], tuple) else results[1:])]
 
 
+@pytest.mark.filterwarnings("ignore:LSTM with projections is not supported with oneDNN")
 @pytest.mark.parametrize("steps", [1, 30])
 @pytest.mark.parametrize(
     "options",

@@ -26,8 +26,6 @@ from opforge.kernels.cpu.source.vectors import at_least, at_most, inline
 _LN2 = math.log(2)
 # ln(2) in two parts, of which the first has few enough bits to be multiplied exactly.
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
-# 2**x within float32's rounding for |x| <= 0.5: a minimax fit that keeps 2**0 exact.
-_POWER_OF_TWO_FIT = (0.001326466333, 0.009671511847, 0.05550733887, 0.240222421, 0.6931469776, 1.0)
 _TANH_SATURATES = 20.0
 # erf(x) = tanh(x * p(x * x)) within float32's rounding up to this size, beyond which it rounds to 1.
 _ERF_SATURATES = 4.0
@@ -82,11 +80,7 @@ def functions(element: str) -> dict[str, Callable[..., Any]]:
     exp_series = tuple([1 / math.factorial(power) for power in range(6 if is_single else 13, 0, -1)])
     doubled_series = tuple([c * 2.0 ** (len(exp_series) - k) for k, c in enumerate(exp_series)])
     longer_series = (1 / math.factorial(len(exp_series) + 1), *exp_series)
-    power_series = (
-        _POWER_OF_TWO_FIT
-        if is_single
-        else (*[c * _LN2 ** (len(exp_series) - k) for k, c in enumerate(exp_series)], 1.0)
-    )
+    power_series = (*[c * _LN2 ** (len(exp_series) - k) for k, c in enumerate(exp_series)], 1.0)
     log_series = tuple([2 / power for power in range(9 if is_single else 21, 0, -2)])
 
     @inline
@@ -94,7 +88,13 @@ def functions(element: str) -> dict[str, Callable[..., Any]]:
         x = at_most(at_least(x, -infinite), -smallest)
         shifted = x * (-1 / _LN2) + rounder
         rest = x * (-1 / _LN2) - (shifted - rounder)
-        return 1.0 / (exponent_from_low_bits(shifted) * _polynomial(rest, power_series) + 1.0)
+        if not is_single:
+            return 1.0 / (exponent_from_low_bits(shifted) * _polynomial(rest, power_series) + 1.0)
+        # 2**rest = (even + odd) / (even - odd), Pade's approximant of order 3, which shares the one division.
+        even = rest * rest + 10 / _LN2**2
+        slope = even * (_LN2 / 12) + 25 / (6 * _LN2)
+        below = even - rest * slope
+        return below / (exponent_from_low_bits(shifted) * (even + rest * slope) + below)
 
     @inline
     def tanh(x: Any) -> Any:
@@ -102,8 +102,14 @@ def functions(element: str) -> dict[str, Callable[..., Any]]:
         x = at_most(at_least(x, -_TANH_SATURATES), _TANH_SATURATES)
         shifted = x * (2 / _LN2) + rounder
         scale, half_rest = exponent_from_low_bits(shifted), x - (shifted - rounder) * (_LN2 / 2)
-        less_one = scale * (half_rest * _polynomial(half_rest, doubled_series)) + (scale - 1.0)
-        return less_one / (less_one + 2.0)
+        if not is_single:
+            less_one = scale * (half_rest * _polynomial(half_rest, doubled_series)) + (scale - 1.0)
+            return less_one / (less_one + 2.0)
+        # The same approximant, as above / (above - gap).
+        even = half_rest * half_rest + 2.5
+        gap = half_rest * (even * (1 / 3) + 25 / 6)
+        above = gap * 0.5 + even
+        return ((scale - 1.0) * above + gap) / (scale * above + (above - gap))
 
     @inline
     def exp(x: Any) -> Any:

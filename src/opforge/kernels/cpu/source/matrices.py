@@ -102,14 +102,14 @@ def multiplier(
     as_bytes, bytes_at, panel_bytes = view("uint8"), at_address("uint8"), unit.panel_bytes
 
     def multiply(
-        c: Any, start: Any, a: Any, b: Any, rows: int, panels: int, depth: int, backwards: bool, fetch: Any
+        c: Any, start: Any, a: Any, b: Any, rows: int, columns: int, depth: int, backwards: bool, fetch: Any
     ) -> None:
         """c = start + a @ b. Each matrix is a (pointer, pitch) pair, and `a` also has its step along the depth.
 
-        Going through the panels `backwards` on every other call starts with those that are still in cache. The
+        Columns are computed in whole halves of a panel. Going through the panels `backwards` on every other call starts with those that are still in cache. The
         run of `fetch` is fetched in place of the next panel, and its pieces between tiles.
         """
-        tiles = (rows + tile_rows - 1) // tile_rows
+        tiles, panels = (rows + tile_rows - 1) // tile_rows, (columns + lanes - 1) // lanes
         short, taller = rows // tiles, rows % tiles
         span = span_of(rows) if tiles == 1 else 1
         done, pace = 0, (panel_bytes + tiles - 1) // tiles
@@ -120,6 +120,7 @@ def multiplier(
             count = span if done + span <= panels else 1
             panel = panels - done - count if backwards else done
             row, column, weights = 0, panel * lanes, b[0] + panel * (lanes if strided else b[1])
+            halves = 1 if 2 * (columns - column) <= lanes else 2 * count
             # The tiles of one panel fetch the next between them, which hides weights that do not fit in cache.
             following = as_bytes(weights + (-b[1] if backwards else b[1]))
             if strided:
@@ -134,7 +135,7 @@ def multiplier(
                 height = short + (index < taller)
                 into, onto = c[0] + (row * c[1] + column), start[0] + (row * start[1] + column)
                 left, ahead = a[0] + row * a[1], following + index * (CACHE_LINE if strided else depth * pace)
-                tile(height, count > 1, into, c[1], onto, start[1], left, a[1], a[2], weights, b[1], depth, ahead, pace)
+                tile(height, halves, into, c[1], onto, start[1], left, a[1], a[2], weights, b[1], depth, ahead, pace)
                 row += height
             done += count
 

@@ -44,12 +44,12 @@ def _operand_reader(element: str, lanes: int) -> Callable[..., Any]:
 
     @inline
     def operands(frame: Any, stage: Any) -> Any:
-        """The share's first panel and its number of panels, then its part of c, and of b, and the whole of a."""
+        """The share's first panel and its number of columns, then its part of c, and of b, and the whole of a."""
         first, last = _own(frame, stage, (stage.columns + lanes - 1) // lanes)
         result = line_of(frame, stage.c_place, 0) + (stage.c + first * lanes), pitch_of(frame, stage.c_place)
         start = line_of(frame, VECTORS, 0) + (stage.b + first * lanes), np.int64(0)
         operand = line_of(frame, stage.a_place, 0) + stage.a, pitch_of(frame, stage.a_place)
-        return first, last - first, result, start, operand
+        return first, min(last * lanes, stage.columns) - first * lanes, result, start, operand
 
     return operands
 
@@ -79,13 +79,13 @@ def packed(element: str, unit: VectorUnit) -> Callable[..., None]:
     @inline
     def product(frame: Any, stage: Any, rows: int) -> None:
         """The depth is taken in blocks, so that a panel stays in cache for all its tiles."""
-        first, count, result, start, (a, pitch) = operands(frame, stage)
+        first, columns, result, start, (a, pitch) = operands(frame, stage)
         width = (stage.columns + lanes - 1) // lanes * lanes
         for index in range(_blocks(stage)):
             k, depth = _block(frame, stage, index)
             weights = line_of(frame, VECTORS, 0) + (stage.table + k * width + first * depth * lanes), depth * lanes
             fetch = _read_fetch(frame + FRAME_FETCH)
-            multiply(result, start, (a + k, pitch, 1), weights, rows, count, depth, frame[FRAME_FLIP] != 0, fetch)
+            multiply(result, start, (a + k, pitch, 1), weights, rows, columns, depth, frame[FRAME_FLIP] != 0, fetch)
             forget_fetches(frame)
             start = result
 
@@ -103,7 +103,7 @@ def packed(element: str, unit: VectorUnit) -> Callable[..., None]:
         for first in range(begin * tile_rows, end * tile_rows, tile_rows):
             height = min(tile_rows, stage.depth - first)
             sums = line_of(frame, stage.c_place, 0) + (stage.c + first * stage.block + direct * lanes), stage.block
-            for done, span in ((direct, count - direct), (np.int64(0), direct)):
+            for done, span in ((direct, stage.columns - direct * lanes), (np.int64(0), direct * lanes)):
                 if span and done < direct:
                     gradient = floats_at(integers_at(frame[FRAME_GRADIENTS])[stage.array])
                     sums = gradient + (stage.source + first * stage.pitch), stage.pitch
@@ -111,7 +111,7 @@ def packed(element: str, unit: VectorUnit) -> Callable[..., None]:
                     start, weights = zeros if frame[FRAME_FRESH] else sums, (panels + done * rows * lanes, rows * lanes)
                     multiply(sums, start, (left + first, 1, pitch), weights, height, span, rows, False, fetch)
                 for row in range(0 if rows else height):
-                    clear(sums[0] + row * sums[1], span * lanes)
+                    clear(sums[0] + row * sums[1], span)
 
     def work(data: Any, instruction: int, rows: int) -> None:
         stage = _read_instruction(integers_at(instruction))
@@ -130,22 +130,22 @@ def by_rows(element: str, unit: VectorUnit) -> Callable[..., None]:
 
     def work(data: Any, instruction: int, rows: int) -> None:
         frame, stage = as_integers(data), _read_instruction(integers_at(instruction))
-        first, count, result, start, (a, pitch) = operands(frame, stage)
+        first, columns, result, start, (a, pitch) = operands(frame, stage)
         matrix = floats_at(integers_at(frame[FRAME_WEIGHTS])[stage.array]) + (stage.source + first * lanes)
-        excess, spare = (first + count) * lanes - stage.columns, floats_at(frame[FRAME_SPARE])
+        excess, spare = -columns % lanes, floats_at(frame[FRAME_SPARE])
         forget_fetches(frame)
         fetch = _read_fetch(frame + FRAME_FETCH)
         for index in range(_blocks(stage)):
             k, depth = _block(frame, stage, index)
             # A partial panel reads on into the following rows, which only fills padding. The last rows have none.
-            safe = count - (excess > (stage.depth - k - depth) * stage.pitch)
+            safe = columns - columns % lanes if excess > (stage.depth - k - depth) * stage.pitch else columns
             weights, left = matrix + k * stage.pitch, (a + k, pitch, 1)
             if safe:
                 multiply(result, start, left, (weights, stage.pitch), rows, safe, depth, False, fetch)
-            if safe < count:
-                pack_rows(spare, weights + safe * lanes, stage.pitch, depth, lanes - excess)
-                into, onto = (result[0] + safe * lanes, result[1]), (start[0] + safe * lanes, start[1])
-                multiply(into, onto, left, (spare, np.int64(lanes)), rows, 1, depth, False, fetch)
+            if safe < columns:
+                pack_rows(spare, weights + safe, stage.pitch, depth, columns - safe)
+                into, onto = (result[0] + safe, result[1]), (start[0] + safe, start[1])
+                multiply(into, onto, left, (spare, np.int64(lanes)), rows, columns - safe, depth, False, fetch)
             start = result
 
     return work
@@ -159,17 +159,17 @@ def by_columns(element: str, stored: str, unit: VectorUnit) -> Callable[..., Non
 
     def work(data: Any, instruction: int, rows: int) -> None:
         frame, stage = as_integers(data), _read_instruction(integers_at(instruction))
-        first, count, (c, c_pitch), (start, _), (a, pitch) = operands(frame, stage)
+        first, columns, (c, c_pitch), (start, _), (a, pitch) = operands(frame, stage)
         matrix = weights_at(integers_at(frame[FRAME_WEIGHTS])[stage.array]) + (
             stage.source + first * lanes * stage.pitch
         )
-        scales, columns = line_of(frame, VECTORS, 0) + (stage.scales + first * lanes), stage.columns - first * lanes
-        end, tiles = min(count * lanes, columns), (rows + tile_rows - 1) // tile_rows
+        scales = line_of(frame, VECTORS, 0) + (stage.scales + first * lanes)
+        tiles = (rows + tile_rows - 1) // tile_rows
         short, taller = rows // tiles, rows % tiles
         # Short rows are fetched several tiles ahead.
         lead = (1 + 512 // stage.depth) * width * stage.pitch * (-1 if frame[FRAME_FLIP] else 1)
-        for index in range(0, end, width):
-            column = (end - 1) // width * width - index if frame[FRAME_FLIP] else index
+        for index in range(0, columns, width):
+            column = (columns - 1) // width * width - index if frame[FRAME_FLIP] else index
             b, row = matrix + column * stage.pitch, 0
             for number in range(tiles):
                 height, into, left = short + (number < taller), c + (row * c_pitch + column), a + row * pitch
@@ -203,7 +203,7 @@ def packed_int8(unit: VectorUnit, way: ByteProducts) -> Callable[..., None]:
 
     def work(data: Any, instruction: int, rows: int) -> None:
         frame, stage = as_integers(data), _read_instruction(integers_at(instruction))
-        first, count, result, start, (a, a_pitch) = operands(frame, stage)
+        first, columns, result, start, (a, a_pitch) = operands(frame, stage)
         scaled, vectors = floats_at(frame[FRAME_SPARE]), line_of(frame, VECTORS, 0)
         panels, lines = (stage.columns + lanes - 1) // lanes, scaled + (stage.block + lanes - 1) // lanes * lanes
         for index in range(_blocks(stage)):
@@ -219,7 +219,9 @@ def packed_int8(unit: VectorUnit, way: ByteProducts) -> Callable[..., None]:
             before = k // stage.block * panels * (stage.block // 4 + INT8_EXTRA) + first * (words + INT8_EXTRA)
             weights = vectors + (stage.table + before * lanes), (words + INT8_EXTRA) * lanes
             fetch = _read_fetch(frame + FRAME_FETCH)
-            multiply(result, start, (lines, stage.pitch, 1), weights, rows, count, words, frame[FRAME_FLIP] != 0, fetch)
+            multiply(
+                result, start, (lines, stage.pitch, 1), weights, rows, columns, words, frame[FRAME_FLIP] != 0, fetch
+            )
             forget_fetches(frame)
             start = result
 

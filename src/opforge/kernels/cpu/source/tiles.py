@@ -51,10 +51,10 @@ FLOATS = Arithmetic("floats", None, _fused, lambda builder, sums, start, *_: bui
 
 
 def _tile_function(
-    module: Any, result: Any, itemsize: int, unit: VectorUnit, way: Arithmetic, strided: bool, rows: int, panels: int
+    module: Any, result: Any, itemsize: int, unit: VectorUnit, way: Arithmetic, strided: bool, rows: int, halves: int
 ) -> Any:
     scalar = way.element or result
-    name = f"tile_{result}_{way.name}_{strided}_{unit.register_bytes}_{unit.panel_bytes}_{rows}x{panels}"
+    name = f"tile_{result}_{way.name}_{strided}_{unit.register_bytes}_{unit.panel_bytes}_{rows}x{halves}"
     function = cgutils.get_or_insert_function(module, ir.FunctionType(ir.VoidType(), _TILE_ARGUMENTS), name)
     if not function.is_declaration:
         return function
@@ -65,7 +65,7 @@ def _tile_function(
     entry, loop, done = (function.append_basic_block(label) for label in ("entry", "loop", "done"))
     builder, vector = ir.IRBuilder(entry), ir.VectorType(scalar, unit.register_bytes // itemsize)
     # A column is one register wide, and is named by its offset in bytes.
-    columns = range(0, panels * unit.panel_bytes, unit.register_bytes)
+    columns, panels = range(0, halves * unit.panel_bytes // 2, unit.register_bytes), (halves + 1) // 2
     cells = [(row, column) for row in range(rows) for column in columns]
 
     def corner(base: Any, pitch: Any, row: int, column: int = 0) -> Any:
@@ -132,22 +132,22 @@ def forbid_unrolling(module: Any, branch: Any) -> None:
 def tile_multiplier(unit: VectorUnit, way: Arithmetic, strided: bool) -> Callable[..., Any]:
     """A function that computes one tile of c = start + a @ b.
 
-    It covers `rows` rows, up to `tile_rows`, and one panel of b, or `panels_per_tile(rows)` of them if `wide`.
+    It covers `rows` rows, up to `tile_rows`, and `halves` of a panel of b: one, two, or `panels_per_tile(rows)` times two.
     Element (row, k) of a is at `row * a_pitch + k * a_step`. A panel is `depth` vectors, at least one, back to back.
     The panels of a `strided` b lie side by side, and `b_pitch` leads along the depth.
     Meanwhile it fetches the bytes from `ahead` on, `ahead_step` of them per step of k.
     """
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> None:
-        pointer, (rows, wide, *operands) = sig.args[2], args
+        pointer, (rows, halves, *operands) = sig.args[2], args
         scalar, after = context.get_value_type(pointer.scalar), builder.append_basic_block("after_tile")
-        choice = builder.switch(builder.select(wide, builder.neg(rows), rows), after)
+        choice = builder.switch(builder.add(builder.mul(halves, I64(unit.tile_rows)), rows), after)
         for count in range(1, unit.tile_rows + 1):
-            for key, panels in ((count, 1), (-count, panels_per_tile(count))):
+            for width in sorted({1, 2, 2 * panels_per_tile(count)}):
                 case = builder.append_basic_block("tile")
-                choice.add_case(I64(key), case)
+                choice.add_case(I64(width * unit.tile_rows + count), case)
                 builder.position_at_end(case)
-                form = (unit, way, strided, count, panels)
+                form = (unit, way, strided, count, width)
                 builder.call(_tile_function(builder.module, scalar, pointer.itemsize, *form), operands)
                 builder.branch(after)
         builder.position_at_end(after)
@@ -155,7 +155,7 @@ def tile_multiplier(unit: VectorUnit, way: Arithmetic, strided: bool) -> Callabl
     def definition(
         typing: Any,
         rows: Any,
-        wide: Any,
+        halves: Any,
         c: Any,
         c_pitch: Any,
         start: Any,
@@ -170,7 +170,7 @@ def tile_multiplier(unit: VectorUnit, way: Arithmetic, strided: bool) -> Callabl
         ahead_step: Any,
     ) -> Any:
         n = types.int64
-        return types.none(n, types.boolean, c, n, start, n, a, n, n, b, n, n, ahead, n), emit
+        return types.none(n, n, c, n, start, n, a, n, n, b, n, n, ahead, n), emit
 
     return builtin(definition)
 
