@@ -187,7 +187,8 @@ def test_results_repeat_and_the_thread_count_may_change_before_backward():
 
 
 def test_eager_calls_see_edited_weights_and_graphs_keep_their_own():
-    x, lengths, w_ih, w_hh, *_ = random_operands(GRU_CELL, [4, 2])
+    # Long enough for the eager call to pack its weights as the program does, and so to round alike.
+    x, lengths, w_ih, w_hh, *_ = random_operands(GRU_CELL, [400, 2], 400)
     program = of.compile(of.trace(lambda x: of.gru(x, lengths, w_ih, w_hh), of.TensorType("float32", x.shape)))
     before = of.gru(x, lengths, w_ih, w_hh)
     w_hh *= 2

@@ -148,7 +148,9 @@ class _Plan:
     def _weight_types(self, tensors: Sequence[Tensor]) -> dict[str, TensorType]:
         form, count = self.form, len(self.form.names) // self.form.directions
         own = [(tensor.shape, tensor.dtype) for tensor in tensors[:count]]
-        expected = [(shape, torch.int8 if k in form.int8 else self.dtype) for k, (shape, _) in enumerate(own)]
+        expected: list[Any] = [
+            (shape, torch.int8 if k in form.int8 else self.dtype) for k, (shape, _) in enumerate(own)
+        ]
         expected[len(form.weights) :] = [((*own[k][0][:1], 1), self.dtype) for k in form.int8]
         if [(tensor.shape, tensor.dtype) for tensor in tensors] != expected * form.directions:
             raise OpforgeError("the weights do not suit each other")

@@ -40,15 +40,15 @@ class _Int8Layer(Int8Weights):
         raise ArgumentError("a layer with int8 weights cannot be scripted; script the model before quantising it")
 
 
-class Int8RNN(_Int8Layer, RNN):
+class Int8RNN(_Int8Layer, RNN):  # type: ignore[override, misc]
     """An `RNN` after `quantize`."""
 
 
-class Int8GRU(_Int8Layer, GRU):
+class Int8GRU(_Int8Layer, GRU):  # type: ignore[override, misc]
     """A `GRU` after `quantize`."""
 
 
-class Int8LSTM(_Int8Layer, LSTM):
+class Int8LSTM(_Int8Layer, LSTM):  # type: ignore[override, misc]
     """An `LSTM` after `quantize`."""
 
 
@@ -90,7 +90,7 @@ def quantize(model: Model) -> Model:
             replace_weight(module, key)
         if keys:
             vars(module).pop("_flat_weights", None)
-            module.__class__ = _CLASSES.get(type(module)) or with_int8_weights(type(module))
+            module.__class__ = _CLASSES.get(type(module)) or with_int8_weights(type(module))  # type: ignore[arg-type]
     return model
 
 

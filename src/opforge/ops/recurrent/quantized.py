@@ -46,7 +46,7 @@ def scales_name(weight: str) -> str:
 def multiplied_weights(cell: Cell) -> list[str]:
     """The weights that the cell reads only as right operands of products, through slices and transposes."""
     sources: dict[Value, str] = {v: v.name for v in cell.graph.inputs[1 + cell.carries :] if v.ndim == 2}
-    multiplied, otherwise = set(), {sources.get(value) for value in cell.graph.outputs}
+    multiplied, otherwise = set[str | None](), {sources.get(value) for value in cell.graph.outputs}
     for node in cell.graph.nodes:
         for position, value in enumerate(node.inputs):
             if value not in sources:
@@ -54,7 +54,7 @@ def multiplied_weights(cell: Cell) -> list[str]:
             if node.op == "transpose" or (node.op == "slice" and node.attrs["step"] == 1):
                 sources[node.outputs[0]] = sources[value]
             else:
-                (multiplied if node.op == "matmul" and position == 1 else otherwise).add(sources[value])  # type: ignore[arg-type]
+                (multiplied if node.op == "matmul" and position == 1 else otherwise).add(sources[value])
     return [name for name in cell.weights if name in multiplied and name not in otherwise]
 
 
@@ -91,7 +91,7 @@ def _infer(*inputs: TensorType, **attrs: Any) -> tuple[TensorType, ...]:
         if scales_name(name) in types:
             if name not in allowed:
                 raise ArgumentError(f"only a matrix that the cell multiplies by can be int8, which {name} is not")
-            dtypes.require_dtype(name, types[name].dtype, frozenset({"int8"}))
+            dtypes.require_dtype(name, types[name].dtype, ("int8",))
             dtypes.require_same_dtype(x=types["x"].dtype, scales=types[scales_name(name)].dtype)
             require_shape(scales_name(name), types[scales_name(name)], require_rank(name, types[name], 3)[:2])
     return results

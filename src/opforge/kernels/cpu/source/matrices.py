@@ -106,8 +106,9 @@ def multiplier(
     ) -> None:
         """c = start + a @ b. Each matrix is a (pointer, pitch) pair, and `a` also has its step along the depth.
 
-        Columns are computed in whole halves of a panel. Going through the panels `backwards` on every other call starts with those that are still in cache. The
-        run of `fetch` is fetched in place of the next panel, and its pieces between tiles.
+        Columns are computed in whole halves of a panel. Going through the panels `backwards` on every other call
+        starts with those that are still in cache. The run of `fetch` is fetched in place of the next panel, and
+        its pieces between tiles.
         """
         tiles, panels = (rows + tile_rows - 1) // tile_rows, (columns + lanes - 1) // lanes
         short, taller = rows // tiles, rows % tiles

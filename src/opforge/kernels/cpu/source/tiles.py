@@ -132,7 +132,7 @@ def forbid_unrolling(module: Any, branch: Any) -> None:
 def tile_multiplier(unit: VectorUnit, way: Arithmetic, strided: bool) -> Callable[..., Any]:
     """A function that computes one tile of c = start + a @ b.
 
-    It covers `rows` rows, up to `tile_rows`, and `halves` of a panel of b: one, two, or `panels_per_tile(rows)` times two.
+    It covers `rows` rows, up to `tile_rows`, and `halves` of a panel of b: 1, 2, or `2 * panels_per_tile(rows)`.
     Element (row, k) of a is at `row * a_pitch + k * a_step`. A panel is `depth` vectors, at least one, back to back.
     The panels of a `strided` b lie side by side, and `b_pitch` leads along the depth.
     Meanwhile it fetches the bytes from `ahead` on, `ahead_step` of them per step of k.
