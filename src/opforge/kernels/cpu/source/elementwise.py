@@ -87,12 +87,14 @@ def functions(element: str) -> dict[str, Callable[..., Any]]:
     def sigmoid(x: Any) -> Any:
         x = at_most(at_least(x, -infinite), -smallest)
         shifted = x * (-1 / _LN2) + rounder
-        rest = x * (-1 / _LN2) - (shifted - rounder)
         if not is_single:
+            rest = x * (-1 / _LN2) - (shifted - rounder)
             return 1.0 / (exponent_from_low_bits(shifted) * _polynomial(rest, power_series) + 1.0)
-        # 2**rest = (even + odd) / (even - odd), Pade's approximant of order 3, which shares the one division.
-        even = rest * rest + 10 / _LN2**2
-        slope = even * (_LN2 / 12) + 25 / (6 * _LN2)
+        # 2**(8 * rest) = (even + odd) / (even - odd), Pade's approximant of order 3, which shares the one division.
+        # The 8 keeps both below 1, so that the last product overflows no sooner than the power does.
+        rest = x * (-1 / (8 * _LN2)) - (shifted * 0.125 - rounder / 8)
+        even = rest * rest + 10 / (8 * _LN2) ** 2
+        slope = even * (8 * _LN2 / 12) + 25 / (48 * _LN2)
         below = even - rest * slope
         return below / (exponent_from_low_bits(shifted) * (even + rest * slope) + below)
 
