@@ -54,7 +54,7 @@ class _Recurrent(Scriptable):
             return fx.record(self, data, input, states, lengths, resets)
         if not isinstance(data, Tensor):
             raise DTypeError(f"{self.mode}: input must be a tensor or a PackedSequence, got {type(data).__name__}")
-        tracing = torch.jit.is_tracing()
+        tracing = modes.in_jit_trace()
         if lengths is None and resets is None and self._is_for_torch_nn(data, packed, tracing):
             output, final = super().forward(input, states[0] if len(states) == 1 or states[0] is None else states)
             return output, [final] if len(states) == 1 else list(final)
