@@ -51,6 +51,8 @@ def mutated(graph, kind, chosen):
     def rewrite(op, inputs, attrs):
         if kind == "weight":
             inputs = [np.zeros_like(x.constant) if is_weight(x) and is_chosen() else x for x in inputs]
+        elif op.key in ("add", "subtract") and inputs[1].constant is not None and not inputs[1].constant.any():
+            pass  # With a bias of zeros, the swap would change nothing.
         elif op.key in SWAPS and is_inexact(inputs[0].dtype) and is_chosen():
             return SWAPS[op.key](*inputs, **attrs)
         elif op.key in MOVES and is_inexact(inputs[0].dtype) and is_chosen():

@@ -132,23 +132,24 @@ def convert(
         bool, Option("--half-weights", help="Store float32 weights as float16. The arithmetic stays in float32.")
     ] = False,
     timeout: Annotated[
-        float, Option(min=0.001, max=1e6, metavar="S", help="How long each load or run of the check may take.")
-    ] = 60,
+        float | None,
+        Option(min=0.001, max=1e6, metavar="S", help="How long each load or run of the check may take; 60 by default."),
+    ] = None,
 ) -> None:
     """Convert a model to ONNX or OpenVINO IR, and check the result on given or generated inputs."""
-    from opforge.cli.check import Settings
+    from opforge.cli.check import DEFAULT_SECONDS, Settings
     from opforge.cli.convert import convert_model
     from opforge.cli.models import Request
 
-    if not check and (inputs or tolerance is not None):
-        raise typer.BadParameter("--input and --tolerance serve the check", param_hint="--no-check")
+    if not check and (inputs or tolerance is not None or timeout is not None):
+        raise typer.BadParameter("--input, --tolerance and --timeout serve the check", param_hint="--no-check")
     for name, number in (("--tolerance", tolerance), ("--timeout", timeout)):
         if number is not None and math.isnan(number):
             raise typer.BadParameter("nan is not a number", param_hint=name)
     if opset is not None and destination.suffix.lower() == ".xml":
         raise typer.BadParameter("OpenVINO IR has no ONNX opset", param_hint="--opset")
     options = {name: value for name, value in (("opset", opset), ("half_weights", half_weights)) if value}
-    settings = Settings((), tolerance, timeout, half_weights) if check else None
+    settings = Settings((), tolerance, timeout or DEFAULT_SECONDS, half_weights) if check else None
     convert_model(Request(source, shape, select), destination, options, inputs or [], settings, as_json=json)
 
 

@@ -21,6 +21,7 @@ from opforge.core.errors import ArgumentError, ModelError, OpforgeError
 from opforge.core.graph import Graph, Value
 from opforge.readers.formats import MINDIR, ONNX, Model
 
+DEFAULT_SECONDS = 60
 # Each group has cases of one size, whose outputs show whether the model responds.
 _LEAST_GROUPS, _CASES_PER_GROUP = 2, 2
 # A fault changes few tags or classes, so a model that returns nothing else gets more rows.
@@ -42,7 +43,7 @@ TARGETS = {
 class Settings(NamedTuple):
     samples: Sequence[Sample] = ()
     tolerance: float | None = None
-    seconds: float = 60
+    seconds: float = DEFAULT_SECONDS
     half_weights: bool = False
 
 
