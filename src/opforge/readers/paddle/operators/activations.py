@@ -6,6 +6,7 @@ from typing import Literal
 from opforge import ops
 from opforge.core import dtypes
 from opforge.core.errors import ModelError
+from opforge.core.graph import Value
 from opforge.core.types import Tensor, known_shape
 from opforge.readers.paddle.arguments import Data, Operand, Unused, Writer
 from opforge.readers.paddle.operators.layouts import along_axis
@@ -81,6 +82,9 @@ def hardtanh(x: Data, *, t_min: float = 0, t_max: float = 24) -> Tensor:
 @reads("leaky_relu", negative_slope="alpha", gradient=_FROM_INPUT)
 def leaky_relu(x: Data, *, negative_slope: float = 0.02) -> Tensor:
     """At 0 Paddle's gradient is that of the positive side, and `ops.leaky_relu`'s that of the negative."""
+    if isinstance(x, Value):
+        # It is not being differentiated, and the runtimes have a node for this.
+        return ops.leaky_relu(x, slope=negative_slope)
     return ops.where(x < 0, x * negative_slope, x)
 
 
@@ -132,7 +136,8 @@ def softplus(x: Data, *, beta: float = 1, threshold: float = 20) -> Tensor:
 
 @reads("mish", lambda_="threshold")
 def mish(x: Data, *, lambda_: float = 20) -> Tensor:
-    return x * ops.tanh(softplus(x, threshold=lambda_))
+    # From 20 on, the tanh is 1 with or without the threshold.
+    return ops.mish(x) if lambda_ >= 20 else x * ops.tanh(softplus(x, threshold=lambda_))
 
 
 @reads(legacy="hard_sigmoid", pir="hardsigmoid")
