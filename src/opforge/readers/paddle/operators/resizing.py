@@ -116,11 +116,23 @@ def _interpolation(along: Callable[..., Tensor], ranks: tuple[int, ...], *, is_o
         if any(factor <= 0 for factor in factors):
             raise ModelError(f"scale must be positive, got {list(factors)}")
         sizes: Sequence[Size] = size_tensor or out_size
-        if not sizes:
+        is_scaled = not sizes
+        if is_scaled:
             sizes = [
                 _scaled(shape[axis], factor, release, x) for axis, factor in zip(axes, factors, strict=bool(factors))
             ]
         sizes, factors = sizes or (out_d, out_h, out_w)[-len(axes) :], () if is_old else factors
+        if along is _nearest and is_scaled and factors and not align_corners and set(factors) <= {*_POWERS_OF_TWO}:
+            # No position is rounded, so this is the runtimes' own node.
+            new, scales = dict(zip(axes, sizes, strict=True)), dict(zip(axes, factors, strict=True))
+            return ops.resize(
+                x,
+                [new.get(axis, size) for axis, size in enumerate(shape)],
+                mode="nearest",
+                coordinates="asymmetric",
+                nearest="floor",
+                scales=[float(scales.get(axis, 1)) for axis in range(len(shape))],
+            )
         # Whatever the scale, Paddle copies an image that keeps both its sizes.
         resized = _is_resized([shape[axis] for axis in axes], sizes) if factors else 1
         if resized == 0:
