@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import opforge as of
+from examples import tagger
 from opforge.kernels.cpu import recurrent_script
 from opforge.torch import LSTM, Recurrent, convert, quantize
 
@@ -149,3 +150,21 @@ def test_a_model_that_is_refused_stays_whole():
     assert type(model[0]) is nn.GRU
     with pytest.warns(UserWarning, match="no recurrent layer"):
         quantize(nn.Linear(3, 4))
+
+
+def test_tools_that_need_pytorchs_own_operators_are_refused():
+    model = nn.Sequential(quantize(nn.GRU(3, 4)))
+    for tool in (torch.jit.script, torch.fx.symbolic_trace):
+        with warnings.catch_warnings(action="ignore"), pytest.raises(of.ArgumentError, match="int8 weights"):
+            tool(model)
+
+
+def test_the_treebank_tagger_loses_under_a_tenth_of_a_point(external_data):
+    train, test = (tagger.read_sentences(external_data / f"data/ewt/{name}.tsv") for name in ("dev", "test"))
+    vocabulary = tagger.Vocabulary(train)
+    model = tagger.Tagger(len(vocabulary.words) + 1, len(vocabulary.tags))
+    optimizer, batches = tagger.make_optimizer(model), tagger.make_batches(vocabulary.encode(test))
+    for _ in range(3):
+        tagger.train_epoch(model, optimizer, tagger.make_batches(vocabulary.encode(train), shuffle=True))
+    before = tagger.accuracy(model, batches)
+    assert before > 0.7 and tagger.accuracy(quantize(model), batches) > before - 0.001

@@ -37,7 +37,7 @@ class _Int8Layer(Int8Weights):
     _init_flat_weights = _update_flat_weights = flatten_parameters
 
     def __prepare_scriptable__(self) -> Any:
-        raise ArgumentError("a layer with int8 weights cannot be scripted; script the model before quantising it")
+        raise ArgumentError("a layer with int8 weights cannot be scripted; use torch.export, or the model in floats")
 
 
 class Int8RNN(_Int8Layer, RNN):  # type: ignore[override, misc]

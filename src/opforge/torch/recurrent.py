@@ -51,6 +51,8 @@ class _Recurrent(Scriptable):
             raise ArgumentError(f"{self.mode}: resets need a padded input, not a PackedSequence")
         data = input.data if packed else input
         if isinstance(data, Proxy):
+            if self._is_int8:
+                raise ArgumentError("torch.fx cannot trace a layer with int8 weights; use torch.export")
             return fx.record(self, data, input, states, lengths, resets)
         if not isinstance(data, Tensor):
             raise DTypeError(f"{self.mode}: input must be a tensor or a PackedSequence, got {type(data).__name__}")
