@@ -22,6 +22,7 @@ from opforge.kernels.cpu.layouts import GradientShare, Instruction, Packing, Scr
 from opforge.kernels.cpu.processor import VectorUnit
 from opforge.kernels.cpu.recurrent_sharing import Costs
 from opforge.ops.recurrent.cell import Cell
+from opforge.ops.recurrent.layer import Role
 
 # A panel of weights is cut into blocks of at most this size.
 _PANEL_BYTES = 64 << 10
@@ -35,7 +36,7 @@ class Options(NamedTuple):
     """What shapes a script besides its cell. The weights at the positions `int8` are bytes, and each has scales."""
 
     unit: VectorUnit
-    backward: bool
+    role: Role
     has_resets: bool
     # Whether the products of a step, and those of a chunk, read their weights where they lie.
     steps_in_place: bool
@@ -60,9 +61,14 @@ def compiled(cell: Cell, options: Options) -> Compiled:
     return Compiled(header, np.array(writer.table, np.int64), np.array(program.number_values, dtype), writer.costs())
 
 
-def loop_source(program: Program, backward: bool) -> Any:
-    phases: Any = (program.step_back, program.behind) if backward else (program.ahead, program.step)
-    return numba_source(loops_of(*phases), program.numbers)
+def loop_source(program: Program, role: Role) -> Any:
+    phases: Any = (program.step_back, program.behind) if role == "backward" else (program.ahead, program.step)
+    loops = [loop for loop in loops_of(*phases) if _is_needed(loop, role)]
+    return numba_source(loops, program.numbers, saving=role != "forward")
+
+
+def _is_needed(loop: Loop, role: Role) -> bool:
+    return role != "forward" or not all(store.only_training for store in itertools.chain(*loop.stores.values()))
 
 
 class _Writer:
@@ -73,14 +79,14 @@ class _Writer:
         self.packings: list[Packing] = []
         self.packed_size = round_up(program.pitches[Place.VECTORS], ALIGNMENT)
         self.spare_size = self.spare_pitch = 0
-        self.source = loop_source(program, options.backward)
+        self.source = loop_source(program, options.role)
         self.tables = enumerate(self.source.tables)
         self.outers = [stage for stage in program.behind if isinstance(stage, OuterSum) and stage.left is not None]
 
     def write(self) -> Script:
         program, options = self.program, self.options
         self._pack_vectors()
-        first, second = map(_in_phases, self._backward() if options.backward else self._forward())
+        first, second = map(_in_phases, self._backward() if options.role == "backward" else self._forward())
         matrices = {outer.sums for outer in self.outers}
         cleared = {(sums.offset, round_up(m.columns, ALIGNMENT)) for m, sums in program.shares if sums not in matrices}
         header = Script(
@@ -166,10 +172,10 @@ class _Writer:
 
     def _instructions(self, stages: Sequence[Stage | OuterSum], in_place: bool) -> Iterator[Instruction]:
         for stage in stages:
-            if isinstance(stage, Loop):
-                yield self._loop(stage)
-            else:
+            if not isinstance(stage, Loop):
                 yield self._product(stage, in_place) if isinstance(stage, Product) else self._outer_sum(stage)
+            elif _is_needed(stage, self.options.role):
+                yield self._loop(stage)
 
     def _loop(self, loop: Loop) -> Instruction:
         (number, table), stores = next(self.tables), list(itertools.chain(*loop.stores.values()))
@@ -179,7 +185,6 @@ class _Writer:
             # All rows add into one line of sums.
             most_shares=1 if any(store.adds for store in stores) else MAX_THREADS,
             a=number,
-            b=all(store.only_training for store in stores),
             table=self._append([table]),
         )
 

@@ -12,11 +12,11 @@ from opforge.kernels.cells.memory import round_up
 _MOST_GROUP_ROWS = 96
 _WORK_PER_CYCLE = 16
 # What a core's second-level cache keeps of the weights, and the bytes per cycle that come from there and from beyond.
-_CACHED_BYTES, _NEAR_RATE, _FAR_RATE = 768 << 10, 32, 12
+_CACHED_BYTES, _NEAR_RATE, _FAR_RATE = 896 << 10, 32, 16
 # Starting a second thread, and each further one; the end of a phase, and for each further member.
-_LAUNCH, _THREAD, _PHASE, _MEMBER = 12_000, 600, 900, 40
+_LAUNCH, _THREAD, _PHASE, _MEMBER = 12_000, 600, 1200, 40
 # The share of its work that a crew loses to moving lines between its cores.
-_TRAFFIC = 0.08
+_TRAFFIC = 0.1
 
 
 class Costs(NamedTuple):
@@ -57,13 +57,16 @@ def choose(
     return min(options, key=lambda sharing: _cycles(costs, sharing, rows, steps, directions, threads, training))
 
 
+def _reading(size: float) -> float:
+    return min(size, _CACHED_BYTES) / _NEAR_RATE + max(size - _CACHED_BYTES, 0) / _FAR_RATE
+
+
 def _cycles(
     costs: Costs, sharing: Sharing, rows: int, steps: int, directions: int, threads: int, training: bool
 ) -> float:
     groups, crews, members = sharing
     rows, weights = -(-rows // groups), (costs.bytes + costs.chunk_bytes) / members
-    own = costs.bytes / members
-    reading = min(own, _CACHED_BYTES) / _NEAR_RATE + max(own - _CACHED_BYTES, 0) / _FAR_RATE
+    reading = _reading(costs.bytes / members)
     multiplying = rows * costs.step / members / _WORK_PER_CYCLE
     others = (
         rows * costs.chunk / members * (3 if training else 2) / 2 + -(-rows // members) * costs.loops
@@ -72,6 +75,6 @@ def _cycles(
     if members > 1:
         step = step * (1 + _TRAFFIC) + costs.phases * (_PHASE + _MEMBER * members)
     # Each crew fetches all weights, and in training has sums of their size, which are added up afterwards.
-    once = weights / _FAR_RATE * (1 + training * (1 + 2 * (crews > 1))) + (members > 1) * 4 * _PHASE
+    once = _reading(weights) * (1 + training * (1 + 2 * (crews > 1))) + (members > 1) * 4 * _PHASE
     rounds, busy = -(-directions * crews // (threads // members)), min(directions * crews * members, threads)
     return rounds * (-(-groups // crews) * steps * step + once) + (_LAUNCH + _THREAD * busy) * (busy > 1)

@@ -26,7 +26,6 @@ from opforge.kernels.cpu.source.vectors import (
     advance,
     as_integers,
     builtin,
-    inline,
     integers_at,
     routine,
     splat,
@@ -35,7 +34,9 @@ from opforge.kernels.cpu.source.vectors import (
 
 def loops(text: str, element: str, unit: VectorUnit) -> Callable[..., None]:
     """`work(frame, first, last)` runs the loop that the frame names."""
-    namespace = dict(_vocabulary(element, unit.panel_bytes // np.dtype(element).itemsize))
+    namespace = dict(
+        _vocabulary(element, unit.panel_bytes // np.dtype(element).itemsize)
+    )
     exec(text, namespace)
     names = [name for name in namespace if name.startswith("loop_")]
     table = Pointer("int64")
@@ -55,7 +56,9 @@ def _vocabulary(element: str, lanes: int) -> dict[str, Any]:
     vector, table = Vector(pointer.scalar, lanes), Pointer("int64")
 
     def entry(builder: Any, table: Any, position: Any) -> Any:
-        return vectors.read(builder, advance(builder, table, position, 8), I64)
+        offset = vectors.read(builder, advance(builder, table, position, 8), I64)
+        offset.set_metadata("invariant.load", builder.module.add_metadata([]))
+        return offset
 
     def address(builder: Any, line: Any, table: Any, position: Any, unit: Any = I64(0)) -> Any:  # noqa: B008
         return advance(
@@ -128,12 +131,6 @@ def _vocabulary(element: str, lanes: int) -> dict[str, Any]:
         "as_integers": as_integers,
         "inf": math.inf,
         "integers_at": integers_at,
-        "is_training": _is_training,
         "lanes": lanes,
         "line_of": line_reader(element, lanes),
     }
-
-
-@inline
-def _is_training(frame: Any) -> bool:
-    return frame[layouts.FRAME_TRAINING] != 0  # type: ignore[no-any-return]
