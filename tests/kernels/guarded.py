@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 from opforge.core import dispatch, plans
-from opforge.kernels.cpu import processor, recurrent, recurrent_sharing
+from opforge.kernels.cpu import processor, recurrent, recurrent_script, recurrent_sharing
 
 PAGE = mmap.PAGESIZE
 PROT_NONE = 0
@@ -43,6 +43,7 @@ def guarded(x, at_end):
 
 def forget_plans():
     _choose.cache_clear()
+    recurrent_script.compiled.cache_clear()
     for cache in (dispatch._plans, plans._plans_into, recurrent._plans_into):
         cache.clear()
 
@@ -52,7 +53,7 @@ def patched(**replacements):
     """Replace these names in every planner that has them, with no plan surviving from before or after."""
     from opforge.kernels.cpu import cross, recurrent_passes, reverse
 
-    planners = (cross, processor, recurrent, recurrent_passes, recurrent_sharing, reverse)
+    planners = (cross, processor, recurrent, recurrent_passes, recurrent_script, recurrent_sharing, reverse)
 
     forget_plans()
     with contextlib.ExitStack() as stack:
@@ -63,6 +64,14 @@ def patched(**replacements):
             for module in owners:
                 stack.enter_context(mock.patch.object(module, name, value))
         yield
+
+
+def always_packed(shape):
+    return recurrent_script.OFTEN, recurrent_script.OFTEN
+
+
+def never_packed(shape):
+    return 1, 1
 
 
 def guarded_kernels(at_end):

@@ -7,7 +7,7 @@ import pytest
 
 import opforge as of
 from opforge.core.threads import using_threads
-from opforge.kernels.cpu import processor, recurrent_script, recurrent_sharing
+from opforge.kernels.cpu import processor, recurrent_sharing
 from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL
 from opforge.ops.recurrent.quantized import Int8, rounded
 from opforge.ops.recurrent.samples import random_operands
@@ -24,10 +24,8 @@ if processor.host().has("avx2"):
 def levels(request):
     """Runs the test with these instructions. It gives the steps between the least and the greatest factor."""
     unit, way = request.param
-    recurrent_script.compiled.cache_clear()
     with patched(vector_unit=lambda: unit, byte_products=lambda _: way), guarded_kernels(True):
         yield 255 if way == "vnni" else 127
-    recurrent_script.compiled.cache_clear()
 
 
 def product(x, weights, scales):

@@ -19,7 +19,7 @@ from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL, RNN_CELL
 from opforge.ops.recurrent.samples import random_operands
 from opforge.ops.recurrent.signature import Operands
 from opforge.ops.sampling import values
-from tests.kernels.guarded import guarded, guarded_kernels, patched
+from tests.kernels.guarded import always_packed, guarded, guarded_kernels, never_packed, patched
 
 CELLS = {"gru": GRU_CELL, "lstm": LSTM_CELL, "rnn": RNN_CELL}
 VARIANTS = [
@@ -133,7 +133,7 @@ def test_random_calls_between_guard_pages(data, variant, at_end, threads, seq_ax
     )
     options = {**options, "seq_axis": seq_axis, "reverse": directions == 1 and data.draw(st.booleans())}
     small = {"_FORWARD_CHUNK": 7, "_BACKWARD_CHUNK": 9, "_MOST_GROUP_ROWS": data.draw(st.sampled_from([3, 96]))}
-    small |= {"_SHORT_CALL": data.draw(st.sampled_from([0, 1000])), **any_sharing(data)}
+    small |= {"_reuse": data.draw(st.sampled_from([always_packed, never_packed])), **any_sharing(data)}
     with guarded_kernels(at_end), patched(**small), using_threads(threads):
         actual = ours(name, operands, **options)
         inference = layer(name, operands.given, **options)(*operands.present)

@@ -13,7 +13,7 @@ from opforge.kernels.cpu import recurrent_sharing, team
 from opforge.kernels.cpu.recurrent_sharing import Costs, Sharing, choose
 from opforge.ops.recurrent.samples import random_operands
 from opforge.ops.sampling import values
-from tests.kernels.guarded import patched
+from tests.kernels.guarded import always_packed, never_packed, patched
 from tests.kernels.processes import linux_only, run
 from tests.kernels.test_recurrent import CELLS, assert_accurate, ours, packed_torch
 
@@ -35,8 +35,8 @@ def test_many_threads_match_pytorch_and_repeat(threads, name, lengths, features,
             np.testing.assert_equal(ours(name, operands), first)
 
 
-@pytest.mark.parametrize("short_call", [0, 1000])
-def test_a_crew_runs_a_cell_with_reductions_resets_and_shared_weights(short_call):
+@pytest.mark.parametrize("reuse", [always_packed, never_packed])
+def test_a_crew_runs_a_cell_with_reductions_resets_and_shared_weights(reuse):
     def step(x, h, w):
         mixed = ops.layer_norm(ops.concat([x, h], 1) @ w["both"], w["gain"]) + h @ w["both"][:45] + h @ w["twice"].T
         h = ops.tanh(mixed @ w["twice"]) * w["gain"]
@@ -53,9 +53,9 @@ def test_a_crew_runs_a_cell_with_reductions_resets_and_shared_weights(short_call
         results, pullback = of.vjp(layer, *arrays)
         return results, pullback(results)
 
-    with using_threads(1), patched(_SHORT_CALL=0):
+    with using_threads(1), patched(_reuse=always_packed):
         expected = trained()
-    with using_threads(4), patched(choose=lambda *_: Sharing(2, 2, 3), _SHORT_CALL=short_call):
+    with using_threads(4), patched(choose=lambda *_: Sharing(2, 2, 3), _reuse=reuse):
         assert_accurate(trained(), expected)
 
 

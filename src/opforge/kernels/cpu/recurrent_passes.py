@@ -12,7 +12,7 @@ from opforge.kernels.cpu.launch import Memory, kernel
 from opforge.kernels.cpu.layouts import Recurrence, as_array
 from opforge.kernels.cpu.memory import CACHE_LINE, aligned_bytes, result_bytes, workspace
 from opforge.kernels.cpu.recurrent_schedule import Scheduler
-from opforge.kernels.cpu.recurrent_script import Options, compiled
+from opforge.kernels.cpu.recurrent_script import OFTEN, Options, compiled
 from opforge.kernels.cpu.team import YIELD
 from opforge.ops.recurrent.cell import Cell
 from opforge.ops.recurrent.layer import Role
@@ -20,8 +20,7 @@ from opforge.ops.recurrent.layer import Role
 # Steps of rows that share one pass over the input weights, and one update of the weights' gradients.
 _FORWARD_CHUNK = 128
 _BACKWARD_CHUNK = 80
-# Up to this many steps of rows, packing the weights costs more than it saves.
-_SHORT_CALL = 48
+_LEAST_ROWS = 4
 # What a thread's second-level cache can be expected to hold.
 _CACHED_BYTES = 1 << 20
 # The layouts of a call that are remembered: one per thread count, or per reserve layout, in use.
@@ -64,8 +63,8 @@ class _Pass:
     ) -> None:
         self.name, self.shape, self.role, self.dtype = name, shape, role, cell.graph.inputs[0].dtype
         self.unit, self.itemsize = processor.vector_unit(), self.dtype.itemsize
-        in_place = (False, False) if is_packed else _in_place(shape, bool(int8))
-        self.script = compiled(cell, Options(self.unit, role, shape.has_resets, *in_place, int8))
+        reuse = (OFTEN, OFTEN) if is_packed else _reuse(shape)
+        self.script = compiled(cell, Options(self.unit, role, shape.has_resets, *reuse, int8))
         self.pack = kernel("recurrent_weights.pack", self.dtype.name, self.unit)
         self.packed_bytes = shape.directions * self.script.header.packed_size * self.itemsize
         self.is_packed, self.layouts = is_packed, PlanCache(_LAYOUTS)
@@ -137,10 +136,13 @@ class _Pass:
         return packed, scratch
 
 
-def _in_place(shape: Geometry, is_int8: bool) -> tuple[bool, bool]:
-    """Whether the products of a step, and of a chunk, do without packing. Packed bytes multiply much faster."""
-    is_short = shape.rows * shape.steps <= (_SHORT_CALL // 16 if is_int8 else _SHORT_CALL)
-    return is_short, is_short
+def _reuse(shape: Geometry) -> tuple[int, int]:
+    """How much the products of a step, and of a chunk, use each weight. Powers of two keep the scripts few."""
+    records = shape.rows * shape.steps
+    # A step of few rows costs as much as one of several.
+    of_steps = records if shape.steps == 1 else max(records, _LEAST_ROWS * shape.steps)
+    of_step, of_chunk = (min(1 << (count - 1).bit_length(), OFTEN) for count in (of_steps, records))
+    return of_step, of_chunk
 
 
 class ForwardPass(_Pass):

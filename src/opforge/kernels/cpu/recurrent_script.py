@@ -26,6 +26,8 @@ from opforge.ops.recurrent.layer import Role
 
 # A panel of weights is cut into blocks of at most this size.
 _PANEL_BYTES = 64 << 10
+# For up to this many lines, packing a matrix costs more than it saves.
+_SHORT_CALL, OFTEN = 64, 128
 # The rows of a matrix that are read side by side where it lies as [depth, columns].
 _ROWS_IN_PLACE = 16
 # Weights of a step up to this many bytes stay in the second-level cache.
@@ -38,9 +40,9 @@ class Options(NamedTuple):
     unit: VectorUnit
     role: Role
     has_resets: bool
-    # Whether the products of a step, and those of a chunk, read their weights where they lie.
-    steps_in_place: bool
-    chunks_in_place: bool
+    # The lines that the products of a step, and those of a chunk, multiply in all, up to `OFTEN`.
+    step_reuse: int
+    chunk_reuse: int
     int8: tuple[int, ...] = ()
 
 
@@ -134,14 +136,14 @@ class _Writer:
 
     def _forward(self) -> tuple[list[Instruction], list[Instruction]]:
         program, options = self.program, self.options
-        ahead = [_moving(layouts.GATHER, program.x), *self._instructions(program.ahead, options.chunks_in_place)]
-        step = self._instructions(program.step, options.steps_in_place)
+        ahead = [_moving(layouts.GATHER, program.x), *self._instructions(program.ahead, options.chunk_reuse)]
+        step = self._instructions(program.step, options.step_reuse)
         return ahead, [*self._resets(Place.STATE), *step, _moving(layouts.SCATTER, program.y)]
 
     def _backward(self) -> tuple[list[Instruction], list[Instruction]]:
         program, options = self.program, self.options
-        step = [_moving(layouts.GATHER, program.dy), *self._instructions(program.step_back, options.steps_in_place)]
-        behind = self._instructions(program.behind, options.chunks_in_place)
+        step = [_moving(layouts.GATHER, program.dy), *self._instructions(program.step_back, options.step_reuse)]
+        behind = self._instructions(program.behind, options.chunk_reuse)
         return [*step, *self._resets(Place.NEXT)], [*behind, _moving(layouts.SCATTER, program.dx)]
 
     def _resets(self, place: Place) -> list[Instruction]:
@@ -170,10 +172,10 @@ class _Writer:
         self.packings.append(Packing(layouts.AS_IT_IS, 1, target=target, columns=width, depth=room - width, **source))
         return target
 
-    def _instructions(self, stages: Sequence[Stage | OuterSum], in_place: bool) -> Iterator[Instruction]:
+    def _instructions(self, stages: Sequence[Stage | OuterSum], reuse: int) -> Iterator[Instruction]:
         for stage in stages:
             if not isinstance(stage, Loop):
-                yield self._product(stage, in_place) if isinstance(stage, Product) else self._outer_sum(stage)
+                yield self._product(stage, reuse) if isinstance(stage, Product) else self._outer_sum(stage)
             elif _is_needed(stage, self.options.role):
                 yield self._loop(stage)
 
@@ -188,7 +190,7 @@ class _Writer:
             table=self._append([table]),
         )
 
-    def _product(self, stage: Product, in_place: bool) -> Instruction:
+    def _product(self, stage: Product, reuse: int) -> Instruction:
         matrix, (depth, columns), element = stage.matrix, stage.matrix.shape, self.dtype.name
         product = Instruction(
             layouts.PRODUCT,
@@ -203,6 +205,8 @@ class _Writer:
             **_lying(matrix),
         )
         is_int8 = matrix.weight in self.options.int8
+        # Shallow dot products are mostly the adding up of lanes, and packed bytes multiply far faster.
+        in_place = reuse <= min(2 if is_int8 else max(depth // 4, 2), _SHORT_CALL)
         if in_place and matrix.transposed:
             entry = kernel("products.by_columns", element, "int8" if is_int8 else element, self.unit).entry
             return product._replace(entry=entry, scales=self._scales(matrix) if is_int8 else -1)

@@ -34,9 +34,7 @@ from opforge.kernels.cpu.source.vectors import (
 
 def loops(text: str, element: str, unit: VectorUnit) -> Callable[..., None]:
     """`work(frame, first, last)` runs the loop that the frame names."""
-    namespace = dict(
-        _vocabulary(element, unit.panel_bytes // np.dtype(element).itemsize)
-    )
+    namespace = dict(_vocabulary(element, unit.panel_bytes // np.dtype(element).itemsize))
     exec(text, namespace)
     names = [name for name in namespace if name.startswith("loop_")]
     table = Pointer("int64")

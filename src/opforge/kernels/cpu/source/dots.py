@@ -29,7 +29,7 @@ _ARGUMENTS = [BYTES, I64, BYTES, BYTES, I64, BYTES, I64, I64, I64, BYTES, BYTES]
 
 def rows_per_tile(unit: VectorUnit) -> int:
     """With 32 registers, and with 16."""
-    return 4 if unit.register_bytes == 64 else 3
+    return 6 if unit.register_bytes == 64 else 3
 
 
 def _totals(builder: Any, vectors: Sequence[Any]) -> Any:

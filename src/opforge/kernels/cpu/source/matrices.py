@@ -61,14 +61,6 @@ def matrices(element: str, unit: VectorUnit) -> Matrices:
         for index in range(count):
             target[index] = target[index] + source[index]
 
-    @inline
-    def pack_edge(panel: Any, source: Any, k_pitch: int, lane_pitch: int, first: int, last: int, real: int) -> None:
-        for k in range(first, last):
-            for lane in range(real):
-                panel[k * lanes + lane] = source[k * k_pitch + lane * lane_pitch]
-            for lane in range(real, lanes):
-                panel[k * lanes + lane] = 0
-
     @routine
     def pack(target: Any, source: Any, pitch: int, depth: int, columns: int) -> None:
         """Panels from a [depth, columns] matrix, with zeros past the last column."""
@@ -79,16 +71,25 @@ def matrices(element: str, unit: VectorUnit) -> Matrices:
                 for k in range(first, min(first + 8, depth)):
                     store(target + (column * depth + k * lanes), load(source + (k * pitch + column)))
         if whole < columns:
-            pack_edge(target + whole * depth, source + whole, pitch, 1, 0, depth, columns - whole)
+            for k in range(depth):
+                store(target + (whole * depth + k * lanes), 0.0)
+                copy(target + (whole * depth + k * lanes), source + (k * pitch + whole), columns - whole)
 
     @routine
     def pack_transposed(panel: Any, source: Any, pitch: int, depth: int, real: int) -> None:
         """One panel from `real` rows of `depth` elements, with zeros for the other lanes."""
-        squares = depth - depth % side if real == lanes else 0
-        for lane in range(0, lanes, side):
-            for k in range(0, squares, side):
+        for k in range(depth if real < lanes else 0):
+            store(panel + k * lanes, 0.0)
+        if real < side or depth < side:
+            for k in range(depth):
+                for lane in range(real):
+                    panel[k * lanes + lane] = source[lane * pitch + k]
+            return
+        # The last squares overlap those before them.
+        for first_lane in range(0, real, side):
+            for first in range(0, depth, side):
+                lane, k = min(first_lane, real - side), min(first, depth - side)
                 transpose(panel + (k * lanes + lane), lanes, source + (lane * pitch + k), pitch)
-        pack_edge(panel, source, 1, pitch, squares, depth, real)
 
     return Matrices(lanes, copy, clear, add, pack, pack_transposed)
 
