@@ -14,7 +14,7 @@ _WORK_PER_CYCLE = 16
 # What a core's second-level cache keeps of the weights, and the bytes per cycle that come from there and from beyond.
 _CACHED_BYTES, _NEAR_RATE, _FAR_RATE = 896 << 10, 32, 16
 # Starting a second thread, and each further one; the end of a phase, and for each further member.
-_LAUNCH, _THREAD, _PHASE, _MEMBER = 12_000, 600, 1200, 40
+_LAUNCH, _THREAD, _PHASE, _MEMBER = 24_000, 600, 1200, 40
 # The share of its work that a crew loses to moving lines between its cores.
 _TRAFFIC = 0.1
 

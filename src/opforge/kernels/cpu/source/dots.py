@@ -9,7 +9,7 @@ from numba.core import cgutils
 
 from opforge.kernels.cpu.processor import VectorUnit
 from opforge.kernels.cpu.source.lanewise import first_lanes
-from opforge.kernels.cpu.source.tiles import CACHE_LINE, forbid_unrolling
+from opforge.kernels.cpu.source.tiles import CACHE_LINE, SECOND_LEVEL, forbid_unrolling
 from opforge.kernels.cpu.source.vectors import (
     BYTES,
     I32,
@@ -24,7 +24,7 @@ from opforge.kernels.cpu.source.vectors import (
 )
 
 COLUMNS = 4
-_ARGUMENTS = [BYTES, I64, BYTES, BYTES, I64, BYTES, I64, I64, I64, BYTES, BYTES]
+_ARGUMENTS = [BYTES, I64, BYTES, BYTES, I64, BYTES, I64, I64, I64, BYTES, I64, BYTES]
 
 
 def rows_per_tile(unit: VectorUnit) -> int:
@@ -56,7 +56,7 @@ def _tile_function(module: Any, scalar: Any, itemsize: int, stored: Any, unit: V
         return function
     function.linkage = "internal"
     function.attributes.add("noinline")
-    c, c_pitch, start, a, a_pitch, b, b_pitch, real, depth, ahead, scales = function.args
+    c, c_pitch, start, a, a_pitch, b, b_pitch, real, depth, ahead, pace, scales = function.args
     entry, loop, rest, edge, done = map(function.append_basic_block, ("entry", "loop", "rest", "edge", "done"))
     builder, lanes, is_bytes = ir.IRBuilder(entry), unit.register_bytes // itemsize, stored != scalar
     vector, size = ir.VectorType(scalar, lanes), 1 if is_bytes else itemsize
@@ -97,8 +97,10 @@ def _tile_function(module: Any, scalar: Any, itemsize: int, stored: Any, unit: V
     builder.position_at_end(loop)
     k, before = builder.phi(I64), merged((None, entry))
     sums, following = added(before, k), builder.add(k, I64(lanes))
-    for offset in range(0, COLUMNS * lanes * size, CACHE_LINE):
-        emit_prefetch(builder, builder.gep(advance(builder, ahead, k, COLUMNS * size), [I64(offset)]))
+    lines = -(-COLUMNS * lanes * size // CACHE_LINE)
+    for line in range(lines):
+        at = builder.mul(builder.add(k, I64(line * lanes // lines)), pace)
+        emit_prefetch(builder, builder.gep(ahead, [at]), SECOND_LEVEL)
     k.add_incoming(I64(0), entry)
     k.add_incoming(following, loop)
     for cell in cells:
@@ -128,7 +130,7 @@ def dot_multiplier(unit: VectorUnit) -> Callable[..., Any]:
     """A function that computes `COLUMNS` columns of c = start + a @ b.T, of which `real` exist in b.
 
     It covers up to `rows_per_tile` rows, which share the line `start`. An int8 b is widened as it is read, and has
-    `scales`. Meanwhile it fetches as many bytes from `ahead` on as it reads of b.
+    `scales`. Meanwhile it fetches the bytes from `ahead` on, `pace` of them per step of the depth.
     """
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> None:
@@ -157,9 +159,10 @@ def dot_multiplier(unit: VectorUnit) -> Callable[..., Any]:
         real: Any,
         depth: Any,
         ahead: Any,
+        pace: Any,
         scales: Any,
     ) -> Any:
         n = types.int64
-        return types.none(n, c, n, start, a, n, b, n, n, n, ahead, scales), emit
+        return types.none(n, c, n, start, a, n, b, n, n, n, ahead, n, scales), emit
 
     return builtin(definition)

@@ -26,7 +26,7 @@ from opforge.kernels.cpu.source import dots, int8
 from opforge.kernels.cpu.source.loops import share
 from opforge.kernels.cpu.source.matrices import matrices, multiplier
 from opforge.kernels.cpu.source.schedule import forget_fetches, line_reader, pitch_of
-from opforge.kernels.cpu.source.vectors import as_integers, at_address, fields, inline, integers_at, load, store
+from opforge.kernels.cpu.source.vectors import as_integers, at_address, fields, inline, integers_at, load, store, view
 
 _read_instruction, _read_fetch = fields(Instruction), fields(Fetch)
 
@@ -155,7 +155,7 @@ def by_columns(element: str, stored: str, unit: VectorUnit) -> Callable[..., Non
     """For a matrix that lies as [columns, depth], with elements of the type `stored`."""
     lanes, tile, tile_rows = matrices(element, unit).lanes, dots.dot_multiplier(unit), dots.rows_per_tile(unit)
     line_of, operands, weights_at = line_reader(element, lanes), _operand_reader(element, lanes), at_address(stored)
-    width = dots.COLUMNS
+    width, itemsize, as_bytes = dots.COLUMNS, np.dtype(stored).itemsize, view("uint8")
 
     def work(data: Any, instruction: int, rows: int) -> None:
         frame, stage = as_integers(data), _read_instruction(integers_at(instruction))
@@ -166,28 +166,17 @@ def by_columns(element: str, stored: str, unit: VectorUnit) -> Callable[..., Non
         scales = line_of(frame, VECTORS, 0) + (stage.scales + first * lanes)
         tiles = (rows + tile_rows - 1) // tile_rows
         short, taller = rows // tiles, rows % tiles
-        # Short rows are fetched several tiles ahead.
+        # The tiles of some columns fetch later ones between them, which for short rows are several further on.
         lead = (1 + 512 // stage.depth) * width * stage.pitch * (-1 if frame[FRAME_FLIP] else 1)
+        pace = (width * itemsize + tiles - 1) // tiles
         for index in range(0, columns, width):
             column = (columns - 1) // width * width - index if frame[FRAME_FLIP] else index
-            b, row = matrix + column * stage.pitch, 0
+            b, row, real, depth = matrix + column * stage.pitch, 0, columns - column, stage.depth
+            onto, own = start + column, scales + column
             for number in range(tiles):
                 height, into, left = short + (number < taller), c + (row * c_pitch + column), a + row * pitch
-                real, ahead = columns - column, b + lead
-                tile(
-                    height,
-                    into,
-                    c_pitch,
-                    start + column,
-                    left,
-                    pitch,
-                    b,
-                    stage.pitch,
-                    real,
-                    stage.depth,
-                    ahead,
-                    scales + column,
-                )
+                ahead = as_bytes(b + lead) + number * depth * pace
+                tile(height, into, c_pitch, onto, left, pitch, b, stage.pitch, real, depth, ahead, pace, own)
                 row += height
 
     return work

@@ -22,7 +22,7 @@ from opforge.kernels.cpu.source.vectors import (
 )
 
 CACHE_LINE = 64
-_SECOND_LEVEL = 2
+SECOND_LEVEL = 2
 _TILE_ARGUMENTS = [BYTES, I64, BYTES, I64, BYTES, I64, I64, BYTES, I64, I64, BYTES, I64]
 
 
@@ -98,7 +98,7 @@ def _tile_function(
         operands = factor(row, k, scalar), weights(column, k, scalar)
         sums[row, column] = way.accumulate(builder, before[row, column], *operands)
     if panels == 1:
-        emit_prefetch(builder, builder.gep(ahead, [builder.mul(k, ahead_step)]), _SECOND_LEVEL)
+        emit_prefetch(builder, builder.gep(ahead, [builder.mul(k, ahead_step)]), SECOND_LEVEL)
     following = builder.add(k, I64(1))
     k.add_incoming(I64(0), entry)
     k.add_incoming(following, loop)
