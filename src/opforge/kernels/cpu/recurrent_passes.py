@@ -139,8 +139,8 @@ class _Pass:
 def _reuse(shape: Geometry) -> tuple[int, int]:
     """How much the products of a step, and of a chunk, use each weight. Powers of two keep the scripts few."""
     records = shape.rows * shape.steps
-    # A step of few rows costs as much as one of several.
-    of_steps = records if shape.steps == 1 else max(records, _LEAST_ROWS * shape.steps)
+    # Steps read the weights again and again, and one of few rows costs as much as one of several.
+    of_steps = records if shape.steps == 1 else 2 * max(records, _LEAST_ROWS * shape.steps)
     of_step, of_chunk = (min(1 << (count - 1).bit_length(), OFTEN) for count in (of_steps, records))
     return of_step, of_chunk
 

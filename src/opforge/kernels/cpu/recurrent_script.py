@@ -27,7 +27,7 @@ from opforge.ops.recurrent.layer import Role
 # A panel of weights is cut into blocks of at most this size.
 _PANEL_BYTES = 64 << 10
 # For up to this many lines, packing a matrix costs more than it saves.
-_SHORT_CALL, OFTEN = 64, 128
+_SHORT_CALL, OFTEN = 128, 256
 # The rows of a matrix that are read side by side where it lies as [depth, columns].
 _ROWS_IN_PLACE = 16
 # Weights of a step up to this many bytes stay in the second-level cache.
@@ -206,7 +206,7 @@ class _Writer:
         )
         is_int8 = matrix.weight in self.options.int8
         # Shallow dot products are mostly the adding up of lanes, and packed bytes multiply far faster.
-        in_place = reuse <= min(2 if is_int8 else max(depth // 4, 2), _SHORT_CALL)
+        in_place = reuse <= min(2 if is_int8 else max(depth // 4, 2), _SHORT_CALL // (1 if matrix.transposed else 2))
         if in_place and matrix.transposed:
             entry = kernel("products.by_columns", element, "int8" if is_int8 else element, self.unit).entry
             return product._replace(entry=entry, scales=self._scales(matrix) if is_int8 else -1)

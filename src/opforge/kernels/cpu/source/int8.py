@@ -186,17 +186,16 @@ def pack(unit: VectorUnit, way: ByteProducts) -> Callable[..., None]:
             for lane in range(lanes):
                 scales[lane] = 1
             if entry.kind == BY_COLUMNS:
-                source, squares = (
-                    matrix + column * entry.pitch,
-                    entry.depth // 4 if min(real, entry.depth // 4) >= side else 0,
-                )
+                source, pitch = matrix + column * entry.pitch, entry.pitch
+                squares = entry.depth // 4 if min(real, entry.depth // 4) >= side else 0
                 for k in range(squares if real < lanes else 0):
                     store(panel + k * lanes, 0.0)
                 # The last squares overlap those before them.
                 for first_lane in range(0, real, side):
                     for first_word in range(0, squares, side):
                         lane, k = min(first_lane, real - side), min(first_word, squares - side)
-                        transpose(panel + (k * lanes + lane), lanes, source + (lane * entry.pitch + 4 * k), entry.pitch)
+                        ahead = source + ((lane + side) * pitch + 4 * k * side)
+                        transpose(panel + (k * lanes + lane), lanes, source + (lane * pitch + 4 * k), pitch, ahead)
                 pack_edge(as_bytes(panel), source, 1, entry.pitch, 4 * squares, entry.depth, real)
                 for lane in range(real):
                     scales[lane] = floats_at(sources[entry.scales])[entry.first_scale + column + lane]

@@ -89,7 +89,8 @@ def matrices(element: str, unit: VectorUnit) -> Matrices:
         for first_lane in range(0, real, side):
             for first in range(0, depth, side):
                 lane, k = min(first_lane, real - side), min(first, depth - side)
-                transpose(panel + (k * lanes + lane), lanes, source + (lane * pitch + k), pitch)
+                ahead = source + ((lane + side) * pitch + k * side)
+                transpose(panel + (k * lanes + lane), lanes, source + (lane * pitch + k), pitch, ahead)
 
     return Matrices(lanes, copy, clear, add, pack, pack_transposed)
 

@@ -176,13 +176,13 @@ def tile_multiplier(unit: VectorUnit, way: Arithmetic, strided: bool) -> Callabl
 
 
 def transposer(side: int) -> Callable[..., Any]:
-    """`transpose(target, target_pitch, source, source_pitch)` for a square of `side` by `side` target elements.
+    """`transpose(target, target_pitch, source, source_pitch, ahead)` for `side` by `side` target elements.
 
-    Each pitch counts the elements of its own pointer.
+    Each pitch counts the elements of its own pointer. It fetches a square's worth of bytes from `ahead` on.
     """
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> None:
-        pointer, (target, target_pitch, source, source_pitch) = sig.args[0], args
+        pointer, (target, target_pitch, source, source_pitch, ahead) = sig.args[0], args
         # Shuffles within 16 bytes are cheap, so the 16-byte pieces are put in place by the loads.
         piece = 16 // pointer.itemsize
         piece_type = ir.VectorType(context.get_value_type(pointer.scalar), piece)
@@ -202,6 +202,8 @@ def transposer(side: int) -> Callable[..., Any]:
             starts = [base + half * piece // 2 + i for base in range(0, side, piece) for i in range(piece // 2)]
             return shuffle(builder, first, second, [lane for start in starts for lane in (start, start + side)])
 
+        for line in range(0, side * side * pointer.itemsize, CACHE_LINE):
+            emit_prefetch(builder, builder.gep(ahead, [I64(line)]))
         for column in range(0, side, piece):
             rows = [gathered(row, column) for row in range(piece)]
             for _ in range(piece.bit_length() - 1):
@@ -209,7 +211,7 @@ def transposer(side: int) -> Callable[..., Any]:
             for offset, row in enumerate(rows):
                 write(builder, at(target, target_pitch, column + offset, 0), row)
 
-    def definition(typing: Any, target: Any, target_pitch: Any, source: Any, source_pitch: Any) -> Any:
-        return types.none(target, types.int64, source, types.int64), emit
+    def definition(typing: Any, target: Any, target_pitch: Any, source: Any, source_pitch: Any, ahead: Any) -> Any:
+        return types.none(target, types.int64, source, types.int64, ahead), emit
 
     return builtin(definition)
