@@ -22,9 +22,11 @@ OPERATORS = dict(registry)
 # A shape or a branch depends on the data of these.
 NEED_HOST_DATA = {"cond", "loop", "reshape_dynamic", "size_carrier", "sum_to_shape", "while_loop"}
 
-# The gradient of a recurrent layer runs its two other operators.
+# The gradient of a recurrent layer runs its two other operators. That of an int8 layer is an error.
 DIFFERENTIABLE = [
-    name for name, op in OPERATORS.items() if op.gradient and not name.endswith(("_backward", "_training"))
+    name
+    for name, op in OPERATORS.items()
+    if op.gradient and not name.endswith(("_backward", "_training", "int8_layer"))
 ]
 
 

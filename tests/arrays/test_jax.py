@@ -89,7 +89,8 @@ def test_grad_and_vmap_without_x64(name):
         stacked = [np.stack([x, np.array(np.flip(x)) if is_inexact(x.dtype) else x]) for x in sample.inputs]
         rows = [function(*[x[row, ...] for x in stacked]) for row in range(2)]
         assert_matches(quickly(jax.vmap(function), *stacked), narrowed(map(np.stack, zip(*rows, strict=True))))
-        if (op.gradient or op.decompose) and all(is_inexact(x.dtype) for x in (sample.inputs[0], *expected)):
+        has_gradient = (op.gradient or op.decompose) and name != "int8_layer"
+        if has_gradient and all(is_inexact(x.dtype) for x in (sample.inputs[0], *expected)):
             seeds, expected = expected_with_gradients(function, sample.inputs)
             found = quickly(lambda *xs: with_gradients(function, xs, narrowed(seeds)), *sample.inputs)  # noqa: B023
             assert_matches(found, narrowed(expected))

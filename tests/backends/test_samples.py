@@ -33,7 +33,7 @@ REFUSALS = {
         "saturates u?int(8|16) arithmetic": "add|subtract|multiply|negative|abs|pow|floor_divide|remainder|cross",
     },
     "onnxruntime": EITHER
-    | {"no float64 kernel": "erf|gelu|gru|lstm|rnn|conv|conv_transpose|avg_pool|a?(sin|cos)h?|atan[h2]?"},
+    | {"no float64 kernel": "erf|gelu|gru|lstm|rnn|int8_layer|conv|conv_transpose|avg_pool|a?(sin|cos)h?|atan[h2]?"},
 }
 # Samples whose values a program refuses, by the dtype of their first input.
 REFUSED_VALUES = {

@@ -77,7 +77,7 @@ def never_packed(shape):
 def guarded_kernels(at_end):
     """Results, reserves and workspaces of exactly the size asked for, and threads even for small calls."""
     return patched(
-        allocator=lambda shape, dtype: lambda: guarded_empty(shape, dtype, at_end),
+        allocator=lambda shape, dtype, *_: lambda: guarded_empty(shape, dtype, at_end),
         workspace=lambda purpose, size: guarded_empty(size, np.uint8, at_end),
         aligned_bytes=lambda size, *_: guarded_empty(size, np.uint8, at_end),
         result_bytes=lambda size: guarded_empty(size, np.uint8, at_end),

@@ -157,7 +157,7 @@ def test_import_from_a_zip(usual_files, tmp_path):
 def test_cache_is_shared_survives_damage_and_spares_numba(tmp_path):
     script, cache = "check(); print('numba' in sys.modules)", {"OPFORGE_CACHE_DIR": str(tmp_path)}
     assert "True" in [finish(process) for process in [start(script, **cache), start(script, **cache)]]
-    (stored,) = tmp_path.iterdir()
+    (stored,) = tmp_path.glob("reverse.*")
     assert run(script, **cache) == "False"
     stored.write_bytes(stored.read_bytes()[:-100])
     assert run(script, **cache) == "True"

@@ -73,7 +73,7 @@ def test_other_libraries():
         drawn = ops.random_normal(5, like=torch.ones(1))
         torch.manual_seed(0)
         assert torch.equal(drawn, torch.randn(5))
-    with pytest.raises(of.TracingError, match="JAX is tracing"):
+    with pytest.raises(of.TracingError, match="JAX would repeat one draw"):
         jax.jit(lambda x: ops.random_uniform(5, like=x))(seeded)
 
 

@@ -101,7 +101,8 @@ def as_ints(op: str, argument: str, value: Any) -> tuple[int, ...]:
 
 def as_size(op: str, argument: str, value: Any) -> Size:
     if isinstance(value, Dim) or dims.is_foreign(value):
-        return cast(Size, value)
+        size: Size = value
+        return size
     size = as_int(op, argument, value)
     # Under `torch.jit.trace` a size is a tensor, and must not become a constant.
     if type(value).__module__ == "torch":

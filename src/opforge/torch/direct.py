@@ -232,7 +232,7 @@ class _Plan:
 
 
 def _allocator(shape: Any, dtype: Any) -> Any:
-    return allocator(tuple(map(int, shape)), dtype)
+    return allocator(tuple(map(int, shape)), dtype, True)
 
 
 def _as_array(marks: Any, shape: tuple[int, ...], kinds: str) -> Array | None:

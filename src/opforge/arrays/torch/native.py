@@ -16,7 +16,7 @@ from opforge.arrays.torch import windows
 from opforge.arrays.torch.buffers import torch_dtype
 from opforge.core.operator import Attrs, Operator, Trait
 from opforge.ops.cross import CROSS
-from opforge.ops.loops import scan_by_replay, while_by_replay
+from opforge.ops.loops import loop_by_replay, scan_by_replay, while_by_replay
 from opforge.ops.random import RANDOM_NORMAL, RANDOM_UNIFORM
 from opforge.ops.slicing import slice_span
 
@@ -253,6 +253,7 @@ TABLE: dict[str, Callable[..., Any]] = {
     "cumulative_sum": lambda x, result, axis: x.cumsum(axis, dtype=x.dtype),
     "arange": lambda result, device, count: torch.arange(count, device=device),
     "from_dims": _from_dims,
+    "loop": lambda *operands, result, **attrs: loop_by_replay(*operands, **attrs),
     "scan": lambda *operands, result, **attrs: scan_by_replay(*operands, **attrs),
     "while_loop": lambda *operands, result, **attrs: while_by_replay(*operands, **attrs),
 }

@@ -17,6 +17,10 @@ from opforge.core.plans import Runner
 from opforge.core.types import Array
 from opforge.ops.convolution import prepare_conv
 
+# Past this many multiply-adds OpenBLAS wakes threads, which then spin for milliseconds on the cores that our kernels
+# need. That is not worth it for a small product, such as a tagger's scores, which is done in blocks of rows instead.
+_SERIAL_WORK, _SMALL_WORK, _LEAST_BLOCK = 1 << 18, 1 << 25, 8
+
 
 class Operand(NamedTuple):
     dtype: DType
@@ -108,10 +112,20 @@ def _sigmoid(x: Operand) -> Runner | None:
 def _matmul(a: Operand, b: Operand) -> Runner | None:
     if is_half(a.dtype) or len(a.shape) < 2 or len(b.shape) < 2:
         return None
-    if len(b.shape) > 2 or math.prod(a.shape[:-2]) == 1:
+    if len(b.shape) > 2:
         return np.matmul
     rows, shape = (math.prod(a.shape[:-1]), a.shape[-1]), (*a.shape[:-1], b.shape[1])
-    return lambda a, b: (a.reshape(rows) @ b).reshape(shape)
+    work = math.prod(b.shape)
+    if _SERIAL_WORK < rows[0] * work <= _SMALL_WORK and (block := _SERIAL_WORK // work) >= _LEAST_BLOCK:
+        return lambda a, b: _in_blocks(a.reshape(rows), b, block).reshape(shape)
+    return np.matmul if math.prod(a.shape[:-2]) == 1 else lambda a, b: (a.reshape(rows) @ b).reshape(shape)
+
+
+def _in_blocks(a: Array, b: Array, block: int) -> Array:
+    whole, result = len(a) // block * block, np.empty((len(a), b.shape[1]), a.dtype)
+    np.matmul(a[:whole].reshape(-1, block, a.shape[1]), b, out=result[:whole].reshape(-1, block, b.shape[1]))
+    np.matmul(a[whole:], b, out=result[whole:])
+    return result
 
 
 def _conv(x: Operand, w: Operand, bias: Operand | None = None, **attrs: Any) -> Runner | None:

@@ -17,7 +17,8 @@ CACHE_LINE = 64
 _KEPT_WORKSPACE = 64 << 20
 # The system allocator hands large blocks back at once, and faulting their pages in again costs more than filling them.
 # So the memory of a large result is reused, once the caller has dropped that result and every view of it.
-_RECYCLED_FROM = 16 << 20
+# That starts sooner within a model, where several results die together and the allocator then shrinks its heap.
+_RECYCLED_FROM, _RECYCLED_IN_MODELS = 16 << 20, 512 << 10
 _MOST_IDLE = 256 << 20
 _idle: dict[int, Array] = {}
 
@@ -47,17 +48,17 @@ def workspace(purpose: str, size: int) -> Array:
     return kept[...]
 
 
-def allocator(shape: tuple[int, ...], dtype: DType) -> Callable[[], Array]:
+def allocator(shape: tuple[int, ...], dtype: DType, in_model: bool = False) -> Callable[[], Array]:
     """A function that returns a new, uninitialised, C-contiguous array."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _RECYCLED_FROM:
+    if size < (_RECYCLED_IN_MODELS if in_model else _RECYCLED_FROM):
         return functools.partial(np.empty, shape, dtype)
     return lambda: result_bytes(size).view(dtype).reshape(shape)
 
 
 def result_bytes(size: int) -> Array:
     """Uninitialised bytes for the caller to keep, starting on a cache line."""
-    if not _RECYCLED_FROM <= size <= _MOST_IDLE:
+    if not _RECYCLED_IN_MODELS <= size <= _MOST_IDLE:
         return aligned_bytes(size)
     for key, block in _idle.copy().items():
         # Popping claims the block, whichever threads are looking.

@@ -44,7 +44,7 @@ class _Runner:
 
         self.to_copy = [position for position, x in enumerate(call.inputs) if not is_readable(position, x)]
         shapes = [tuple([int(size) for size in t.shape or ()]) for t in call.outputs[:result_count]]
-        self.allocators = [allocator(shape, self.dtype) for shape in shapes]
+        self.allocators = [allocator(shape, self.dtype, call.memo is not None) for shape in shapes]
         x, order = call.inputs[sequence], 1 if attrs["seq_axis"] else -1
         strides = (
             [x.shape[1] * x.shape[2], x.shape[2]] if sequence in self.to_copy else [s // x.itemsize for s in x.strides]

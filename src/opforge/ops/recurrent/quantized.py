@@ -118,16 +118,18 @@ def _refuse_gradient(backward: Backward, **attrs: Any) -> Any:
     raise GradientError("a layer with int8 weights is for inference, and has no gradient; train before quantising")
 
 
-def _call_sample(x: Tensor, lengths: Tensor, *weights: Tensor) -> Sequence[Tensor]:
-    attrs = {"given": ("x", "lengths", "w_ih", "w_hh"), "seq_axis": 1, "reverse": False}
-    return run_int8("lstm", [x, lengths, Int8(*weights[:2]), Int8(*weights[2:])], attrs)
+def _call_sample(x: Tensor, lengths: Tensor, *weights: Tensor, given: Sequence[str]) -> Sequence[Tensor]:
+    attrs = {"given": tuple(given[:4]), "seq_axis": 1, "reverse": False}
+    return run_int8("lstm", [x, lengths, *map(Int8, weights[:2], weights[2:])], attrs)
 
 
 def _samples() -> Iterator[Sample]:
-    """In float64, for which no kernel rounds the other operand."""
-    w_ih, w_hh = (rounded(values(2, 8, width, dtype="float64", seed=width)) for width in (3, 2))
-    x = values(3, 4, 3, dtype="float64")
-    yield Sample(x, ints([4, 0, 2]), *w_ih, *w_hh, smooth=False)
+    """Calls in which no kernel rounds the other operand: one in float64, and a single step."""
+    given = ("x", "lengths", "w_ih", "w_hh", scales_name("w_ih"), scales_name("w_hh"))
+    for dtype, lengths in (("float64", [4, 0, 2]), ("float32", [1])):
+        weights, scales = zip(*[rounded(values(2, 8, width, dtype=dtype, seed=width)) for width in (3, 2)], strict=True)
+        x = values(len(lengths), lengths[0], 3, dtype=dtype)
+        yield Sample(x, ints(lengths), *weights, *scales, given=given, smooth=False)
 
 
 INT8_LAYER = register(
