@@ -14,11 +14,11 @@ from opforge.testing.checks import reference_results, sample_function, sample_gr
 from tests.backends.routes import runner, typed
 
 BACKENDS = {"openvino": (openvino, "xml"), "onnxruntime": (onnx, "onnx")}
-# Each runtime draws random numbers of its own.
+# Each runtime draws random numbers of its own. A layer's training operator shares its samples with the backward one.
 NAMES = sorted(
     name
     for name, op in registry.items()
-    if op.infer.__module__.startswith("opforge.") and Trait.RANDOM not in op.traits
+    if op.infer.__module__.startswith("opforge.") and Trait.RANDOM not in op.traits and not name.endswith("_training")
 )
 
 # Reasons for a refusal while compiling, each with the operators whose samples may meet it.

@@ -60,7 +60,7 @@ def result_bytes(size: int) -> Array:
     """Uninitialised bytes for the caller to keep, starting on a cache line."""
     if not _RECYCLED_IN_MODELS <= size <= _MOST_IDLE:
         return aligned_bytes(size)
-    for key, block in _idle.copy().items():
+    for key, block in reversed(_idle.copy().items()):
         # Popping claims the block, whichever threads are looking.
         if size <= len(block) <= size * 3 // 2 and _idle.pop(key, None) is not None:
             break
