@@ -88,9 +88,10 @@ def test_stalls_lead_to_pauses_that_grow_and_end():
     while now < 132:
         load.note(0.008, now := now + 0.008)
         now, lost = max(now, load.busy_until), lost + 0.008
-    assert lost < 0.01 * 30 and load.halvings == 1
-    load.note(0.008, now - 1)
+    assert lost < 0.015 * 30 and load.halvings == 1
+    load.note(0.008, now - 0.5)
     assert load.halvings == 2
+    load.ran_well = 0.1
     load.note(0.008, 200.0)
     assert load.halvings == 1 and load.busy_until < 200.1
 

@@ -100,3 +100,9 @@ def test_unused_outputs_refilled_lengths_and_checkpoints():
     lengths[:] = 1
     loss.backward()
     assert_close(*[[weight.grad for weight in layer.parameters()] for layer in (ours, theirs)], rtol=1e-4, atol=1e-5)
+
+
+def test_cotangents_without_memory():
+    layer, x = pair(nn.GRU)[0], torch.randn(4, 2, 37, requires_grad=True)
+    y, h = layer(x)
+    assert not torch.autograd.grad(y.sgn().sum() + h.sgn().sum(), x)[0].any()

@@ -114,7 +114,11 @@ _form = functools.cache(_Form)
 
 
 def _plan(form: _Form, x: Tensor, tensors: Sequence[Tensor], *how: Any) -> "_Plan | bool":
-    if x.dtype not in ((torch.float32,) if form.int8 else (torch.float32, torch.float64)) or x.dim() != 3:
+    if (
+        x.dtype not in ((torch.float32,) if form.int8 else (torch.float32, torch.float64))
+        or x.dim() != 3
+        or 0 in x.shape
+    ):
         return False
     try:
         return (x.shape[2] == 1 or x.stride(2) == 1) and _Plan(form, x, tensors, *how)
@@ -193,6 +197,10 @@ class _Plan:
             return None
         dy, *dstates = (g.resolve_neg() for g in cotangents)
         dy, dstates = dy if dy.stride(2) == 1 else dy.contiguous(), [g.contiguous() for g in dstates]
+        # PyTorch's zero tensors, such as the gradient of `sgn`, have no memory.
+        dy, *dstates = (
+            g if g.data_ptr() else torch.zeros(g.shape, dtype=g.dtype, device=g.device) for g in (dy, *dstates)
+        )
         strides = dy.stride()[:2][:: -1 if self.shape.time_major else 1]
         run = self.backward_passes.get(strides)
         if run is None:

@@ -68,9 +68,8 @@ def _cycles(
     rows, weights = -(-rows // groups), (costs.bytes + costs.chunk_bytes) / members
     reading = _reading(costs.bytes / members)
     multiplying = rows * costs.step / members / _WORK_PER_CYCLE
-    others = (
-        rows * costs.chunk / members * (3 if training else 2) / 2 + -(-rows // members) * costs.loops
-    ) / _WORK_PER_CYCLE
+    ahead = rows * costs.chunk / members * (1.5 if training else 1)
+    others = (ahead + -(-rows // members) * costs.loops) / _WORK_PER_CYCLE
     step = max(reading, multiplying) + min(reading, multiplying) / 4 + others
     if members > 1:
         step = step * (1 + _TRAFFIC) + costs.phases * (_PHASE + _MEMBER * members)

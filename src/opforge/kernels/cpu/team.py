@@ -18,8 +18,9 @@ from opforge.kernels.cpu import layouts
 
 # Launches may lose this many seconds to waiting at once, and this share of the time in the long run.
 _LOSS_ALLOWED, _LOSS_RATE = 0.006, 0.04
-# Seconds on fewer threads before all are tried again. The pause doubles while the host stays busy.
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.03, 2.0
+# Seconds on fewer threads before all are tried again. The pause doubles while the host stays busy, which it no
+# longer is once launches have run well for some seconds in all.
+_FIRST_PAUSE, _LONGEST_PAUSE, _RECOVERY = 0.03, 1.0, 0.02
 _SHORTEST_LOSS = 0.001
 _WORD, _POINTER = ctypes.c_int64, ctypes.c_void_p
 
@@ -65,10 +66,14 @@ class Team:
             run(arrays, parts, self.address, count, *openmp)
         else:
             run(arrays, parts, self.address, self._hire(min(count, parts)), 0, 0)
-        if (seconds := time.perf_counter() - start) > _SHORTEST_LOSS:
-            waiting = self.job[layouts.JOB_WAITED] / max(self.job[layouts.JOB_TICKS], 1)
+        seconds, lost = time.perf_counter() - start, 0.0
+        if seconds > _SHORTEST_LOSS:
             # The caller has the largest part, so half the threads would have taken about twice its working time.
-            _load.note(seconds * (2 * waiting - 1), start + seconds)
+            lost = seconds * (2 * self.job[layouts.JOB_WAITED] / max(self.job[layouts.JOB_TICKS], 1) - 1)
+        if lost > _SHORTEST_LOSS:
+            _load.note(lost, start + seconds)
+        elif start >= _load.busy_until:
+            _load.ran_well += seconds
 
     def _hire(self, count: int) -> int:
         """Start helpers until there are `count` threads, and say how many there are. The system may refuse more."""
@@ -88,20 +93,17 @@ class Load:
     """Until `busy_until`, launches use our own helpers, and their threads are halved `halvings` times."""
 
     def __init__(self) -> None:
-        self.busy_until, self.halvings = 0.0, 0
+        self.busy_until, self.halvings, self.ran_well = 0.0, 0, _RECOVERY
         self._lost, self._noted, self._pause = 0.0, 0.0, _FIRST_PAUSE
 
     def note(self, lost: float, now: float) -> None:
-        if lost <= 0:
-            return
         # A pause earns no credit: a first launch after it that stalls again starts the next.
         credit = max(now - max(self._noted, self.busy_until), 0.0) * _LOSS_RATE
         self._lost, self._noted = max(min(self._lost, _LOSS_ALLOWED) - credit, 0.0) + lost, now
         if self._lost > _LOSS_ALLOWED:
-            is_still_busy = now < self.busy_until + max(self._pause, 0.1)
             self.halvings = self.halvings + 1 if now < self.busy_until else 1
-            self._pause = min(2 * self._pause, _LONGEST_PAUSE) if is_still_busy else _FIRST_PAUSE
-            self.busy_until = now + self._pause
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE) if self.ran_well < _RECOVERY else _FIRST_PAUSE
+            self.busy_until, self.ran_well = now + self._pause, 0.0
 
 
 _load = Load()
