@@ -228,4 +228,4 @@ def test_warmup_lists_the_loops_of_built_in_layers_at_any_size(features, hidden,
         shapes |= dict.fromkeys(biases, (1, width)) | projection
         operands = {name: of.TensorType("float32", shape) for name, shape in shapes.items()}
         program = program_for(layer.cell(operands, {"given": tuple(shapes), **attrs}))
-        assert {loop_source(program, role).text for role in ("forward", "training", "backward")} <= listed
+        assert {loop_source(program, backward).text for backward in (False, True)} <= listed

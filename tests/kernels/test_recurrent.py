@@ -176,6 +176,11 @@ def test_non_finite_steps_propagate_as_in_the_reference(name, options, poison):
         np.testing.assert_allclose(have, want, rtol=0, atol=1e-5)
 
 
+def test_inference_and_training_round_alike():
+    operands = random_operands(LSTM_CELL, [8] * 5, 8, 25, 46)
+    np.testing.assert_equal(layer("lstm", operands.given)(*operands.present), ours("lstm", operands)[0])
+
+
 def test_results_repeat_and_the_thread_count_may_change_before_backward():
     operands = random_operands(LSTM_CELL, list(range(40)), 40, 64, 64, directions=1)
     with using_threads(3):

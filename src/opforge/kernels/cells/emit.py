@@ -64,8 +64,8 @@ def spelled(spellings: Mapping[str, str], block: Block, names: Mapping[Block, st
     return spelling.format(", ".join(arguments)) if "{}" in spelling else spelling.format(*arguments)
 
 
-def numba_source(loops: Sequence[Loop], numbers: Mapping[Block, Spot], *, saving: bool) -> Source:
-    writers = [_NumbaLoop(loop, numbers, saving) for loop in loops]
+def numba_source(loops: Sequence[Loop], numbers: Mapping[Block, Spot]) -> Source:
+    writers = [_NumbaLoop(loop, numbers) for loop in loops]
     functions = ["\n".join(writer.lines(f"loop_{position}")) for position, writer in enumerate(writers)]
     return Source("\n\n".join(functions) + "\n", [writer.table for writer in writers])
 
@@ -73,8 +73,8 @@ def numba_source(loops: Sequence[Loop], numbers: Mapping[Block, Spot], *, saving
 class _NumbaLoop:
     """Numbers per row come first, then the loop over units, then the results of its reductions."""
 
-    def __init__(self, loop: Loop, numbers: Mapping[Block, Spot], saving: bool) -> None:
-        self.loop, self.loads, self.saving = loop, {**numbers, **loop.loads}, saving
+    def __init__(self, loop: Loop, numbers: Mapping[Block, Spot]) -> None:
+        self.loop, self.loads = loop, {**numbers, **loop.loads}
         self.names = {block: f"{'v' if block.width else 's'}{position}" for position, block in enumerate(loop.blocks)}
         self.table = [0, loop.width]
         self.places: dict[str, int] = {}
@@ -109,8 +109,7 @@ class _NumbaLoop:
 
     def _stores(self, block: Block) -> Iterator[str]:
         for store in self.loop.stores.get(block, ()):
-            if self.saving or not store.only_training:
-                yield self._store(block, store)
+            yield ("if is_training(frame): " if store.only_training else "") + self._store(block, store)
 
     def _store(self, block: Block, store: Store) -> str:
         at, value = self._at(store.spot), self.names[block]

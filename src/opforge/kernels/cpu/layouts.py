@@ -174,8 +174,8 @@ class Script(NamedTuple):
 
 # `kernels.cells.memory.Place`, repeated because compiled kernels are keyed by this file.
 RECORD, SLOPES, TEMPORARY, STATE, NEXT, VECTORS, SUMS = range(7)
-# A frame is what one part knows, in words. First the loop to run and its table, and a `Fetch`.
-FRAME_LOOP, FRAME_TABLE, FRAME_FETCH = range(3)
+# A frame is what one part knows, in words. First the loop to run and its table, whether to save, and a `Fetch`.
+FRAME_LOOP, FRAME_TABLE, FRAME_TRAINING, FRAME_FETCH = range(4)
 # Then each place's address and pitch.
 FRAME_PLACES = 7
 # Its place in its crew.
@@ -202,7 +202,7 @@ class Fetch(NamedTuple):
 
 
 # A crew shares these by rows.
-LOOP = 0  # the cell's loop number `a`, with its `table`
+LOOP = 0  # the cell's loop number `a`, with its `table`; `b` marks one that only saves
 GATHER = 1  # c = the lines that the frame lists as inputs
 SCATTER = 2  # the lines that it lists as outputs = c
 RESET = 3  # c = 0 in the lines that it marks

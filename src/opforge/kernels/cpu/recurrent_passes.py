@@ -15,7 +15,6 @@ from opforge.kernels.cpu.recurrent_schedule import Scheduler
 from opforge.kernels.cpu.recurrent_script import OFTEN, Options, compiled
 from opforge.kernels.cpu.team import YIELD
 from opforge.ops.recurrent.cell import Cell
-from opforge.ops.recurrent.layer import Role
 
 # Steps of rows that share one pass over the input weights, and one update of the weights' gradients.
 _FORWARD_CHUNK = 128
@@ -59,12 +58,12 @@ class _Layout(NamedTuple):
 
 class _Pass:
     def __init__(
-        self, name: str, cell: Cell, shape: Geometry, role: Role, int8: tuple[int, ...], is_packed: bool
+        self, name: str, cell: Cell, shape: Geometry, role: str, int8: tuple[int, ...], is_packed: bool
     ) -> None:
         self.name, self.shape, self.role, self.dtype = name, shape, role, cell.graph.inputs[0].dtype
         self.unit, self.itemsize = processor.vector_unit(), self.dtype.itemsize
         reuse = (OFTEN, OFTEN) if is_packed else _reuse(shape)
-        self.script = compiled(cell, Options(self.unit, role, shape.has_resets, *reuse, int8))
+        self.script = compiled(cell, Options(self.unit, role == "backward", shape.has_resets, *reuse, int8))
         self.pack = kernel("recurrent_weights.pack", self.dtype.name, self.unit)
         self.packed_bytes = shape.directions * self.script.header.packed_size * self.itemsize
         self.is_packed, self.layouts = is_packed, PlanCache(_LAYOUTS)

@@ -22,7 +22,6 @@ from opforge.kernels.cpu.layouts import GradientShare, Instruction, Packing, Scr
 from opforge.kernels.cpu.processor import VectorUnit
 from opforge.kernels.cpu.recurrent_sharing import Costs
 from opforge.ops.recurrent.cell import Cell
-from opforge.ops.recurrent.layer import Role
 
 # A panel of weights is cut into blocks of at most this size.
 _PANEL_BYTES = 64 << 10
@@ -38,7 +37,7 @@ class Options(NamedTuple):
     """What shapes a script besides its cell. The weights at the positions `int8` are bytes, and each has scales."""
 
     unit: VectorUnit
-    role: Role
+    backward: bool
     has_resets: bool
     # The lines that the products of a step, and those of a chunk, multiply in all, up to `OFTEN`.
     step_reuse: int
@@ -63,14 +62,9 @@ def compiled(cell: Cell, options: Options) -> Compiled:
     return Compiled(header, np.array(writer.table, np.int64), np.array(program.number_values, dtype), writer.costs())
 
 
-def loop_source(program: Program, role: Role) -> Any:
-    phases: Any = (program.step_back, program.behind) if role == "backward" else (program.ahead, program.step)
-    loops = [loop for loop in loops_of(*phases) if _is_needed(loop, role)]
-    return numba_source(loops, program.numbers, saving=role != "forward")
-
-
-def _is_needed(loop: Loop, role: Role) -> bool:
-    return role != "forward" or not all(store.only_training for store in itertools.chain(*loop.stores.values()))
+def loop_source(program: Program, backward: bool) -> Any:
+    phases: Any = (program.step_back, program.behind) if backward else (program.ahead, program.step)
+    return numba_source(loops_of(*phases), program.numbers)
 
 
 class _Writer:
@@ -81,14 +75,14 @@ class _Writer:
         self.packings: list[Packing] = []
         self.packed_size = round_up(program.pitches[Place.VECTORS], ALIGNMENT)
         self.spare_size = self.spare_pitch = 0
-        self.source = loop_source(program, options.role)
+        self.source = loop_source(program, options.backward)
         self.tables = enumerate(self.source.tables)
         self.outers = [stage for stage in program.behind if isinstance(stage, OuterSum) and stage.left is not None]
 
     def write(self) -> Script:
         program, options = self.program, self.options
         self._pack_vectors()
-        first, second = map(_in_phases, self._backward() if options.role == "backward" else self._forward())
+        first, second = map(_in_phases, self._backward() if options.backward else self._forward())
         matrices = {outer.sums for outer in self.outers}
         cleared = {(sums.offset, round_up(m.columns, ALIGNMENT)) for m, sums in program.shares if sums not in matrices}
         header = Script(
@@ -174,10 +168,10 @@ class _Writer:
 
     def _instructions(self, stages: Sequence[Stage | OuterSum], reuse: int) -> Iterator[Instruction]:
         for stage in stages:
-            if not isinstance(stage, Loop):
-                yield self._product(stage, reuse) if isinstance(stage, Product) else self._outer_sum(stage)
-            elif _is_needed(stage, self.options.role):
+            if isinstance(stage, Loop):
                 yield self._loop(stage)
+            else:
+                yield self._product(stage, reuse) if isinstance(stage, Product) else self._outer_sum(stage)
 
     def _loop(self, loop: Loop) -> Instruction:
         (number, table), stores = next(self.tables), list(itertools.chain(*loop.stores.values()))
@@ -187,6 +181,7 @@ class _Writer:
             # All rows add into one line of sums.
             most_shares=1 if any(store.adds for store in stores) else MAX_THREADS,
             a=number,
+            b=all(store.only_training for store in stores),
             table=self._append([table]),
         )
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, get_args
+from typing import Any
 
 from opforge.core import dtypes
 from opforge.core.types import TensorType
@@ -11,7 +11,6 @@ from opforge.kernels.cpu import cache, cross, layouts, processor, reverse, viter
 from opforge.kernels.cpu.memory import CACHE_LINE
 from opforge.kernels.cpu.recurrent_script import loop_source
 from opforge.ops.recurrent.built_in import GRU, LSTM, RNN
-from opforge.ops.recurrent.layer import Role
 
 
 def _built_in_loops(element: str) -> set[str]:
@@ -26,7 +25,7 @@ def _built_in_loops(element: str) -> set[str]:
             layer.cell(dict.fromkeys(given, TensorType(element, (1, 2, 3))), {"given": given, **attrs})
         )
         assert not isinstance(program, str)
-        texts |= {loop_source(program, role).text for role in get_args(Role)}
+        texts |= {loop_source(program, backward).text for backward in (False, True)}
     return texts
 
 

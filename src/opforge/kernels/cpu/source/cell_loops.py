@@ -26,6 +26,7 @@ from opforge.kernels.cpu.source.vectors import (
     advance,
     as_integers,
     builtin,
+    inline,
     integers_at,
     routine,
     splat,
@@ -54,9 +55,7 @@ def _vocabulary(element: str, lanes: int) -> dict[str, Any]:
     vector, table = Vector(pointer.scalar, lanes), Pointer("int64")
 
     def entry(builder: Any, table: Any, position: Any) -> Any:
-        offset = vectors.read(builder, advance(builder, table, position, 8), I64)
-        offset.set_metadata("invariant.load", builder.module.add_metadata([]))
-        return offset
+        return vectors.read(builder, advance(builder, table, position, 8), I64)
 
     def address(builder: Any, line: Any, table: Any, position: Any, unit: Any = I64(0)) -> Any:  # noqa: B008
         return advance(
@@ -129,6 +128,12 @@ def _vocabulary(element: str, lanes: int) -> dict[str, Any]:
         "as_integers": as_integers,
         "inf": math.inf,
         "integers_at": integers_at,
+        "is_training": _is_training,
         "lanes": lanes,
         "line_of": line_reader(element, lanes),
     }
+
+
+@inline
+def _is_training(frame: Any) -> bool:
+    return frame[layouts.FRAME_TRAINING] != 0  # type: ignore[no-any-return]

@@ -109,7 +109,7 @@ def open_frame(n: Any, cell: Any, arrays: Any, scratch: Any, packed: Any, part: 
     for place in range(len(pitches)):
         frame[FRAME_PLACES + 2 * place + 1] = pitches[place]
     point(frame, layouts.VECTORS, packed)
-    frame[layouts.FRAME_YIELD] = n.yield_core
+    frame[layouts.FRAME_TRAINING], frame[layouts.FRAME_YIELD] = n.saving, n.yield_core
     frame[layouts.FRAME_MEMBER], frame[layouts.FRAME_MEMBERS] = part % n.members, n.members
     frame[layouts.FRAME_TICKETS] = address(as_integers(scratch) + crew * n.members * layouts.TICKET_WORDS)
     sources = cell.first_source + crew // n.crews * cell.source_count

@@ -14,6 +14,7 @@ from opforge.kernels.cpu.layouts import (
     FRAME_OUTPUTS,
     FRAME_SHARE,
     FRAME_TABLE,
+    FRAME_TRAINING,
     GATHER,
     LINE_SUM,
     LOOP,
@@ -42,7 +43,8 @@ def stage_runner(element: str, unit: VectorUnit) -> Callable[..., None]:
     def on_rows(frame: Any, script: Any, stage: Any, first: int, last: int) -> None:
         if stage.kind == LOOP:
             frame[FRAME_LOOP], frame[FRAME_TABLE] = stage.a, address(script + stage.table)
-            call(stage.entry, address(frame), first, last)
+            if frame[FRAME_TRAINING] or not stage.b:
+                call(stage.entry, address(frame), first, last)
             return
         for row in range(first, last):
             line = line_of(frame, stage.c_place, row) + stage.c
