@@ -21,15 +21,20 @@ from tests.cells.checking import LENGTHS, Returning, applying, assert_like_loop,
 from tests.cells.modules import CELLS, IndRNN, LayerNormLSTM
 
 
+def own_kernels():
+    """Without those that all cells share, and that the first short call or the first threaded one compiles."""
+    return {key for key in launch._kernels if not key[0].startswith(("products.", "team."))}
+
+
 @pytest.mark.parametrize("cell", CELLS)
 def test_cells_are_fused_and_new_sizes_compile_nothing(cell):
     layer, x, hx, resets = problem(cell)
     assert_like_loop(layer, x, hx, LENGTHS, resets)
-    kernels = len(launch._kernels)
+    kernels = own_kernels()
     for features, hidden, directions in ((64, 64, 1), (19, 37, 2)):
         layer, x, hx, _ = problem(cell, features, hidden, directions)
         assert_like_loop(layer, x, hx, LENGTHS, None)
-    assert len(launch._kernels) == kernels
+    assert own_kernels() == kernels
 
 
 def total_of(*functions):
