@@ -23,6 +23,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("torchscript"):
+        import torch
+
+        if not hasattr(torch.jit, "script"):
+            pytest.skip(f"PyTorch {torch.__version__} has no TorchScript")
+
+
 @pytest.fixture(scope="session")
 def external_data():
     """The folder of third-party models and text, which is not part of the project."""

@@ -74,16 +74,6 @@ def test_tracing_leaves_nothing_in_a_cells_containers(function, expected):
     assert not layer.cell(x[0], h[0]).is_meta
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning", "ignore::torch.jit.TracerWarning")
-def test_torchscript():
-    layer, x, h, resets = problem(IndRNN)
-    scripted = Recurrent(torch.jit.script(layer.cell), torch.jit.script(layer.reverse_cell), batch_first=True)
-    for _ in range(4):
-        assert_like_loop(layer, x, h, LENGTHS, resets, scripted)
-    traced = torch.jit.trace(layer, (x[:1], h[:, :1]))
-    assert_close(traced(x[:, :4].nan_to_num(), h), layer(x[:, :4].nan_to_num(), h))
-
-
 def test_threads_may_share_a_cell_that_assigns_its_weight():
     layer, x, h, _ = problem(IndRNN, directions=1)
     prune.l1_unstructured(layer.cell, "w", 0.3)

@@ -232,9 +232,7 @@ def test_revert_restores_the_classes_and_keeps_the_rest():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*quantize_per_tensor")
 def test_a_reverted_model_is_for_tools_that_match_the_class():
-    model = nn.Sequential(nn.LSTM(3, 4))
-    for change in (convert, revert):
-        torch.jit.script(change(model))
+    model = revert(convert(nn.Sequential(nn.LSTM(3, 4))))
     torch.save(model, saved := io.BytesIO())
     assert b"opforge" not in saved.getvalue()
     assert isinstance(torch.ao.quantization.quantize_dynamic(model)[0], torch.ao.nn.quantized.dynamic.LSTM)

@@ -20,7 +20,9 @@ import opforge.torch
 from opforge.arrays.torch import constant
 from opforge.core.operator import registry
 from opforge.testing.checks import sample_function
-from opforge.torch import convert
+from opforge.torch import convert, revert
+from tests.cells.checking import LENGTHS, assert_like_loop, problem
+from tests.cells.modules import IndRNN
 
 pytestmark = pytest.mark.filterwarnings(
     r"ignore:`torch\.jit\.\w*` is deprecated",
@@ -102,6 +104,7 @@ def with_gradient(run, x, lengths):
     return outputs, torch.autograd.grad(sum(y.sin().sum() for y in outputs), x, materialize_grads=True)
 
 
+@pytest.mark.torchscript
 @pytest.mark.parametrize("make", [scripted, traced])
 @pytest.mark.parametrize("form", [Plain, Packed])
 @pytest.mark.parametrize(("name", "options"), LAYERS, ids=str)
@@ -115,6 +118,7 @@ def test_torchscript_gives_the_answers_of_torch_nn(name, options, form, make):
         assert_close(with_gradient(program, *inputs), with_gradient(theirs, *inputs))
 
 
+@pytest.mark.torchscript
 @pytest.mark.parametrize("make", [scripted, traced])
 @pytest.mark.parametrize("form", [Ragged, Marked])
 @pytest.mark.parametrize(("name", "options"), [*LAYERS[:2], PROJECTED], ids=str)
@@ -128,7 +132,14 @@ def test_torchscript_keeps_the_rules_for_lengths_and_resets(name, options, form,
             assert_close(with_gradient(program, x, lengths), with_gradient(model, x, lengths))
 
 
-@pytest.mark.parametrize("make", [scripted, traced, lambda model, _: torch.fx.symbolic_trace(model)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(scripted, marks=pytest.mark.torchscript),
+        pytest.param(traced, marks=pytest.mark.torchscript),
+        lambda model, _: torch.fx.symbolic_trace(model),
+    ],
+)
 def test_initial_states_and_the_reversal_modules(make):
     class Model(Plain):
         def __init__(self):
@@ -147,6 +158,7 @@ def test_initial_states_and_the_reversal_modules(make):
         assert_close(program(*inputs), model(*inputs))
 
 
+@pytest.mark.torchscript
 def test_scripting_reads_the_present_weights_and_a_subclasss_forward():
     class Summing(opforge.torch.GRU):
         def forward(self, x):
@@ -158,6 +170,7 @@ def test_scripting_reads_the_present_weights_and_a_subclasss_forward():
     assert_close(torch.jit.script(nn.Sequential(Summing(3, 4)))(x), x.sum())
 
 
+@pytest.mark.torchscript
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_a_traced_step_function_is_a_loop():
     def step(x, h, weights):
@@ -170,12 +183,14 @@ def test_a_traced_step_function_is_a_loop():
     assert_close(traced(run, (torch.randn(2, 4, 3), torch.randn(3, 3)))(*inputs), run(*inputs))
 
 
+@pytest.mark.torchscript
 def test_a_trace_checks_the_lengths_that_it_is_shown():
     model = convert(Ragged("GRU", {}))
     with pytest.raises(of.LengthError, match="row 1"):
         torch.jit.trace(model, model.inputs([2, 6], 5))
 
 
+@pytest.mark.torchscript
 def test_a_traced_cell_module_is_a_loop_over_any_number_of_steps():
     class Model(nn.Module):
         def __init__(self):
@@ -209,12 +224,31 @@ def test_the_torchscript_exporter_writes_fused_nodes(form, name, options):
         assert_close(tuple(map(torch.from_numpy, session.run(None, feed))), model(*inputs))
 
 
+def test_the_torchscript_exporter_refuses_a_cell_where_it_cannot_script_the_loop(monkeypatch):
+    monkeypatch.delattr(torch.jit, "script", raising=False)
+    layer, example = opforge.torch.Recurrent(nn.GRUCell(3, 4)), (torch.randn(5, 2, 3), torch.randn(1, 2, 4))
+    with pytest.raises(of.ArgumentError, match="without dynamo=False"):
+        torch.onnx.export(layer, example, io.BytesIO(), dynamo=False)
+
+
+def from_the_module(model, example, folder):
+    return openvino.convert_model(model, example_input=example)
+
+
+def from_an_onnx_file(model, example, folder):
+    dynamic = torch.export.Dim.DYNAMIC
+    shapes = {0: dynamic, 1: dynamic}, {0: torch.export.Dim.AUTO}
+    torch.onnx.export(model, example, folder / "model.onnx", dynamic_shapes=shapes)
+    return openvino.convert_model(folder / "model.onnx")
+
+
+@pytest.mark.parametrize("make", [pytest.param(from_the_module, marks=pytest.mark.torchscript), from_an_onnx_file])
 @pytest.mark.parametrize(
     ("form", "name", "options"), [(Plain, *LAYERS[0]), *[(Ragged, *layer) for layer in LAYERS]], ids=str
 )
-def test_openvino_converts_the_module(form, name, options):
+def test_openvino_converts_the_model(form, name, options, make, tmp_path):
     model = convert(form(name, options)).eval()
-    converted = openvino.convert_model(model, example_input=model.inputs([5, 2], 5))
+    converted = make(model, model.inputs([5, 2], 5), tmp_path)
     compiled = openvino.Core().compile_model(converted, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     for batch in BATCHES:
         inputs = model.inputs(*batch)
@@ -281,6 +315,7 @@ def test_fx_passes_on_a_state_that_may_be_none():
     assert_close(torch.fx.symbolic_trace(convert(copy.deepcopy(theirs)))(x), theirs(x))
 
 
+@pytest.mark.torchscript
 def test_a_cell_module_is_scripted_by_tracing_it_first():
     class Model(nn.Module):
         def __init__(self):
@@ -296,6 +331,26 @@ def test_a_cell_module_is_scripted_by_tracing_it_first():
         torch.jit.script(model)
     model.rnn = torch.jit.trace(model.rnn, (torch.randn(5, 2, 3), torch.randn(1, 2, 4)))
     assert_close(scripted(model, None)(*inputs), expected)
+
+
+@pytest.mark.torchscript
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_scripted_cells_run_and_a_layer_of_ones_own_cells_is_traced():
+    layer, x, h, resets = problem(IndRNN)
+    scripted = opforge.torch.Recurrent(*map(torch.jit.script, (layer.cell, layer.reverse_cell)), batch_first=True)
+    # TorchScript optimises a module after its first calls.
+    for _ in range(4):
+        assert_like_loop(layer, x, h, LENGTHS, resets, scripted)
+    traced = torch.jit.trace(layer, (x[:1], h[:, :1]))
+    assert_close(traced(x[:, :4].nan_to_num(), h), layer(x[:, :4].nan_to_num(), h))
+
+
+@pytest.mark.torchscript
+def test_a_reverted_model_keeps_nothing_from_being_scripted():
+    model = nn.Sequential(nn.LSTM(3, 4))
+    for change in (convert, revert):
+        torch.jit.script(change(model))
+    assert b"opforge" not in pickle.dumps(model)
 
 
 def test_fx_runs_each_hook_once():
@@ -323,6 +378,7 @@ SIZED = {
 }
 
 
+@pytest.mark.torchscript
 @pytest.mark.parametrize("name", SIZED)
 def test_a_trace_fixes_no_size(name):
     program, x = torch.jit.trace(SIZED[name], torch.randn(2, 6, 3)), torch.randn(5, 3, 3)
@@ -330,6 +386,7 @@ def test_a_trace_fixes_no_size(name):
     assert_close(program(x), SIZED[name](x))
 
 
+@pytest.mark.torchscript
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize(
     "name", sorted(name for name in registry if not name.endswith(("_backward", "_training", "loop")))

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import operator
 import warnings
 
 import pytest
@@ -152,11 +153,11 @@ def test_a_model_that_is_refused_stays_whole():
         quantize(nn.Linear(3, 4))
 
 
-def test_tools_that_need_pytorchs_own_operators_are_refused():
+@pytest.mark.parametrize("tool", [pytest.param("jit.script", marks=pytest.mark.torchscript), "fx.symbolic_trace"])
+def test_tools_that_need_pytorchs_own_operators_are_refused(tool):
     model = nn.Sequential(quantize(nn.GRU(3, 4)))
-    for tool in (torch.jit.script, torch.fx.symbolic_trace):
-        with warnings.catch_warnings(action="ignore"), pytest.raises(of.ArgumentError, match="int8 weights"):
-            tool(model)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(of.ArgumentError, match="int8 weights"):
+        operator.attrgetter(tool)(torch)(model)
 
 
 def test_the_treebank_tagger_loses_under_a_tenth_of_a_point(external_data):

@@ -7,8 +7,8 @@ import torch
 from torch.fx import Proxy
 
 from opforge.arrays.torch import portable
+from opforge.arrays.torch.torchscript.scripting import Scriptable
 from opforge.core.errors import ArgumentError
-from opforge.torch.scripting import Scriptable
 
 _THEIRS = (torch.nn.RNN, torch.nn.GRU, torch.nn.LSTM)
 

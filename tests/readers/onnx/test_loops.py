@@ -185,6 +185,7 @@ class Decoders(torch.nn.Module):
         return torch.stack(outputs, 1), torch.cat(history, -1), torch.cat(prefixes, 1), total
 
 
+@pytest.mark.torchscript
 def test_lists_in_a_script_exported_by_pytorch(tmp_path):
     torch.manual_seed(0)
     model = Decoders().eval()
@@ -209,6 +210,7 @@ class Filler(torch.nn.Module):
         return filled, torch.repeat_interleave(x[:, 0], counts, 0)
 
 
+@pytest.mark.torchscript
 def test_other_loops_of_scripts(tmp_path):
     graph = exported(tmp_path, Filler(), x=torch.ones(2, 4, 3), counts=torch.tensor([1, 2]))
     x, counts = values(3, 5, 3), ints([2, 0, 3])
@@ -227,6 +229,7 @@ class Ranges(torch.nn.Module):
         return h
 
 
+@pytest.mark.torchscript
 def test_a_range_with_a_start_and_a_step_is_a_scan(tmp_path):
     graph = exported(tmp_path, Ranges(), x=torch.ones(2, 4))
     assert (operators(graph).count("scan"), operators(graph).count("loop")) == (2, 0)

@@ -3,7 +3,7 @@
 from opforge.arrays.torch.buffers import constant, dtype_of, is_traced, to_host
 from opforge.arrays.torch.calls import call, call_into, has_half_products
 from opforge.arrays.torch.modes import unseen_by_jit
-from opforge.arrays.torch.traced_sizes import as_size
+from opforge.arrays.torch.torchscript.sizes import as_size
 
 HAS_CONTROL_FLOW = False
 

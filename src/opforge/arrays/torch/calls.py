@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from opforge.arrays.torch import buffers, checks, execution, internals, library, modes, routes, traced_sizes
+from opforge.arrays.torch import buffers, checks, execution, internals, library, modes, routes
 from opforge.arrays.torch.execution import Compute, Tensors
 from opforge.arrays.torch.gradients import EagerStep, Task
 from opforge.arrays.torch.routes import Route
+from opforge.arrays.torch.torchscript.sizes import as_sizes
 from opforge.core import plans
 from opforge.core.errors import DTypeError
 from opforge.core.operator import Attrs, Operator
@@ -27,7 +28,7 @@ def call(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, like: Tensor) -> 
     tensors = _as_tensors(op, inputs, attrs)
     device = checks.common_device(op, tensors, attrs, like)
     if internals.jit_state():
-        attrs = {name: traced_sizes.as_sizes(attr) for name, attr in attrs.items()}
+        attrs = {name: as_sizes(attr) for name, attr in attrs.items()}
     if internals.in_any_autocast() and modes.is_autocasting(device):
         tensors = modes.widened_to_meet(tensors)
         if has_role(op, "forward") and has_half_products(like) and like.dtype != torch.float64:

@@ -6,18 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from opforge.arrays.torch import (
-    buffers,
-    checks,
-    device_layers,
-    internals,
-    jit_tracing,
-    modes,
-    native,
-    onnx_export,
-    routes,
-)
+from opforge.arrays.torch import buffers, checks, device_layers, internals, modes, native, onnx_export, routes
 from opforge.arrays.torch.routes import Route
+from opforge.arrays.torch.torchscript import tracing
 from opforge.core.dispatch import apply
 from opforge.core.errors import ArgumentError, DTypeError
 from opforge.core.operator import Attrs, Operator
@@ -67,7 +58,7 @@ def run(
         case Route.BY_STEPS:
             return op.by_steps(*tensors, **attrs)
         case Route.JIT_TRACE:
-            return jit_tracing.run(op, tensors, attrs, types[0], device)
+            return tracing.run(op, tensors, attrs, types[0], device)
         case Route.ONNX_NODE:
             return onnx_export.lower(op, tensors, attrs)
     raise AssertionError(f"{route} is a step of its own")

@@ -4,6 +4,7 @@
 size or a value. Rows are gathered rather than packed: OpenVINO ignores a packed sequence's lengths.
 
 `mode` is that of `torch.nn.RNNBase`, and `weights` are in its order. A layer without a `c` passes it through.
+Pickled `torch.fx` graphs name this module, so it cannot move.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""Operators under `torch.jit.trace`, as PyTorch's own operators on sizes that stay variable."""
+"""Operators under TorchScript's tracer, as PyTorch's own operators on sizes that stay variable."""
 
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from opforge.arrays.torch import modes, native, portable
-from opforge.arrays.torch.traced_sizes import as_sizes, as_tensors
+from opforge.arrays.torch.torchscript.sizes import as_sizes, as_tensors
+from opforge.core.errors import ArgumentError
 from opforge.core.operator import Attrs, Operator
 from opforge.core.replay import replay
 from opforge.core.types import TensorType
@@ -92,6 +93,11 @@ def _any_cell(
     cell: Cell, x: Tensor, lengths: Any, resets: Any, states: list[Tensor], weights: list[Tensor], backwards: list[bool]
 ) -> list[Tensor]:
     """A scripted loop around a traced step. It carries `y` and the states side by side, in one tensor."""
+    if not hasattr(torch.jit, "script"):
+        raise ArgumentError(
+            f"tracing this cell needs torch.jit.script, which PyTorch {torch.__version__} lacks; "
+            "call torch.onnx.export without dynamo=False"
+        )
     steps, rows, real = x.size(0), x.size(1), portable.real_steps(x, lengths)
     marks = real & (~real if resets is None else resets)
     x, real, marks = (portable.filled(portable.filled(tensor, 0), 1) for tensor in (x, real, marks))
