@@ -1,12 +1,15 @@
 # Every target but gpu-check creates an environment and installs what it needs.
 PYTHON ?= python3
+NEWEST_PYTHON ?= 3.13
 BIN := .venv/bin
+UV := .venv-uv/bin/uv
+PYTEST := -m pytest -q -n 2 --dist worksteal
 
 # OpenVINO and ONNX Runtime send usage events unless these are set.
 export CI := true
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-oldest test-arm lint bench zoo gpu-check
+.PHONY: demo test test-oldest test-newest newest-packages test-arm lint bench zoo gpu-check
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -25,23 +28,42 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet -e '.[zoo]'
 	touch $@
 
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/python -m pip install --quiet uv
+
 # The lowest version that pyproject.toml allows of each package that it names.
-.venv-oldest/ready: pyproject.toml
+.venv-oldest/ready: pyproject.toml | $(UV)
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet uv
-	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest --upgrade --resolution lowest-direct -e '.[test]'
+	$(UV) pip install --quiet --compile-bytecode --python .venv-oldest --upgrade --resolution lowest-direct -e '.[test]'
 	touch $@
+
+# uv finds that Python or downloads it. It sees one of pyenv's only while PYENV_VERSION selects it.
+.venv-newest/bin/python: | $(UV)
+	PYENV_VERSION=$(NEWEST_PYTHON) $(UV) venv --quiet --python $(NEWEST_PYTHON) .venv-newest
+
+# Flax holds JAX back, so the newest JAX goes in a folder of its own.
+newest-packages: | .venv-newest/bin/python $(UV)
+	$(UV) pip install --quiet --compile-bytecode --python .venv-newest --upgrade -e '.[test]'
+	$(UV) pip install --quiet --compile-bytecode --python .venv-newest --upgrade --target .venv-newest/jax --no-deps jax jaxlib
 
 # make demo TEXT=some/file.txt
 demo: .venv/base
 	$(BIN)/python examples/demo.py $(if $(TEXT),"$$TEXT")
 
 test: .venv/dev
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python $(PYTEST)
 
 # make test-oldest TESTS="tests/backends tests/cli"
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/python -m pytest -q -n 2 --dist worksteal $(TESTS)
+	.venv-oldest/bin/python $(PYTEST) $(TESTS)
+
+# make test-newest NEWEST_PYTHON=/path/to/python TESTS="tests/backends tests/cli"
+test-newest: newest-packages
+	.venv-newest/bin/python $(PYTEST) $(TESTS)
+ifndef TESTS
+	PYTHONPATH=$(CURDIR)/.venv-newest/jax .venv-newest/bin/python $(PYTEST) tests -k 'jax and not test_docs' --ignore tests/arrays/test_flax.py
+endif
 
 .venv-arm/ready: pyproject.toml | $(BIN)/python
 	tools/test_arm.sh fetch

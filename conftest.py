@@ -1,5 +1,6 @@
 """Settings for the tests and the doctests."""
 
+import importlib.metadata
 import importlib.util
 import os
 from pathlib import Path
@@ -12,8 +13,11 @@ from hypothesis import Phase, settings
 os.environ["CI"] = "true"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-# With these XLA compiles the tests' small programs in a fraction of the time.
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
+# With these XLA compiles the tests' small programs in a fraction of the time. It aborts on a flag that it has dropped.
+XLA_FLAGS = ["--xla_cpu_parallel_codegen_split_count=1"]
+if importlib.util.find_spec("jaxlib") and importlib.metadata.version("jaxlib").startswith("0.10."):
+    XLA_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(XLA_FLAGS))
 
 # Collecting doctests imports every module.
 collect_ignore = [] if importlib.util.find_spec("triton") else ["src/opforge/kernels/gpu"]
