@@ -15,9 +15,9 @@ from opforge.arrays.torch.execution import Tensors
 from opforge.arrays.torch.gradients import Task
 from opforge.core.dims import Dim, symbol
 from opforge.core.dtypes import as_dtype, name_of
-from opforge.core.errors import ArgumentError, ShapeError
+from opforge.core.errors import ArgumentError, ModelError, ShapeError
 from opforge.core.operator import Attrs, Operator, registry
-from opforge.ops.recurrent.cell import Cell
+from opforge.ops.recurrent.cell import DESCRIPTION_VERSION, Cell
 
 _unregistered: weakref.WeakValueDictionary[str, Operator] = weakref.WeakValueDictionary()
 
@@ -34,7 +34,10 @@ def key_of(op: Operator) -> str:
 def operator_named(key: str) -> Operator:
     op = registry.get(key) or _unregistered.get(key)
     if op is None:
-        raise ArgumentError(f"this graph calls the operator {key!r}, which must be registered with of.register first")
+        raise ArgumentError(
+            f"this graph calls the operator {key!r}, which must be registered with of.register first; "
+            "if it is not your own, upgrade opforge"
+        )
     return op
 
 
@@ -54,7 +57,7 @@ def _encode(op: Operator, value: Any, sizes: list[torch.SymInt]) -> Any:
     if isinstance(value, np.dtype):
         return {"dtype": name_of(value)}
     if isinstance(value, Cell):
-        return {"cell": _encode(op, (value.description, value.carries), sizes)}
+        return {"cell": _encode(op, (value.description, value.carries), sizes), "version": DESCRIPTION_VERSION}
     if isinstance(value, Operator):
         return {"operator": key_of(value)}
     if isinstance(value, Dim) and value.name is not None:
@@ -73,14 +76,26 @@ def _encode(op: Operator, value: Any, sizes: list[torch.SymInt]) -> Any:
 def _decode(value: Any, sizes: Sequence[int]) -> Any:
     if isinstance(value, list):
         return tuple([_decode(item, sizes) for item in value])
+    if isinstance(value, dict) and "cell" in value:
+        return _decode_cell(value, sizes)
     if isinstance(value, dict):
         ((kind, content),) = value.items()
         return sizes[content] if kind == "size" else _DECODERS[kind](_decode(content, sizes))
     return value
 
 
+def _decode_cell(stored: dict[str, Any], sizes: Sequence[int]) -> Cell:
+    # Files of format 2 hold version 1, and do not say so.
+    version = stored.get("version", 1)
+    if version != DESCRIPTION_VERSION:
+        raise ModelError(
+            f"this graph holds a cell of version {version!r}, but this opforge reads up to version "
+            f"{DESCRIPTION_VERSION}; upgrade opforge, or export the model again with this one"
+        )
+    return Cell.described(*_decode(stored["cell"], sizes))
+
+
 _DECODERS: dict[str, Callable[[Any], Any]] = {
-    "cell": lambda parts: Cell.described(*parts),
     "complex": lambda parts: complex(*parts),
     "dtype": as_dtype,
     "operator": operator_named,

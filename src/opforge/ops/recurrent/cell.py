@@ -18,6 +18,10 @@ Step: TypeAlias = Callable[[Tensor, States, Mapping[str, Tensor]], tuple[Tensor,
 Description: TypeAlias = tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]]
 Recipe: TypeAlias = tuple[str, Mapping[str, Any]]
 
+# Users' files hold descriptions, and so the names and attributes of the operators in them. Raise this on any change
+# to the layout, or to the name, attributes or meaning of such an operator, and convert older ones on reading.
+DESCRIPTION_VERSION = 1
+
 
 class Cell:
     """The graph takes `x`, then `carries` states, then the weights, and returns `y`, then the next states.
