@@ -206,6 +206,8 @@ def test_export_with_dynamic_batch_and_time(cell, options, strict):
     assert_close(*by_name)
 
 
+# The `opcheck` of PyTorch 2.16 warns so for any operator, its own included.
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 def test_opcheck_accepts_each_step_of_training():
     model, calls = Encoder("LSTM"), []
 

@@ -206,10 +206,25 @@ def test_the_compiler_sees_the_same_classes_and_still_refuses_torch_nn(name):
     torch.compiler.reset()
     model, x = Net(name), torch.randn(2, 4, 3, dtype=torch.float64)
     expected, compiled = model(x), torch.compile(model, backend="eager", fullgraph=True)
-    with pytest.raises(torch._dynamo.exc.Unsupported, match="RNN, GRU, or LSTM"):
+    with pytest.raises(torch._dynamo.exc.Unsupported):
         compiled(x)
+    # PyTorch 2.16 gives its reason only where the layer is called, not for `flatten_parameters`.
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="RNN, GRU, or LSTM"):
+        torch.compile(lambda x: model.rnn(x), backend="eager", fullgraph=True)(x)
     assert isinstance(convert(model).rnn, getattr(nn, name))
     assert_close(compiled(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors is in prototype")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+@pytest.mark.parametrize("layers", [1, 2])
+def test_nested_tensors_are_refused(layout, layers):
+    layer, rows = opforge.torch.LSTM(4, 4, layers, batch_first=True), [torch.randn(n, 4) for n in (2, 3)]
+    nested = torch.nested.nested_tensor(rows, layout=layout)
+    with pytest.raises(of.DTypeError, match="input must be a padded tensor, with lengths=, got a nested"):
+        layer(nested)
+    with pytest.raises(of.DTypeError, match="c0 must be dense, got a nested"):
+        layer(torch.randn(2, 3, 4), (torch.zeros(layers, 2, 4), nested))
 
 
 def test_lengths_under_functionalize():

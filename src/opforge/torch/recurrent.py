@@ -53,6 +53,8 @@ class _Recurrent(Scriptable):
             return output, [final] if len(states) == 1 else list(final)
         if not isinstance(data, Tensor):
             raise DTypeError(f"{self.mode}: input must be a tensor or a PackedSequence, got {type(data).__name__}")
+        if data.is_nested:
+            raise DTypeError(f"{self.mode}: input must be a padded tensor, with lengths=, got a nested tensor")
         tracing = modes.in_jit_trace()
         if lengths is None and resets is None and self._is_for_torch_nn(data, packed, tracing):
             output, final = super().forward(input, _as_hx(states))
@@ -136,6 +138,8 @@ class _Recurrent(Scriptable):
             name, size = ("c0", self.hidden_size) if position else ("h0", self.proj_size or self.hidden_size)
             if not isinstance(state, Tensor):
                 raise DTypeError(f"{self.mode}: {name} must be a tensor, got {type(state).__name__}")
+            if state.is_nested:
+                raise DTypeError(f"{self.mode}: {name} must be dense, got a nested tensor")
             if state.dim() != 2 + len(rows) or state.shape != (count, *rows, size):
                 raise ShapeError(f"{self.mode}: {name} must have shape {[count, *rows, size]}, got {list(state.shape)}")
 
