@@ -19,6 +19,7 @@ from opforge.kernels.cells.tiles import MAX_PARTS, Tile, chunk_tile, depth_block
 
 TABLES = (*PER_STEP, "temporary", "states")
 _REDUCTIONS = {"sum": ("0.0", "{0} + {1}"), "max": ('float("-inf")', "maximum({0}, {1})")}
+_LEAST_DEPTH_AHEAD = 256
 
 
 class Tables:
@@ -240,8 +241,10 @@ class _Writer:
             weights = self._weights(stage.matrix, f"(k{n} * {block} + tl.arange(0, {block})[:, None])", depth, own)
             turn = [load, Code([self._dot(self._rounded(f"a{n}"), weights)])]
             blocks = -(-depth // block)
-            # Fetching ahead takes registers, and pays only in a long loop.
-            dots = registers.as_one(f"for k{n} in tl.range({blocks}, num_stages={3 if blocks > 2 else 1}):", turn)
+            # Fetching ahead takes registers, and pays only in a long loop. Narrow blocks make even a shallow
+            # product take several turns, so the depth counts too.
+            stages = 3 if blocks > 2 and depth >= _LEAST_DEPTH_AHEAD else 1
+            dots = registers.as_one(f"for k{n} in tl.range({blocks}, num_stages={stages}):", turn)
             events = list(around(own, dots, f"p{n}"))
             yield from events if count == 1 else [registers.as_one(f"for i{n} in range({count}):", events)]
             return
