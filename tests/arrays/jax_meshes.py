@@ -1,5 +1,7 @@
 """Run by `test_jax.py` in a process with two CPU devices: sharded calls give the results of unsharded ones."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -60,8 +62,9 @@ def manual_axes(mesh, inputs, expected):
 def shardings_given_to_jit(expected):
     """Nothing shows the mesh while the function is traced."""
     rows = jax.NamedSharding(jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,)), ROWS)
-    # This one is compiled as a user's program is: `conftest.py` turns XLA's usual emitters off.
-    usual = {"xla_cpu_use_fusion_emitters": True}
+    # This one is compiled as a user's program is: `conftest.py` turns XLA's usual emitters off, where XLA lets it.
+    switch = "xla_cpu_use_fusion_emitters"
+    usual = {switch: True} if switch in os.environ.get("XLA_FLAGS", "") else {}
     step = jax.jit(with_gradients(model), in_shardings=(None, rows, rows, rows), compiler_options=usual)
     assert_trees_match(step(WEIGHTS, X, LENGTHS, RESETS), expected)
 
