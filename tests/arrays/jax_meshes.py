@@ -57,6 +57,9 @@ def manual_axes(mesh, inputs, expected):
     with jax.set_mesh(mesh):
         assert "callback" in jax.jit(step).lower(*inputs).as_text()
         assert_trees_match(quickly(step, *inputs), expected)
+        # An error on one device would leave the other waiting to add up the weights' gradients.
+        gradients, y = quickly(step, *inputs[:2], inputs[2] + 1, inputs[3])
+        assert np.isnan(np.asarray(y)[0]).all() and all(np.isnan(g).any() for g in jax.tree.leaves(gradients))
 
 
 def shardings_given_to_jit(expected):

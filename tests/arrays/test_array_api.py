@@ -87,13 +87,30 @@ def test_lengths_may_be_anywhere(lengths):
     assert get(of.reverse_sequence(put([[1, 2, 3], [4, 5, 6]]), lengths)).tolist() == [[3, 2, 1], [4, 5, 6]]
 
 
-def test_host_lengths_and_indices_are_checked_and_device_lengths_clamped():
+def test_host_lengths_and_indices_are_checked():
     x = put([[1, 2, 3], [4, 5, 6]])
     with pytest.raises(of.LengthError, match="row 1"):
         of.reverse_sequence(x, put([1, 2**32 + 2], HOST))
     with pytest.raises(of.BoundsError, match="index 2"):
         ops.take(x, [2], axis=0)
-    assert get(of.reverse_sequence(x, put([2**32 + 2, -1]))).tolist() == [[3, 2, 1], [4, 5, 6]]
+
+
+@pytest.mark.parametrize("bad", [5, -1, 2**32 + 2])
+def test_a_bad_length_on_a_device_gives_nan_in_its_row(bad):
+    x, good, *weights = random_operands(LSTM_CELL, [4, 2], 4, directions=2)[:6]
+
+    def results(x, lengths, *weights):
+        def function(x):
+            y, h, c = of.lstm(x, lengths, *weights)
+            return of.reverse_sequence(x, lengths), y, ops.moveaxis(h, 1, 0), ops.moveaxis(c, 1, 0)
+
+        outputs, pullback = of.vjp(function, x)
+        return *outputs, *pullback(tuple(map(ops.ones_like, outputs)))
+
+    found = map(get, results(*map(put, (x, [bad, 2], *weights))))
+    for result, expected in zip(found, results(x, good, *weights), strict=True):
+        assert np.isnan(result[0]).all()
+        assert_matches(result[1], expected[1])
 
 
 def test_a_device_without_64_bit_types():
@@ -101,7 +118,7 @@ def test_a_device_without_64_bit_types():
     moved = [operand if operand is operands.lengths else put(operand, NARROW) for operand in operands]
     assert_matches([get(y, NARROW) for y in of.lstm(*moved)], of.lstm(*operands))
     x = put(np.array([[1, 2, 3]], np.int32), NARROW)
-    assert get(of.reverse_sequence(x, put(np.array([2**32 - 1], np.uint32), NARROW)), NARROW).tolist() == [[3, 2, 1]]
+    assert get(of.reverse_sequence(x, put(np.array([2**32 - 1], np.uint32), NARROW)), NARROW).max() == -(2**31)
     with pytest.raises(of.ArgumentError, match="does not fit int32"):
         ops.full((1,), 2**40, like=x)
 

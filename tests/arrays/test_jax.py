@@ -23,6 +23,7 @@ from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL
 from opforge.ops.recurrent.samples import random_operands
 from opforge.ops.recurrent.signature import Operands
 from opforge.ops.sampling import values
+from opforge.ops.viterbi import viterbi
 from opforge.testing import assert_matches
 from opforge.testing.checks import reference_results, sample_function
 from tests.arrays.jax_checks import quickly
@@ -187,21 +188,74 @@ def test_gradients_at_kinks_follow_our_rules():
     assert jax.grad(ops.softplus)(0.0) == 0.5 and jax.grad(ops.relu)(0.0) == 0
 
 
-def test_concrete_lengths_are_checked_and_traced_ones_clamped(route):
+def test_concrete_lengths_are_checked(route):
     x = jnp.arange(6).reshape(2, 3)
     for lengths in ([1, 2**32 + 2], np.array([1, 4]), jnp.array([1, -1])):
         with pytest.raises(of.LengthError, match="row 1"):
             of.reverse_sequence(x, lengths)
         with pytest.raises(of.LengthError, match="row 1"):
             jax.jit(lambda x, lengths=lengths: of.reverse_sequence(x, lengths))(x)
-    for lengths in ([9, -1], np.array([9, -1], np.int8), np.array([2**32 - 1, 0], np.uint32)):
-        assert quickly(of.reverse_sequence, x, lengths).tolist() == [[2, 1, 0], [3, 4, 5]]
 
 
-@CELLS
-def test_traced_lengths_of_a_layer_are_clamped(cell, route):
-    operands, layer = random_operands(cell, [4, 0, 2]), getattr(of, cell.name)
-    assert_matches(quickly(layer, *operands._replace(lengths=np.array([99, -3, 2])).present), layer(*operands.present))
+def taking_lengths(name):
+    """A function of x, [B, T, 3], and the lengths, whose results have the rows first."""
+    *weights, w = map(jnp.asarray, [*random_operands(LSTM_CELL, [1], directions=2)[2:4], values(3, 3)])
+
+    def lstm(x, lengths):
+        y, *states = of.lstm(x.swapaxes(0, 1), lengths, *weights, seq_axis=0)
+        return [result.swapaxes(0, 1) for result in (y, *states)]
+
+    def own_cell(x, lengths):
+        state = jnp.zeros((len(x), 3))
+        return list(of.recurrent(lambda x, h, w: (ops.tanh(x + h @ w[0]),) * 2, x, lengths, state, [w]))
+
+    return {"lstm": lstm, "own cell": own_cell, "reversal": lambda *inputs: [of.reverse_sequence(*inputs)]}[name]
+
+
+def results_and_gradient(function, x, lengths):
+    results, pullback = jax.vjp(lambda x: function(x, lengths), x)
+    return [*results, *pullback([jnp.ones_like(result) for result in results])]
+
+
+def by_example(function):
+    return jax.vmap(lambda x, length: [y[0] for y in results_and_gradient(function, x[None], length[None])])
+
+
+def assert_only_bad_rows_are_nan(run, function):
+    x, good = jnp.asarray(values(4, 5, 3)), jnp.array([5, 3, 1, 0])
+    expected = results_and_gradient(function, x, good)
+    for found, right in zip(run(x, jnp.array([6, 3, -1, 0])), expected, strict=True):
+        assert np.isnan(found[::2]).all()
+        assert_matches(found[1::2], right[1::2])
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("name", ["lstm", "own cell", "reversal"])
+def test_a_bad_traced_length_is_an_error_in_a_kernel_and_nan_elsewhere(name, mapped, route):
+    function = taking_lengths(name)
+    run = jax.jit(by_example(function) if mapped else functools.partial(results_and_gradient, function))
+    if route == "composed":
+        return assert_only_bad_rows_are_nan(run, function)
+    x = jnp.asarray(values(2, 5, 3))
+    for bad in (6, -1):
+        with pytest.raises(Exception, match=rf"lengths\[1\] is {bad}"):
+            jax.block_until_ready(run(x, jnp.array([5, bad])))
+    assert all(np.isfinite(result).all() for result in run(x, jnp.array([5, 0])))
+
+
+@pytest.mark.parametrize("name", ["lstm", "own cell", "reversal"])
+def test_an_exported_program_gives_nan_for_a_bad_length(name):
+    function = taking_lengths(name)
+    types = jax.export.symbolic_args_specs((values(4, 5, 3), np.ones(4, np.int32)), ("4, time, _", "4"))
+    exported = jax.export.export(jax.jit(functools.partial(results_and_gradient, function)))(*types)
+    assert_only_bad_rows_are_nan(exported.call, function)
+
+
+@pytest.mark.parametrize("lengths", [np.array([-128, 2], np.int8), np.array([2**32 - 1, 2], np.uint32)], ids=str)
+def test_integer_results_of_a_bad_row_are_the_lowest(lengths):
+    lowest, scores = np.iinfo(np.int32).min, [jnp.zeros(shape) for shape in ((2, 2), 2, 2)]
+    assert quickly(of.reverse_sequence, jnp.arange(6).reshape(2, 3), lengths).tolist() == [[lowest] * 3, [4, 3, 5]]
+    assert quickly(viterbi, jnp.ones((2, 3, 2)), lengths, *scores).tolist() == [[lowest] * 3, [0] * 3]
 
 
 def test_jax_finds_no_nan_in_the_reserve():

@@ -6,8 +6,11 @@ import pytest
 
 import opforge as of
 from opforge import ops
+from opforge.ops.lengths import bounded_lengths
 from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL, RNN_CELL
 from opforge.ops.recurrent.samples import random_operands
+from opforge.ops.sampling import values
+from opforge.ops.viterbi import viterbi
 from opforge.testing import assert_matches
 from tests.backends.routes import FILES, PROGRAMS, ROUTES, runner, typed
 
@@ -51,22 +54,71 @@ def test_recurrent_layers(name, ragged, route):
         assert_matches(run(*inputs(lengths, steps)), function(*inputs(lengths, steps)))
 
 
+def taking_lengths(name):
+    """A function of x, [B, T, 3], and the lengths."""
+    _, _, *weights = random_operands(LSTM_CELL, [1], directions=2)[:6]
+    w = values(3, 3)
+
+    def own_cell(x, lengths):
+        state = ops.zeros((x.shape[0], 3), dtype="float32", like=x)
+        return of.recurrent(lambda x, h, w: (ops.tanh(x + h @ w[0]),) * 2, x, lengths, state, (w,))[0]
+
+    return {
+        "lstm": lambda x, lengths: of.lstm(x, lengths, *weights)[2],
+        "resets": lambda x, lengths: of.lstm(x, lengths, *weights, resets=x[..., 0] > 1)[0],
+        "own cell": own_cell,
+        "gradient": lambda x, lengths: of.vjp(lambda x: own_cell(x, lengths), x)[1](x)[0],
+        "reversal": of.reverse_sequence,
+        "tokens": lambda x, lengths: of.reverse_sequence(ops.argmax(x, 2), lengths),
+        "viterbi": lambda x, lengths: viterbi(x, lengths, w, w[0], w[1]),
+        "in a branch": lambda x, n: ops.cond(x[0, 0, 0] < 99, lambda: of.reverse_sequence(x, n), lambda: -x)[0],
+    }[name]
+
+
+def refusal(route):
+    return pytest.raises(Exception, match="ReverseSequence") if route in FILES else pytest.raises(of.LengthError)
+
+
 @pytest.mark.parametrize("route", ROUTES)
-def test_programs_refuse_bad_lengths_and_files_clamp_them(route):
-    function, graph, inputs = layer("bilstm")
-    reversal = of.trace(of.reverse_sequence, *[value.type for value in graph.inputs[:2]])
-    x, lengths, *states = inputs([4, 0, 2], 4)
-    for graph_, expected, rest in (
-        (graph, function(x, lengths, *states), states),
-        (reversal, [of.reverse_sequence(x, lengths)], []),
-    ):
-        run = runner(graph_, route)
-        if route in FILES:
-            assert_matches(run(x, np.array([9, -3, 2]), *rest), expected)
-        else:
-            for bad in (5, -1, 2**32 + 2):
-                with pytest.raises(of.LengthError, match="row 1"):
-                    run(x, np.array([4, bad, 2]), *rest)
+@pytest.mark.parametrize("symbolic", [True, False])
+@pytest.mark.parametrize(
+    "name", ["lstm", "resets", "own cell", "gradient", "reversal", "tokens", "viterbi", "in a branch"]
+)
+def test_bad_lengths_fail_a_call(name, symbolic, route):
+    function, x, good = taking_lengths(name), values(2, 4, 3), np.array([4, 1])
+    run = runner(of.trace(function, *typed(x, good, symbolic=symbolic)), route)
+    # These are 2 once cut to 32 bits, which is all that OpenVINO hands to a branch.
+    wide = () if name == "in a branch" and route in ("xml", "onnx in openvino") else (2**32 + 2, 2 - 2**32)
+    for bad in (5, 5, -1, 2**63 - 1, *wide):
+        with refusal(route):
+            run(x, np.array([4, bad]))
+        assert_matches(run(x, good)[0], function(x, good))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("how", ["computed", "constant", "column", "int32", "uint8"])
+def test_bad_lengths_fail_wherever_they_come_from(how, route):
+    given = np.array([[4], [1]]) if how == "column" else np.array([4, 1], how if "int" in how else "int64")
+    prepare = {"computed": lambda n: n * 2 - 1 - n // 4 * 3, "constant": lambda n: [4, 1]}.get(how, lambda n: n.ravel())
+
+    def function(x, lengths):
+        return taking_lengths("lstm")(x, prepare(lengths))
+
+    x = values(2, 4, 3)
+    run = runner(of.trace(function, of.TensorType("float32", (2, "T", 3)), *typed(given)), route)
+    assert_matches(run(x, given)[0], function(x, given))
+    for arguments in [(x[:, :3], given), *[(x, given + np.int64(2**32))] * (how == "column")]:
+        with refusal(route):
+            run(*arguments)
+
+
+def test_a_file_checks_the_same_lengths_once(tmp_path):
+    def function(x, lengths):
+        lengths = bounded_lengths("x", lengths, x.shape[1], x)
+        return taking_lengths("lstm")(x, lengths), taking_lengths("viterbi")(x, lengths)
+
+    of.save(of.trace(function, *typed(values(2, 4, 3), np.array([4, 1]), symbolic=True)), tmp_path / "model.onnx")
+    assert [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node].count("ReverseSequence") == 1
 
 
 @pytest.mark.parametrize("backend", PROGRAMS)

@@ -62,6 +62,15 @@ def triton_device(device, kernel_modules, monkeypatch):
     return device
 
 
+@pytest.fixture
+def failing_assertion(device, monkeypatch):
+    """A context that expects the assertion on lengths. CPU tensors get as far as it, as a card's do."""
+    if device.type == "cuda":
+        pytest.skip("a failed assertion leaves a card unusable for the rest of the process")
+    monkeypatch.setattr("opforge.arrays.torch.checks.check_host_values", lambda *arguments: None)
+    return functools.partial(pytest.raises, Exception, match="a length is outside")
+
+
 def skip_idle_work(monkeypatch):
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 

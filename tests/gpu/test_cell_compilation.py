@@ -31,6 +31,7 @@ def compile_cell(compiling_for, as_on_a_gpu, monkeypatch):
         monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")
         results_and_gradients(*problem(name, [steps] * rows, steps, 16, hidden), as_on_a_gpu, dtype)
         assert all(kernel.metadata.shared <= CARDS[capability].shared_memory for kernel in compiled)
+        assert {kernel.name for kernel in compiled if "__assertfail" in kernel.asm["ptx"]} == {"run_results"}
         return tiles[0], list({kernel.hash: kernel for kernel in compiled if kernel.name == "run_steps"}.values())
 
     return compile_cell

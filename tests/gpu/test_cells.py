@@ -153,12 +153,16 @@ def test_sums_span_several_tiles_splits_and_turns(seq_axis, card, pin, monkeypat
     assert_near(results_and_gradients(*case, card), results_and_gradients(*case))
 
 
-def test_lengths_on_the_card_are_clamped(card, pin, monkeypatch):
+@pytest.mark.parametrize("name", ["rnn", "sLSTM"])
+@pytest.mark.parametrize("bad", [np.int32(4), np.int64(-1), np.int64(2**32 + 1), np.uint64(2**64 - 1)], ids=str)
+def test_a_bad_length_fails_an_assertion(name, bad, card, pin, failing_assertion):
     pin(WHOLE)
-    monkeypatch.setattr("opforge.arrays.torch.checks.check_host_values", lambda *arguments: None)
-    function, (lengths, resets), arrays = problem("rnn", LENGTHS, 3, 2, 4)
-    found = results_and_gradients(function, (np.array([2**32 + 1, -4, 2, 1]), resets), arrays, card)
-    assert_near(found, results_and_gradients(function, (lengths, resets), arrays))
+    function, (lengths, resets), arrays = problem(name, LENGTHS, 3, 2, 4)
+    lengths = lengths.astype(bad.dtype)
+    lengths[-1] = bad
+    with failing_assertion() as failure:
+        results_and_gradients(function, (lengths, resets), arrays, card)
+    assert any(entry.name == "gather" for entry in failure.traceback)
 
 
 @pytest.mark.parametrize("name", ["lstm", "sLSTM"])

@@ -61,6 +61,12 @@ def test_wide_accesses_and_no_spills(name, capability, compile_call, resources):
     assert usage["REG"] <= 64, usage
 
 
+@pytest.mark.parametrize("name", ["time-major", "audio", "no steps", "reverse rows"])
+def test_the_only_assertion_is_that_on_lengths(name, compile_call):
+    kernel = compile_call(*CALLS.get(name, sequences((5, 0), torch.int16)))
+    assert kernel.asm["ttir"].count("tt.assert") == ("__assertfail" in kernel.asm["ptx"]) == (name != "reverse rows")
+
+
 @pytest.mark.parametrize(("features", "dtype", "seq_axis"), [((24,), torch.float32, 0), ((), torch.int16, 1)])
 def test_sizes_are_no_reason_to_recompile(features, dtype, seq_axis, compile_call):
     shapes = [(1, 1), (1, 16), (16, 1), (5, 1001), (32, 4096)]

@@ -111,8 +111,8 @@ def test_reversals_in_random_layouts(seed, triton_device, run_guarded):
         axes = tuple(rng.permutation(x.ndim)[: rng.integers(0, x.ndim + 1)].tolist())
         run_guarded(REVERSE, [tensor], {"axes": axes}, np.flip(x, axes))
         seq_axis, batch_axis = rng.permutation(x.ndim)[:2].tolist()
-        lengths = rng.integers(-2, shape[seq_axis] + 3, shape[batch_axis])
-        expected = flipped_rows(x, lengths.clip(0, shape[seq_axis]), seq_axis, batch_axis)
+        lengths = rng.integers(0, shape[seq_axis] + 1, shape[batch_axis])
+        expected = flipped_rows(x, lengths, seq_axis, batch_axis)
         spaced = put(np.repeat(lengths, 2), triton_device)[::2]
         run_guarded(REVERSE_SEQUENCE, [tensor, spaced], {"seq_axis": seq_axis, "batch_axis": batch_axis}, expected)
 
@@ -151,20 +151,15 @@ def test_a_lazy_conjugate_is_read_as_its_values(triton_device):
     torch.testing.assert_close(gpu.run(CROSS, [a.conj(), b], {"axis": -1}), torch.linalg.cross(a.conj(), b))
 
 
-@pytest.mark.parametrize("features", [(), (4,)])
+@pytest.mark.parametrize("shape", [(3, 20), (3, 20, 4), (1100, 1), (600, 2, 4)])
 @pytest.mark.parametrize(
-    ("lengths", "clamped"),
-    [
-        (np.array([-(2**63), 2**63 - 1, 2**32 + 2]), [0, 20, 20]),
-        (np.array([2**64 - 1, 2**63, 3], np.uint64), [20, 20, 3]),
-        (np.array([2**32 - 1, 0, 7], np.uint32), [20, 0, 7]),
-        (np.array([-128, 127, 2], np.int8), [0, 20, 2]),
-    ],
+    "bad", [*map(np.int64, (21, -1, -(2**63), 2**32 + 1)), np.uint64(2**64 - 1), np.uint32(2**32 - 1), np.int8(-128)]
 )
-def test_lengths_are_clamped(lengths, clamped, features, triton_device, run_guarded):
-    x = values(3, 20, *features)
-    inputs = [put(x, triton_device), put(lengths, triton_device)]
-    run_guarded(REVERSE_SEQUENCE, inputs, ALONG_ROWS, flipped_rows(x, np.array(clamped), 1, 0))
+def test_a_bad_length_fails_an_assertion(bad, shape, triton_device, run_guarded, failing_assertion):
+    x, lengths = values(*shape), np.ones(shape[0], bad.dtype)
+    lengths[-1] = bad
+    with failing_assertion():
+        run_guarded(REVERSE_SEQUENCE, [put(x, triton_device), put(lengths, triton_device)], ALONG_ROWS, x)
 
 
 def test_an_out_that_overlaps_or_has_gaps(triton_device):

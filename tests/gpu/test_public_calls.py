@@ -12,6 +12,7 @@ from opforge.ops.recurrent.samples import random_operands
 from opforge.ops.sampling import values
 from opforge.testing import assert_matches
 from opforge.testing.checks import reference_results, sample_function
+from tests.gpu.cells import assert_near, problem, results_and_gradients
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -110,3 +111,32 @@ def test_kernels_can_be_captured_in_a_cuda_graph(as_on_a_gpu):
     graph.replay()
     host, rows = get([x, lengths])
     assert_matches(get([y]), [of.cross(of.reverse_sequence(host, rows), of.reverse(host, -1))])
+
+
+@pytest.mark.parametrize("bad", [5, -1, 2**32 + 2])
+@pytest.mark.parametrize("name", ["gru", "projected lstm", "sLSTM"])
+def test_a_bad_length_fails_an_assertion_in_an_unfused_layer(name, bad, as_on_a_gpu, failing_assertion):
+    function, (_, resets), arrays = problem(name, [4, 2], 4, 3, 4)
+    for marks in ((np.array([4, bad]), resets), (np.array([4, bad]), None)):
+        with failing_assertion():
+            results_and_gradients(function, marks, arrays, as_on_a_gpu)
+
+
+@pytest.mark.triton
+def test_lengths_are_checked_on_an_axis_without_steps(triton_device, as_on_a_gpu, failing_assertion):
+    with failing_assertion():
+        of.reverse_sequence(torch.zeros(2, 0), torch.tensor([0, 1]))
+
+
+@pytest.mark.parametrize("name", ["gru", "projected lstm", "sLSTM"])
+def test_a_device_without_assertions_gives_nan(name, as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr("opforge.arrays.torch.checks.check_host_values", lambda *arguments: None)
+    for module in ("opforge.arrays.torch", "opforge.arrays.torch.modes"):
+        monkeypatch.setattr(f"{module}.hides_values", lambda x: True)
+    function, (lengths, _), arrays = problem(name, [4, 2], 4, 3, 4)
+    found = results_and_gradients(function, (np.array([-1, 2]), None), arrays, as_on_a_gpu)
+    expected = results_and_gradients(function, (lengths, None), arrays)
+    # `y`, and the gradient of `x`.
+    for position in (0, -len(arrays)):
+        assert np.isnan(found[position][0]).all()
+        assert_near([found[position][1]], [expected[position][1]])

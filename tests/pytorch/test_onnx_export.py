@@ -55,3 +55,28 @@ def test_the_file_is_right_on_new_shapes_and_ragged_rows(cell, options, tmp_path
         feed, expected = {"x": x.numpy(), "lengths": lengths.numpy()}, model(x, lengths)
         for results in (session.run(None, feed), compiled(feed).to_tuple()):
             assert_close(tuple(map(torch.from_numpy, results)), expected)
+
+
+class Encoder(torch.nn.Module):
+    def __init__(self, form):
+        super().__init__()
+        self.form = form
+        self.layer = opforge.torch.Recurrent(torch.nn.GRUCell(3, 4)) if form == "cell" else opforge.torch.GRU(3, 4)
+
+    def forward(self, x, lengths):
+        if self.form == "tokens":
+            return of.reverse_sequence(x.argmax(2), lengths, seq_axis=0, batch_axis=1)
+        return self.layer(x, lengths=lengths)[1]
+
+
+@pytest.mark.parametrize("form", ["layer", "cell", "tokens"])
+def test_a_bad_length_fails_a_call_of_the_file(form, tmp_path):
+    path, dynamic, x = tmp_path / "model.onnx", torch.export.Dim.DYNAMIC, torch.randn(5, 2, 3)
+    shapes = {0: dynamic, 1: dynamic}, {0: dynamic}
+    torch.onnx.export(Encoder(form).eval(), (x, torch.tensor([5, 2])), path, dynamic_shapes=shapes, verbose=False)
+    assert [node.op_type for node in onnx.load(path).graph.node].count("ReverseSequence") == 1
+    session, compiled = onnxruntime.InferenceSession(path), openvino.Core().compile_model(path, "CPU")
+    for bad, steps in ((6, 5), (-1, 5), (2**32 + 2, 5), (1, 0)):
+        for run in (lambda feed: session.run(None, feed), compiled):
+            with pytest.raises(Exception, match="ReverseSequence"):
+                run({"x": x[:steps].numpy(), "lengths": torch.tensor([0, bad]).numpy()})

@@ -99,6 +99,77 @@ def reloaded(program):
     return torch.jit.load(io.BytesIO(program.save_to_buffer()))
 
 
+class Reversed(Plain):
+    def __init__(self, name, options):
+        super().__init__(name, options)
+        self.flip = opforge.torch.ReverseSequence(1 - self.batch_axis, self.batch_axis)
+
+    def forward(self, x, lengths):
+        return self.flip(x, lengths)
+
+
+class BuiltIn(Plain):
+    def __init__(self, name, options):
+        super().__init__(name, options)
+        convert(self.rnn)
+
+    def forward(self, x, lengths):
+        return self.rnn(x, lengths=lengths)[0]
+
+
+class OwnCell(BuiltIn):
+    def __init__(self, name, options):
+        super().__init__(name, options)
+        self.rnn = opforge.torch.Recurrent(nn.GRUCell(3, 4), batch_first=self.rnn.batch_first)
+
+
+def symbolic(model, example):
+    return torch.fx.symbolic_trace(model)
+
+
+def converted(model, example):
+    compiled = openvino.Core().compile_model(openvino.convert_model(model.eval(), example_input=example), "CPU")
+    return lambda *inputs: compiled([x.numpy() for x in inputs])
+
+
+def legacy_file(model, example):
+    axes, file = {"x": {0: "rows", 1: "steps"}, "lengths": {0: "rows"}}, io.BytesIO()
+    torch.onnx.export(model, example, file, dynamo=False, input_names=list(axes), dynamic_axes=axes)
+    return file.getvalue()
+
+
+def in_onnx_runtime(model, example):
+    session = onnxruntime.InferenceSession(legacy_file(model, example))
+    return lambda x, lengths: session.run(None, {"x": x.numpy(), "lengths": lengths.numpy()})
+
+
+def in_openvino(model, example):
+    core = openvino.Core()
+    compiled = core.compile_model(core.read_model(legacy_file(model, example)), "CPU")
+    return lambda *inputs: compiled([x.numpy() for x in inputs])
+
+
+@pytest.mark.parametrize(
+    ("make", "form"),
+    [
+        *[
+            pytest.param(make, form, marks=pytest.mark.torchscript)
+            for make in (scripted, traced, converted, in_onnx_runtime, in_openvino)
+            for form in (BuiltIn, Reversed, *[OwnCell] * (make is traced))
+        ],
+        (symbolic, BuiltIn),
+        (symbolic, Reversed),
+    ],
+)
+def test_a_bad_length_is_an_error(make, form):
+    model = form(*LAYERS[0])
+    program = make(model, model.inputs([5, 2], 5))
+    for bad in (5, -1, 2**32 + 2, 2 - 2**32):
+        with pytest.raises(Exception, match=r"out of bounds|out of data bounds|non-existing"):
+            program(*model.inputs([4, bad], 4))
+        program(*model.inputs([4, 0], 4))
+
+
 def with_gradient(run, x, lengths):
     outputs = run(x := x.clone().requires_grad_(), lengths)
     return outputs, torch.autograd.grad(sum(y.sin().sum() for y in outputs), x, materialize_grads=True)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from array_api_compat import array_namespace, device, is_cupy_namespace, is_writeable_array
 
-from opforge.arrays.places import NARROWED, Place, check_call, gather_on_device, host_only, not_on_host
+from opforge.arrays.places import NARROWED, Place, check_call, find_lengths, gather_on_device, host_only, not_on_host
 from opforge.arrays.primitives import PRIMITIVES
 from opforge.core import dtypes
 from opforge.core.dispatch import apply
@@ -16,6 +16,7 @@ from opforge.core.errors import ArgumentError, DTypeError
 from opforge.core.operator import Attrs, Operator
 from opforge.core.plans import PlanCache, check_out
 from opforge.core.types import Array, Tensor, TensorType
+from opforge.ops.lengths import BOUND_LENGTHS
 from opforge.ops.recurrent.layer import LayerOperator
 
 HAS_CONTROL_FLOW = False
@@ -43,11 +44,19 @@ def to_host(x: Tensor) -> Array:
     return data
 
 
+def hides_values(x: Tensor) -> bool:
+    return _peek(x) is None
+
+
 def call(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, like: Tensor) -> Any:
     place = _place_of(like)
     inputs = [_of_library(op, inputs, attrs, position, place) for position in range(len(inputs))]
     check_call(op, inputs, attrs, _peek)
-    inputs = gather_on_device(op, inputs, attrs, place, device, _peek)
+    given, inputs = inputs, gather_on_device(op, inputs, attrs, place, device, _peek)
+    if op is not BOUND_LENGTHS and op.built_in and (use := find_lengths(op, given, attrs)) is not None:
+        # Our decompositions move host lengths themselves, and then spare the results a pass for bad rows.
+        seen = given[use[0]] if type(given[use[0]]) is np.ndarray else _peek(given[use[0]])
+        inputs[use[0]] = inputs[use[0]] if seen is None else seen
     # CuPy computes on its current device, wherever the arrays are. A library built on NumPy would warn of overflow.
     with place.device if is_cupy_namespace(place.xp) else contextlib.nullcontext(), np.errstate(all="ignore"):
         if isinstance(op, LayerOperator):

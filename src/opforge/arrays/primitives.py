@@ -19,7 +19,7 @@ from opforge.core.types import Tensor, TensorType, pad_rank, replace_axis
 from opforge.ops.broadcasting import BROADCAST_TO
 from opforge.ops.control import branch_operands
 from opforge.ops.gathering import flatten_coordinates
-from opforge.ops.lengths import clamp
+from opforge.ops.lengths import bad_as_full
 from opforge.ops.loops import loop_by_replay, scan_by_replay, while_by_replay
 from opforge.ops.random import RANDOM_NORMAL, RANDOM_UNIFORM
 from opforge.ops.reshape import reshape
@@ -232,7 +232,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "scatter_nd": _scatter_nd,
     "arange": lambda place, count: place.xp.arange(count, dtype=place.native(np.dtype(np.int64)), device=place.device),
     "from_dims": lambda place, **attrs: place.constant(FROM_DIMS.reference(**attrs)),
-    "bound_lengths": lambda place, lengths, **attrs: clamp(lengths, **attrs),
+    "bound_lengths": lambda place, lengths, **attrs: bad_as_full(lengths, **attrs),
     # A shape or a branch depends on the data of these, which therefore must be on the host.
     "reshape_dynamic": lambda place, x, shape, allowzero, sizes: reshape(x, shape, allowzero=allowzero),
     "size_carrier": lambda place, size: place.constant(SIZE_CARRIER(as_host_array(size))),

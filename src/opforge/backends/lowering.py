@@ -23,12 +23,14 @@ from opforge.core.dims import Dim, Size
 from opforge.core.dtypes import DType, is_half, name_of
 from opforge.core.errors import ModelError, OpforgeError
 from opforge.core.graph import Graph, Node, Value
+from opforge.core.lengths import source_of_lengths
 from opforge.core.operator import Attrs, Operator, registry
 from opforge.core.replay import bind_sizes, replay
 from opforge.core.tracing import Trace
 from opforge.core.types import Tensor, TensorType, printable
 from opforge.ops.loops.general import lasting_symbols
 from opforge.ops.recurrent.layer import has_role
+from opforge.transforms.length_check import is_bounded
 from opforge.transforms.simplify import simplify
 
 # `rule(translation, *inputs, **attrs)` gives the node's results, or NotImplemented to have it decomposed.
@@ -305,7 +307,9 @@ class Translation(Trace):
         if use is None or use[1] is None:
             return
         lengths, steps = use
-        if not self._is_checked_beforehand(steps):
+        source = source_of_lengths(lengths)
+        is_input = source.producer is None and source.constant is None
+        if not (is_input and self._is_checked_beforehand(steps)) and not is_bounded(lengths, steps):
             with self.trusting():
                 lengths = ops.astype(lengths, "int64")
                 self.require((lengths >= 0) & ops.less_equal(lengths, steps), "a length is outside its axis")

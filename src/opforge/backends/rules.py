@@ -15,9 +15,10 @@ from opforge.core.dims import Dim, Size
 from opforge.core.dispatch import apply
 from opforge.core.dtypes import DType
 from opforge.core.graph import Graph, Node, Value
+from opforge.core.lengths import source_of_lengths
 from opforge.core.operator import Trait
 from opforge.core.types import Shape, Tensor, pad_rank, replace_axis
-from opforge.ops.lengths import clamp
+from opforge.transforms.length_check import checked_in_file, clamped, is_bounded
 
 Axes = tuple[int, ...]
 # From x, starts, stops, steps and axes to the inputs of the target's Slice.
@@ -238,9 +239,20 @@ def as_elements(x: Value, indices: Tensor, updates: Value, axis: int) -> tuple[T
     return ops.broadcast_to(indices, shape), ops.reshape(updates, shape, allowzero=True)
 
 
-def _bound_lengths(t: Translation, lengths: Value, **attrs: Any) -> Tensor:
-    with t.trusting():
-        return clamp(lengths, **attrs)
+def bounding(time_axis: str) -> Rule:
+    """The rule of `bound_lengths`. `time_axis` is that attribute's name in the target's ReverseSequence."""
+
+    def rule(t: Translation, lengths: Value, *, steps: Size, owner: str) -> Tensor:
+        source = source_of_lengths(lengths)
+        with t.trusting():
+            if is_bounded(lengths, steps):
+                return ops.astype(lengths, "int64")
+            if t.reports:
+                return clamped(lengths, steps)
+            is_input = source.producer is None and source.constant is None
+            return checked_in_file(t.emit, lengths, steps, source if is_input else None, time_axis=time_axis)
+
+    return rule
 
 
 def _concat(t: Translation, *parts: Value, axis: int) -> Tensor:
@@ -252,7 +264,6 @@ SHARED: dict[str, Rule] = {
     "stop_gradient": lambda t, x: x,
     "from_dims": from_dims,
     "size_carrier": size_carrier,
-    "bound_lengths": _bound_lengths,
     "concat": _concat,
     **{name: direct(name.capitalize()) for name in ("add", "abs", "sign", "floor", "log", "sqrt", "sin", "cos")},
     **{name: direct(name.capitalize()) for name in ("tanh", "erf", "sigmoid", "equal", "less", "greater")},

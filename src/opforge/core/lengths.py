@@ -3,6 +3,7 @@
 import numpy as np
 
 from opforge.core.errors import LengthError
+from opforge.core.graph import Value
 from opforge.core.types import Array
 
 # Below this many rows, Python's min and max beat the fixed cost of NumPy's.
@@ -29,3 +30,12 @@ def check_lengths(op: str, lengths: Array, steps: int, argument: str = "lengths"
                 f"{op}: {argument}[{row}] is {length}, but the length of row {row} must be in [0, {steps}], "
                 "the size of the sequence axis"
             )
+
+
+def source_of_lengths(lengths: Value) -> Value:
+    """The earliest value that reaches `lengths` unchanged but for an integer cast or a reshape."""
+    while lengths.producer is not None and lengths.producer.op in ("astype", "reshape", "squeeze", "identity"):
+        if lengths.producer.inputs[0].dtype.kind not in "iu":
+            break
+        lengths = lengths.producer.inputs[0]
+    return lengths

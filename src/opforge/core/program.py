@@ -12,7 +12,7 @@ from opforge.core.dims import Dim, Size
 from opforge.core.errors import ArgumentError, DTypeError, OpforgeError, ShapeError
 from opforge.core.graph import Graph, Value
 from opforge.core.kinds import as_host_array
-from opforge.core.lengths import check_lengths
+from opforge.core.lengths import check_lengths, source_of_lengths
 from opforge.core.plans import PlanCache
 from opforge.core.types import Array, format_shape
 
@@ -141,11 +141,7 @@ def _lengths_inputs(graph: Graph) -> list[_LengthsInput]:
         use = rule(node.inputs, node.attrs) if rule is not None else None
         if use is None:
             continue
-        lengths, steps = use
-        while lengths.producer is not None and lengths.producer.op in ("astype", "reshape", "squeeze", "identity"):
-            if lengths.producer.inputs[0].dtype.kind not in "iu":
-                break
-            lengths = lengths.producer.inputs[0]
+        lengths, steps = source_of_lengths(use[0]), use[1]
         if lengths in positions and steps is not None:
             op = node.attrs.get("owner", node.operator.label)
             found.setdefault((positions[lengths], steps), _LengthsInput(op, positions[lengths], steps))

@@ -1,4 +1,8 @@
-"""Sequence lengths as an operand: their type rule, and the operator that carries their check through passes."""
+"""Sequence lengths as an operand: their type rule, and the operator that carries their check through passes.
+
+A length outside its axis is an error wherever one can be raised without a stall. An array library that cannot raise one
+says so by `hides_values`. There the row runs to the end of the axis, and its results are then replaced.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +20,7 @@ from opforge.core.lengths import check_lengths
 from opforge.core.operator import Operator, Sample, register
 from opforge.core.tracer import Tracer
 from opforge.core.types import Array, Tensor, TensorType, require_rank
+from opforge.ops.operands import scalar
 from opforge.ops.sampling import ints
 
 
@@ -46,7 +51,7 @@ def infer_rows(lengths: TensorType, rows: Size | None, axis: str) -> Size:
 
 
 def bounded_lengths(owner: str, lengths: Tensor, steps: Size, like: Tensor) -> Tensor:
-    """`lengths` as int64 in the library of `like`: checked against `steps` where they can be seen, else clamped."""
+    """`lengths` as int64 in the library of `like`, and within [0, steps]. Results also need `unchecked_bad_rows`."""
     checked = apply(BOUND_LENGTHS, (lengths,), {"steps": steps, "owner": owner})
     return constant(checked, like) if type(checked) is np.ndarray and innermost(like) is not None else checked
 
@@ -59,13 +64,45 @@ def _check_values(lengths: Array, *, steps: int, owner: str) -> None:
     check_lengths(owner, lengths, steps)
 
 
-def clamp(lengths: Tensor, *, steps: Size, owner: str) -> Tensor:
-    """What `bound_lengths` means for a backend or device that cannot raise an error."""
+def _is_outside(lengths: Tensor, steps: Size) -> Tensor:
+    # The cast makes the largest unsigned values negative. Where a library has no 64-bit types, it gives int32.
     wide = ops.astype(lengths, "int64")
-    # The cast wraps the largest unsigned values. Where a library has no 64-bit types, it gives int32.
-    if dtype_of(lengths) == f"uint{8 * dtype_of(wide).itemsize}":
-        wide = ops.where(ops.less(wide, 0), steps, wide)
-    return ops.minimum(ops.maximum(wide, 0), steps)
+    return ops.logical_or(ops.less(wide, 0), ops.greater(wide, steps))
+
+
+def bad_as_full(lengths: Tensor, *, steps: Size, owner: str) -> Tensor:
+    """`bound_lengths` without an error. A bad row takes every step, so that NaN reaches all of its gradient."""
+    return ops.where(_is_outside(lengths, steps), steps, ops.astype(lengths, "int64"))
+
+
+def unchecked_bad_rows(lengths: Tensor, steps: Size) -> Tensor | None:
+    """Whether each length is outside its axis. None where `bounded_lengths` raises an error for such a one."""
+    hides_values = getattr(kind_of(innermost(lengths)), "hides_values", None)
+    return _is_outside(lengths, steps) if hides_values and hides_values(innermost(lengths)) else None
+
+
+def implausible(dtype: dtypes.DType) -> Any:
+    """What the results of a bad row hold. It is what JAX reads outside an array."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if dtype.kind == "i" else np.iinfo(dtype).max
+    return True if dtype.kind == "b" else np.nan
+
+
+def spoiled(result: Tensor, bad: Tensor | None, axis: int) -> Tensor:
+    """`result`, with the `unchecked_bad_rows` along `axis` made implausible."""
+    if bad is None:
+        return result
+    rank, dtype = len(result.shape), dtype_of(result)
+    bad = ops.expand_dims(bad, [other for other in range(rank) if other != axis % rank])
+    return ops.where(bad, scalar("lengths", implausible(dtype), dtype, result), result)
+
+
+def spoiled_with_gradient(result: Tensor, bad: Tensor | None, axis: int) -> Tensor:
+    """`spoiled` as a product, which carries NaN into the gradients too. A selection would give them zeros."""
+    if bad is None or not dtypes.is_inexact(dtype_of(result)):
+        return spoiled(result, bad, axis)
+    ones = ops.ones((1,) * len(result.shape), dtype=dtype_of(result), like=result)
+    return ops.multiply(result, spoiled(ones, bad, axis))
 
 
 def _samples() -> Iterator[Sample]:
@@ -75,7 +112,7 @@ def _samples() -> Iterator[Sample]:
     yield Sample(np.ones(2, np.float32), steps=5, owner="gru", error=DTypeError, match="integer")
 
 
-# It has no decomposition on purpose: a decomposed graph still raises LengthError. Backends lower it with `clamp`.
+# It has no decomposition on purpose: a decomposed graph still raises LengthError. Each target has its own check.
 BOUND_LENGTHS = register(
     Operator(
         "bound_lengths",

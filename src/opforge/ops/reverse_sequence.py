@@ -13,7 +13,7 @@ from opforge.core.errors import DTypeError, LengthError, ShapeError
 from opforge.core.lengths import check_lengths
 from opforge.core.operator import Attrs, Backward, Gradient, Operator, Sample, Trait, register
 from opforge.core.types import Array, Tensor, TensorType, as_int, check_axis, known_shape, replace_axis
-from opforge.ops.lengths import as_lengths, bounded_lengths, infer_rows
+from opforge.ops.lengths import as_lengths, bounded_lengths, infer_rows, spoiled, unchecked_bad_rows
 from opforge.ops.sampling import ints, strided, values
 
 
@@ -81,7 +81,8 @@ def _decompose(x: Tensor, lengths: Tensor, *, seq_axis: int, batch_axis: int) ->
     positions = row * steps + source if first == batch_axis else ops.transpose(source * rows + row)
     x = ops.moveaxis(x, second, first + 1)
     merged = ops.reshape(x, (*x.shape[:first], rows * steps, *x.shape[first + 2 :]), allowzero=True)
-    return ops.moveaxis(ops.take(merged, positions, axis=first), first + 1, second)
+    result = ops.moveaxis(ops.take(merged, positions, axis=first), first + 1, second)
+    return spoiled(result, unchecked_bad_rows(lengths, steps), batch_axis)
 
 
 def _samples() -> Iterator[Sample]:

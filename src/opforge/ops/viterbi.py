@@ -13,7 +13,7 @@ from opforge.core.errors import LengthError, ShapeError
 from opforge.core.lengths import check_lengths
 from opforge.core.operator import Operator, Sample, register
 from opforge.core.types import Array, Tensor, TensorType, known_shape, require_rank
-from opforge.ops.lengths import as_lengths, bounded_lengths, infer_rows
+from opforge.ops.lengths import as_lengths, bounded_lengths, infer_rows, spoiled, unchecked_bad_rows
 from opforge.ops.sampling import ints, strided, values
 
 
@@ -77,7 +77,7 @@ def _decompose(emissions: Tensor, lengths: Tensor, transitions: Tensor, first: T
     by_step = ops.reshape(ops.moveaxis(emissions, 1, 0), (steps, rows, tags), allowzero=True)
     _, totals = ops.scan(advance, ops.broadcast_to(first, (rows, tags)), by_step)
     _, path = ops.scan(pick, ops.broadcast_to(last, (rows, tags)), (totals, is_real), reverse=True)
-    return ops.matrix_transpose(path)
+    return spoiled(ops.matrix_transpose(path), unchecked_bad_rows(lengths, steps), 0)
 
 
 def _samples() -> Iterator[Sample]:

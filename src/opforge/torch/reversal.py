@@ -64,7 +64,7 @@ class ReverseSequence(torch.nn.Module):
     def _portable(self, x: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         axes = [self.seq_axis, self.batch_axis]
         x = x.movedim(axes, [0, 1])
-        return portable.reversed_rows(x, portable.real_steps(x, lengths)).movedim([0, 1], axes).contiguous()
+        return portable.reversed_rows(x, portable.checked_steps(x, lengths)).movedim([0, 1], axes).contiguous()
 
     def extra_repr(self) -> str:
         return f"seq_axis={self.seq_axis}, batch_axis={self.batch_axis}"

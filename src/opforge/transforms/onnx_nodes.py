@@ -29,7 +29,7 @@ _GATE_ORDER = {"rnn": (0,), "gru": (1, 0, 2), "lstm": (0, 3, 1, 2)}
 
 
 def lower_reverse_sequence(emit: Emit, x: Tensor, lengths: Tensor, *, seq_axis: int, batch_axis: int) -> Tensor:
-    """`reverse_sequence` along any two axes. Lengths outside the axis are clamped."""
+    """`reverse_sequence` along any two axes."""
     shape, dtype = known_shape("reverse_sequence", x), dtype_of(x)
     seq_axis, batch_axis = seq_axis % len(shape), batch_axis % len(shape)
     if name_of(dtype) in _GATHERED:
@@ -48,7 +48,7 @@ def lower_reverse_sequence(emit: Emit, x: Tensor, lengths: Tensor, *, seq_axis: 
 def lower_layer(
     emit: Emit, built: BuiltInLayer, inputs: Sequence[Tensor], *, may_be_empty: Emptiness = None, **attrs: Any
 ) -> Any:
-    """`y` and the final states, or NotImplemented where ONNX has no node. Lengths outside the axis are clamped."""
+    """`y` and the final states, or NotImplemented where ONNX has no node. `bounded` is as in `around_fused`."""
     if not built.has_runtime_node(attrs):
         return NotImplemented
     attributes: dict[str, Any] = {}
@@ -110,5 +110,5 @@ def _as_nodes(
             [(dtype, (steps, directions, rows, hidden)), *[(dtype, (directions, rows, hidden))] * len(cell.states)],
         )
 
-    how = {name: attrs[name] for name in ("seq_axis", "reverse")}
+    how = {name: attrs[name] for name in ("seq_axis", "reverse", "bounded") if name in attrs}
     return around_fused(cell, operands, fused, may_be_empty=may_be_empty, **how)

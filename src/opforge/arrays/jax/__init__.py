@@ -49,6 +49,10 @@ def to_host(x: Tensor) -> Array:
     return data
 
 
+def hides_values(x: Tensor) -> bool:
+    return peek(x) is None
+
+
 def call(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, like: Tensor, *, kernel: bool | None = None) -> Any:
     """`kernel` overrides the choice between a CPU kernel and JAX's own operations, for benchmarks."""
     outputs = _checked(op, inputs, attrs)

@@ -9,13 +9,13 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from opforge.arrays.jax import devices
 from opforge.arrays.jax.calls import Call
-from opforge.arrays.places import Place, find_lengths
+from opforge.arrays.places import Place
 from opforge.core import first_use, plans
 from opforge.core.dispatch import apply
-from opforge.core.errors import TracingError
+from opforge.core.errors import LengthError, TracingError
 from opforge.core.operator import Operator
 from opforge.core.types import Array, Tensor, TensorType
-from opforge.ops.lengths import clamp
+from opforge.ops.lengths import implausible
 from opforge.ops.recurrent.layer import LayerOperator
 
 
@@ -37,19 +37,24 @@ def depends_on_data(op: Operator, types: Sequence[TensorType]) -> TracingError:
     return TracingError(f"{op.label}: JAX cannot trace it, because its sizes depend on the data: {list(types)}")
 
 
-def run_in_xla(call: Call, *inputs: Tensor) -> list[Tensor]:
-    """A call back into Python, on XLA's own buffers."""
-    op, place, operands, types = call.op, devices.place_of(), list(inputs), result_types(call, inputs)
-    if (use := find_lengths(op, inputs, call.attrs)) is not None:
-        position, steps = use
-        operands[position] = clamp(inputs[position], steps=steps, owner=op.label).astype(inputs[position].dtype)
+def run_in_xla(call: Call, *inputs: Tensor, among_devices: bool = False) -> list[Tensor]:
+    """A call back into Python, on XLA's own buffers. `among_devices` is for a program that runs on several."""
+    place, types = devices.place_of(), result_types(call, inputs)
     write = _writer(call, place, all(place.stored(t.dtype) == t.dtype for t in types))
 
     def callback(context: Any, outputs: Sequence[Any], *buffers: Any) -> None:
-        write([np.asarray(buffer) for buffer in buffers], [np.asarray(buffer) for buffer in outputs])
+        arrays = [np.asarray(buffer) for buffer in outputs]
+        try:
+            write([np.asarray(buffer) for buffer in buffers], arrays)
+        except LengthError:
+            if not among_devices:
+                raise
+            # The other devices would wait for this one at their next collective, until XLA aborts the process.
+            for array in arrays:
+                array.fill(implausible(array.dtype))
 
     results = [jax.ShapeDtypeStruct(t.shape, place.stored(t.dtype)) for t in types]
-    return list(buffer_callback(callback, results)(*operands))
+    return list(buffer_callback(callback, results)(*inputs))
 
 
 def _writer(call: Call, place: Place, same_dtypes: bool) -> Callable[[list[Array], list[Array]], Any]:

@@ -43,14 +43,17 @@ def _lower(context: Any, *operands: Any, call: Call, for_weights: bool) -> Any:
     module = context.module_context
     platforms = tuple(context.platforms or module.platforms)
     can_call_back = platforms == ("cpu",) and not module.lowering_parameters.for_export
+    on_host = functools.partial(host.run_in_xla, call)
+    if meshes.device_count(module.axis_context) > 1:
+        on_host = functools.partial(on_host, among_devices=True)
 
     def function(*inputs: Tensor) -> Any:
         if can_call_back and meshes.holds_whole_arrays(module.axis_context):
-            return host.run_in_xla(call, *inputs)
+            return on_host(*inputs)
         if (results := composed.run(call, *inputs)) is not NotImplemented:
             return results
         if can_call_back:
-            return host.run_in_xla(call, *inputs)
+            return on_host(*inputs)
         if platforms != ("cpu",):
             raise host_only(call.op, " and ".join(platforms))
         raise ArgumentError(

@@ -34,6 +34,11 @@ def holds_whole_arrays(context: Any) -> bool:
     return bool(context.num_devices == 1)
 
 
+def device_count(context: Any) -> int:
+    """Of a program that is being lowered."""
+    return int(context.mesh.size if isinstance(context, mlir.SPMDAxisContext) else context.num_devices)
+
+
 def varying_alike(arrays: Tensors, others: Tensors = ()) -> list[Tensor]:
     """Under `shard_map`, `arrays` marked as varying over each mesh axis over which any of them, or of `others`, does.
 

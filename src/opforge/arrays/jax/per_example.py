@@ -10,7 +10,7 @@ from opforge.arrays.jax import meshes
 from opforge.arrays.jax.linear import Tensors
 from opforge.core.operator import Attrs
 from opforge.core.types import Tensor
-from opforge.ops.lengths import clamp
+from opforge.ops.lengths import bad_as_full
 from opforge.ops.recurrent.cell import Cell
 from opforge.ops.recurrent.layer import Layer
 from opforge.ops.recurrent.signature import Named
@@ -21,7 +21,7 @@ def gradients_by_example(layer: Layer, operands: Named, cotangents: Tensors, att
     """The gradients of `x` and the states are laid out as those are. The weights' have a leading axis of examples."""
     cell, x, seq_axis = layer.cell(operands, attrs), operands["x"], attrs["seq_axis"]
     rows, steps = x.shape[1 - seq_axis], x.shape[seq_axis]
-    lengths = clamp(operands["lengths"], steps=steps, owner=layer.name) if "lengths" in operands else steps
+    lengths = bad_as_full(operands["lengths"], steps=steps, owner=layer.name) if "lengths" in operands else steps
     real = jnp.broadcast_to(jnp.arange(steps) < jnp.expand_dims(lengths, -1), (rows, steps)).reshape(size, -1, 1)
 
     def by_example(sequence: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opforge.arrays.torch import buffers, checks, device_layers, internals, modes, native, onnx_export, routes
+from opforge.arrays.torch import buffers, checks, device_layers, internals, modes, native, onnx_export, portable, routes
 from opforge.arrays.torch.routes import Route
 from opforge.arrays.torch.torchscript import tracing
 from opforge.core.dispatch import apply
@@ -15,7 +15,7 @@ from opforge.core.operator import Attrs, Operator
 from opforge.core.threads import using_threads
 from opforge.core.types import TensorType
 from opforge.kernels import gpu
-from opforge.ops.lengths import clamp
+from opforge.ops.lengths import bad_as_full
 from opforge.ops.recurrent.layer import LayerOperator
 
 Tensors = Sequence[torch.Tensor]
@@ -47,8 +47,8 @@ def run(
             return native.run(op, tensors, attrs, types[0], device)
         case Route.DECOMPOSITION:
             return op.decompose(*tensors, **attrs)
-        case Route.CLAMP:
-            return clamp(*tensors, **attrs)
+        case Route.ASSERTION:
+            return _asserted_lengths(*tensors, **attrs)
         case Route.GPU_KERNEL:
             return (device_layers.fused if isinstance(op, LayerOperator) else gpu.run)(op, tensors, attrs)
         case Route.VENDOR_LAYER:
@@ -62,6 +62,18 @@ def run(
         case Route.ONNX_NODE:
             return onnx_export.lower(op, tensors, attrs)
     raise AssertionError(f"{route} is a step of its own")
+
+
+def _asserted_lengths(lengths: torch.Tensor, *, steps: Any, owner: str) -> Any:
+    """`bound_lengths` for values that cannot be read here. The device reports a bad one, and nothing waits for it."""
+    if modes.hides_values(lengths):
+        return bad_as_full(lengths, steps=steps, owner=owner)
+    if not modes.is_eager([lengths]):
+        return portable.checked_lengths(lengths, steps)
+    wide = lengths.long()
+    bounded = wide.clamp(0, steps)
+    internals.assert_on_device((bounded == wide).all(), f"{owner}: a length is outside [0, {steps}], its sequence axis")
+    return bounded
 
 
 def on_cpu(op: Operator, tensors: Tensors, attrs: Attrs) -> tuple[torch.Tensor, ...]:

@@ -25,6 +25,7 @@ _PLACES = {
     "is_view": "torch:Tensor._is_view",
     "unwrapped": "torch._C._functorch:get_unwrapped",
     # Switches.
+    "assert_on_device": "torch:_assert_async",
     "DispatchKey": "torch._C:DispatchKey",
     "excluding_key": "torch._C:_SetExcludeDispatchKeyGuard",
     "set_jit_state": "torch._C:_set_tracing_state",

@@ -48,6 +48,11 @@ def readable(x: torch.Tensor) -> torch.Tensor | None:
     return x if has_data else None
 
 
+def hides_values(x: torch.Tensor) -> bool:
+    """Whether `x` is on a device that may have no assertion, as Apple's has none in PyTorch 2.11."""
+    return not (x.is_cuda or x.is_cpu or x.is_meta)
+
+
 def needs_own_operators(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether only PyTorch's own operators will do: in forward mode, `functionalize` and `is_grads_batched`."""
     if internals.in_forward_mode() or internals.TransformType.Functionalize in _transforms():

@@ -10,15 +10,19 @@ from opforge.arrays.torch.buffers import torch_dtype
 from opforge.arrays.torch.onnx_loops import lower_by_steps
 from opforge.arrays.torch.routes import Tensors
 from opforge.core.operator import Attrs, Operator
+from opforge.ops.lengths import BOUND_LENGTHS, bounded_lengths
 from opforge.ops.recurrent.built_in import BuiltInLayer
 from opforge.ops.recurrent.layer import LayerOperator
 from opforge.ops.recurrent.signature import Named, named
 from opforge.ops.reverse_sequence import REVERSE_SEQUENCE
 from opforge.transforms import onnx_nodes
+from opforge.transforms.length_check import checked_in_file
 
 
 def lower(op: Operator, tensors: Tensors, attrs: Attrs) -> Any:
     """The result as ONNX's own node, or NotImplemented where ONNX has none."""
+    if op is BOUND_LENGTHS:
+        return checked_in_file(_emit, tensors[0], attrs["steps"], tensors[0], time_axis="time_axis")
     if op is REVERSE_SEQUENCE:
         return onnx_nodes.lower_reverse_sequence(_emit, *tensors, **attrs)
     if isinstance(op, LayerOperator) and op.role == "forward" and ("cell" in attrs or "resets" in attrs["given"]):
@@ -43,14 +47,15 @@ def _on_filled_axes(layer: BuiltInLayer, operands: Named, attrs: Attrs) -> Tenso
             more = (more_rows, more_steps) if seq_axis else (more_steps, more_rows)
             return functional.pad(tensor, (0, 0, 0, more[1], 0, more[0]))
         if name == "lengths":
-            return functional.pad(tensor.long().clamp(max=steps), (0, more_rows))
+            return functional.pad(bounded_lengths(layer.name, tensor, steps, x), (0, more_rows))
         return functional.pad(tensor, (0, 0, 0, more_rows)) if name in layer.built_in.states else tensor
 
     def cut(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
         part: torch.Tensor = torch.ops.aten.slice(tensor, axis, 0, size)
         return part
 
-    y, *finals = onnx_nodes.lower_layer(_emit, layer, [padded(*item) for item in operands.items()], **attrs)
+    inputs = [padded(*item) for item in operands.items()]
+    y, *finals = onnx_nodes.lower_layer(_emit, layer, inputs, bounded=True, **attrs)
     finals = [cut(final, 1, rows) for final in finals]
     if "lengths" not in operands:
         ran = torch.full((), steps, dtype=torch.int64, device=x.device) > 0

@@ -77,9 +77,9 @@ def on_ragged_rows(
     layers: int = 1,
     dropout: float = 0.0,
 ) -> Results:
-    """Layers by our rules, on `x` of [T, B, I]. `backwards` has an entry per direction. Lengths are clamped."""
+    """Layers by our rules, on `x` of [T, B, I]. `backwards` has an entry per direction."""
     steps, rows = x.size(0), x.size(1)
-    ends = filled(real_steps(x, lengths).sum(0), 0)
+    ends = filled(checked_steps(x, lengths).sum(0), 0)
     x, h, c = filled(filled(x, 0), 1), filled(h, 1), filled(c, 1)
     real = real_steps(x, ends)
     if resets is not None:
@@ -106,6 +106,22 @@ def filled(x: Tensor, axis: int) -> Tensor:
     """`x`, with a slice of zeros if `axis` is empty. ONNX Runtime aborts the process on a layer with an empty axis."""
     zeros = torch.zeros_like(x.sum(axis, keepdim=True), dtype=x.dtype)
     return torch.cat([x, zeros.narrow(axis, 0, 1 // (x.size(axis) + 1))], axis)
+
+
+def checked_lengths(lengths: Tensor, steps: int) -> Tensor:
+    """As int64. One outside [0, steps] is an error in PyTorch on any device, in ONNX Runtime and in OpenVINO.
+
+    Tracing and exporting drop an assertion, but all of these refuse to write outside a tensor.
+    """
+    # OpenVINO cuts an input to 32 bits for every node but a cast.
+    wide, rough = lengths.long(), lengths.float()
+    is_outside_its_axis = ((rough < 0) | (rough >= 2.0**31) | (wide > steps)).long()
+    return wide + wide.new_zeros([1]).scatter(0, is_outside_its_axis, is_outside_its_axis)
+
+
+def checked_steps(x: Tensor, lengths: Tensor | None) -> Tensor:
+    """`real_steps` for lengths that nothing has checked yet."""
+    return real_steps(x, None if lengths is None else checked_lengths(lengths.reshape(-1), x.size(0)))
 
 
 def real_steps(x: Tensor, lengths: Tensor | None) -> Tensor:

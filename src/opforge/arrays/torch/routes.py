@@ -33,7 +33,7 @@ class Route(enum.Enum):
     JIT_TRACE = enum.auto()
     VENDOR_LAYER = enum.auto()
     BY_STEPS = enum.auto()
-    CLAMP = enum.auto()
+    ASSERTION = enum.auto()
     NATIVE = enum.auto()
     DECOMPOSITION = enum.auto()
 
@@ -83,7 +83,7 @@ def _visible(op: Operator, tensors: Tensors, on_host: bool) -> Iterator[Route]:
         by_steps = on_host or op.role == "backward" or modes.needs_own_operators(tensors)
         yield Route.BY_STEPS if by_steps else Route.VENDOR_LAYER
     elif op is BOUND_LENGTHS:
-        yield Route.CLAMP
+        yield Route.ASSERTION
     elif native.covers(op):
         yield Route.NATIVE
     elif op.decompose is not None:

@@ -191,6 +191,7 @@ RULES: dict[str, Rule] = {
     "gather_nd": lambda t, x, indices: t.call("GatherND", x, rules.wide_indices(indices)),
     "scatter_nd": lambda t, x, indices, updates: t.call("ScatterND", x, rules.wide_indices(indices), updates),
     "scatter_add": Limited(COMMON, _scatter_add),
+    "bound_lengths": rules.bounding("time_axis"),
     "reverse_sequence": lambda t, x, lengths, **axes: lower_reverse_sequence(t.emit, x, lengths, **axes),
     "recurrent": _variant,
     **{layer.name: Limited(FLOAT32, functools.partial(_layer, layer)) for layer in LAYERS},

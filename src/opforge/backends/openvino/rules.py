@@ -231,6 +231,7 @@ RULES: dict[str, Rule] = {
     "scatter_nd": _scatter_nd,
     "scatter_add": _scatter_add,
     "layer_norm": _layer_norm,
+    "bound_lengths": rules.bounding("seq_axis"),
     "reverse_sequence": _reverse_sequence,
     **{layer.name: functools.partial(lower_layer, layer) for layer in LAYERS},
 }

@@ -83,7 +83,7 @@ def results_source(program: Program, *, backward: bool) -> str:
     """`run_results` has a row of programs for each result. All are NaN if the first of the flags is set.
 
     Forward, they are `y`, which the steps have filled, and the states. Backward, they are the gradients of `x`, the
-    states and the weights.
+    states and the weights. It also asserts that the lengths are within their axis, which so takes no launch.
     """
     tables = Tables(program)
     states = [_state(tables, span, backward) for span in program.states]
@@ -104,7 +104,8 @@ def results_source(program: Program, *, backward: bool) -> str:
         ]
         loop = [f"start, size = tl.program_id(0).to(tl.int64) * {RESULT_BLOCK}, {size}", "while start < size:"]
         body += [f"if tl.program_id(1) == {k}:", *indented([*loop, *indented(turn)])]
-    pointers = [*map(str.upper, SUMMED_TABLES), "PARTIALS", "LENGTHS", "STATES", "FLAGS"]
+    body.append(f"check_lengths(GIVEN_LENGTHS, B, T, {RESULT_BLOCK})")
+    pointers = [*map(str.upper, SUMMED_TABLES), "PARTIALS", "LENGTHS", "GIVEN_LENGTHS", "STATES", "FLAGS"]
     outputs = [f"RESULT{k}" for k in range(len(results))]
     return function("run_results", [*pointers, *outputs], (*_SIZES, "D", "splits"), body)
 

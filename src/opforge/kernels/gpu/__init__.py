@@ -19,8 +19,8 @@ _MODULES = {REVERSE: "reverse", REVERSE_SEQUENCE: "reverse", CROSS: "cross"}
 def run(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, out: Tensor = None) -> Any:
     """Run a call that inference has accepted, outside autograd, or return NotImplemented.
 
-    All tensors are on one device, the lengths too, which are clamped. `out` has the type of the result, and may overlap
-    the inputs.
+    All tensors are on one device, the lengths too, which the kernel asserts to be within their axis. `out` has the type
+    of the result, and may overlap the inputs.
     """
     if op not in _MODULES or (launch := module("launch")) is None or not launch.accepts(inputs[0]):
         return NotImplemented

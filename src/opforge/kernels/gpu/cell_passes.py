@@ -24,7 +24,7 @@ from opforge.kernels.cells.tiles import Card, Tile, chunk_tile, step_segments
 from opforge.kernels.cells.triton_results import RESULT_BLOCK, SUMMED_STEPS, SUMMED_TABLES, Sums
 from opforge.kernels.cells.triton_source import TABLES, Tables
 from opforge.kernels.gpu import cell_functions, cell_sums
-from opforge.ops.lengths import clamp
+from opforge.kernels.gpu.launch import ASSERTING
 from opforge.ops.recurrent.cell import Cell
 
 # Programs for each multiprocessor, in launches that may choose their number.
@@ -101,7 +101,11 @@ class _Pass:
         self.rows, self.step_count = x.shape[1 - call.seq_axis], x.shape[call.seq_axis]
         self.count, self.card, self.splits = self.rows * self.step_count, card_of(x.device), 0
         self.weights = [call.operands[name].contiguous() for name in call.cell.weights]
-        self.lengths = self._clamped(call.operands.get("lengths"))
+        if "lengths" in call.operands:
+            self.given_lengths = call.operands["lengths"].contiguous()
+            self.lengths = self._within_axis(self.given_lengths)
+        else:
+            self.given_lengths = self.lengths = x.new_full((self.rows,), self.step_count, dtype=torch.int32)
         self.groups = triton.cdiv(self.rows, tile.rows)
         # The first says that a wait gave up. Each team's counter then has a cache line of its own.
         self.flags = self.lengths.new_zeros((1 + self.groups * self.directions) * ALIGNMENT)
@@ -143,9 +147,10 @@ class _Pass:
         # `y` is written only after a wait gave up, so it does not size the launch.
         blocks = triton.cdiv(max(result.numel() for result in results[not backward :] or results), RESULT_BLOCK)
         grid = min(blocks, 2 * _OCCUPANCY * self.card.multiprocessors), len(results)
-        pointers = *self._pointers((*SUMMED_TABLES, "partials")), self.lengths, self.tables["states"], self.flags
+        tables = self._pointers((*SUMMED_TABLES, "partials"))
+        pointers = *tables, self.lengths, self.given_lengths, self.tables["states"], self.flags
         kernel = self._kernel(triton_results.results_source, backward=backward)
-        kernel[grid](*pointers, *results, *self._sizes(), self.directions, self.splits, **_OPTIONS)
+        kernel[grid](*pointers, *results, *self._sizes(), self.directions, self.splits, **_OPTIONS, **ASSERTING)
         return results
 
     def steps(self, *, backward: bool, saving: bool) -> None:
@@ -185,13 +190,11 @@ class _Pass:
                     **_OPTIONS,
                 )
 
-    def _clamped(self, lengths: Tensor | None) -> Tensor:
-        if lengths is None:
-            return self.x.new_full((self.rows,), self.step_count, dtype=torch.int32)
-        # PyTorch's own takes one launch, but not every dtype.
-        is_usual = lengths.dtype in (torch.int32, torch.int64)
-        bounded = lengths.clamp(0, self.step_count) if is_usual else clamp(lengths, steps=self.step_count, owner="")
-        return bounded.to(torch.int32).contiguous()
+    def _within_axis(self, lengths: Tensor) -> Tensor:
+        """A bad length is reported at the end of the pass, which until then must stay inside its tables."""
+        # `clamp` does not take every dtype.
+        usual = lengths if lengths.dtype in (torch.int32, torch.int64) else lengths.long()
+        return usual.clamp(0, self.step_count).to(torch.int32)
 
     def _pointers(self, names: Sequence[str]) -> list[Tensor]:
         """`x` stands in for a table that this pass does not have."""

@@ -99,3 +99,11 @@ def peel(position: tl.tensor, axis: tl.tuple, OUTERMOST: tl.constexpr) -> tl.tup
 @triton.jit
 def block_positions(block: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     return block.to(tl.int64) * SIZE + tl.arange(0, SIZE)
+
+
+@triton.jit
+def assert_lengths(lengths: tl.tensor, steps: tl.tensor) -> None:
+    """A device-side assertion, for a launch with `ASSERTING`. It is on a scalar, which the interpreter tests too."""
+    # The cast makes the largest unsigned values negative.
+    wide = lengths.to(tl.int64)
+    assert tl.max(((wide < 0) | (wide > steps)).to(tl.int32)) == 0, "opforge: a length is outside its sequence axis"

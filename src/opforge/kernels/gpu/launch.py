@@ -18,6 +18,9 @@ VECTOR = 16
 # A product fused with a subtraction is rounded differently from its twin, and `a x a` would not be 0.
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
 
+# Triton compiles assertions only in debug mode, which by default would add one of its own to every integer operation.
+ASSERTING = {"debug": True, "sanitize_overflow": False}
+
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

@@ -14,6 +14,7 @@ import triton.language as tl
 from opforge.core.types import Tensor
 from opforge.kernels.gpu.indexing import (
     Axis,
+    assert_lengths,
     block_positions,
     in_groups,
     largest_group,
@@ -25,7 +26,7 @@ from opforge.kernels.gpu.indexing import (
     stride_of,
     unpack,
 )
-from opforge.kernels.gpu.launch import INTEGERS, OPTIONS, VECTOR, pointer
+from opforge.kernels.gpu.launch import ASSERTING, INTEGERS, OPTIONS, VECTOR, pointer
 
 # Accesses per program: four for each of its 128 threads, which keeps enough loads in flight.
 _BLOCK = 512
@@ -44,6 +45,9 @@ def reverse(allocate: Callable[..., Tensor], x: Tensor, *, axes: tuple[int, ...]
 def reverse_sequence(
     allocate: Callable[..., Tensor], x: Tensor, lengths: Tensor, *, seq_axis: int, batch_axis: int
 ) -> Tensor:
+    if len(lengths) and not x.numel():
+        sizes = pack(lengths.stride(0), len(lengths), x.shape[seq_axis])
+        _check[(triton.cdiv(len(lengths), _BLOCK),)](lengths, *sizes, BLOCK=_BLOCK, **OPTIONS, **ASSERTING)
     walk = _walk(x)
     walk[seq_axis], walk[batch_axis] = walk[seq_axis]._replace(role="steps"), walk[batch_axis]._replace(role="rows")
     return _move(x, lengths, allocate(x.shape), walk, 0)
@@ -60,6 +64,7 @@ def _move(x: Tensor, lengths: Tensor, out: Tensor, walk: Sequence[Axis], start: 
     axes = merged(walk) or [Axis(1, (1,))]
     roles = [axis.role for axis in axes]
     sequence = {"STEPS": -1, "ROWS": -1} if lengths is None else {r.upper(): roles.index(r) for r in ("steps", "rows")}
+    options = OPTIONS if lengths is None else OPTIONS | ASSERTING
     lengths_stride = 0 if lengths is None else lengths.stride(0)
     if roles[0] in ("steps", "reversed") and width < VECTOR and x.is_contiguous() and x.data_ptr() % VECTOR == 0:
         lanes, steps = VECTOR // width, axes[0].size
@@ -76,7 +81,7 @@ def _move(x: Tensor, lengths: Tensor, out: Tensor, walk: Sequence[Axis], start: 
             LANES=lanes,
             BLOCK=_BLOCK,
             **sequence,
-            **OPTIONS,
+            **options,
         )
         return out
     group = largest_group(axes, VECTOR // width, start, x.data_ptr() // width)
@@ -90,7 +95,7 @@ def _move(x: Tensor, lengths: Tensor, out: Tensor, walk: Sequence[Axis], start: 
         WORDS=group * width // word,
         BLOCK=_BLOCK,
         **sequence,
-        **OPTIONS,
+        **options,
     )
     return out
 
@@ -120,13 +125,22 @@ def _locate(
     if STEPS < 0:
         length = step * 0 + size_of(axes[0])
     else:
-        given = tl.load(lengths + row * unpack(numbers[2]), mask, other=0)
-        length = given.to(tl.int64)
-        if given.dtype == tl.uint64:
-            length = tl.where(length < 0, size_of(axes[STEPS]), length)
+        length = tl.load(lengths + row * unpack(numbers[2]), mask, other=0).to(tl.int64)
+        # Another program may be the one to report a bad length, and meanwhile this one must stay inside x.
         length = tl.minimum(tl.maximum(length, 0), size_of(axes[STEPS]))
         source += tl.where(step < length, length - 1 - 2 * step, 0) * stride_of(axes[STEPS], 0)
     return source, step, length
+
+
+@triton.jit
+def _check(lengths: tl.tensor, stride: tl.tensor, rows: tl.tensor, steps: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """The first programs check a block of lengths each. The numbers are packed.
+
+    A launch that moves data has a position for every row, and so enough programs.
+    """
+    if tl.program_id(0).to(tl.int64) * BLOCK < unpack(rows):
+        row = block_positions(tl.program_id(0), BLOCK)
+        assert_lengths(tl.load(lengths + row * unpack(stride), row < unpack(rows), other=0), unpack(steps))
 
 
 @triton.jit
@@ -148,6 +162,8 @@ def _gather(
     word = tl.arange(0, WORDS)[None, :]
     data = tl.load(x + source[:, None] * WORDS + word, mask[:, None])
     tl.store(out + position[:, None] * WORDS + word, data, mask[:, None])
+    if STEPS >= 0:
+        _check(lengths, numbers[2], axes[ROWS][0], axes[STEPS][0], BLOCK)
 
 
 @triton.jit
@@ -172,6 +188,8 @@ def _mirror(
     count, edge_blocks = unpack(numbers[0]), unpack(numbers[3])
     if tl.program_id(0) < edge_blocks:
         _move_edges(x, out, lengths, numbers, axes, STEPS, ROWS, LANES, BLOCK)
+        if STEPS >= 0:
+            _check(lengths, numbers[2], axes[ROWS][0], axes[STEPS][0], BLOCK)
     else:
         vector = block_positions(tl.program_id(0) - edge_blocks, BLOCK)
         vectors = count // LANES

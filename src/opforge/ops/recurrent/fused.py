@@ -15,7 +15,7 @@ from opforge.core.dims import Dim
 from opforge.core.errors import ShapeError
 from opforge.core.kinds import dtype_of
 from opforge.core.types import Tensor, known_shape
-from opforge.ops.lengths import bounded_lengths
+from opforge.ops.lengths import bounded_lengths, spoiled_with_gradient, unchecked_bad_rows
 from opforge.ops.recurrent.cells import BuiltIn
 from opforge.ops.recurrent.signature import Operands, direction_count
 
@@ -28,9 +28,19 @@ SATURATING, SATURATING_FLOAT16 = 1e20, 3e4
 
 
 def around_fused(
-    cell: BuiltIn, operands: Operands, fused: Fused, *, seq_axis: int, reverse: bool, may_be_empty: Emptiness = None
+    cell: BuiltIn,
+    operands: Operands,
+    fused: Fused,
+    *,
+    seq_axis: int,
+    reverse: bool,
+    may_be_empty: Emptiness = None,
+    bounded: bool = False,
 ) -> tuple[Tensor, ...]:
-    """A layer's results. `may_be_empty` can rule out 0 for a symbolic size, which saves padding that axis."""
+    """A layer's results. `may_be_empty` can rule out 0 for a symbolic size, which saves padding that axis.
+
+    `bounded` says that the lengths come from `bounded_lengths`, and need no second check.
+    """
     for operand in operands.present:
         known_shape(cell.name, operand)
 
@@ -42,6 +52,9 @@ def around_fused(
 
     seq_axis %= 3
     more_steps, more_rows = shortfall(operands.x.shape[seq_axis]), shortfall(operands.x.shape[1 - seq_axis])
+    if operands.lengths is not None and not bounded:
+        steps = operands.x.shape[seq_axis]
+        operands = operands._replace(lengths=bounded_lengths(cell.name, operands.lengths, steps, operands.x))
     run = _full_rows if operands.lengths is None else _ragged_rows
     return run(cell, operands, fused, seq_axis, reverse, more_steps, more_rows)
 
@@ -59,7 +72,9 @@ def from_one_way_layers(
         outputs, *states = zip(*results, strict=True)
         return ops.stack(outputs, 1), *map(ops.concat, states)
 
-    return around_fused(cell, operands, fused, seq_axis=seq_axis, reverse=reverse)
+    y, *finals = around_fused(cell, operands, fused, seq_axis=seq_axis, reverse=reverse)
+    bad = None if operands.lengths is None else unchecked_bad_rows(operands.lengths, y.shape[seq_axis % 3])
+    return spoiled_with_gradient(y, bad, 1 - seq_axis % 3), *[spoiled_with_gradient(final, bad, 1) for final in finals]
 
 
 def _direction(layer: Operands, d: int) -> Operands:
@@ -122,8 +137,7 @@ def _ragged_rows(
     rows, steps, features = x.shape[1 - seq_axis], x.shape[seq_axis], x.shape[2]
     hidden, directions = operands.w_hh.shape[2], direction_count(cell.name, operands.w_hh)
     all_steps, all_rows = steps + more_steps, rows + more_rows
-    given_lengths = bounded_lengths(cell.name, operands.lengths, steps, x)
-    lengths = _extended(given_lengths, more_rows)
+    lengths = _extended(operands.lengths, more_rows)
 
     def per_direction(*entries: int) -> Tensor:
         """Made from fills: copying an array to a card would wait for it, which a CUDA graph forbids."""
@@ -140,7 +154,7 @@ def _ragged_rows(
     table = ops.reshape(x, (rows * steps, features), allowzero=True)
     padding = ops.zeros((1, features), dtype=dtype, like=x)
     # The state of an empty row is padding too: NaN in it must not reach the weights' gradients.
-    filled = ops.expand_dims(given_lengths > 0, 1)
+    filled = ops.expand_dims(operands.lengths > 0, 1)
     states = {name: ops.where(filled, s, 0) for name in cell.states if (s := getattr(operands, name)) is not None}
     layer = operands._replace(
         lengths=ops.maximum(lengths, 1), **{name: _extended(state, 0, more_rows, 0) for name, state in states.items()}

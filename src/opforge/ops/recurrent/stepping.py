@@ -11,7 +11,7 @@ from opforge.core.kinds import dtype_of
 from opforge.core.replay import replay
 from opforge.core.types import Tensor, known_shape
 from opforge.ops.gathering import beside
-from opforge.ops.lengths import bounded_lengths
+from opforge.ops.lengths import bounded_lengths, spoiled_with_gradient, unchecked_bad_rows
 from opforge.ops.loops import run_scan
 from opforge.ops.operands import scalar
 from opforge.ops.recurrent.cell import Cell, States
@@ -32,9 +32,10 @@ class Batch:
     def __init__(self, op: str, operands: Named, seq_axis: int, *, borrowing: bool) -> None:
         x, self.seq_axis = ops.moveaxis(operands["x"], seq_axis, 0), seq_axis
         self.steps, self.rows = known_shape(op, x)[:2]
-        self.real = self.lender = self.resets = None
+        self.real = self.lender = self.resets = self.bad = None
         if "lengths" in operands:
             lengths = bounded_lengths(op, operands["lengths"], self.steps, x)
+            self.bad = unchecked_bad_rows(operands["lengths"], self.steps)
             self.real = ops.less(ops.expand_dims(ops.arange(self.steps, like=x), 1), lengths)
             if borrowing:
                 longest = ops.equal(ops.arange(self.rows, like=x), ops.argmax(ops.pad(lengths, [(0, 1)]), 0))
@@ -75,7 +76,8 @@ class Batch:
         else:
             finals, (y,) = ops.scan(masked, states, inputs, reverse=backwards)
         y = ops.reshape(y, (self.steps, *y.shape[1:]), allowzero=True) if no_rows else y
-        return ops.moveaxis(y, 0, self.seq_axis), finals
+        finals = [spoiled_with_gradient(final, self.bad, 0) for final in finals]
+        return ops.moveaxis(spoiled_with_gradient(y, self.bad, 1), 0, self.seq_axis), finals
 
     def _borrows(self, x: Tensor) -> bool:
         return self.lender is not None and dtype_of(x).kind != "b"

@@ -26,6 +26,8 @@ def run(op: Operator, tensors: Sequence[Tensor], attrs: Attrs, result: TensorTyp
         return _layer(op, named(tensors, attrs["given"]), attrs) if op.role == "forward" else NotImplemented
     if op.key == "reshape_dynamic":
         return _reshape_dynamic(tensors[0], tensors[1], attrs["allowzero"])
+    if op.key == "bound_lengths":
+        return portable.checked_lengths(tensors[0], as_tensors(attrs["steps"]))
     if op.key == "slice":
         return _slice(tensors[0], **attrs)
     if not native.covers(op):
@@ -98,7 +100,7 @@ def _any_cell(
             f"tracing this cell needs torch.jit.script, which PyTorch {torch.__version__} lacks; "
             "call torch.onnx.export without dynamo=False"
         )
-    steps, rows, real = x.size(0), x.size(1), portable.real_steps(x, lengths)
+    steps, rows, real = x.size(0), x.size(1), portable.checked_steps(x, lengths)
     marks = real & (~real if resets is None else resets)
     x, real, marks = (portable.filled(portable.filled(tensor, 0), 1) for tensor in (x, real, marks))
     state, widths = portable.filled(torch.cat(states, 2), 1), [_width(cell, 1 + k) for k in range(len(states))]
