@@ -180,6 +180,9 @@ def _scatter_samples() -> Iterator[Sample]:
     yield Sample(values(2, 5, 3), ints([[1, 2], [4, 1]], "int32"), values(2, 2, 2, 3), axis=-2)
     yield Sample(values(4, dtype="int32"), ints(2), values(dtype="int32"))
     yield Sample(values(3, 2), ints([]), values(0, 2))
+    # A total in half precision would stop growing long before the end.
+    for dtype in map(dtypes.as_dtype, ("float16", "bfloat16")):
+        yield Sample(np.zeros(2, dtype), ints([1] * 4096), np.ones(4096, dtype), smooth=False)
     yield Sample(values(3), ints([-4]), values(1), error=BoundsError, match="index -4")
     yield Sample(values(3), ints([1]), values(2), error=ShapeError, match="updates must have shape")
 
@@ -267,6 +270,8 @@ def _nd_samples(scatter: bool, repeats: bool = True) -> Iterator[Sample]:
     ):
         updates = values(*indices.shape[:-1], *x.shape[indices.shape[-1] :], dtype=x.dtype, seed=1)
         yield Sample(x, indices, *[updates] * scatter)
+    if scatter and repeats:
+        yield Sample(np.zeros(2, "float16"), ints([[1]] * 4096), np.ones(4096, "float16"), smooth=False)
     yield Sample(values(3, 4), ints([[0, 4]]), *[values(1)] * scatter, error=BoundsError, match="outside axis 1")
     yield Sample(values(3), ints([[0, 0]]), *[values(1)] * scatter, error=ShapeError, match="last axis of indices")
 

@@ -12,6 +12,7 @@ from opforge.core.dims import holds_jax_size
 from opforge.core.dtypes import DType
 from opforge.core.types import Tensor, replace_axis
 from opforge.ops.gathering import flatten_coordinates
+from opforge.ops.operands import widened_tensor
 from opforge.ops.slicing import slice_span
 
 
@@ -23,7 +24,9 @@ def _take(place: Place, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 
 
 def _scatter_add(place: Place, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int) -> Tensor:
-    return x.at[(*[slice(None)] * (axis % x.ndim), _wide(indices))].add(updates)
+    # A bfloat16 total of ones would stop growing at 256.
+    places = (*[slice(None)] * (axis % x.ndim), _wide(indices))
+    return widened_tensor(x).at[places].add(widened_tensor(updates)).astype(x.dtype)
 
 
 def _scatter_nd(place: Place, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from opforge.arrays.torch import windows
 from opforge.arrays.torch.buffers import torch_dtype
+from opforge.arrays.torch.modes import widened
 from opforge.core.operator import Attrs, Operator, Trait
 from opforge.ops.cross import CROSS
 from opforge.ops.loops import loop_by_replay, scan_by_replay, while_by_replay
@@ -166,7 +167,8 @@ def _take(x: Tensor, indices: Tensor, result: Any, axis: int) -> Tensor:
 def _scatter_add(x: Tensor, indices: Tensor, updates: Tensor, result: Any, axis: int) -> Tensor:
     axis %= x.ndim
     slices = updates.reshape(*x.shape[:axis], math.prod(indices.shape), *x.shape[axis + 1 :])
-    return x.index_add(axis, _positions(indices, x.shape[axis]), slices)
+    # A bfloat16 total of ones would stop growing at 256.
+    return widened(x).index_add(axis, _positions(indices, x.shape[axis]), widened(slices)).to(x.dtype)
 
 
 def _coordinates(indices: Tensor) -> tuple[Tensor, ...]:
@@ -177,7 +179,9 @@ def _coordinates(indices: Tensor) -> tuple[Tensor, ...]:
 def _scattering_nd(accumulate: bool) -> Callable[..., Tensor]:
     def scatter(x: Tensor, indices: Tensor, updates: Tensor, result: Any) -> Tensor:
         slices = updates.reshape(math.prod(indices.shape[:-1]), *x.shape[indices.shape[-1] :])
-        return x.index_put(_coordinates(indices), slices, accumulate)
+        if accumulate:
+            return widened(x).index_put(_coordinates(indices), widened(slices), True).to(x.dtype)
+        return x.index_put(_coordinates(indices), slices)
 
     return scatter
 
