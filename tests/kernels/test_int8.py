@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import opforge as of
+from opforge import ops
+from opforge.core.kinds import type_of
 from opforge.core.threads import using_threads
 from opforge.kernels.cpu import processor, recurrent_sharing
 from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL
@@ -57,9 +59,56 @@ def test_rows_that_are_zero_tiny_huge_or_not_finite(levels):
     assert not np.isfinite(y[3:5]).any()
 
 
+@pytest.mark.arm
+@pytest.mark.parametrize(("depth", "columns"), [(2, 9), (37, 70), (4500, 33)])
+@pytest.mark.parametrize("sizes", [[1e3], [-30], [3e9], [1e6, -1e4, 100], [1e3] * 12], ids=str)
+@pytest.mark.parametrize("unit", [1, 1e-6])
+def test_outliers_do_not_round_the_rest_away(levels, depth, columns, sizes, unit):
+    random, sizes = np.random.default_rng(0), sizes[: depth // 2]
+    x = random.uniform(-1, 1, (7, depth)).astype(np.float32)
+    weights, scales = random.integers(-127, 128, (columns, depth), dtype=np.int8), random.random(columns, np.float32)
+    # The last features of every other row are large. Half of the columns do not read them.
+    x[::2, -len(sizes) :], weights[::2, -len(sizes) :] = sizes, 0
+    x *= np.float32(unit)
+    exact = x.astype(np.float64) @ weights.T * scales
+    # Five deviations of the rounding of a row within [-1, 1].
+    allowed = 5 * unit * 2 / levels / 12**0.5 * np.linalg.norm(weights * scales[:, None], axis=1)
+    error = np.abs(product(x, weights, scales) - np.maximum(exact, 0))
+    assert (error <= allowed + 1e-6 * (np.abs(x) @ np.abs(weights.T) * scales)).all()
+
+
+def test_a_row_with_outliers_changes_no_other():
+    random = np.random.default_rng(0)
+    x, weights = random.standard_normal((9, 40), np.float32), random.integers(-127, 128, (20, 40), dtype=np.int8)
+    expected = product(x, weights, np.ones(20, np.float32))
+    x[4, 7] = 1000
+    np.testing.assert_equal(np.delete(product(x, weights, np.ones(20, np.float32)), 4, 0), np.delete(expected, 4, 0))
+
+
+@pytest.mark.parametrize("where", ["input", "state"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_an_outlier_in_a_cell_of_your_own(where, transposed):
+    random = np.random.default_rng(0)
+    x, h = random.standard_normal((4, 6, 32), np.float32), np.zeros((4, 32), np.float32)
+    w = random.uniform(-0.17, 0.17, (2, 32, 32)).astype(np.float32)
+    (x if where == "input" else h)[..., 0] = 1000
+    # The weights of that feature are 0, in a row that has a scale like the others.
+    w[:, 0, :16] = 0
+    weights = [np.ascontiguousarray(part.T) if transposed else part for part in w]
+
+    def step(x, h, weights):
+        u, v = [part.T if transposed else part for part in weights]
+        y = ops.tanh(x @ u + h @ v)[:, :16]
+        return y, ops.concat([h[:, :16], y], 1)
+
+    graph = of.trace(lambda x, h: of.recurrent(step, x, None, h, weights)[0], *map(type_of, (x, h)))
+    assert 0 < np.abs(of.compile(graph, int8=True)(x, h)[0] - of.compile(graph)(x, h)[0]).max() < 0.04
+
+
 @pytest.mark.parametrize("members", [2, 5])
 def test_sharing_the_units_changes_nothing(members):
     x, lengths, w_ih, w_hh, *rest = random_operands(LSTM_CELL, [6, 2, 0, 5], 6, 37, 70)
+    x[0, ::2, 3] = 50
     arguments = x, lengths, rounded(w_ih), rounded(w_hh), *rest
     with using_threads(1):
         expected = of.lstm(*arguments)

@@ -222,8 +222,8 @@ class _Writer:
             self.packings.append(packing)
             end += (-(-packing.depth // 4) + layouts.INT8_EXTRA) * panels * self.lanes
         self._reserve(end - start)
-        # An odd number of cache lines, as for every other table.
-        pitch = (-(-(round_up(block, ALIGNMENT) // 4 + layouts.INT8_EXTRA) // 16) | 1) * 16
+        # A line of bytes also notes its outliers. It is an odd number of cache lines, as in every other table.
+        pitch = (-(-(round_up(block, ALIGNMENT) // 4 + layouts.INT8_EXTRA + 1) // 16) | 1) * 16
         self.spare_size, self.spare_pitch = (
             max(self.spare_size, round_up(block, ALIGNMENT)),
             max(self.spare_pitch, pitch),

@@ -10,8 +10,9 @@ from numba.core import cgutils
 
 from opforge.kernels.cpu.layouts import BY_COLUMNS, INT8_EXTRA, Packing
 from opforge.kernels.cpu.processor import ByteProducts, VectorUnit
-from opforge.kernels.cpu.source import lanewise
-from opforge.kernels.cpu.source.lanewise import filled, first_lanes
+from opforge.kernels.cpu.source import lanewise, outliers
+from opforge.kernels.cpu.source.lanewise import filled, first_lane, first_of
+from opforge.kernels.cpu.source.outliers import CUT
 from opforge.kernels.cpu.source.tiles import Arithmetic, transposer
 from opforge.kernels.cpu.source.vectors import (
     I8,
@@ -87,51 +88,48 @@ def _store_low_bytes(typing: Any, target: Any, value: Any) -> Any:
     return types.none(target, value), emit
 
 
-@builtin
-def _first(typing: Any, value: Any, count: Any) -> Any:
-    """The first `count` lanes, then zeros."""
-
-    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        return builder.select(first_lanes(builder, args[1], value.lanes), args[0], filled(args[0], 0))
-
-    return value(value, types.int64), emit
-
-
-@builtin
-def _store_one(typing: Any, target: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, sig: Any, args: Any) -> None:
-        write(builder, args[0], builder.extract_element(args[1], I32(0)))
-
-    return types.none(target, value), emit
-
-
 def quantizer(unit: VectorUnit, way: ByteProducts) -> Callable[..., None]:
-    """`quantize(target, source, depth)` for one line, which may be read and written in whole vectors.
+    """`quantize(target, line, depth, spare, usual)` for one line, which may be read and written in whole vectors.
+
+    After the bytes come the zero point, the scale, and the magnitude from which elements were left out as outliers, or
+    0. No outlier is looked for up to the magnitude `usual`. `spare` has room for a line, and may be that line.
 
     Only VNNI takes all 8 bits. Elsewhere a sum of two products would saturate, or the bytes are read as signed.
     """
     lanes, top = unit.register_bytes // 4, 255.0 if way == "vnni" else 127.0
     as_vectors, as_bytes = view("float32", lanes), view("uint8")
     largest, total, nearest = (lanewise.FUNCTIONS[name] for name in ("max_of_lanes", "sum_of_lanes", "nearest"))
+    has_outliers, leave_out = outliers.finder(lanes)
 
-    @routine
-    def quantize(target: Any, line: Any, depth: int) -> None:
-        source, last = as_vectors(line), (depth - 1) // lanes * lanes
-        x = _first(load(source + last), depth - last)
-        # The range includes 0, which stays exact. `spoilt` turns NaN if any element is not finite.
+    @inline
+    def extent(source: Any, depth: int) -> Any:
+        """How far the line reaches below 0, which stays exact, and above. Then NaN if an element is not finite."""
+        last = (depth - 1) // lanes * lanes
+        x = first_of(load(source + last), depth - last)
         low, high, spoilt = at_most(x, 0.0), at_least(x, 0.0), x * 0.0
         for k in range(0, last, lanes):
             x = load(source + k)
             low, high, spoilt = at_most(low, x), at_least(high, x), spoilt + x * 0.0
-        below = largest(0.0 - low)
-        scale = at_least(largest(high) * (1 / top) + below * (1 / top), 1e-37)
+        return largest(0.0 - low), largest(high), total(spoilt)
+
+    @routine
+    def quantize(target: Any, line: Any, depth: int, spare: Any, usual: Any) -> None:
+        source, after = as_vectors(line), target + (depth + 3) // 4
+        below, above, spoilt = extent(source, depth)
+        peak, cut = at_least(above, below) + spoilt, spoilt
+        while first_lane(peak) > usual and has_outliers(source, depth, peak):
+            cut = peak * CUT
+            leave_out(as_vectors(spare), source, depth, cut)
+            source = as_vectors(spare)
+            below, above, _ = extent(source, depth)
+            peak = at_least(above, below)
+        scale = at_least(above * (1 / top) + below * (1 / top), 1e-37)
         inverse = 1.0 / scale
         zero = nearest(below * inverse)
         for k in range(0, depth, lanes):
             level = at_most(at_least(load(source + k) * inverse + zero, 0.0), top)
             _store_low_bytes(as_bytes(target) + k, level + _ROUNDER)
-        _store_one(target + (depth + 3) // 4, zero)
-        _store_one(target + ((depth + 3) // 4 + 1), scale + total(spoilt))
+        after[0], after[1], after[INT8_EXTRA] = first_lane(zero), first_lane(scale + spoilt), first_lane(cut)
 
     return quantize
 
@@ -191,9 +189,9 @@ def pack(unit: VectorUnit, way: ByteProducts) -> Callable[..., None]:
                 for k in range(squares if real < lanes else 0):
                     store(panel + k * lanes, 0.0)
                 # The last squares overlap those before them.
-                for first_lane in range(0, real, side):
+                for start in range(0, real, side):
                     for first_word in range(0, squares, side):
-                        lane, k = min(first_lane, real - side), min(first_word, squares - side)
+                        lane, k = min(start, real - side), min(first_word, squares - side)
                         ahead = source + ((lane + side) * pitch + 4 * k * side)
                         transpose(panel + (k * lanes + lane), lanes, source + (lane * pitch + 4 * k), pitch, ahead)
                 pack_edge(as_bytes(panel), source, 1, entry.pitch, 4 * squares, entry.depth, real)

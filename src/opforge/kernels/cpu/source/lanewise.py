@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
+from numba import types
 from numba.core import cgutils
 
 from opforge.kernels.cpu.source.vectors import I32, Vector, as_vector, builtin, call_intrinsic, shuffle, splat
@@ -111,6 +112,21 @@ def first_lanes(builder: Any, count: Any, lanes: int) -> Any:
     return builder.icmp_signed(
         "<", ir.Constant(ir.VectorType(I32, lanes), positions), splat(builder, builder.trunc(bounded, I32), lanes)
     )
+
+
+@builtin
+def first_of(typing: Any, value: Any, count: Any) -> Any:
+    """The first `count` lanes, then zeros."""
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        return builder.select(first_lanes(builder, args[1], value.lanes), args[0], filled(args[0], 0))
+
+    return value(value, types.int64), emit
+
+
+@builtin
+def first_lane(typing: Any, value: Any) -> Any:
+    return value.scalar(value), lambda context, builder, sig, args: builder.extract_element(args[0], I32(0))
 
 
 absolute, nearest, copy_sign = _intrinsic("fabs"), _intrinsic("roundeven"), _intrinsic("copysign", 2)

@@ -17,12 +17,13 @@ from opforge.kernels.cpu.layouts import (
     FRAME_WEIGHTS,
     INT8_EXTRA,
     PRODUCT,
+    STATE,
     VECTORS,
     Fetch,
     Instruction,
 )
 from opforge.kernels.cpu.processor import ByteProducts, VectorUnit
-from opforge.kernels.cpu.source import dots, int8
+from opforge.kernels.cpu.source import dots, int8, outliers
 from opforge.kernels.cpu.source.loops import share
 from opforge.kernels.cpu.source.matrices import matrices, multiplier
 from opforge.kernels.cpu.source.schedule import forget_fetches, line_reader, pitch_of
@@ -188,29 +189,45 @@ def packed_int8(unit: VectorUnit, way: ByteProducts) -> Callable[..., None]:
     # Pairs need two more registers.
     tiles = unit._replace(tile_rows=5) if way == "pairs" and unit.register_bytes < 64 else unit
     multiply, floats_at = multiplier("float32", tiles, int8.arithmetic(way)), at_address("float32", lanes)
-    line_of, operands = line_reader("float32", lanes), _operand_reader("float32", lanes)
+    line_of, operands, add_outliers = (
+        line_reader("float32", lanes),
+        _operand_reader("float32", lanes),
+        outliers.adder(unit),
+    )
+
+    @inline
+    def scaled_line(frame: Any, stage: Any, line: Any, k: int, depth: int) -> Any:
+        if stage.scales < 0:
+            return line
+        scaled, scales = floats_at(frame[FRAME_SPARE]), line_of(frame, VECTORS, 0) + (stage.scales + k)
+        for j in range(0, depth, lanes):
+            store(scaled + j, load(line + j) * load(scales + j))
+        return scaled
 
     def work(data: Any, instruction: int, rows: int) -> None:
         frame, stage = as_integers(data), _read_instruction(integers_at(instruction))
         first, columns, result, start, (a, a_pitch) = operands(frame, stage)
-        scaled, vectors = floats_at(frame[FRAME_SPARE]), line_of(frame, VECTORS, 0)
-        panels, lines = (stage.columns + lanes - 1) // lanes, scaled + (stage.block + lanes - 1) // lanes * lanes
+        spare, vectors = floats_at(frame[FRAME_SPARE]), line_of(frame, VECTORS, 0)
+        panels, lines = (stage.columns + lanes - 1) // lanes, spare + (stage.block + lanes - 1) // lanes * lanes
+        # A gated state often has a few units at 1 among many near 0. Rounding those is the usual cost of int8.
+        usual = np.float32(stage.a_place == STATE and stage.scales < 0)
         for index in range(_blocks(stage)):
             k, depth = _block(frame, stage, index)
             words = (depth + 3) // 4
             for row in range(rows):
-                line = a + (row * a_pitch + k)
-                if stage.scales >= 0:
-                    for j in range(0, depth, lanes):
-                        store(scaled + j, load(line + j) * load(vectors + (stage.scales + k + j)))
-                    line = scaled
-                quantize(lines + row * stage.pitch, line, depth)
+                line = scaled_line(frame, stage, a + (row * a_pitch + k), k, depth)
+                quantize(lines + row * stage.pitch, line, depth, spare, usual)
             before = k // stage.block * panels * (stage.block // 4 + INT8_EXTRA) + first * (words + INT8_EXTRA)
             weights = vectors + (stage.table + before * lanes), (words + INT8_EXTRA) * lanes
             fetch = _read_fetch(frame + FRAME_FETCH)
             multiply(
                 result, start, (lines, stage.pitch, 1), weights, rows, columns, words, frame[FRAME_FLIP] != 0, fetch
             )
+            for row in range(rows):
+                cut = lines[row * stage.pitch + words + INT8_EXTRA]
+                if cut > 0:
+                    line = scaled_line(frame, stage, a + (row * a_pitch + k), k, depth)
+                    add_outliers(result[0] + row * result[1], line, depth, cut, weights[0], weights[1], columns)
             forget_fetches(frame)
             start = result
 
