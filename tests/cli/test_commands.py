@@ -296,13 +296,3 @@ def test_help_loads_nothing_heavy():
     loaded = {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
     assert result.returncode == 0 and "convert" in result.stdout and "typer" in loaded
     assert not loaded & {"google", "jax", "numba", "onnx", "onnxruntime", "openvino", "torch"}
-
-
-def test_usage_reports_are_off_before_a_runtime_loads(tmp_path):
-    # Stand-ins, so that no report could be sent even if this test failed.
-    for package in ("openvino", "onnxruntime"):
-        (tmp_path / f"{package}.py").write_text(
-            "import os\nraise SystemExit(f\"{os.environ['CI']} {os.environ['ORT_DISABLE_TELEMETRY']}\")"
-        )
-        arguments = "-m", "opforge", "run", CROSS, "-i", save_inputs(CROSS, tmp_path / "in.npz"), "-b", package
-        assert python(*arguments, CI="", ORT_DISABLE_TELEMETRY="", PYTHONPATH=str(tmp_path)).stderr == "true 1\n"

@@ -13,10 +13,6 @@ from opforge.core.types import printable
 
 __all__ = ["main"]
 
-# Both runtimes report their use over the network unless these are set when they load. OpenVINO has no variable of its
-# own for this, only its exemption for CI jobs.
-_NO_TELEMETRY = {"CI": "true", "ORT_DISABLE_TELEMETRY": "1"}
-
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return the exit status: 1 for a failure, 2 for wrong usage."""
@@ -24,7 +20,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     from opforge.cli.app import app
 
-    os.environ.update(_NO_TELEMETRY)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

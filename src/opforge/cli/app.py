@@ -14,8 +14,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog="opforge makes no network call, and this command turns off the usage reports of OpenVINO and ONNX Runtime. "
-    "For your own programs, run OpenVINO's 'opt_in_out --opt_out' once and set ORT_DISABLE_TELEMETRY=1.",
+    epilog="opforge makes no network call, and loads OpenVINO and ONNX Runtime with their usage reports turned off.",
 )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from opforge.cli.array_files import Sample
 from opforge.core.errors import ModelError
-from opforge.core.extras import import_extra
+from opforge.core.extras import import_extra, without_usage_reports
 from opforge.core.threads import get_num_threads
 from opforge.core.types import Array
 
@@ -22,7 +22,8 @@ _PADDLE_WEIGHTS = (".pdiparams", "__params__", "params")
 
 
 def in_onnxruntime(model: Path | bytes) -> Runner:
-    runtime = import_extra("onnxruntime", "onnxruntime", "running an ONNX file")
+    with without_usage_reports():
+        runtime = import_extra("onnxruntime", "onnxruntime", "running an ONNX file")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = get_num_threads()
     options.log_severity_level = 4  # Whatever it would log as an error, it also raises.

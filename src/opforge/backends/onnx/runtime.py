@@ -3,16 +3,18 @@
 import tempfile
 from pathlib import Path
 
-import onnxruntime
-
 from opforge.backends.calls import Lowered
 from opforge.backends.foreign import ForeignProgram, Runner
 from opforge.backends.onnx.rules import ONNX
 from opforge.backends.onnx.writer import Writer
+from opforge.core.extras import without_usage_reports
 from opforge.core.graph import Graph, Value
 from opforge.core.program import Program
 from opforge.core.threads import get_num_threads
 from opforge.transforms.simplify import simplify
+
+with without_usage_reports():
+    import onnxruntime
 
 _FATAL_ONLY = 4
 _PROVIDERS = ["CPUExecutionProvider"]

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import openvino as ov
-from openvino.utils.node_factory import NodeFactory
 
 from opforge.backends.calls import Call, Lowered
 from opforge.backends.foreign import runtime_errors
@@ -16,9 +14,14 @@ from opforge.backends.openvino.rules import EXACT_DIVISION, OPENVINO, OPSET
 from opforge.backends.sharing import with_private_steps
 from opforge.backends.storage import dim_name, require_metadata, require_names, with_half_weights
 from opforge.core.dtypes import DType, name_of
+from opforge.core.extras import without_usage_reports
 from opforge.core.files import explaining_failure, writing
 from opforge.core.graph import Graph, Value
 from opforge.transforms.simplify import simplify
+
+with without_usage_reports():
+    import openvino as ov
+    from openvino.utils.node_factory import NodeFactory
 
 _NOT_IN_XML = "\0"
 _LAYOUT = ("Transpose", "Squeeze", "Unsqueeze")

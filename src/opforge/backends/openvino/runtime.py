@@ -7,18 +7,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import openvino as ov
 
 from opforge.backends.calls import Lowered
 from opforge.backends.foreign import ForeignProgram
 from opforge.backends.openvino import integers
 from opforge.backends.openvino.model import build_model
 from opforge.backends.openvino.rules import OPENVINO
+from opforge.core.extras import without_usage_reports
 from opforge.core.graph import Graph
 from opforge.core.program import Program
 from opforge.core.threads import get_num_threads
 from opforge.core.types import Array
 from opforge.transforms.simplify import simplify
+
+with without_usage_reports():
+    import openvino as ov
 
 # The plugin generates code for each new shape and keeps it: about 3 MB for a recurrent node, far less for others.
 _LEAST_RECURRENT_KERNELS, _LEAST_KERNELS, _MOST_KERNELS = 112, 512, 5000
