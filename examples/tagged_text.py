@@ -44,9 +44,11 @@ def read_sentences(path: Path) -> list[Sentence]:
     except UnicodeDecodeError:
         raise FileError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     sentences: list[Sentence] = [[]]
-    for number, line in enumerate(text.split("\n"), 1):
-        line = line.strip()
-        fields = [unquoted(field.strip()) for field in line.split("\t" if "\t" in line else None)]
+    lines = [line.strip() for line in text.split("\n")]
+    # In a file with tabs, a space belongs to a word.
+    separator = "\t" if any("\t" in line for line in lines) else None
+    for number, line in enumerate(lines, 1):
+        fields = [unquoted(field.strip()) for field in line.split(separator)]
         if not line:
             sentences.append([])
         elif len(fields) == 2 and "\0" not in line:

@@ -60,12 +60,19 @@ def test_other_ways_of_saving_a_file(text, corpus):
     assert tagger.read_sentences(corpus) == expected
 
 
+def test_a_file_without_tabs_is_split_at_spaces(corpus):
+    corpus.write_text("The DET\ndog  NOUN\n")
+    assert tagger.read_sentences(corpus) == [[("The", "DET"), ("dog", "NOUN")]]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (None, "cannot read"),
         (b"\n\n", "no sentences"),
         (b"The\tDET\ndog\n", "line 2: expected a word, a tab and a tag, got 'dog'"),
+        (b"Tagged sentences\n\nThe\tDET\n", "line 1: expected a word, a tab and a tag, got 'Tagged sentences'"),
+        (b"The\tDET\nNew York\t\n", "line 2"),
         (b"X\ta\nX\tb\nX\tc\n", "put the word first"),
         (b"1\tThe\tDET\n", "line 1"),
         (TEXT.encode("utf-16"), "not UTF-8"),
