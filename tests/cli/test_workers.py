@@ -40,6 +40,12 @@ def test_a_worker_reports_errors_output_crashes_and_hangs():
         worker(60)
 
 
+def test_a_worker_leaves_its_standard_input_idle():
+    """On Windows, loading a DLL can wait for a thread that is reading it."""
+    with Worker(calling(functools.partial(os.read, 0)), 20) as worker:
+        assert worker(1) == b""
+
+
 def test_a_runtime_that_crashes_leaves_nothing(opforge, monkeypatch):
     monkeypatch.setattr(check, "Worker", Worker)
     model = source(TANH)

@@ -106,11 +106,16 @@ def serve() -> None:
     # Whatever a runtime prints must stay out of the replies.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    # On Windows, a DLL that inspects standard input as it loads waits for any thread that is reading it (NumPy's issue
+    # 24290). So the requests move to a descriptor of their own, and standard input is left empty.
+    incoming = os.fdopen(os.dup(0), "rb")
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def listen() -> None:
         try:
-            _relay(sys.stdin.buffer, requests)
+            _relay(incoming, requests)
         finally:
             os._exit(1)
 
