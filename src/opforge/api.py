@@ -40,11 +40,19 @@ def compile(graph: Graph, backend: str = "native", *, int8: bool = False) -> Pro
     return program
 
 
-def save(graph: Graph, path: str | os.PathLike[str], *, opset: int | None = None, half_weights: bool = False) -> None:
+def save(
+    graph: Graph,
+    path: str | os.PathLike[str],
+    *,
+    opset: int | None = None,
+    half_weights: bool = False,
+    runtime_precision: bool = False,
+) -> None:
     """Write `graph` as ONNX (`.onnx`) or OpenVINO IR (`.xml`, with a `.bin` beside it), whole or not at all.
 
     `opset` is ONNX's version, from 17 up; the default is 19. `half_weights` stores float32 weights as float16, which
-    the file widens again before it computes.
+    the file widens again before it computes. IR asks for float32 arithmetic, unless `runtime_precision` leaves the
+    choice to OpenVINO, which takes bfloat16 or float16 on processors that have them.
     """
     require_graph("save", graph)
     extension = os.path.splitext(path)[1].lower()
@@ -52,7 +60,10 @@ def save(graph: Graph, path: str | os.PathLike[str], *, opset: int | None = None
         raise ArgumentError(f"save: the path must end in {' or '.join(WRITERS)}, got {os.fspath(path)!r}")
     if opset is not None and extension != ".onnx":
         raise ArgumentError(f"save: opset applies only to .onnx files, got {os.fspath(path)!r}")
+    if runtime_precision and extension != ".xml":
+        raise ArgumentError(f"save: runtime_precision applies only to .xml files, got {os.fspath(path)!r}")
     options = {} if opset is None else {"opset": as_int("save", "opset", opset)}
+    options |= {"runtime_precision": True} if runtime_precision else {}
     writer = import_extra(*WRITERS[extension], f"writing {extension} files")
     writer.save_graph(graph, path, half_weights=bool(half_weights), **options)
 

@@ -135,6 +135,28 @@ def test_computed_sizes_may_turn_out_0(backend):
         assert_matches(program(x, lengths), function(x, lengths))
 
 
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("place", ["directly", "in a branch"])
+@pytest.mark.parametrize("cell", [GRU_CELL, LSTM_CELL], ids=lambda cell: cell.name)
+def test_a_layer_after_a_table_of_positions(cell, place, route):
+    """OpenVINO cannot bound the number of steps, and so forgets the number of features when time is padded."""
+    table, weights = values(16, 3), random_operands(cell, [1])[2:6]
+
+    def recur(x):
+        return getattr(of, cell.name)(x, None, *weights)
+
+    def function(x):
+        x = x + ops.slice(table, 0, x.shape[1])
+        if place == "directly":
+            return recur(x)
+        x = ops.pad(x, [(0, 0), (0, x.shape[1]), (0, 0)])
+        return ops.cond(ops.sum(x) > 0, lambda: recur(x), lambda: recur(-x))
+
+    run = runner(of.trace(function, of.TensorType("float32", (2, "T", 3))), route)
+    for steps in (7, 0, 1):
+        assert_matches(run(values(2, steps, 3)), function(values(2, steps, 3)))
+
+
 @pytest.mark.parametrize("route", ["xml", "onnx"])
 def test_an_empty_batch_with_weights_as_inputs(route):
     x, _, *weights = random_operands(GRU_CELL, [])[:6]

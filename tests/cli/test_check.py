@@ -13,8 +13,9 @@ import pytest
 
 import opforge as of
 from opforge import api, ops
-from opforge.cli import differences
-from opforge.cli.runtimes import in_onnxruntime
+from opforge.cli import check, differences
+from opforge.cli.runtimes import in_onnxruntime, in_openvino
+from opforge.cli.workers import TimedOut
 from opforge.readers.onnx import OPERATORS
 
 FILES = pytest.mark.parametrize("name", ["m.onnx", "m.xml"])
@@ -64,6 +65,64 @@ def test_an_output_that_does_not_respond_is_not_called_checked(opforge):
     assert "Could not check it: 'y' does not respond" in opforge("convert", model, "m.onnx").out
     np.save("x.npy", 100 * weights(20))
     assert verdict(opforge, model, "m.onnx", "-i", "x.npy")["checked"]
+
+
+def test_an_unchecked_file_shows_its_difference_and_strict_refuses_it(opforge, monkeypatch):
+    model = source("(float[N] x) => (float[N] y) { t = Mul(x, gain) y = Sin(t) }", gain=np.float32(1e7))
+    write_instead(monkeypatch, lambda x: ops.sin(x * 1e7) + 0.125)
+    measured = "the largest difference from the source in ONNX Runtime is 0.125"
+    opforge("convert", model, "m.onnx", "--strict").assert_fails("a fault could hide", measured, "nothing was written")
+    assert os.listdir() == [model]
+    result = opforge("convert", model, "m.onnx")
+    assert result.status == 0 and "Could not check it" in result.out and measured in result.out
+
+
+def test_strict_accepts_a_checked_file_and_needs_the_check(opforge):
+    model = source("(float[N] x) => (float[N] y) { y = Tanh(x) }")
+    assert verdict(opforge, model, "m.onnx", "--strict")["checked"]
+    opforge("convert", model, "m.onnx", "--strict", "--no-check").assert_fails("--strict", status=2)
+
+
+def test_no_difference_is_claimed_where_nothing_was_compared(opforge):
+    model = source("(float[N] x) => (float[N] y) { r = RandomNormalLike(x) y = Add(x, r) }")
+    assert verdict(opforge, model, "m.onnx")["largest_difference"] is None
+    assert "largest difference" not in opforge("convert", model, "m.onnx").out
+
+
+@FILES
+@pytest.mark.parametrize("inputs", [(), ("-i", "x.npy")], ids=["generated", "given"])
+def test_a_file_must_load_and_run_even_without_a_reference(opforge, monkeypatch, name, inputs):
+    def hang(*arguments):
+        raise TimedOut("did not finish within 60 s")
+
+    model = source("(float[N] x) => (float[N] y) { y = Tanh(x) }")
+    np.save("x.npy", weights(9))
+    monkeypatch.setattr(check._Check, "_generated_groups", hang)
+    monkeypatch.setattr(check._Check, "_given_groups", hang)
+    monkeypatch.setattr(api, "save", lambda graph, path: path.write_text("<net"))
+    opforge("convert", model, name, *inputs).assert_fails("cannot run the converted model", "nothing was written")
+    write_instead(monkeypatch, lambda x: ops.reshape(x, (1009, -1)))
+    opforge("convert", model, name, *inputs).assert_fails("cannot run the converted model", "nothing was written")
+    write_instead(monkeypatch, lambda x: ops.tanh(x))
+    found = verdict(opforge, model, name, *inputs)
+    assert "did not finish" in found["reason"] and "loads and runs the written file" in found["notes"][0]
+
+
+def test_ir_is_checked_with_the_default_precision(opforge, monkeypatch):
+    def in_half_precision(path):
+        run = in_openvino(path)
+        return lambda sample: [y.astype(np.float16).astype(np.float32) for y in run(sample)]
+
+    model, settings = source("(float[N] x) => (float[N] y) { y = Tanh(x) }"), []
+    compile_model = openvino.Core.compile_model
+    monkeypatch.setattr(openvino.Core, "compile_model", lambda *xs: settings.append(xs[-1]) or compile_model(*xs))
+    assert verdict(opforge, model, "m.xml")["checked"] and "INFERENCE_PRECISION_HINT" not in settings[-1]
+    monkeypatch.setitem(check.TARGETS, ".xml", check.TARGETS[".xml"]._replace(load=in_half_precision))
+    found = verdict(opforge, model, "m.xml")
+    assert not found["checked"] and found["largest_difference"] > 1e-4 and "PRECISION_HINT" in found["reason"]
+    found = verdict(opforge, model, "m.xml", "--runtime-precision")
+    assert found["checked"] and "ran in float32" in found["notes"][0] and "Precision" not in Path("m.xml").read_text()
+    opforge("convert", model, "m.onnx", "--runtime-precision").assert_fails("--runtime-precision", status=2)
 
 
 def test_a_fault_of_the_reader_is_found(opforge, monkeypatch):

@@ -134,22 +134,38 @@ def convert(
         float | None,
         Option(min=0.001, max=1e6, metavar="S", help="How long each load or run of the check may take; 60 by default."),
     ] = None,
+    strict: Annotated[bool, Option("--strict", help="Fail, and write nothing, if the check cannot tell.")] = False,
+    runtime_precision: Annotated[
+        bool, Option("--runtime-precision", help="Let OpenVINO run the IR in bfloat16 or float16 where it prefers.")
+    ] = False,
 ) -> None:
     """Convert a model to ONNX or OpenVINO IR, and check the result on given or generated inputs."""
     from opforge.cli.check import DEFAULT_SECONDS, Settings
     from opforge.cli.convert import convert_model
     from opforge.cli.models import Request
 
-    if not check and (inputs or tolerance is not None or timeout is not None):
-        raise typer.BadParameter("--input, --tolerance and --timeout serve the check", param_hint="--no-check")
+    if not check and (inputs or strict or tolerance is not None or timeout is not None):
+        raise typer.BadParameter(
+            "--input, --strict, --tolerance and --timeout serve the check", param_hint="--no-check"
+        )
     for name, number in (("--tolerance", tolerance), ("--timeout", timeout)):
         if number is not None and math.isnan(number):
             raise typer.BadParameter("nan is not a number", param_hint=name)
     if opset is not None and destination.suffix.lower() == ".xml":
         raise typer.BadParameter("OpenVINO IR has no ONNX opset", param_hint="--opset")
-    options = {name: value for name, value in (("opset", opset), ("half_weights", half_weights)) if value}
-    settings = Settings((), tolerance, timeout or DEFAULT_SECONDS, half_weights) if check else None
-    convert_model(Request(source, shape, select), destination, options, inputs or [], settings, as_json=json)
+    if runtime_precision and destination.suffix.lower() == ".onnx":
+        raise typer.BadParameter("it applies only to OpenVINO IR", param_hint="--runtime-precision")
+    keywords = {"opset": opset, "half_weights": half_weights, "runtime_precision": runtime_precision}
+    options = {name: value for name, value in keywords.items() if value}
+    settings = Settings(
+        tolerance=tolerance,
+        seconds=timeout or DEFAULT_SECONDS,
+        half_weights=half_weights,
+        runtime_precision=runtime_precision,
+        strict=strict,
+    )
+    request = Request(source, shape, select)
+    convert_model(request, destination, options, inputs or [], settings if check else None, as_json=json)
 
 
 @app.command()

@@ -11,7 +11,7 @@ import numpy as np
 
 from opforge.cli import departures, randomness, references, runtimes
 from opforge.cli.array_files import Sample
-from opforge.cli.judging import Evidence, Judge, Outputs
+from opforge.cli.judging import Evidence, Finding, Judge, Outputs
 from opforge.cli.models import Request
 from opforge.cli.references import Reference
 from opforge.cli.samples import REALISTIC, Case, admitted, generate_groups, varied
@@ -29,14 +29,19 @@ _CROWDED = (REALISTIC[0]._replace(rows=32, height=32), *REALISTIC[1:])
 
 
 class Target(NamedTuple):
+    """`load` uses the runtime's default settings. Where those may mean less than float32, `load_float32` does not."""
+
     runtime: str
     package: str
     load: Callable[[Path], runtimes.Runner]
+    load_float32: Callable[[Path], runtimes.Runner] | None = None
 
 
 TARGETS = {
     ".onnx": Target("ONNX Runtime", "onnxruntime", runtimes.in_onnxruntime),
-    ".xml": Target("OpenVINO", "openvino", runtimes.in_openvino),
+    ".xml": Target(
+        "OpenVINO", "openvino", functools.partial(runtimes.in_openvino, float32=False), runtimes.in_openvino
+    ),
 }
 
 
@@ -45,6 +50,8 @@ class Settings(NamedTuple):
     tolerance: float | None = None
     seconds: float = DEFAULT_SECONDS
     half_weights: bool = False
+    runtime_precision: bool = False
+    strict: bool = False
 
 
 class Rejected(ModelError):
@@ -53,6 +60,10 @@ class Rejected(ModelError):
 
 class _CannotCheck(Exception):
     pass
+
+
+class _NoValidInputs(_CannotCheck):
+    """The reference refused every input that was generated, so the written file may refuse them too."""
 
 
 class _SourceFailed(Exception):
@@ -95,19 +106,35 @@ class _Check:
         target = TARGETS[path.suffix.lower()]
         if find_spec(target.package) is None:
             raise _CannotCheck(f"{target.runtime} is not installed: pip install 'opforge[{target.package}]'")
+        if self._settings.runtime_precision and target.load_float32 is not None:
+            target = target._replace(load=target.load_float32, load_float32=None)
+            self.notes.append(f"the check ran in float32, and the file lets {target.runtime} compute in less")
         written = self._start(functools.partial(target.load, path))
-        reference, groups = self._consult()
+        try:
+            reference, groups = self._consult()
+        except _CannotCheck as error:
+            self._run_alone(written, target, error)
+            raise
         cases = [group[0] for group in groups] if self._samples else [case for group in groups for case in group]
-        results = self._results(written, target, cases)
         shake = functools.cache(functools.partial(self._shaken_outputs, reference, cases))
         second_opinion = functools.cache(functools.partial(self._second_opinion, cases))
-        findings = self._judge.findings(Evidence(cases, results, groups, shake, second_opinion))
-        for finding in findings:
-            if finding.fault:
-                compared = f"compared with {reference.label} on {'given' if self._samples else 'generated'} inputs"
-                problem = f"in {target.runtime} the converted model's {finding.output!r} {finding.fault}"
-                raise Rejected(f"{problem}, {compared}")
-        doubts = [f"{finding.output!r} {finding.doubt}" for finding in findings if finding.doubt]
+
+        def compare(worker: Worker) -> list[Finding]:
+            results = self._results(worker, target, cases)
+            return self._judge.findings(Evidence(cases, results, groups, shake, second_opinion))
+
+        findings, doubts = compare(written), []
+        largest = max((finding.largest for finding in findings if finding.largest is not None), default=None)
+        if (lost := _first_fault(findings)) and target.load_float32 is not None:
+            findings = compare(self._start(functools.partial(target.load_float32, path)))
+            doubts.append(
+                f"with {target.runtime}'s default precision on this processor {lost}. "
+                'In float32 it agrees, so compile it with {"INFERENCE_PRECISION_HINT": "f32"}'
+            )
+        if fault := _first_fault(findings):
+            compared = f"compared with {reference.label} on {'given' if self._samples else 'generated'} inputs"
+            raise Rejected(f"in {target.runtime} the converted model's {fault}, {compared}")
+        doubts += [f"{finding.output!r} {finding.doubt}" for finding in findings if finding.doubt]
         if not self._takes_both_sides():
             doubts.append("the inputs take only one side of a branch in the model")
         self._note_silence(cases)
@@ -117,8 +144,8 @@ class _Check:
             "reference": reference.label,
             "samples": len(cases),
             "generated": not self._samples,
-            "largest_difference": max(finding.largest for finding in findings),
-            "agreeing_outputs": [finding.output for finding in findings if not finding.doubt],
+            "largest_difference": largest,
+            "agreeing_outputs": [] if lost else [finding.output for finding in findings if not finding.doubt],
         }
         more = f" (and {len(doubts) - 3} more)" if len(doubts) > 3 else ""
         return verdict | {"reason": "; ".join(doubts[:3]) + more} if doubts else verdict
@@ -161,7 +188,7 @@ class _Check:
                 raise _SourceFailed(f"failed ({error})") from None
             if self._samples:
                 raise
-            raise _CannotCheck(error) from None
+            raise _NoValidInputs(error) from None
 
     def _given_groups(self, run: Callable[[Sample], Outputs]) -> Iterator[list[Case]]:
         for sample in self._samples:
@@ -192,9 +219,47 @@ class _Check:
 
     def _results(self, worker: Worker, target: Target, cases: Sequence[Case]) -> list[Outputs]:
         self._announce(f"running the written file in {target.runtime}")
+        with worker, self._rejecting_failures(target):
+            return [self._outputs(worker, case.inputs, is_reference=False) for case in cases]
+
+    def _run_alone(self, worker: Worker, target: Target, obstacle: _CannotCheck) -> None:
+        """With no reference to compare it with, the written file must still load, and run on valid inputs."""
+        self._announce(f"running the written file in {target.runtime}")
+        run = functools.partial(self._outputs, worker, is_reference=False)
+        with worker, self._rejecting_failures(target):
+            try:
+                worker.wait_until_loaded()
+                if isinstance(obstacle, _NoValidInputs):
+                    self.notes.append(f"{target.runtime} loads the written file")
+                    return
+                for sample in self._samples:
+                    run(sample)
+                if not self._samples:
+                    self._run_on_generated(run)
+                self.notes.append(f"{target.runtime} loads and runs the written file")
+            except TimedOut as error:
+                # The reference may have been as slow.
+                self.notes.append(f"on the written file, {target.runtime} {error}")
+
+    def _run_on_generated(self, run: Callable[[Sample], Outputs]) -> None:
+        refusals: list[OpforgeError] = []
+
+        def attempt(sample: Sample) -> Outputs:
+            try:
+                return run(sample)
+            except OpforgeError as error:
+                refusals.append(error)
+                raise
+
         try:
-            with worker:
-                return [self._outputs(worker, case.inputs, is_reference=False) for case in cases]
+            next(generate_groups(self._graph, attempt, 1))
+        except OpforgeError as error:
+            raise (refusals[0] if refusals else _CannotCheck(error)) from None
+
+    @contextlib.contextmanager
+    def _rejecting_failures(self, target: Target) -> Iterator[None]:
+        try:
+            yield
         except Stopped as error:
             if isinstance(error, Crashed) and self._crashed_on_source == target.runtime:
                 raise _CannotCheck(f"{target.runtime} {error} on the written file, as on the source") from None
@@ -256,6 +321,10 @@ class _Check:
         if silent:
             entries = ", ".join(sorted({f"{each.input}{list(each.positions)}" for each in silent}))
             self.notes.append(f"0 in {entries} silences the model's random numbers, so their part is not checked")
+
+
+def _first_fault(findings: Sequence[Finding]) -> str:
+    return next((f"{finding.output!r} {finding.fault}" for finding in findings if finding.fault), "")
 
 
 def _predicates(graph: Graph) -> list[Value]:

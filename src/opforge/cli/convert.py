@@ -47,6 +47,9 @@ def convert_model(
             except Rejected as error:
                 advice = f"check it on {'other' if samples else 'real'} inputs with -i FILE, or "
                 raise ModelError(f"{error}; nothing was written: {advice}write it unchecked with --no-check") from None
+            if check.strict and not verdict["checked"]:
+                findings = "; ".join([verdict["reason"], *_measurement(verdict)])
+                raise ModelError(f"could not check the converted model: {findings}; with --strict nothing was written")
     written, changes = [destination, *companions], departures(model)
     if as_json:
         files = [str(file) for file in written]
@@ -71,19 +74,24 @@ def _is_part_of(companion: Path, model: Path) -> bool:
         return all(content.find(mark) >= 0 for mark in marks)
 
 
+def _measurement(verdict: Mapping[str, Any]) -> list[str]:
+    """The difference that was measured, if any, as a clause."""
+    largest = verdict.get("largest_difference")
+    return [] if largest is None else [f"the largest difference from {verdict['reference']} is {largest:.3g}"]
+
+
 def _print_verdict(verdict: Mapping[str, Any]) -> None:
     if verdict["checked"]:
         count, kind = verdict["samples"], "generated" if verdict["generated"] else "given"
-        terminal.say(
-            f"Checked in {verdict['runtime']} on {count} {kind} sample{'s' * (count > 1)}: "
-            f"the largest difference from {verdict['reference']} is {verdict['largest_difference']:.3g}",
-            "green",
-        )
+        checked = f"Checked in {verdict['runtime']} on {count} {kind} sample{'s' * (count > 1)}"
+        terminal.say(": ".join([checked, *_measurement(verdict)]), "green")
     else:
         terminal.say(f"Could not check it: {verdict['reason']}", "yellow")
+        for measurement in _measurement(verdict):
+            terminal.say(f"On the inputs that were tried, {measurement}", "yellow")
         if agreeing := verdict.get("agreeing_outputs"):
             names = ", ".join(map(repr, agreeing)) if len(agreeing) < 4 else f"{len(agreeing)} outputs"
-            terminal.say(f"On the inputs that were tried, it agrees with {verdict['reference']} in {names}")
+            terminal.say(f"It agrees in {names}")
         if verdict.get("generated"):
             terminal.say("Real inputs, given with -i FILE, may show more")
     for note in verdict["notes"]:

@@ -42,10 +42,13 @@ class Evidence(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """`fault` says how the output is wrong, and `doubt` why the comparison shows nothing. Both continue its name."""
+    """`fault` says how the output is wrong, and `doubt` why the comparison shows nothing. Both continue its name.
+
+    `largest` is the largest difference, or None where the numbers could not be compared.
+    """
 
     output: str
-    largest: float
+    largest: float | None
     fault: str = ""
     doubt: str = ""
 
@@ -142,4 +145,4 @@ def _unseen(value: Value, evidence: Evidence) -> Finding:
         have, want = result[value.name], case.outputs[value.name]
         if (have.dtype, have.ndim) != (want.dtype, want.ndim):
             return Finding(value.name, math.inf, fault=differences.mismatch(have, want))
-    return Finding(value.name, 0, doubt="depends on random numbers, which no two runs share")
+    return Finding(value.name, None, doubt="depends on random numbers, which no two runs share")

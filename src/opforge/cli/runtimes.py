@@ -33,9 +33,9 @@ def in_onnxruntime(model: Path | bytes) -> Runner:
     return lambda sample: list(session.run(None, sample))
 
 
-def in_openvino(path: Path) -> Runner:
+def in_openvino(path: Path, *, float32: bool = True) -> Runner:
     runtime = import_extra("opforge.backends.openvino.runtime", "openvino", "running an OpenVINO file")
-    compiled = runtime.Compiled(runtime.compile_model(str(path)))
+    compiled = runtime.Compiled(runtime.compile_model(str(path), float32=float32))
     return lambda sample: list(compiled.run(list(sample.values())))
 
 

@@ -16,10 +16,11 @@ def compile_graph(graph: Graph) -> Program:
     return program
 
 
-def save_graph(graph: Graph, path: str | os.PathLike[str], *, half_weights: bool = False) -> None:
-    import_extra("opforge.backends.openvino.model", "openvino", "writing .xml files").save_graph(
-        graph, path, half_weights
-    )
+def save_graph(
+    graph: Graph, path: str | os.PathLike[str], *, half_weights: bool = False, runtime_precision: bool = False
+) -> None:
+    writer = import_extra("opforge.backends.openvino.model", "openvino", "writing .xml files")
+    writer.save_graph(graph, path, half_weights, runtime_precision)
 
 
 def unsupported(graph: Graph) -> list[str]:

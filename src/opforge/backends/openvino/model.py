@@ -10,6 +10,8 @@ import numpy as np
 from opforge.backends.calls import Call, Lowered
 from opforge.backends.foreign import runtime_errors
 from opforge.backends.lowering import lower, shape_of
+from opforge.backends.openvino.precision import keep_precision
+from opforge.backends.openvino.recurrent import is_sequence_node
 from opforge.backends.openvino.rules import EXACT_DIVISION, OPENVINO, OPSET
 from opforge.backends.sharing import with_private_steps
 from opforge.backends.storage import dim_name, require_metadata, require_names, with_half_weights
@@ -27,7 +29,7 @@ _NOT_IN_XML = "\0"
 _LAYOUT = ("Transpose", "Squeeze", "Unsqueeze")
 
 
-def save_graph(graph: Graph, path: str | os.PathLike[str], half_weights: bool) -> None:
+def save_graph(graph: Graph, path: str | os.PathLike[str], half_weights: bool, runtime_precision: bool) -> None:
     graph = simplify(graph)
     lowered = lower(graph, OPENVINO)
     require_names(graph, lowered, "OpenVINO IR")
@@ -36,6 +38,8 @@ def save_graph(graph: Graph, path: str | os.PathLike[str], half_weights: bool) -
         lowered = with_half_weights(lowered, "Convert", "destination_type")
     with runtime_errors("OpenVINO cannot write this graph"), writing(path) as draft:
         model = build_model(lowered)
+        if not runtime_precision:
+            keep_precision(model)
         for port, value in zip((*model.inputs, *model.outputs), (*graph.inputs, *graph.outputs), strict=True):
             port.get_tensor().set_names({value.name})
             port.get_node().set_friendly_name(value.name)
@@ -71,6 +75,8 @@ def build_model(lowered: Lowered, *, is_branch: bool = False) -> Any:
     computed_with = _read_by_computations(calls, lowered.outputs if is_branch else ())
     for call in calls:
         inputs = [port(value) for value in call.inputs]
+        if any(map(is_sequence_node, Lowered([], [], [call]).walk())):
+            inputs = [_with_known_sizes(factory, *pair) for pair in zip(inputs, call.inputs, strict=True)]
         if call.op_type == "If":
             outputs = _conditional(call, inputs)
         elif call.op_type == "Loop":
@@ -99,6 +105,18 @@ def build_model(lowered: Lowered, *, is_branch: bool = False) -> Any:
         taken.add(value)
         results.append(ov.op.Result(source))
     return ov.Model(results, parameters, "opforge")
+
+
+def _with_known_sizes(factory: Any, port: Any, value: Any) -> Any:
+    """`port` with the fixed sizes of `value`. OpenVINO cannot compile a recurrent node unless it knows the features.
+
+    It forgets every size at a Pad or a Reshape whose operand it cannot bound, and some at an If or a Loop.
+    """
+    shape, seen = shape_of(value), port.get_partial_shape()
+    if not any(isinstance(size, int) and seen[axis].is_dynamic for axis, size in enumerate(shape)):
+        return port
+    pattern = ov.op.Constant(np.array([size if isinstance(size, int) else 0 for size in shape], np.int64))
+    return factory.create("Reshape", [port, pattern.output(0)], {"special_zero": True}).output(0)
 
 
 def _read_by_computations(calls: Sequence[Call], known: Sequence[Value]) -> set[Value | None]:

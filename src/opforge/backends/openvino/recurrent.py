@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opforge import ops
+from opforge.backends.calls import Call
 from opforge.backends.lowering import Translation, shape_of
 from opforge.core.dims import Size
 from opforge.core.graph import Value
@@ -15,6 +16,10 @@ from opforge.ops.recurrent.signature import Operands
 # OpenVINO has (update, reset, new) and (forget, input, cell, output).
 _GATE_ORDER = {"rnn": (0,), "gru": (1, 0, 2), "lstm": (1, 0, 2, 3)}
 _ACTIVATIONS = {"gru": ["sigmoid", "tanh"], "lstm": ["sigmoid", "tanh", "tanh"]}
+
+
+def is_sequence_node(call: Call) -> bool:
+    return call.op_type in ("RNNSequence", "GRUSequence", "LSTMSequence")
 
 
 def lower_layer(built: BuiltInLayer, t: Translation, *inputs: Value, **attrs: Any) -> Any:

@@ -12,6 +12,7 @@ from opforge.backends.calls import Lowered
 from opforge.backends.foreign import ForeignProgram
 from opforge.backends.openvino import integers
 from opforge.backends.openvino.model import build_model
+from opforge.backends.openvino.recurrent import is_sequence_node
 from opforge.backends.openvino.rules import OPENVINO
 from opforge.core.extras import without_usage_reports
 from opforge.core.graph import Graph
@@ -49,16 +50,16 @@ def _core() -> Any:
     return core
 
 
-def compile_model(model: Any, **settings: Any) -> Any:
-    """In float32, which is not the default on processors that have bfloat16 or float16 arithmetic."""
-    defaults = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": get_num_threads()}
-    return _core().compile_model(model, "CPU", defaults | settings)
+def compile_model(model: Any, *, float32: bool = True, **settings: Any) -> Any:
+    """`float32` overrides the default precision, which is less on processors with bfloat16 or float16 arithmetic."""
+    precision = {"INFERENCE_PRECISION_HINT": "f32"} if float32 else {}
+    return _core().compile_model(model, "CPU", {"INFERENCE_NUM_THREADS": get_num_threads()} | precision | settings)
 
 
 def _kernels_to_keep(lowered: Lowered) -> int:
     """The size of the plugin's cache for each kind of kernel. Layers of one shape share an entry."""
     calls = list(lowered.walk())
-    is_recurrent = any(call.op_type.endswith(("RNNSequence", "GRUSequence", "LSTMSequence")) for call in calls)
+    is_recurrent = any(map(is_sequence_node, calls))
     layers = {
         (call.op_type, *[x.shape for x in call.inputs if x is not None])
         for call in calls
@@ -109,7 +110,7 @@ class _Session:
         self._narrowed = [
             (i, value.name) for i, value in enumerate(lowered.inputs) if integers.is_narrowed(value.dtype)
         ]
-        self._settings = {
+        self._settings: dict[str, Any] = {
             "INFERENCE_NUM_THREADS": get_num_threads(),
             "CPU_RUNTIME_CACHE_CAPACITY": _kernels_to_keep(lowered),
         }
