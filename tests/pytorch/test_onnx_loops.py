@@ -3,6 +3,7 @@
 import onnx
 import onnxruntime
 import openvino
+import pytest
 import torch
 from torch.testing import assert_close
 
@@ -47,3 +48,26 @@ def test_the_file_is_right_at_other_sizes(tmp_path):
         )
         for results in (session.run(None, feed), compiled(feed).to_tuple()):
             assert_close(tuple(map(torch.from_numpy, results)), expected)
+
+
+@pytest.mark.parametrize("ragged", [True, False])
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_empty_axes_where_input_and_state_have_one_width(ragged, batch_first, tmp_path):
+    """ONNX Runtime shares a buffer between values that are declared to have the same shape."""
+    layer, path = opforge.torch.Recurrent(torch.nn.RNNCell(4, 4), batch_first=batch_first).eval(), tmp_path / "m.onnx"
+
+    def feed(rows, steps):
+        x = torch.randn((rows, steps, 4) if batch_first else (steps, rows, 4))
+        tensors = {"input": x, "hx": torch.randn(1, rows, 4)}
+        return tensors | {"lengths": torch.arange(rows).clamp(max=steps)} if ragged else tensors
+
+    dynamic = torch.export.Dim.DYNAMIC
+    shapes = ({0: dynamic, 1: dynamic}, {1: dynamic}, {0: dynamic})[: 2 + ragged]
+    torch.onnx.export(layer, tuple(feed(3, 5).values()), path, dynamic_shapes=shapes, verbose=False)
+    session = onnxruntime.InferenceSession(path)
+    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    for sizes in ((3, 0), (1, 0), (0, 0), (0, 2), (2, 1)):
+        tensors = feed(*sizes)
+        arrays = {name: x.numpy() for name, x in tensors.items()}
+        for results in (session.run(None, arrays), compiled(arrays).to_tuple()):
+            assert_close(tuple(map(torch.from_numpy, results)), layer(**tensors))

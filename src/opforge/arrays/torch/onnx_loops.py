@@ -35,7 +35,17 @@ def _keeping_loops(op: Operator, inputs: Sequence[torch.Tensor], attrs: Attrs) -
     if op.key == "pad" and inputs[0].dtype == torch.bool:
         # It is exported with a Where, which ONNX Runtime lacks for bools.
         return apply(op, [x.int() for x in inputs], attrs).bool()
+    if op.key == "slice" and (attrs["start"] or 0, attrs["stop"], attrs["step"]) == (0, 1, 1):
+        return _first(inputs[0], attrs["axis"])
     return _scan(*inputs, **attrs) if op is SCAN else apply(op, inputs, attrs)
+
+
+def _first(x: torch.Tensor, axis: int) -> torch.Tensor:
+    """The first entry, if there is one.
+
+    PyTorch would declare a slice to hold 1, and ONNX Runtime fails on an empty one when it reuses that buffer.
+    """
+    return x.index_select(axis, torch.arange(1 - 1 // (x.shape[axis] + 1), device=x.device))
 
 
 def _scan(*operands: torch.Tensor, body: Graph, carries: int, sequences: int, reverse: bool) -> Tensors:
