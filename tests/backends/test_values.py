@@ -185,6 +185,41 @@ def test_logarithms_of_small_activations(route):
     check(function, route, np.array([-80, -30, -18, -5.5, -4.5, 1, 18], np.float32))
 
 
+@pytest.mark.parametrize("route", [*PROGRAMS, "xml", "onnx"])
+def test_softplus_is_never_negative(route):
+    def function(x):
+        # Only after a layer do the nodes of the second stay as they are written.
+        return ops.softplus(x), ops.log(1 + ops.exp(x @ np.eye(2, dtype=np.float32)))
+
+    x = np.linspace(-100, 0, 20_000, dtype=np.float32).reshape(-1, 2)
+    for y in runner(of.trace(function, *typed(x, symbolic=True)), route)(x):
+        assert y.min() >= 0
+        np.testing.assert_allclose(y, np.logaddexp(0, x.astype(np.float64)), rtol=0, atol=5e-7)
+
+
+def test_mish_that_is_spelled_out_is_one_node_on_openvino():
+    graph = of.trace(lambda x: ops.tanh(ops.softplus(x)) * x, of.TensorType("float32", ("N",)))
+    assert [call.op_type for call in lower(graph, OPENVINO).calls] == ["Mish"]
+
+
+@pytest.mark.parametrize("route", [*PROGRAMS, "xml", "onnx"])
+def test_floats_are_divided_with_an_exact_remainder(route):
+    def function(a, b):
+        return [(a // divisor, a % divisor) for divisor in (b, 0.1, -0.3, 2 * np.pi, 0.25)]
+
+    random = np.random.default_rng(0)
+    b = (random.standard_normal(6000) * 10.0 ** random.integers(-1, 3, 6000)).astype(np.float32)
+    near_multiples = np.float32([*np.arange(-1000, 1000) * 0.1, *np.arange(2000) * b[2000:4000]])
+    a = np.append(near_multiples, (random.uniform(-1, 1, 2000) * 2.0 ** random.integers(-9, 22, 2000)).astype("f"))
+    quotients, remainders = map(np.stack, zip(*function(a, b), strict=True))
+    for symbolic in (False, True):
+        graph = of.trace(lambda a, b: [y for pair in function(a, b) for y in pair], *typed(a, b, symbolic=symbolic))
+        results = np.stack(runner(graph, route)(a, b))
+        np.testing.assert_array_equal(results[1::2], remainders)
+        # Past 2**22, a quotient's last bits are the runtime's.
+        np.testing.assert_allclose(results[::2], quotients, rtol=2.0**-22)
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_choosing_between_bools(route):
     def function(counts, x):

@@ -93,9 +93,10 @@ def _mean(divide: Divide, x: Value, *, axes: tuple[int, ...] | None, keepdims: b
     )
 
 
-def _softplus(x: Value) -> Tensor:
+def softplus_with_tail(x: Value, rough: Tensor) -> Tensor:
+    """`rough` is a runtime's own softplus of `x`, which is replaced where it is small."""
     e = ops.exp(ops.minimum(x, _SERIES_BELOW))
-    return ops.where(x < _SERIES_BELOW, e * (1 - e * (0.5 - e / 3)), ops.softplus(x))
+    return ops.where(x < _SERIES_BELOW, e * (1 - e * (0.5 - e / 3)), rough)
 
 
 class ExactForms:
@@ -107,7 +108,7 @@ class ExactForms:
             "mean": (functools.partial(_mean, divide), _jumps),
             "sigmoid": (lambda x: 1 / (1 + ops.exp(-x)), _magnifies),
             "silu": (lambda x: x / (1 + ops.exp(-x)), _magnifies),
-            "softplus": (_softplus, _magnifies),
+            "softplus": (lambda x: softplus_with_tail(x, ops.softplus(x)), _magnifies),
         }
         reaching = {
             kind: _reaching(graph, kind, kind in outside) for kind in {form[1] for form in self._forms.values()}

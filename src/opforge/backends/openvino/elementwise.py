@@ -1,9 +1,12 @@
 """Activations, trigonometry and bits, as OpenVINO's own nodes."""
 
+import itertools
+
 import numpy as np
 
 from opforge import ops
 from opforge.backends import rules
+from opforge.backends.accuracy import softplus_with_tail
 from opforge.backends.extremes import may_lose_nan
 from opforge.backends.lowering import Refusal, Rule, Translation
 from opforge.backends.rules import direct
@@ -27,6 +30,32 @@ def _relu(t: Translation, x: Value) -> Tensor:
 def _elu(t: Translation, x: Value, *, alpha: float, scale: float) -> Tensor:
     y = t.call("Elu", x, alpha=alpha)
     return y if scale == 1 else y * scale
+
+
+def _softplus(t: Translation, x: Value) -> Tensor:
+    # In OpenVINO 2026.5 its error grows to 8e-6 as x falls, and can make it negative.
+    return softplus_with_tail(x, t.call("SoftPlus", x))
+
+
+def _operands(op: str, y: Value) -> tuple[Value, ...]:
+    """What `op` computed `y` from. There is nothing if it was computed otherwise."""
+    return y.producer.inputs if y.producer is not None and y.producer.op == op else ()
+
+
+def _log(t: Translation, y: Value) -> Tensor:
+    """OpenVINO would turn log(exp(x) + 1) into its SoftPlus."""
+    for power, one in itertools.permutations(_operands("add", y), 2):
+        if (exponents := _operands("exp", power)) and one.constant is not None and (one.constant == 1).all():
+            return softplus_with_tail(exponents[0], t.call("Log", y))
+    return t.call("Log", y)
+
+
+def _multiply(t: Translation, a: Value, b: Value) -> Tensor:
+    """OpenVINO would fuse x * tanh(softplus(x)), but cannot recognise our softplus."""
+    for x, gate in ((a, b), (b, a)):
+        if any(source is x for soft in _operands("tanh", gate) for source in _operands("softplus", soft)):
+            return ops.mish(x)
+    return t.call("Multiply", a, b)
 
 
 def _invert(t: Translation, x: Value) -> Tensor:
@@ -73,7 +102,9 @@ RULES: dict[str, Rule] = {
     "hard_swish": direct("HSwish"),
     "mish": direct("Mish"),
     "silu": direct("Swish"),
-    "softplus": direct("SoftPlus"),
+    "softplus": _softplus,
+    "log": _log,
+    "multiply": _multiply,
     "softsign": direct("SoftSign"),
     "bitwise_and": direct("BitwiseAnd"),
     "bitwise_or": direct("BitwiseOr"),

@@ -15,6 +15,7 @@ from opforge.backends.loops import Dialect, loop_rules
 from opforge.backends.lowering import Refusal, Rule, Target, Translation, shape_of
 from opforge.backends.openvino import elementwise, images, integers, quantized, random, ranking, shapes
 from opforge.backends.openvino.recurrent import lower_layer
+from opforge.backends.openvino.remainder import fmod
 from opforge.backends.rules import Axes, direct, vector
 from opforge.core import dims, dtypes
 from opforge.core.dims import Size
@@ -91,10 +92,6 @@ def _exact_divide(t: Translation, a: Tensor, b: Tensor) -> Tensor:
     for nearby in (ops.round(quotient * 256) / 256, ops.round(quotient)):
         quotient = ops.where((nearby * b == a) & (nearby != 0), nearby, quotient)
     return quotient
-
-
-def _fmod(t: Translation, a: Value, b: Value) -> Tensor:
-    return ops.where(ops.abs(a) < ops.abs(b), a, t.call("Mod", a, b))
 
 
 def _split(t: Translation, x: Value, *, sizes: Shape, axis: int) -> Any:
@@ -181,10 +178,9 @@ RULES: dict[str, Rule] = {
     **images.RULES,
     **quantized.RULES,
     **ranking.RULES,
-    **rules.division(integers.quotient, _fmod),
+    **rules.division(integers.quotient, fmod),
     **rules.slicing(lambda *inputs: inputs),
     "subtract": direct("Subtract"),
-    "multiply": direct("Multiply"),
     "divide": direct("Divide"),
     "pow": direct("Power"),
     "maximum": functools.partial(_extreme, "Maximum"),
