@@ -258,6 +258,27 @@ def test_indices_out_of_range(backend, index):
             call(function, backend, x, indices)
 
 
+@pytest.mark.parametrize("route", ["xml", "onnx"])
+def test_an_index_out_of_range_fails_a_call_of_a_file(route):
+    x, good = np.arange(6, dtype=np.float32).reshape(3, 2), np.array([2, -3])
+    for function in (
+        ops.gather,
+        lambda x, indices: ops.scatter_add(x, indices, x[:2]),
+        lambda x, indices: ops.gather_nd(x, indices[:, None]),
+        lambda x, indices: ops.scatter_nd(x, indices[:, None], x[:2]),
+    ):
+        for symbolic in (False, True):
+            run = runner(of.trace(function, *typed(x, good, symbolic=symbolic)), route)
+            for index in (3, -4, 2**31 - 1):
+                with pytest.raises(Exception, match=r"indice|index"):
+                    run(x, np.array([0, index]))
+                assert_matches(run(x, good), [function(x, good)])
+    run = runner(of.trace(lambda x: ops.gather(x, good), *typed(x, symbolic=True)), route)
+    assert_matches(run(x), [x[good]])
+    with pytest.raises(Exception, match=r"indice|index"):
+        run(x[:2])
+
+
 @pytest.mark.parametrize("backend", PROGRAMS)
 def test_repeated_indices_accumulate(backend):
     indices = np.arange(20_000) % 3 - 1

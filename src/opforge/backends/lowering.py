@@ -204,6 +204,11 @@ class Translation(Trace):
         return self._checks is not None and not self._trusted
 
     @property
+    def trusted(self) -> bool:
+        """Whether the current node's integers are known to be valid."""
+        return self._trusted
+
+    @property
     def reports(self) -> bool:
         """Whether this is for a program, which can fail a call."""
         return self._checks is not None

@@ -115,14 +115,27 @@ def _pad(t: Translation, x: Value, value: Value, *, widths: Sequence[Sequence[Si
 def _pad_from_inside(t: Translation, x: Value, *, widths: Sequence[Sequence[Size]], mode: str) -> Any:
     # OpenVINO 2026.5 refuses to reflect a tensor with an empty axis, even one that it does not pad.
     has_node = rules.has_pad_node(t, x, widths, mode) and not (mode == "reflect" and t.may_be_empty(*shape_of(x)))
-    return t.call("Pad", x, *map(vector, zip(*widths, strict=True)), pad_mode=mode) if has_node else NotImplemented
+    if not has_node:
+        return rules.decomposed_without_checks(t, x, widths=widths, mode=mode)
+    return t.call("Pad", x, *map(vector, zip(*widths, strict=True)), pad_mode=mode)
 
 
 def _positions(t: Translation, indices: Tensor, size: Size) -> Tensor:
-    """Indices as int64. OpenVINO reads zeros outside an axis, so a program checks them."""
-    indices = ops.astype(indices, "int64")
-    t.require_inside(indices, size)
-    return indices
+    """Indices as int64. OpenVINO reads zeros outside an axis, so they are checked."""
+    indices = t.lift(ops.astype(indices, "int64"))
+    if t.reports or t.trusted:
+        t.require_inside(indices, size)
+        return indices
+    if indices.constant is not None:
+        last = int(np.maximum(indices.constant, -1 - indices.constant).max(initial=-1))
+        if not t.may_be_empty(size - last):
+            return indices
+    with t.trusting():
+        inside = ops.less(indices, size) & ops.greater_equal(indices, -size)
+        strays = ops.reshape(ops.sum(ops.where(inside, np.int64(0), np.int64(1))), (1,))
+        # A file has no node that only fails. This one refuses any index but 0, in words about indices.
+        (zero,) = t.emit("GatherElements", [np.zeros(1, np.int64), strays], {"axis": 0}, [(np.int64, (1,))])
+        return indices + ops.reshape(zero, ())
 
 
 def _take(t: Translation, x: Value, indices: Value, *, axis: int) -> Tensor:
