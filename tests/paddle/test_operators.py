@@ -7,6 +7,7 @@ import pytest
 
 import opforge as of
 from opforge.readers.paddle import OPERATORS, legacy, pir
+from opforge.readers.paddle.operators import arithmetic
 from opforge.readers.paddle.program import walk
 from opforge.readers.paddle.table import TABLES
 from opforge.testing import assert_matches
@@ -85,6 +86,15 @@ def graph_of(name, case):
 
 def case_of(name, case, backend="native"):
     return of.compile(graph_of(name, case), backend)
+
+
+@pytest.mark.parametrize(("release", "is_exact"), [((2, 6), False), ((3, 0), False), ((3, 1), True)])
+def test_floats_within_1e_8_were_equal(release, is_exact):
+    x, y = np.float32([[1e-9, 1e-8, 2e-8, 0, np.inf, np.nan], [0, 0, 0, 0, np.inf, np.nan]])
+    expected = np.array([not is_exact, not is_exact, False, True, True, False])
+    with np.errstate(invalid="ignore"):
+        assert_matches([arithmetic.equal(x, y, release=release)], [expected])
+        assert_matches([arithmetic.not_equal(x, y, release=release)], [~expected])
 
 
 def test_zeros_in_the_shape_of_a_tensor_that_turns_out_empty():

@@ -53,7 +53,8 @@ def test_on_symbolic_sizes(tmp_path, opset, body):
 
 @pytest.mark.parametrize("step", [1, 2, -1, -2])
 def test_slice_bounds_as_constants_and_at_run_time(tmp_path, step):
-    pairs = list(itertools.product([-(2**63), -9, -5, -1, 0, 2, 5, 9], repeat=2))
+    bounds = [-(2**63), -9, -5, -1, 0, 2, 5, 9]
+    pairs = list(itertools.product(bounds, [*bounds, 2**31 - 1, 2**63 - 1]))
     x, fixed = values(5), {"axes": ints([0]), "steps": ints([step])}
     text = "(float[N] x, int64[1] start, int64[1] end) => (y) { y = Slice(x, start, end, axes, steps) }"
     cases = [[x, ints([start]), ints([end])] for start, end in pairs]
@@ -65,6 +66,11 @@ def test_slice_bounds_as_constants_and_at_run_time(tmp_path, step):
         fixed |= {f"{y}_start": ints([start]), f"{y}_end": ints([end])}
     model = parsed(f"(float[N] x) => ({', '.join(names)}) {{ {body} }}", **fixed)
     assert_runs_like_onnx_runtime(saved(tmp_path, model), [x], [values(1)])
+
+
+def test_squeeze_with_an_empty_list_of_axes(tmp_path):
+    model = parsed("(float[1, 3, 1] x) => (y) { y = Squeeze(x, axes) }", axes=np.zeros(0, np.int64))
+    assert_runs_like_onnx_runtime(saved(tmp_path, model), [values(1, 3, 1)])
 
 
 def test_integer_division_rounds_towards_zero(tmp_path):

@@ -62,7 +62,8 @@ def _if(site: Site, predicate: Value) -> Any:
 
 def _squeeze(site: Site, x: Value, axes_input: Value | None = None) -> Any:
     axes, around = axes_of(site, axes_input), site.surroundings
-    if axes is not None:
+    # As in ONNX Runtime, an empty list names no axes, where ONNX's reference would remove none.
+    if axes:
         return ops.squeeze(x, axes)
     shape = known_shape("squeeze", x)
     doubtful = [size for size in shape if isinstance(size, Dim) and dims.bounds(size)[0] <= 1]

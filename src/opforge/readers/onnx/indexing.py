@@ -49,6 +49,8 @@ def _slice(
 
 def _slice_axis(x: Value, axis: int, start: Any, stop: Any, step: int) -> Any:
     at_run_time = isinstance(start, Value) or isinstance(stop, Value)
+    if step < 0:
+        stop = _backward_stop(stop)
     if not isinstance(stop, Value) and stop in _TO_THE_END and x.shape is not None:
         require_at_least(stop, x.shape[axis], lambda: f"a slice that ends at {stop} is taken to reach the end")
         stop = np.iinfo(np.int64).max
@@ -75,6 +77,14 @@ def _slice_axis(x: Value, axis: int, start: Any, stop: Any, step: int) -> Any:
     stride = ops.minimum(ops.from_dims(size + 1), min(abs(step), _TO_THE_END[-1]))
     count = ops.to_dim(ops.maximum((stop - start - 1) // stride + 1, 0))
     return ops.gather(x, ops.arange(count, like=x) * stride + start, axis)
+
+
+def _backward_stop(stop: Any) -> Any:
+    """ONNX Runtime reads the largest integer as the end in either direction. ONNX's reference would take nothing."""
+    largest, lowest = (2**31 - 1, 2**63 - 1), -(2**31)
+    if not isinstance(stop, Value):
+        return np.iinfo(np.int64).min if stop in largest else stop
+    return ops.where(ops.greater_equal(stop, largest[0]), lowest, stop)
 
 
 def _within(bound: Size, size: Size) -> Size:

@@ -98,8 +98,6 @@ for _legacy, _pir, _function, _gradient in (
     reads(legacy=_legacy, pir=_pir, gradient=_gradient)(_broadcasting(_on_bools_too(_function)))
 
 for _name, _function in {
-    "equal": ops.equal,
-    "not_equal": ops.not_equal,
     "less_than": _on_bools_too(ops.less),
     "less_equal": _on_bools_too(ops.less_equal),
     "greater_than": _on_bools_too(ops.greater),
@@ -113,6 +111,25 @@ for _name, _function in {
     "bitwise_xor": ops.logical_xor,
 }.items():
     reads(_name)(_broadcasting(_function))
+
+
+@reads("equal")
+def equal(x: Data, y: Data, *, axis: int = -1, release: Writer) -> Tensor:
+    def compare(x: Tensor, y: Tensor) -> Tensor:
+        if release >= (3, 1) or x.dtype not in (np.float32, np.float64):
+            return ops.equal(x, y)
+        # Paddle holds the difference against the float64 1e-8, which is a little more than the float32 one.
+        is_within = ops.less_equal if x.dtype == np.float32 else ops.less
+        return ops.logical_or(ops.equal(x, y), is_within(ops.abs(x - y), 1e-8))
+
+    return _broadcasting(compare)(x, y, axis=axis, release=release)
+
+
+@reads("not_equal")
+def not_equal(x: Data, y: Data, *, axis: int = -1, release: Writer) -> Tensor:
+    if not dtypes.is_inexact(x.dtype):
+        return _broadcasting(ops.not_equal)(x, y, axis=axis, release=release)
+    return ops.logical_not(equal(x, y, axis=axis, release=release))
 
 
 @reads("logical_not")
