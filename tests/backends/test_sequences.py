@@ -157,6 +157,17 @@ def test_a_layer_after_a_table_of_positions(cell, place, route):
         assert_matches(run(values(2, steps, 3)), function(values(2, steps, 3)))
 
 
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("lengths", [None, [2]])
+def test_a_constant_state_with_a_symbolic_batch(lengths, route):
+    x, _, *operands = random_operands(LSTM_CELL, [2], 4).present
+
+    def function(x):
+        return of.lstm(x, lengths, *operands)
+
+    assert_matches(runner(of.trace(function, of.TensorType("float32", ("B", "T", 3))), route)(x), function(x))
+
+
 @pytest.mark.parametrize("route", ["xml", "onnx"])
 def test_an_empty_batch_with_weights_as_inputs(route):
     x, _, *weights = random_operands(GRU_CELL, [])[:6]

@@ -8,7 +8,7 @@ from opforge.backends.calls import Call
 from opforge.backends.lowering import Translation, shape_of
 from opforge.core.dims import Size
 from opforge.core.graph import Value
-from opforge.core.types import Tensor
+from opforge.core.types import Tensor, replace_axis
 from opforge.ops.recurrent.built_in import BuiltInLayer
 from opforge.ops.recurrent.fused import around_fused, biases, hidden_size, reorder_gates
 from opforge.ops.recurrent.signature import Operands
@@ -28,6 +28,11 @@ def lower_layer(built: BuiltInLayer, t: Translation, *inputs: Value, **attrs: An
     cell, order, reset_after = built.built_in, _GATE_ORDER[built.name], attrs.get("reset_after", False)
 
     def fused(layer: Operands, direction: str) -> Sequence[Tensor]:
+        # OpenVINO 2026.5 cannot compile a node whose state is a constant unless it knows the batch size of x too.
+        for given in (getattr(layer, name) for name in cell.states):
+            if given is not None and given.constant is not None and given.shape[1] != layer.x.shape[1]:
+                shape = replace_axis(layer.x.shape, 1, given.shape[1])
+                layer = layer._replace(x=ops.reshape(layer.x, shape, allowzero=True))
         x, dtype = ops.transpose(layer.x, (1, 0, 2)), layer.x.dtype
         if t.may_be_empty(x.shape[2]):
             # OpenVINO 2026.5 skips a product over no features, and leaves its result unwritten.
