@@ -1,6 +1,4 @@
-"""`opset`, `half_weights`, `runtime_precision` and metadata, as the runtimes read them."""
-
-from xml.etree import ElementTree
+"""`opset`, `half_weights` and metadata, as the runtimes read them."""
 
 import numpy as np
 import onnx
@@ -61,32 +59,6 @@ def test_weights_beyond_float16_stay_as_they_are(scale, tmp_path):
     w = values(5, 64) * np.float32(scale)
     of.save(of.trace(lambda x: x * w, TYPES[0]), path := tmp_path / "m.onnx", half_weights=True)
     np.testing.assert_array_equal(run(path, X)[0], X * w)
-
-
-@pytest.mark.parametrize("runtime_precision", [False, True])
-def test_every_node_of_ir_asks_to_keep_its_precision(runtime_precision, tmp_path):
-    of.save(of.trace(network, *TYPES), path := tmp_path / "m.xml", runtime_precision=runtime_precision)
-    layers = list(ElementTree.parse(path).iter("layer"))
-    marks = {layer.find("rt_info/attribute[@name='DisablePrecisionConversion']") is not None for layer in layers}
-    assert {"If", "Loop", "Tanh"} <= {layer.get("type") for layer in layers} and marks == {not runtime_precision}
-
-
-@pytest.mark.skipif(
-    CORE.get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name() == "f32",
-    reason="needs a processor on which OpenVINO's default is bfloat16 or float16",
-)
-@pytest.mark.parametrize("runtime_precision", [False, True])
-def test_ir_computes_in_float32_under_default_settings(runtime_precision, tmp_path):
-    w = values(64, 64) / 8
-    graph = of.trace(lambda x: ops.tanh(x @ w), TYPES[0])
-    of.save(graph, path := tmp_path / "m.xml", runtime_precision=runtime_precision)
-    error = np.abs(CORE.compile_model(path, "CPU")(X)[0] - np.tanh(X @ w)).max()
-    assert (error > 1e-4) == runtime_precision
-
-
-def test_onnx_has_no_runtime_precision(tmp_path):
-    with pytest.raises(of.ArgumentError, match="runtime_precision"):
-        of.save(of.trace(ops.tanh, TYPES[0]), tmp_path / "m.onnx", runtime_precision=True)
 
 
 def test_metadata(tmp_path):

@@ -10,6 +10,7 @@ import numpy as np
 from opforge.backends.calls import Call, Lowered
 from opforge.backends.foreign import runtime_errors
 from opforge.backends.lowering import lower, shape_of
+from opforge.backends.openvino.folding import with_scaled_filters
 from opforge.backends.openvino.precision import keep_precision
 from opforge.backends.openvino.recurrent import is_sequence_node
 from opforge.backends.openvino.rules import EXACT_DIVISION, OPENVINO, OPSET
@@ -34,6 +35,8 @@ def save_graph(graph: Graph, path: str | os.PathLike[str], half_weights: bool, r
     lowered = lower(graph, OPENVINO)
     require_names(graph, lowered, "OpenVINO IR")
     require_metadata(graph, "OpenVINO IR", forbidden=_NOT_IN_XML)
+    if not runtime_precision:
+        lowered = with_scaled_filters(lowered)
     if half_weights:
         lowered = with_half_weights(lowered, "Convert", "destination_type")
     with runtime_errors("OpenVINO cannot write this graph"), writing(path) as draft:

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from opforge.backends.openvino.settling import settle
 from opforge.core.extras import without_usage_reports
 
 with without_usage_reports():
@@ -24,6 +25,7 @@ def _marked_node() -> Any:
 
 def keep_precision(model: Any) -> None:
     """Mark every node of the model, those in its loops and branches included."""
+    settle(model)
     marks = list(_marked_node().get_rt_info().items())
     for node in model.get_ops():
         for name, mark in marks:
