@@ -35,10 +35,11 @@ def save_graph(graph: Graph, path: str | os.PathLike[str], half_weights: bool, r
     lowered = lower(graph, OPENVINO)
     require_names(graph, lowered, "OpenVINO IR")
     require_metadata(graph, "OpenVINO IR", forbidden=_NOT_IN_XML)
-    if not runtime_precision:
-        lowered = with_scaled_filters(lowered)
     if half_weights:
+        # Scaled filters span a wider range, and would lose more in float16.
         lowered = with_half_weights(lowered, "Convert", "destination_type")
+    elif not runtime_precision:
+        lowered = with_scaled_filters(lowered)
     with runtime_errors("OpenVINO cannot write this graph"), writing(path) as draft:
         model = build_model(lowered)
         if not runtime_precision:
