@@ -153,3 +153,12 @@ def by_loop(cells, x, hx, lengths=None, resets=None):
         finals.append([torch.cat(parts) for parts in zip(*ends, strict=True)])
     states = tuple([torch.stack(parts) for parts in zip(*finals, strict=True)])
     return torch.cat(outputs, 2), states[0] if single else states
+
+
+def plain_loop(cell, x, state):
+    """Time-major, as it is written without opforge."""
+    outputs = []
+    for x_t in x:
+        state = cell(x_t, state)
+        outputs.append(state if torch.is_tensor(state) else state[0])
+    return torch.stack(outputs)

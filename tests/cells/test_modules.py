@@ -15,8 +15,7 @@ from torch.testing import assert_close
 import opforge as of
 from opforge.core.replay import replay
 from opforge.kernels.cpu import launch
-from opforge.torch import Recurrent
-from opforge.torch.fusing import Signature, fuse
+from opforge.torch import Recurrent, fusing
 from tests.cells.checking import LENGTHS, Returning, applying, assert_like_loop, problem, writing
 from tests.cells.modules import CELLS, IndRNN, LayerNormLSTM, by_loop
 
@@ -123,7 +122,6 @@ def test_the_batch_may_move_to_any_axis(compiled):
 @pytest.mark.parametrize("rows", [1, 2, 3, 6])
 def test_rows_are_told_from_other_axes_of_their_size(rows):
     x, h = torch.randn(rows, 3), torch.randn(rows, 6)
-    signature = Signature.of(0, x[None], [h[None]])
     mixing = [
         lambda m, h: h.T.reshape(h.shape),
         lambda m, h: h.reshape(2, -1).softmax(0).view_as(h),
@@ -133,11 +131,11 @@ def test_rows_are_told_from_other_axes_of_their_size(rows):
     ]
     for form in [*ROW_WISE, *mixing]:
         cell = Products(3, 6, form)
-        fused = fuse(cell, signature, rows)
+        fused = fusing.outcome_of(cell, None, x[None], [h[None]], 0)
         if form in mixing and rows > 1:
-            assert "across the rows" in fused
+            assert "across the rows" in fused.reason.cause
             continue
-        hoisted, weights = fused.translation.hoisted, fused.translation.weights_from(fused.leaves, x.device)
+        hoisted, weights = fused.translation.hoisted, fused.translation.weights_from(fused.found, x, rows)
         inputs, *weights = hoisted.operands(x[None], weights, 0)
         assert_close(replay(hoisted.cell.graph, [inputs[0], h, *weights])[0], cell(x, h))
 

@@ -18,8 +18,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import opforge as of
-from opforge.torch import Recurrent
-from opforge.torch.fusing import Signature, fuse
+from opforge.torch import Recurrent, fusing
 from tests.cells.checking import LENGTHS, Applied, Returning, applying, assert_like_loop, problem, writing
 from tests.cells.modules import IndRNN, LightGRU
 
@@ -69,7 +68,11 @@ def logging(kept, h):
 )
 def test_tracing_leaves_nothing_in_a_cells_containers(function, expected):
     layer, x, h = Recurrent(Keeping(function)), torch.ones(3, 2, 3), torch.zeros(1, 2, 3)
-    with contextlib.nullcontext() if function is caching else pytest.warns(UserWarning, match="attribute 'kept'"):
+    with (
+        contextlib.nullcontext()
+        if function is caching
+        else pytest.warns(UserWarning, match="each step changes .*attribute")
+    ):
         assert layer(x, h)[0][:, 0, 0].tolist() == expected
     assert not layer.cell(x[0], h[0]).is_meta
 
@@ -89,9 +92,9 @@ def test_threads_may_share_a_cell_that_assigns_its_weight():
 def test_a_log_outside_the_module_gets_every_step():
     log = []
     layer, x, h, _ = problem(applying(lambda z, h: log.append(z) or z), directions=1)
-    with pytest.warns(UserWarning, match="keeps one of its tensors"):
+    with pytest.warns(UserWarning, match="changes a Python object outside it"):
         layer(x, h, LENGTHS)
-    assert sum(not z.is_meta for z in log) == 6
+    assert [len(z) for z in log] == [4, 3, 3, 2, 2, 1]
 
 
 def test_checkpointing_and_offloading_see_only_real_tensors():
@@ -110,7 +113,7 @@ def test_a_cell_that_stops_its_recording_is_exported_as_its_loop():
 
 def test_an_assigned_column_is_fused_for_any_number_of_rows():
     layer, x, h, _ = problem(applying(writing), directions=1)
-    assert fuse(layer.cell, Signature.of(0, x, [h]), None).translation.hoisted.per_row == 0
+    assert fusing.outcome_of(layer.cell, None, x, [h], 1).translation.hoisted.per_row == 0
 
 
 def test_the_first_of_equal_maxima_gets_the_gradient():
@@ -159,12 +162,12 @@ def without_gradient(z, h):
     ("function", "cause"),
     [
         (lambda z, h: z.cumsum(1), "cumsum"),
-        (lambda z, h: z[:, [1, 0, 2, 4, 3]], "indexes with a list"),
+        (lambda z, h: z[:, [1, 0, 2, 4, 3]], "it uses index"),
         (lambda z, h: z[:, torch.arange(4, -1, -1)], "it uses index"),
         (lambda z, h: z + (z * 2).detach_(), "detach_"),
         (lambda z, h: z.detach().mul_(2) + z, "writes through detach"),
         (lambda z, h: z * 2 if z.isfinite().all() else z, "control flow depends on the data"),
-        (lambda z, h: z * (z.tolist()[0][0] * 0 + 1), "cannot be traced"),
+        (lambda z, h: z * (z.tolist()[0][0] * 0 + 1), "cannot be traced|reads a number out of a tensor"),
         (lambda z, h: Surrogate.apply(z), "autograd function"),
         (with_hook, "hook on a tensor"),
         (without_gradient, "no_grad"),

@@ -410,8 +410,9 @@ def test_scripted_cells_run_and_a_layer_of_ones_own_cells_is_traced():
     layer, x, h, resets = problem(IndRNN)
     scripted = opforge.torch.Recurrent(*map(torch.jit.script, (layer.cell, layer.reverse_cell)), batch_first=True)
     # TorchScript optimises a module after its first calls.
-    for _ in range(4):
-        assert_like_loop(layer, x, h, LENGTHS, resets, scripted)
+    with pytest.warns(UserWarning, match="it is TorchScript.*unscripted"):
+        for _ in range(4):
+            assert_like_loop(layer, x, h, LENGTHS, resets, scripted)
     traced = torch.jit.trace(layer, (x[:1], h[:, :1]))
     assert_close(traced(x[:, :4].nan_to_num(), h), layer(x[:, :4].nan_to_num(), h))
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from opforge.core.dims import is_foreign
 from opforge.core.errors import ArgumentError, DTypeError, OpforgeError
 from opforge.core.types import Array, Tensor, TensorType
 
@@ -169,7 +170,8 @@ class Operator:
 
         for key, attr in attrs.items():
             try:
-                hash(attr)
+                # PyTorch's symbolic sizes have no hash, and never reach a cache.
+                hash(tuple([item for item in (attr if type(attr) is tuple else (attr,)) if not is_foreign(item)]))
             except TypeError:
                 problem = f"{key} must be hashable, got {type(attr).__name__}; use a tuple, or pass it as an input"
                 raise DTypeError(f"{self.label}: {problem}") from None

@@ -101,6 +101,9 @@ class Tracer:
         return (self[index] for index in range(len(self)))
 
     def _refuse(self, *args: Any, **keywords: Any) -> NoReturn:
+        # The caller may catch the error and go on, as it would not on real data.
+        if (trace := getattr(self, "trace", None)) is not None:
+            trace.needed_data = True
         raise TracingError(
             f"a traced {self.type} cannot be used as data or as a Python value; "
             "use opforge.ops in place of NumPy, and ops.where or ops.cond in place of `if`"

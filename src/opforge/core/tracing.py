@@ -39,6 +39,8 @@ class Trace:
         self.level: int = parent.level if parent else 0
         self.captured: dict[Value, Value] = {}
         self.fold_budget: folding.Budget = parent.fold_budget if parent else folding.Budget()
+        # Whether the traced code has asked for the data of a value.
+        self.needed_data = False
         self._inputs: dict[str, Value] = {}
         self._nodes: list[Node] = []
         self._conditions: dict[tuple[Dim, bool], Condition] = {}

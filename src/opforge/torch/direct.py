@@ -1,4 +1,4 @@
-"""The usual call of a built-in layer, on plain CPU tensors, handed to the kernels by address.
+"""The usual call of a layer, on plain CPU tensors, handed to the kernels by address.
 
 A decoder makes this call once per step, so it stacks no weights and takes no NumPy views. Nothing is remembered about a
 tensor but its layout. Whatever is unusual, a bad argument included, is left to the operators.
@@ -22,6 +22,9 @@ from opforge.core.types import Array, TensorType
 from opforge.kernels.cpu.memory import allocator
 from opforge.ops.lengths import as_lengths
 from opforge.ops.recurrent import built_in
+from opforge.ops.recurrent.cell import Cell
+from opforge.ops.recurrent.custom import RECURRENT
+from opforge.ops.recurrent.layer import Layer
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _LAYERS: dict[str, tuple[built_in.BuiltInLayer, dict[str, Any]]] = {
@@ -45,12 +48,29 @@ def run(module: Any, index: int, x: Tensor, lengths: Any, resets: Any, states: S
         return None
     form = _form(module.mode, module.bias, module.bidirectional, module.proj_size > 0, module._is_int8, index)
     tensors = [x, *states, *form.weights_of(module)] if has_states else [x, *form.weights_of(module)]
+    return _run(form, module.hidden_size, tensors, has_states, lengths, resets, seq_axis)
+
+
+def run_cell(
+    cell: Cell, x: Tensor, lengths: Any, resets: Any, states: Sequence[Tensor], weights: Sequence[Any], seq_axis: int
+) -> Any:
+    """The same for any cell. `weights` are those of each direction in turn."""
+    if not modes.is_eager_on_host((x, *states, *weights)):
+        return None
+    tensors = [x, *states, *[weight.contiguous() for weight in weights]]
+    return _run(_form_of_cell(cell, len(states[0])), 0, tensors, True, lengths, resets, seq_axis)
+
+
+def _run(
+    form: "_Form", width: int, tensors: list[Tensor], has_states: bool, lengths: Any, resets: Any, seq_axis: int
+) -> Any:
+    """`tensors` are x, any states, and the weights."""
     call = (form, seq_axis, has_states, lengths is not None, resets is not None)
-    plan = _likely.get(hint := (call, module.hidden_size, x.shape))
+    plan = _likely.get(hint := (call, width, tensors[0].shape))
     try:
         if plan is None or not plan.suits(*tensors):
             if has_states:
-                tensors[1 : 1 + len(states)] = [state.contiguous() for state in states]
+                tensors[1 : 1 + len(form.states)] = [state.contiguous() for state in tensors[1 : 1 + len(form.states)]]
             if not (found := _plan_for(call, tensors)):
                 return None
             plan = plan if found is plan else _likely.keep(hint, found)
@@ -73,7 +93,6 @@ def run(module: Any, index: int, x: Tensor, lengths: Any, resets: Any, states: S
 
 
 def _plan_for(call: tuple[Any, ...], tensors: Sequence[Tensor]) -> "_Plan | None":
-    """`tensors` are x, any states, and the weights."""
     x, layouts = tensors[0], _layouts(tensors[1:])
     if layouts is None or x.is_neg():
         return None
@@ -100,10 +119,30 @@ def _layouts(tensors: Sequence[Tensor]) -> tuple[Any, ...] | None:
 
 
 class _Form:
+    """A layer and its operands. Each direction has the `weights`, then scales for those at the positions `int8`."""
+
+    layer: Layer
+    options: dict[str, Any]
+    directions: int
+    states: tuple[str, ...]
+    weights: tuple[str, ...]
+    int8: tuple[int, ...] = ()
+
+
+@functools.lru_cache(maxsize=256)
+def _form_of_cell(cell: Cell, directions: int) -> _Form:
+    form = _Form()
+    form.layer, form.options, form.directions = RECURRENT, {"cell": cell}, directions
+    form.states, form.weights = cell.states, cell.weights
+    return form
+
+
+class _BuiltInForm(_Form):
     """One layer of a module, without its sizes. `names` are the attributes for each direction's weights and scales."""
 
     def __init__(self, mode: str, bias: bool, bidirectional: bool, projected: bool, int8: bool, index: int) -> None:
         (self.layer, self.options), self.directions = _LAYERS[mode], 1 + bool(bidirectional)
+        self.states = _LAYERS[mode][0].built_in.states
         self.weights = ("w_ih", "w_hh", *["b_ih", "b_hh"] * bool(bias), *["w_hr"] * projected)
         self.int8 = tuple([k for k, weight in enumerate(self.weights) if int8 and weight.startswith("w")])
         self.names: list[str] = []
@@ -125,7 +164,7 @@ class _Form:
         return self._attributes(module)
 
 
-_form = functools.cache(_Form)
+_form = functools.cache(_BuiltInForm)
 
 
 class _Plan:
@@ -147,13 +186,14 @@ class _Plan:
         if not has_steps or x.dtype not in ((torch.float32,) if form.int8 else (torch.float32, torch.float64)):
             raise OpforgeError("the kernels cannot read x where it lies")
         self.form, self.dtype, self.passes = form, x.dtype, first_use.module("opforge.kernels.cpu.recurrent_passes")
-        self.states = form.layer.built_in.states if has_states else ()
+        self.states = form.states if has_states else ()
         self.layouts, order = _layouts(tensors[len(self.states) :]) or (), 1 if seq_axis else -1
         (rows, steps), dtype = x.shape[:2][::order], buffers.dtype_of(x)
         types = {"x": buffers.type_of(x), **dict(zip(self.states, map(buffers.type_of, tensors), strict=False))}
         types |= self._weight_types(tensors[len(self.states) :])
-        given = [*types, *["lengths"] * has_lengths, *["resets"] * has_resets]
-        given.sort(key=built_in.OPERANDS.index)
+        given = ["x", *["lengths"] * has_lengths, *["resets"] * has_resets, *list(types)[1:]]
+        if form.layer is not RECURRENT:
+            given.sort(key=built_in.OPERANDS.index)
         self.attrs = {"given": tuple(given), "seq_axis": seq_axis, "reverse": False, **form.options}
         results = form.layer.sizes(types, self.attrs).result_types(dtype, seq_axis)
         self.cell, self.marked = form.layer.cell(types, self.attrs), x.shape[:2]
@@ -165,7 +205,7 @@ class _Plan:
         self.backward_passes = PlanCache(4)
 
     def _weight_types(self, tensors: Sequence[Tensor]) -> dict[str, TensorType]:
-        form, count = self.form, len(self.form.names) // self.form.directions
+        form, count = self.form, len(self.form.weights) + len(self.form.int8)
         own = [(tensor.shape, tensor.dtype) for tensor in tensors[:count]]
         expected: list[Any] = [
             (shape, torch.int8 if k in form.int8 else self.dtype) for k, (shape, _) in enumerate(own)

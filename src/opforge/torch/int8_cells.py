@@ -1,4 +1,4 @@
-"""Keeping a quantised cell's matrices in int8, although its recording multiplies them by their scales."""
+"""Keeping a quantised cell's matrices in int8, although its step multiplies them by their scales."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from opforge.ops.recurrent.quantized import Int8, multiplied_weights
-from opforge.torch.direct import VALUES
-from opforge.torch.int8_weights import Int8Weights
-from opforge.torch.recording import Call, Ref
-from opforge.torch.translation import Translation
+from opforge.torch.capture.step import Call, Ref, Step
+from opforge.torch.capture.translation import Translation
+from opforge.torch.int8_weights import widened
 
 # These leave each row of a matrix with one scale.
 _PARTS = ("alias", "detach", "slice", "split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
@@ -24,30 +23,25 @@ class _Unmultiplied(NamedTuple):
     scales: Tensor
 
 
-def int8_leaves(cell: torch.nn.Module, translation: Translation, leaves: Sequence[Tensor]) -> frozenset[Ref]:
-    """Bytes that a cell keeps of its own accord are not among them, since it expects exact products."""
-    if all(leaf.dtype != torch.int8 for leaf in leaves):
-        return frozenset()
-    modules = [module for module in cell.modules() if isinstance(module, Int8Weights)]
-    ours = {id(x) for module in modules for name, x in module._buffers.items() if name.endswith(VALUES)}
-    return frozenset([ref for ref, leaf in zip(translation.leaves, leaves, strict=True) if id(leaf) in ours])
+def int8_values(step: Step) -> frozenset[Ref]:
+    return frozenset([call.arguments[0] for call in step.calls if call.origin is widened])
 
 
 def int8_operands(
-    translation: Translation, leaves: Sequence[Tensor], int8: frozenset[Ref], x: Tensor, seq_axis: int
+    translation: Translation, found: Sequence[Any], int8: frozenset[Ref], x: Tensor, seq_axis: int
 ) -> list[Any]:
     """`Hoisted.operands`, with an `Int8` for each matrix that reaches the cell's products unchanged."""
 
-    def repeat(call: Call, value_of: Callable[[Ref], Any], device: Any) -> Sequence[Any]:
+    def repeat(call: Call, value_of: Callable[[Ref], Any], *sizes: Any) -> Sequence[Any]:
         operands = list(map(value_of, call.operands))
         if call.name == "mul" and call.operands[0] in int8 and operands[1].dtype == x.dtype == torch.float32:
             return [_Unmultiplied(operands[0], operands[1].expand_as(operands[0]))]
         if call.name in _PARTS and isinstance(operands[0], _Unmultiplied):
-            parts = [call.repeat(lambda _, whole=whole: whole, device) for whole in operands[0]]  # type: ignore[misc]
+            parts = [call.repeat(lambda _, whole=whole: whole, *sizes) for whole in operands[0]]  # type: ignore[misc]
             return list(map(_Unmultiplied, *parts))
-        return call.repeat(lambda ref: _multiplied(value_of(ref)), device)
+        return call.repeat(lambda ref: _multiplied(value_of(ref)), *sizes)
 
-    hoisted, weights = translation.hoisted, translation.weights_from(leaves, x.device, repeat)
+    hoisted, weights = translation.hoisted, translation.weights_from(found, x, x.shape[1 - seq_axis], repeat)
     prelude, allowed = hoisted.prelude, multiplied_weights(hoisted.cell)
     sources = [
         value.producer.inputs[0] if value.producer and value.producer.op == "identity" else value

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from opforge.arrays.on_import import when_imported
 from opforge.ops.recurrent.quantized import Int8, rounded
 from opforge.torch.direct import SCALES, VALUES
 
@@ -16,8 +17,16 @@ class Int8Weights(torch.nn.Module):
     def __getattr__(self, name: str) -> Any:
         buffers = self.__dict__.get("_buffers", ())
         if name + VALUES in buffers:
-            return buffers[name + VALUES] * buffers[name + SCALES]
+            return widened(buffers[name + VALUES], buffers[name + SCALES])
         return super().__getattr__(name)
+
+
+def widened(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Dynamo keeps this call whole, which tells our bytes from any that a cell keeps of its own accord."""
+    return values * scales
+
+
+when_imported("torch._dynamo", lambda _: torch.compiler.allow_in_graph(widened))  # type: ignore[no-untyped-call]
 
 
 def replace_weight(module: torch.nn.Module, name: str) -> None:

@@ -23,7 +23,8 @@ from opforge.ops.loops import SCAN, scan_operands
 from opforge.ops.loops.counting import counters, stride_of
 from opforge.ops.recurrent.custom import run_cell
 from opforge.ops.reshape import with_shape
-from opforge.transforms.hoisting import ELEMENTWISE, Unfusable, hoist
+from opforge.transforms.hoisting import ELEMENTWISE, hoist
+from opforge.transforms.refusals import Unfusable
 from opforge.transforms.simplify import simplify
 
 

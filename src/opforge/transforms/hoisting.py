@@ -22,6 +22,7 @@ from opforge.ops.recurrent.custom import ROWS
 from opforge.transforms.formulas import FORMULAS
 from opforge.transforms.interleaving import deinterleaved
 from opforge.transforms.prune import prune
+from opforge.transforms.refusals import DRAW_BEFORE, Unfusable, unknown_operator
 from opforge.transforms.row_axis import MixesRows, rows_first
 
 # Compiling takes about a second for each 20 operations.
@@ -39,10 +40,9 @@ REDUCTIONS = frozenset({"max", "mean", "sum"})
 _FUSED = ELEMENTWISE | MOVES | REDUCTIONS | {"matmul"}
 # These have gradient rules that equal those of their decompositions. A user's rule may not, so it is kept.
 _TRANSPARENT = frozenset({"expand_dims", "full", "log_softmax", "softmax", "split", "squeeze"})
-
-
-class Unfusable(Exception):
-    """What keeps a step from being fused."""
+ONE_DTYPE = "flatten the state, keep counters as floats, drop casts, and look up embeddings before the loop"
+_NOT_WEIGHTS = "the right operand of its matmul is not a matrix of weights", "multiply and sum, for a few vectors"
+BY_ROWS = "compute each row by itself, as layer norm does and batch norm does after eval()"
 
 
 class _RowsMoved(Unfusable):
@@ -50,14 +50,20 @@ class _RowsMoved(Unfusable):
 
 
 class Hoisted(NamedTuple):
-    """`prelude` computes the cell's weights, then `per_row` values that differ between rows and so join `x`."""
+    """`prelude` computes the cell's weights, then `per_row` values that differ between rows and so join `x`.
+
+    Usually it computes nothing, and `picks` are the positions of the weights among its inputs after the states.
+    """
 
     cell: Cell
     prelude: Graph
     per_row: int
+    picks: tuple[int, ...] | None
 
     def operands(self, x: Tensor, others: Sequence[Tensor], seq_axis: int) -> list[Tensor]:
         """The cell's `x` and weights, for one direction. `others` are the step's inputs after the states."""
+        if self.picks is not None and all(others[position].dtype == x.dtype for position in self.picks):
+            return [x, *[others[position] for position in self.picks]]
         dtype, step = dtype_of(x), Unsaved(dtype_of(x), (x.shape[1 - seq_axis], x.shape[2]))
         values = [ops.astype(value, dtype) for value in replay(self.prelude, [x, step, *others])]
         count = len(values) - self.per_row
@@ -71,11 +77,12 @@ class Hoisted(NamedTuple):
 def hoist(graph: Graph, carries: int) -> Hoisted:
     """`graph` takes `x`, the states, then anything else, and returns `y` and the states. Raises `Unfusable`."""
     if any(Trait.RANDOM in node.operator.traits for node in graph.walk()):
-        raise Unfusable("it draws random numbers")
+        raise Unfusable("it draws random numbers", DRAW_BEFORE)
     x, *states = graph.inputs[: 1 + carries]
     for name, value in (("x", x), ("y", graph.outputs[0]), *[("a state", state) for state in states]):
         if value.dtype != x.dtype or x.dtype not in (np.float32, np.float64) or value.ndim != 2:
-            raise Unfusable(f"{name} is {value.type}; x, y and the states must be matrices of one floating-point dtype")
+            cause = f"{name} is {value.type}; x, y and the states must be matrices of one floating-point dtype"
+            raise Unfusable(cause, ONE_DTYPE)
     try:
         hoister = _Hoister(prune(rebuild(expanded(graph), _broadcasting_late), keep_checks=False), carries)
         try:
@@ -85,18 +92,18 @@ def hoist(graph: Graph, carries: int) -> Hoisted:
                 raise
         return _Hoister(expanded(rows_first(hoister.graph, carries, ELEMENTWISE)), carries).run()
     except MixesRows as error:
-        raise Unfusable(_reason(error.node, hoister.rows)) from None
+        raise _reason(error.node, hoister.rows) from None
     except ShapeError as error:
-        raise Unfusable(f"a size is unknown ({error})") from None
+        raise Unfusable(f"a size is unknown ({error})", "give the features and the states fixed widths") from None
 
 
-def _reason(node: Node, rows: set[Value]) -> str:
+def _reason(node: Node, rows: set[Value]) -> Unfusable:
     name = printable(node.operator.label)
     if node.op not in _FUSED:
-        return f"it uses {name}"
+        return unknown_operator(name)
     if node.op == "matmul" and rows.issuperset(node.inputs):
-        return "the right operand of its matmul is not a matrix of weights"
-    return f"its {name} works across the rows of the batch"
+        return Unfusable(*_NOT_WEIGHTS)
+    return Unfusable(f"its {name} works across the rows of the batch", BY_ROWS)
 
 
 def expanded(graph: Graph) -> Graph:
@@ -164,12 +171,13 @@ class _Hoister:
 
     def run(self) -> Hoisted:
         if len(self.nodes) > MAX_OPERATIONS:
-            raise Unfusable(f"it has {len(self.nodes)} operations, and the limit is {MAX_OPERATIONS}")
+            cause = f"it has {len(self.nodes)} operations, and the limit is {MAX_OPERATIONS}"
+            raise Unfusable(cause, "make a layer of each part, and apply what needs only x before the loop")
         for node in self.nodes:
             self._check(node)
         graph, (x, *states) = self.graph, self.graph.inputs[: 1 + self.carries]
         if _shape(graph.outputs[0])[0] != self.batch:
-            raise Unfusable(f"y is {graph.outputs[0].type}, and has no row for each row of x")
+            raise Unfusable(f"y is {graph.outputs[0].type}, and has no row for each row of x", BY_ROWS)
         uses = [value for node in self.nodes for value in node.inputs if self._is_per_row(value, node)]
         uses += [value for value in graph.outputs if value not in self.rows]
         per_row = list({value: None for value in uses if _uniform_source(value) is None})
@@ -189,19 +197,22 @@ class _Hoister:
         needed = prune(graph, [*[outer for outer, _ in self.weights.values()], *per_row], keep_checks=False)
         # Replay takes the library from its first input, and only sizes from the second.
         inputs = [Value(x.trace, "like", TensorType(x.dtype, None)), x, *graph.inputs[1 + self.carries :]]
-        return Hoisted(cell, Graph(inputs, needed.outputs, needed.nodes, (), needed.sources), len(per_row))
+        places = {value: position for position, value in enumerate(inputs[2:])}
+        picks = [places.get(_before_identity(outer), -1) for outer, _ in self.weights.values()]
+        prelude = Graph(inputs, needed.outputs, needed.nodes, (), needed.sources)
+        return Hoisted(cell, prelude, len(per_row), None if per_row or -1 in picks else tuple(picks))
 
     def _check(self, node: Node) -> None:
         name, attrs, result = printable(node.operator.label), node.attrs, node.outputs[0]
         if node.op not in _FUSED:
-            raise Unfusable(_reason(node, self.rows))
+            raise _reason(node, self.rows)
         if result.dtype not in (self.x.dtype, np.bool_) or result.shape is None:
-            raise Unfusable(f"its {name} gives {result.type}, where x is {self.x.dtype}")
+            raise Unfusable(f"its {name} gives {result.type}, where x is {self.x.dtype}", ONE_DTYPE)
         first, others = node.inputs[0], node.inputs[1:]
         if node.op == "matmul" and (others[0] in self.rows or others[0].ndim != 2):
-            raise _RowsMoved("the right operand of its matmul is not a matrix of weights")
+            raise _RowsMoved(*_NOT_WEIGHTS)
         if node.op in ("take", "pad") and others[0].constant is None:
-            raise Unfusable(f"its {name} has an operand that is not constant")
+            raise Unfusable(f"its {name} has an operand that is not constant", "pick units with slices and where")
         rank = len(_shape(first))
         touched = attrs.get("axes", (attrs.get("axis", rank),))
         if node.op == "transpose":
@@ -213,7 +224,8 @@ class _Hoister:
         else:
             is_row_wise = touched is not None and 0 not in touched and -rank not in touched
         if not is_row_wise or result.shape[:1] != (self.batch,) or (node.op == "matmul" and rank < 2):
-            raise _RowsMoved(_reason(node, self.rows))
+            reason = _reason(node, self.rows)
+            raise _RowsMoved(reason.cause, reason.remedy)
 
     def _is_per_row(self, value: Value, node: Node) -> bool:
         """Whether a value that depends on no row has an entry for each."""
@@ -258,6 +270,11 @@ class _Hoister:
     def _as(outer: Value, inner: Tensor) -> Tensor:
         """A mask is passed as numbers."""
         return inner != 0 if outer.dtype == np.bool_ else inner
+
+
+def _before_identity(value: Value) -> Value:
+    node = value.producer
+    return _before_identity(node.inputs[0]) if node is not None and node.op == "identity" else value
 
 
 def _uniform_source(value: Value) -> Value | None:

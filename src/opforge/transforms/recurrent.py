@@ -1,35 +1,32 @@
 """`recurrent`: a layer from a step that the user wrote."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opforge import ops
-from opforge.core import dims, dtypes, trees
-from opforge.core.bodies import Body, fixed_type
-from opforge.core.conditions import require_equal
 from opforge.core.dispatch import constant, innermost
-from opforge.core.errors import ArgumentError, DTypeError, OpforgeError, ShapeError, TracingError
+from opforge.core.errors import OpforgeError, TracingError
 from opforge.core.graph import Graph, Value
-from opforge.core.kinds import as_host_array, as_tensor, dtype_of, kind_of, type_of
-from opforge.core.operator import exact_key
+from opforge.core.kinds import as_host_array, dtype_of
+from opforge.core.operator import Trait, exact_key
 from opforge.core.plans import PlanCache
-from opforge.core.types import Tensor, TensorType, as_int, as_size, known_shape
-from opforge.ops.lengths import as_lengths
-from opforge.ops.loops import Carried, as_pair
+from opforge.core.replay import replay
+from opforge.core.types import Tensor
 from opforge.ops.recurrent.cell import Cell, States, describe
-from opforge.ops.recurrent.custom import ROWS, run_cell
-from opforge.ops.recurrent.layer import precision_of
-from opforge.ops.recurrent.signature import Named, check_marks, check_seq_axis
-from opforge.ops.recurrent.stepping import Batch
-from opforge.transforms.hoisting import Hoisted, Unfusable, hoist
-from opforge.transforms.purity import VARIES, generator_states, warn_once
+from opforge.ops.recurrent.custom import run_cell
+from opforge.transforms.hoisting import Hoisted, hoist
+from opforge.transforms.refusals import USE_WHERE, Unfusable, place_in, place_of, warn_once
+from opforge.transforms.step_calls import StepCall
+from opforge.transforms.surroundings import Survey
+from opforge.transforms.unfused import Results, Unfused, holds_rows, judged, run_unfused
 
-_NUMBERS = (bool, int, float)
 # For each step's code and the graph that it gave: the cell, or why there is none.
-_outcomes = PlanCache(256)
+_cells = PlanCache(256)
+# For the outline of each step that is known to have no effect: how it runs if it is not fused, or else True.
+_without_effect = PlanCache(256)
 
 
 def recurrent(
@@ -48,9 +45,9 @@ def recurrent(
     `step` is written in `opforge.ops`, on [B, width] values. `state` is an array or a tuple of arrays [B, width], and
     `weights` a tuple or dict of arrays. `x`, `lengths`, `resets` and padding follow the rules of `gru`.
 
-    Products with weights, elementwise operators, and moves and reductions within a row are fused. Any other step gives
-    the same results step by step, with one warning that names the cause. `step` is traced on every call, so what it
-    closes over is always current, and gets its gradient.
+    Products with weights, elementwise operators, and moves and reductions within a row are fused. Any other step, and
+    one that has an effect, gives the same results step by step, with one warning that names the cause. `step` is traced
+    on every call, so what it closes over is always current, and gets its gradient.
 
     >>> def step(x, h, weights):
     ...     h = ops.relu(x @ weights[0] + h * weights[1])
@@ -59,12 +56,12 @@ def recurrent(
     >>> y[..., 0].tolist(), h.tolist()
     ([[1.0, 3.0, 7.0], [1.0, 3.0, 0.0]], [[7.0], [3.0]])
     """
-    call = _Call.checked(step, x, lengths, state, weights, seq_axis, reverse, resets)
-    (y, finals), reason = call.widened().run()
-    if reason:
-        warn_once(step, "recurrent: the step", reason, 2)
+    call = StepCall.checked(step, x, lengths, state, weights, seq_axis, reverse, resets)
+    (y, finals), reason = _run(call.widened())
+    if reason is not None:
+        warn_once(step, "recurrent: the step", reason.at(place_of(step)))
     if call.is_half:
-        dtype = dtype_of(call.operands["x"])
+        dtype = dtype_of(call.x)
         y, *finals = (
             ops.astype(result, dtype) if dtype_of(result) == np.float32 else result for result in (y, *finals)
         )
@@ -73,27 +70,9 @@ def recurrent(
 
 def cell_of(step: Callable[..., Any], x: Tensor, state: Any, weights: Any, seq_axis: int) -> Cell | str:
     """The cell that `recurrent` runs for these arguments, or why it runs step by step."""
-    plan = _Call.checked(step, x, None, state, weights, seq_axis, False, None).widened().plan()
-    return plan.reason if isinstance(plan, _Unfused) else plan.hoisted.cell
-
-
-def _check_call(operands: Named, carried: Carried, seq_axis: int) -> int:
-    """Check what does not depend on the step, and return `seq_axis` as 0 or 1."""
-    try:
-        seq_axis, shape = check_seq_axis(seq_axis), known_shape("x", operands["x"])
-        if len(shape) < 2:
-            raise ShapeError(f"x must have axes for rows and steps, got {type_of(operands['x'])}")
-        rows = check_marks({name: type_of(operand) for name, operand in operands.items()}, shape, seq_axis)
-        if not carried.leaves:
-            raise ArgumentError("state must hold at least one array")
-        for name, leaf in zip(carried.names, carried.leaves, strict=True):
-            message = f"{name} must have a row for each of the {rows} rows of x, got {type_of(leaf)}"
-            if not known_shape(name, leaf):
-                raise ShapeError(message)
-            require_equal(leaf.shape[0], rows, message)
-    except OpforgeError as error:
-        raise type(error)(f"recurrent: {error}") from None
-    return seq_axis
+    call = StepCall.checked(step, x, None, state, weights, seq_axis, False, None).widened()
+    plan = _plan(call, Survey(step, call.weights, reads_data=True))
+    return plan.reason.cause if isinstance(plan, Unfused) else plan.hoisted.cell
 
 
 class _Fused(NamedTuple):
@@ -103,142 +82,135 @@ class _Fused(NamedTuple):
     others: Sequence[Tensor]
 
 
-class _Unfused(NamedTuple):
-    """A step that can be traced runs as a `scan`, and any other in a `plain` loop."""
-
-    reason: str
-    plain: bool
+class _NoEffect(Exception):
+    """Ends a loop whose first step had no effect. It holds that step's arguments and its results."""
 
 
-class _Call(NamedTuple):
-    step: Callable[..., Any]
-    carried: Carried
-    layout: Any
-    weights: Sequence[Tensor]
-    operands: Named
-    seq_axis: int
-    reverse: bool
-    precision: Mapping[str, str]
-
-    @classmethod
-    def checked(
-        cls, step: Any, x: Tensor, lengths: Any, state: Any, weights: Any, seq_axis: int, reverse: bool, resets: Any
-    ) -> Self:
-        if not callable(step):
-            raise DTypeError(f"recurrent: step must be a function, got {type(step).__name__}")
-        marks = {"lengths": as_lengths("recurrent", lengths), "resets": resets}
-        operands = {name: as_tensor(operand) for name, operand in {"x": x, **marks}.items() if operand is not None}
-        carried = Carried.of("recurrent", "state", state, [operands["x"]])
-        seq_axis = _check_call(operands, carried, as_int("recurrent", "seq_axis", seq_axis))
-        leaves: list[Tensor] = []
-        layout = trees.flatten(weights, leaves)
-        return cls(step, carried, layout, leaves, operands, seq_axis, bool(reverse), precision_of(operands["x"]))
-
-    @property
-    def is_half(self) -> bool:
-        dtype = dtype_of(self.operands["x"])
-        return dtypes.is_half(dtype) and all(dtype_of(leaf) == dtype for leaf in self.carried.leaves)
-
-    def widened(self) -> Self:
-        """Half precision is computed in float32."""
-
-        def wide(x: Tensor) -> Tensor:
-            return ops.astype(x, "float32") if type(x) not in _NUMBERS and dtypes.is_half(dtype_of(x)) else x
-
-        if not self.is_half:
-            return self
-        return self._replace(
-            carried=self.carried._replace(leaves=[wide(leaf) for leaf in self.carried.leaves]),
-            weights=[wide(leaf) for leaf in self.weights],
-            operands={**self.operands, "x": wide(self.operands["x"])},
-        )
-
-    def run(self) -> tuple[tuple[Tensor, Sequence[Tensor]], str]:
-        """The results, and why they did not come from a fused kernel."""
-        plan = self.plan()
-        return (self._by_steps(plan.plain), plan.reason) if isinstance(plan, _Unfused) else (self._fused(*plan), "")
-
-    def plan(self) -> _Fused | _Unfused:
-        x = self.operands["x"]
-        rows: Any = as_size("recurrent", "rows", x.shape[1 - self.seq_axis])
-        rows = ROWS if dims.is_foreign(rows) else rows
+def _run(call: StepCall) -> tuple[Results, Unfusable | None]:
+    """The results, and why they did not come from a fused kernel."""
+    survey, first = Survey(call.step, call.weights, reads_data=False), None
+    arrays = [(type(innermost(t)), str(t.shape[2 * (t is call.x) :]), t.dtype) for t in (call.x, *call.carried.leaves)]
+    key = (survey.outline, str(call.rows), *arrays)
+    # `torch.jit.trace` runs a function twice, and wants the same calls from both runs.
+    is_recorded = getattr(call.library, "is_traced", lambda x: False)(innermost(call.x))
+    plan = None if is_recorded or call.is_staged else _without_effect.get(key)
+    if plan is None and not call.is_staged and 0 not in call.x.shape[:2]:
         try:
-            graph, others = self._trace(rows)
-        except Exception as error:
-            if isinstance(innermost(x), Value):
+            return _run_until_proved(call, survey)
+        except _NoEffect as proof:
+            first = proof.args
+    if not isinstance(plan, Unfused):
+        plan = _plan(call, survey, first)
+        if isinstance(plan, Unfused) and plan.has_effect:
+            _without_effect.pop(key, None)
+        elif not call.is_staged:
+            _without_effect.keep(key, plan if isinstance(plan, Unfused) else True, 0)
+    if isinstance(plan, _Fused):
+        return _run_fused(call, *plan), None
+    if not call.is_staged:
+        return run_unfused(call, plan, call.flat_step), plan.reason
+    # A step in `jax.numpy` is first followed to its end here.
+    effects = [plan.reason] * plan.has_effect
+    with _watched(call, survey, effects):
+        results = None if effects else run_unfused(call, plan, call.flat_step)
+    if results is None or effects:
+        problem = f"one step must stand for all in a graph or under jit, but {effects[0].cause}"
+        raise TracingError(f"recurrent: {problem}; {effects[0].remedy}")
+    return results, plan.reason
+
+
+@contextlib.contextmanager
+def _watched(call: StepCall, before: Survey, effects: list[Unfusable]) -> Iterator[None]:
+    """Add the effects of this block to the list."""
+    try:
+        with before.watching(effects):
+            yield
+    finally:
+        effects += filter(None, [before.change_in(Survey(call.step, call.weights, reads_data=before.reads_data))])
+
+
+def _run_until_proved(call: StepCall, survey: Survey) -> tuple[Results, Unfusable | None]:
+    """Start the plain loop. If its first step has an effect, it goes on, so that nothing has to be undone."""
+    effects: list[Unfusable] = []
+
+    def step(x: Tensor, states: States, is_checked: bool = True) -> tuple[Tensor, list[Tensor]]:
+        if effects:
+            return call.flat_step(x, states, is_checked)
+        # The step may write to its arguments.
+        own_x, *own_states = map(ops.copy, (x, *states))
+        try:
+            with _watched(call, Survey(call.step, call.weights, reads_data=True), effects):
+                y, new = call.flat_step(own_x, tuple(own_states))
+        except Exception:
+            if effects:
                 raise
-            # A step that is simply wrong raises its error again in the plain loop, on real arrays.
-            return _Unfused(f"it cannot be traced ({type(error).__name__}: {error})", plain=True)
-        key = (id(getattr(self.step, "__code__", type(self.step))), exact_key(describe(graph)))
-        outcome = _outcomes.get(key)
-        if outcome is None:
-            # `torch.jit.trace` runs a function twice, and wants the same calls from both runs.
-            with getattr(kind_of(x), "unseen_by_jit", contextlib.nullcontext)():
-                repeats = self._repeats(graph, others, rows)
-            if not repeats:
-                if isinstance(innermost(x), Value):
-                    raise TracingError(f"recurrent: the step cannot be part of a graph, because {VARIES}")
-                return _Unfused(VARIES, plain=True)
-            outcome = _outcomes.keep(key, _hoisted_or_reason(graph, len(self.carried.leaves)))
-        return _Unfused(outcome, plain=False) if isinstance(outcome, str) else _Fused(outcome, others)
+            # It may need all rows. If it is simply wrong, it raises its error again.
+            raise _NoEffect from None
+        if not effects:
+            raise _NoEffect([x, *states], [y, *new])
+        first_step.close()
+        return y, new
 
-    def _step(self, x: Tensor, states: States, weights: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        result = self.step(x, self.carried.tree(states), trees.unflatten(self.layout, weights))
-        y, state = as_pair("recurrent", "(y, state)", result)
-        if y is None or isinstance(y, tuple | list | dict):
-            raise DTypeError(f"recurrent: y must be one array, got {type(y).__name__}; join its parts with ops.concat")
-        return as_tensor(y), self.carried.following(states, state)
-
-    def _trace(self, rows: Any) -> tuple[Graph, list[Tensor]]:
-        """The step's graph, and what to pass for its inputs after the states."""
-        x = self.operands["x"]
-        with Body(captures_data=True) as body:
-
-            def with_rows(name: str, tensor: Tensor, skip: int) -> Value:
-                return body.input(name, TensorType(dtype_of(tensor), (rows, *(fixed_type(tensor, skip).shape or ()))))
-
-            x_t = with_rows("x", x, 2)
-            states = tuple([with_rows(f"state_{i}", leaf, 1) for i, leaf in enumerate(self.carried.leaves)])
-            y, new = self._step(x_t, states, [w if type(w) in _NUMBERS else body.capture(w) for w in self.weights])
-            return body.finish([y, *new]), body.operands
-
-    def _repeats(self, graph: Graph, others: Sequence[Tensor], rows: Any) -> bool:
-        before = generator_states()
-        again, seen = self._trace(rows)
-        same = describe(again) == describe(graph) and generator_states() == before
-        return same and all(map(_have_same_values, others, seen))
-
-    def _fused(self, hoisted: Hoisted, others: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
-        cell, x, states = hoisted.cell, self.operands["x"], self.carried.leaves
-        others = [constant(other, x) if type(other) is np.ndarray else other for other in others]
-        x, *weights = hoisted.operands(x, others, self.seq_axis)
-        names, tensors = (*cell.states, *cell.weights), (*states, *weights)
-        operands = {**self.operands, "x": x, **{n: ops.expand_dims(t) for n, t in zip(names, tensors, strict=True)}}
-        y, *finals = run_cell(cell, operands, seq_axis=self.seq_axis, reverse=self.reverse, **self.precision)
-        return y, [ops.squeeze(final, 0) for final in finals]
-
-    def _by_steps(self, plain: bool) -> tuple[Tensor, Sequence[Tensor]]:
-        batch = Batch("recurrent", self.operands, self.seq_axis, borrowing=True)
-
-        def step(inputs: Sequence[Tensor], states: States) -> tuple[Tensor, list[Tensor]]:
-            return self._step(inputs[0], states, self.weights)
-
-        return batch.run(step, [batch.x], tuple(self.carried.leaves), self.reverse, plain=plain)
+    # What the step closes over is the best guess at whether it can do with fewer rows.
+    guess = holds_rows(call, [array for array in survey.arrays if not any(array is w for w in call.weights)])
+    with contextlib.ExitStack() as first_step:
+        first_step.enter_context(_uncounted(call))
+        results = run_unfused(call, Unfused(Unfusable(""), False, True, guess, None), step)
+    return results, effects[0] if effects else None
 
 
-def _hoisted_or_reason(graph: Graph, carries: int) -> Hoisted | str:
+def _uncounted(call: StepCall) -> Any:
+    return getattr(call.library, "uncounted", contextlib.nullcontext)(innermost(call.x))
+
+
+def _plan(call: StepCall, survey: Survey, first: Any = None) -> _Fused | Unfused:
+    """`first` holds the arguments and results of a real step."""
+    effects: list[Unfusable] = []
     try:
-        return hoist(graph, carries)
-    except Unfusable as reason:
-        return str(reason)
+        with _watched(call, survey, effects):
+            graph, others = call.traced(call.rows)
+    except Exception as error:
+        if isinstance(innermost(call.x), Value):
+            raise
+        # A step that is simply wrong raises its error again in the plain loop, on real arrays.
+        cause = f"it cannot be traced ({type(error).__name__}: {error})"
+        reason = Unfusable(cause, f"write it with opforge.ops, and in place of a branch {USE_WHERE}", place_in(error))
+        return Unfused([*effects, reason][0], False, bool(effects), None, None)
+    if effects:
+        return Unfused(effects[0], False, True, holds_rows(call, survey.arrays), None)
+    key = (id(getattr(call.step, "__code__", type(call.step))), exact_key(describe(graph)))
+    if (outcome := _cells.get(key)) is None:
+        with getattr(call.library, "unseen_by_jit", contextlib.nullcontext)(), _uncounted(call):
+            differs = first and _differ(graph, others, *first)
+        if differs:
+            reason = Unfusable("a real step gives other results than its trace", "do not test the kind of its arrays")
+            return Unfused(reason, False, False, None, None)
+        try:
+            outcome = _cells.keep(key, hoist(graph, len(call.carried.leaves)))
+        except Unfusable as reason:
+            outcome = _cells.keep(key, judged(call, graph, reason.at("")), 0)
+    return outcome if isinstance(outcome, Unfused) else _Fused(outcome, others)
 
 
-def _have_same_values(a: Tensor, b: Tensor) -> bool:
-    """For arrays that a step made outside its trace. Those that are being traced have no values to differ."""
-    a, b = innermost(a), innermost(b)
-    if a is b:
-        return True
+def _differ(graph: Graph, others: Sequence[Tensor], inputs: Sequence[Tensor], results: Sequence[Tensor]) -> bool:
+    """A second line of defence, against a step that treats traced values otherwise than arrays."""
+    others = [constant(other, inputs[0]) if type(other) is np.ndarray else other for other in others]
     try:
-        return not as_host_array(ops.any(ops.logical_and(ops.not_equal(a, b), ops.equal(a, a))))
-    except TracingError:
-        return True
+        with np.errstate(all="ignore"):
+            pairs = zip(replay(graph, [*inputs, *others]), results, strict=True)
+            hosted = [[as_host_array(innermost(ops.astype(y, "float32"))) for y in pair] for pair in pairs]
+    except OpforgeError:
+        # The real step had fewer rows, or its data cannot be read.
+        return False
+    is_random = any(Trait.RANDOM in node.operator.traits for node in graph.walk())
+    return not is_random and any(a.shape == b.shape and not np.allclose(a, b, 1e-2, 1e-4, True) for a, b in hosted)
+
+
+def _run_fused(call: StepCall, hoisted: Hoisted, others: Sequence[Tensor]) -> Results:
+    cell, states = hoisted.cell, call.carried.leaves
+    others = [constant(other, call.x) if type(other) is np.ndarray else other for other in others]
+    x, *weights = hoisted.operands(call.x, others, call.seq_axis)
+    names, tensors = (*cell.states, *cell.weights), (*states, *weights)
+    operands = {**call.operands, "x": x, **{n: ops.expand_dims(t) for n, t in zip(names, tensors, strict=True)}}
+    y, *finals = run_cell(cell, operands, seq_axis=call.seq_axis, reverse=call.reverse, **call.precision)
+    return y, [ops.squeeze(final, 0) for final in finals]

@@ -9,6 +9,7 @@ import numpy as np
 
 from opforge.arrays.jax import routes
 from opforge.arrays.jax.calls import Call
+from opforge.arrays.jax.control import is_staging, scan, works_across_rows
 from opforge.arrays.jax.devices import device_of, is_sized, peek, place_of
 from opforge.arrays.jax.host import depends_on_data
 from opforge.arrays.places import check_call, find_lengths, gather_on_device, not_on_host
@@ -20,6 +21,8 @@ from opforge.core.lengths import check_lengths
 from opforge.core.operator import Attrs, Operator, Trait
 from opforge.core.types import Array, Tensor, TensorType
 from opforge.ops.cross import CROSS
+
+__all__ = ["is_staging", "scan", "works_across_rows"]
 
 HAS_CONTROL_FLOW = True
 
@@ -56,8 +59,7 @@ def hides_values(x: Tensor) -> bool:
 def call(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, like: Tensor, *, kernel: bool | None = None) -> Any:
     """`kernel` overrides the choice between a CPU kernel and JAX's own operations, for benchmarks."""
     outputs = _checked(op, inputs, attrs)
-    # A new array is a tracer just while JAX builds a program, whatever the inputs are.
-    if Trait.RANDOM in op.traits and any(isinstance(x, jax.core.Tracer) for x in (*inputs, jnp.zeros(()))):
+    if Trait.RANDOM in op.traits and (is_staging() or any(isinstance(x, jax.core.Tracer) for x in inputs)):
         raise TracingError(f"{op.label}: JAX would repeat one draw, since it keeps no random state; use jax.random")
     on_host = op.host_positions(attrs, len(inputs))
     place = place_of(like, *[x for position, x in enumerate(inputs) if position not in on_host])

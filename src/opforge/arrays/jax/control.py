@@ -18,6 +18,9 @@ from opforge.core.types import Tensor
 from opforge.ops.control import branch_operands
 from opforge.ops.loops import scan_operands, while_operands
 
+# A number of rows that no other axis is likely to have.
+_ROWS = 104_729
+
 
 def _run(graph: Graph, *inputs: Tensor) -> tuple[Tensor, ...]:
     return tuple(map(jnp.asarray, replay(graph, inputs)))
@@ -43,10 +46,45 @@ def _scan(place: Place, *operands: Tensor, body: Graph, carries: int, sequences:
 
     def step(carried: Sequence[Tensor], slices: Sequence[Tensor]) -> tuple[Any, Any]:
         results = _run(body, *carried, *slices, *closed)
-        return _varying_as(results[:carries], operands), results[carries:]
+        return results[:carries], results[carries:]
 
-    carried, ys = lax.scan(step, _varying_as(carried, operands), tuple(xs), reverse=reverse)
+    carried, ys = scan(step, carried, xs, reverse, closed)
     return *carried, *ys
+
+
+def scan(step: Any, carried: Sequence[Tensor], xs: Sequence[Tensor], reverse: bool, closed: Sequence[Tensor]) -> Any:
+    """`lax.scan` of a function of flat arrays, which also reads `closed`."""
+    operands = (*carried, *xs, *closed)
+
+    def alike(carried: Sequence[Tensor], slices: Sequence[Tensor]) -> tuple[Any, Any]:
+        carried, ys = step(carried, slices)
+        return _varying_as(carried, operands), ys
+
+    return lax.scan(alike, _varying_as(carried, operands), tuple(xs), reverse=reverse)
+
+
+def is_staging() -> bool:
+    """Whether JAX is building a program, as under `jit`. A new array is a tracer just then."""
+    return isinstance(jnp.zeros(()), jax.core.Tracer)
+
+
+def works_across_rows(function: Any, arrays: Sequence[Tensor]) -> bool:
+    """Whether the function of these arrays drops their first axis somewhere, as a statistic over the batch does."""
+
+    def has_rows(variables: Any) -> bool:
+        return any(_ROWS in getattr(variable.aval, "shape", ()) for variable in variables)
+
+    def drops_rows(jaxpr: Any) -> bool:
+        inner = [getattr(part, "jaxpr", part) for equation in jaxpr.eqns for part in equation.params.values()]
+        drops = any(has_rows(equation.invars) and not has_rows(equation.outvars) for equation in jaxpr.eqns)
+        return drops or any(drops_rows(part) for part in inner if hasattr(part, "eqns"))
+
+    try:
+        traced = jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct((_ROWS, *x.shape[1:]), x.dtype) for x in arrays])
+    except (TypeError, ValueError):
+        # It reads an array with an entry for each row, and so takes no other number of rows.
+        return False
+    return drops_rows(traced.jaxpr)
 
 
 def _while_loop(place: Place, *operands: Tensor, condition: Graph, body: Graph) -> Any:

@@ -2,7 +2,7 @@
 
 from opforge.arrays.torch.buffers import constant, dtype_of, is_traced, to_host
 from opforge.arrays.torch.calls import call, call_into, has_half_products
-from opforge.arrays.torch.modes import hides_values, unseen_by_jit
+from opforge.arrays.torch.modes import hides_values, uncounted, unseen_by_jit
 from opforge.arrays.torch.torchscript.sizes import as_size
 
 HAS_CONTROL_FLOW = False
@@ -18,5 +18,6 @@ __all__ = [
     "hides_values",
     "is_traced",
     "to_host",
+    "uncounted",
     "unseen_by_jit",
 ]

@@ -39,7 +39,6 @@ def _register() -> None:
     # Not the public `substitute_in_graph`: after it, compiled code can neither `vmap` a function nor compare it.
     stand_ins: dict[Any, Any] = {function: _stand_in(name) for name, function in _FUNCTIONS.items()}
     stand_ins |= {Operator.__call__: _call_operator, Program.__call__: _call_program}
-    never = internals.FrameStrategy(internals.FrameAction.SKIP, internals.FrameAction.SKIP)
     for function, stand_in in stand_ins.items():
         # Dynamo reads the first where compiled code calls the function, and the others in `torch.compile(function)`.
         function.__dict__ = _Marks(
@@ -48,8 +47,13 @@ def _register() -> None:
             _torchdynamo_orig_callable=stand_in,
             _torchdynamo_wrapper_id=id(function),
         )
-        # After a graph break Dynamo calls the function itself, and would try to compile it and all that it calls.
-        internals.set_frame_strategy(function.__code__, never)
+        never_compile(function)
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """After a graph break Dynamo calls a function itself, and would try to compile it and all that it calls."""
+    never = internals.FrameStrategy(internals.FrameAction.SKIP, internals.FrameAction.SKIP)
+    internals.set_frame_strategy(function.__code__, never)
 
 
 def _stand_in(name: str) -> Callable[..., Any]:

@@ -22,6 +22,7 @@ _PLACES = {
     "is_functional": "torch:_is_functional_tensor",
     "is_grad_wrapper": "torch._C._functorch:is_gradtrackingtensor",
     "is_legacy_batched": "torch._C._functorch:is_legacy_batchedtensor",
+    "is_wrapped": "torch._C._functorch:is_functorch_wrapped_tensor",
     "is_view": "torch:Tensor._is_view",
     "unwrapped": "torch._C._functorch:get_unwrapped",
     # Switches.
@@ -29,25 +30,62 @@ _PLACES = {
     "DispatchKey": "torch._C:DispatchKey",
     "excluding_key": "torch._C:_SetExcludeDispatchKeyGuard",
     "set_jit_state": "torch._C:_set_tracing_state",
-    "set_saving_hooks_off": "torch._C._autograd:_saved_tensors_hooks_set_tracing",
-    "with_torch_function": "torch._C:_EnableTorchFunction",
+    "forcing_keys": "torch._C:_ForceDispatchKeyGuard",
+    "included_keys": "torch._C:_dispatch_tls_local_include_set",
+    "excluded_keys": "torch._C:_dispatch_tls_local_exclude_set",
+    "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "without_autocast": "torch._C:_DisableAutocast",
     "without_dispatch": "torch._C:_DisableTorchDispatch",
     "without_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "without_functorch": "torch._C:_DisableFuncTorch",
+    "without_top_mode": "torch.utils._python_dispatch:_pop_mode_temporarily",
     "without_torch_function": "torch._C:DisableTorchFunction",
     "without_transforms": "torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack",
     # Modes.
     "DispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
-    "function_mode_count": "torch._C:_len_torch_function_stack",
-    "pop_function_mode": "torch._C:_pop_torch_function_stack",
-    "push_function_mode": "torch._C:_push_on_torch_function_stack",
+    "dispatch_modes": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    "function_modes": "torch.overrides:_get_current_function_mode_stack",
     # The compiler.
     "dynamo_config": "torch._dynamo:config",
     "FrameAction": "torch._dynamo.types:FrameAction",
     "FrameStrategy": "torch._dynamo.types:FrameExecStrategy",
     "set_frame_strategy": "torch._dynamo.eval_frame:set_code_exec_strategy",
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
+    # Starting a trace of Dynamo's.
+    "CompileContext": "torch._guards:CompileContext",
+    "compile_context": "torch._guards:compile_context",
+    "compile_frame": "torch._dynamo.convert_frame:compile_frame",
+    "compile_lock": "torch._dynamo.convert_frame:compile_lock",
+    "dynamo_timed": "torch._dynamo.utils:dynamo_timed",
+    "function_modes_for_dynamo": "torch._dynamo.variables.torch_function:torch_function_mode_stack_state_mgr",
+    "metrics_context": "torch._dynamo.utils:get_metrics_context",
+    "new_compile_id": "torch._dynamo.convert_frame:get_compile_id",
+    # Inside such a trace.
+    "ConstantVariable": "torch._dynamo.variables:ConstantVariable",
+    "current_translator": "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
+    "enter_new_scope": "torch._dynamo.current_scope_id:enter_new_scope",
+    "HigherOrderOperator": "torch._ops:HigherOrderOperator",
+    "is_side_effect_safe": "torch._dynamo.variables.base:is_side_effect_safe",
+    "note_value": "torch._dynamo.pgo:process_automatic_dynamic",
+    "NotedValue": "torch._dynamo.pgo:FrameStateSizeEntry",
+    "RestartAnalysis": "torch._dynamo.exc:RestartAnalysis",
+    "torch_variables": "torch._dynamo.variables:torch",
+    "TracingContext": "torch._guards:TracingContext",
+    "UserDefinedObjectVariable": "torch._dynamo.variables:UserDefinedObjectVariable",
+    "VariableBuilder": "torch._dynamo.variables.builder:VariableBuilder",
+    "wrap_fx_proxy": "torch._dynamo.variables.builder:wrap_fx_proxy",
+    # Guards and symbolic numbers.
+    "AttrSource": "torch._dynamo.source:AttrSource",
+    "GetItemSource": "torch._dynamo.source:GetItemSource",
+    "ItemSource": "torch._dynamo.source:CallMethodItemSource",
+    "TypeSource": "torch._dynamo.source:TypeSource",
+    "GuardBuilder": "torch._dynamo.guards:GuardBuilder",
+    "CheckFunctionManager": "torch._dynamo.guards:CheckFunctionManager",
+    "guard_globals": "torch._dynamo.guards:_get_closure_vars",
+    "has_free_unbacked_symbols": "torch.fx.experimental.symbolic_shapes:has_free_unbacked_symbols",
+    "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
+    "sympy_globals": "torch.fx.experimental.symbolic_shapes:SYMPY_INTERP",
 }
 # The module of Dynamo's that decides which objects it traces.
 DYNAMO_BUILDER = "torch._dynamo.variables.builder"
@@ -62,6 +100,11 @@ def __getattr__(name: str) -> Any:
         problem = f"this call needs {_PLACES[name].replace(':', '.')}, which PyTorch {torch.__version__} lacks"
         raise OpforgeError(f"{problem}; upgrade opforge, or use an earlier PyTorch") from error
     return found
+
+
+def hint_of(size: Any) -> int:
+    """The size in the example being traced, without a guard on it. One that depends on data is taken for 2."""
+    return size if isinstance(size, int) else int(size.node.hint or 2)
 
 
 def in_forward_mode() -> bool:

@@ -105,6 +105,18 @@ def unwatched() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def uncounted(x: torch.Tensor) -> Iterator[None]:
+    """For calls on `x` that only a first use makes. Checkpointing and `FlopCounterMode` must not count them."""
+    with contextlib.ExitStack() as stack:
+        if readable(x) is x and not internals.in_functorch():
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
+        # The tracers' own modes stay.
+        while (watchers := internals.dispatch_modes()) and not watchers[-1].is_infra_mode():
+            stack.enter_context(internals.without_top_mode())
+        yield
+
+
+@contextlib.contextmanager
 def unseen_by_jit() -> Iterator[None]:
     """`torch.jit.trace` records no call in this block, and sizes are plain ints."""
     state = internals.jit_state()

@@ -11,9 +11,11 @@ from opforge.core.graph import Graph, Value
 from opforge.core.operator import Backward, registry
 from opforge.core.tracing import Trace
 from opforge.core.types import TensorType
-from opforge.kernels.cells.blocks import Block, Buffer, Builder, Item, Matrix, Row, offsets
+from opforge.kernels.cells.blocks import REDUCING, Block, Buffer, Builder, Item, Matrix, Row, offsets
 from opforge.kernels.cells.lowering import Forward, apply_elementwise
 from opforge.transforms.prune import prune
+
+_FINITE_SLOPES = ("add", "negative", "subtract", "where", "with_gradient_of")
 
 
 class Outer(NamedTuple):
@@ -41,7 +43,7 @@ def derive(forward: Forward, builder: Builder) -> Adjoint:
 
     dy = builder.given("dy", width(forward.y))
     dstates = [builder.given("dstate", width(row), index) for index, row in enumerate(forward.following)]
-    pull = _Pull(builder)
+    pull = _Pull(builder, _possibly_unused(forward))
     for row, cotangent in zip((forward.y, *forward.following), (dy, *dstates), strict=True):
         pull.seed(row, cotangent)
     for item in reversed(builder.needed_by(itertools.chain(forward.y, *forward.following))):
@@ -50,9 +52,37 @@ def derive(forward: Forward, builder: Builder) -> Adjoint:
     return Adjoint(dy, dstates, dx, preceding, pull.outers, pull.sums)
 
 
+def _possibly_unused(forward: Forward) -> set[Item]:
+    """What a loss may not depend on at some step: at the last if it reads only `y`, or at all if it reads one state."""
+    of_states = [_sources(row) for row in forward.following]
+    everything, used = _sources(forward.y).union(*of_states), [_sources(forward.y)]
+    for found in of_states:
+        for _ in of_states:
+            states = [item.index for item in found if isinstance(item, Buffer) and item.kind == "state"]
+            found = found.union(*[of_states[index] for index in states])
+        used.append(found)
+    return everything - set.intersection(*used)
+
+
+def _sources(row: Row) -> set[Item]:
+    """All that a gradient of the row reaches."""
+    found, pending = set[Item](), list[Item](row)
+    while pending:
+        if (item := pending.pop()) not in found:
+            found.add(item)
+            pending += [arg for position, arg in enumerate(item.args) if _passes_gradient(item, position)]
+    return found
+
+
+def _passes_gradient(item: Item, position: int) -> bool:
+    if isinstance(item, Buffer) or item.op in ("view", "spread", *REDUCING):
+        return True
+    return _partial(item.op, len(item.args), position) is not None
+
+
 class _Pull:
-    def __init__(self, builder: Builder) -> None:
-        self.builder = builder
+    def __init__(self, builder: Builder, possibly_unused: set[Item]) -> None:
+        self.builder, self.possibly_unused = builder, possibly_unused
         self.outers: list[Outer] = []
         self.sums: list[tuple[Block, Block]] = []
         # For each item, parts of its cotangent and the unit at which each starts.
@@ -134,7 +164,12 @@ class _Pull:
                 for node in rule.nodes:
                     operands = [self._number(v) if v.constant is not None else blocks[v] for v in node.inputs]
                     blocks[node.outputs[0]] = apply_elementwise(self.builder, node, operands)
-                self._parts[arg].append((first, blocks[rule.outputs[0]]))
+                result = blocks[rule.outputs[0]]
+                if block in self.possibly_unused and block.op not in _FINITE_SLOPES:
+                    # A cotangent of zero then stands for none, and must not turn an infinite slope into NaN.
+                    compute, zero = self.builder.compute, self.builder.number(0)
+                    result = compute("where", compute("equal", cotangent, zero), zero, result)
+                self._parts[arg].append((first, result))
 
     def _number(self, value: Value) -> Block:
         return self.builder.number(float(np.asarray(value.constant)))
@@ -143,6 +178,8 @@ class _Pull:
 @functools.cache
 def _partial(name: str, arity: int, position: int) -> Graph | None:
     """The gradient of one input, as a graph of scalars: the cotangent, the output, then the inputs."""
+    if name == "with_gradient_of":
+        return _partial("add", 2, position) if position else None
     gradient = registry[name].gradient
     if gradient is None or (name == "where" and position == 0):
         return None

@@ -70,7 +70,8 @@ class Block:
     """`width` units of a row, or with a width of None one number per row.
 
     `op` is an elementwise operator, or one of: "view" of the buffer `args[0]` from the offset `detail`; the "number"
-    `detail`; "spread" of one number over the units; and the reductions "sum" and "max".
+    `detail`; "spread" of one number over the units; the reductions "sum" and "max"; and "with_gradient_of", which is
+    its first argument and passes its gradient to the second.
     """
 
     op: str

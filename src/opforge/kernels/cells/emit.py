@@ -36,6 +36,7 @@ NUMBA = {
     "spread": "{0}",
     "stop_gradient": "{0}",
     "subtract": "{0} - {1}",
+    "with_gradient_of": "{0}",
 }
 # The functions that are not Triton's own are those of `gpu.cell_functions`.
 _RELATIONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}

@@ -154,10 +154,8 @@ class _Lowering:
         count, width = math.prod(positions.shape[axis] for axis in axes), math.prod(_shape(node.outputs[0]))
         lines = np.moveaxis(positions, axes, range(-len(axes), 0)).reshape(width, count)
         if positions.ndim - 1 not in axes:
-            combine = functools.partial(builder.elementwise, "maximum" if node.op == "max" else "add")
-            result = functools.reduce(
-                combine, [self._gathered(row, column) for column in lines.T] or [builder.zeros(width)]
-            )
+            columns = [self._gathered(row, column) for column in lines.T] or [builder.zeros(width)]
+            result = self._largest(columns) if node.op == "max" else self._combined("add", columns)
         else:
             parts = [self._gathered(row, line) for line in lines]
             # One reduction over a whole line shares the gradient evenly between ties.
@@ -172,6 +170,18 @@ class _Lowering:
             return result
         share = builder.number(1 / count if count else math.nan, literal=False)
         return tuple([builder.compute("multiply", block, share) for block in result])
+
+    def _combined(self, op: str, rows: Sequence[Row]) -> Row:
+        return functools.reduce(functools.partial(self.builder.elementwise, op), rows)
+
+    def _largest(self, rows: Sequence[Row]) -> Row:
+        """Ties share the gradient evenly. A chain of `maximum` would give three of them a half and two quarters."""
+        compute, top = self.builder.elementwise, self._combined("maximum", rows)
+        if len(rows) < 3:
+            return top
+        chosen = [compute("equal", row, top) for row in rows]
+        total = self._combined("add", [compute("multiply", *pair) for pair in zip(chosen, rows, strict=True)])
+        return compute("with_gradient_of", top, compute("divide", total, self._combined("add", chosen)))
 
     def _gathered(self, row: Row, positions: Array) -> Row:
         """The units of `row` at these positions. Consecutive ones are a slice, and equal ones a spread."""

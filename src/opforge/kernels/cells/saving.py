@@ -7,7 +7,7 @@ from opforge.kernels.cells.blocks import Block, Builder, Item
 # Rough cycles per vector. A saved value goes beyond the caches and back, while products hide part of the wait.
 _SAVING = 16
 _COSTS = {
-    **dict.fromkeys(("number", "spread", "stop_gradient"), 0),
+    **dict.fromkeys(("number", "spread", "stop_gradient", "with_gradient_of"), 0),
     **dict.fromkeys(("divide", "sqrt"), 8),
     **dict.fromkeys(("exp", "sigmoid", "tanh"), 14),
     **dict.fromkeys(("erf", "log", "softplus"), 30),

@@ -19,7 +19,7 @@ from opforge.ops.recurrent.custom import ROWS
 from opforge.ops.recurrent.layer import LayerOperator
 from opforge.ops.recurrent.quantized import plain_layer, scales_name
 from opforge.ops.recurrent.signature import MARKS, named
-from opforge.transforms.purity import warn_once
+from opforge.transforms.refusals import Unfusable, warn_once
 
 
 class _Runner:
@@ -147,7 +147,7 @@ def _fused(op: LayerOperator, cell: Cell, call: Call) -> Cell | str:
         return "there is nothing to compute"
     cell = _at_sizes(cell, call)
     if isinstance(reason := program_for(cell), str):
-        warn_once(cell, f"{op.label}: the step", reason, 1)
+        warn_once(cell, f"{op.label}: the step", Unfusable(reason))
         return reason
     return cell
 

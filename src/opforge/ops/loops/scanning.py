@@ -79,7 +79,7 @@ def run_scan(
 ) -> tuple[Tensors, list[Tensor]]:
     """A scan of at least one step, as a Python loop."""
     outputs: list[Tensors] = []
-    for inputs in zip(*[_slices(x, reverse) for x in sequences], strict=True):
+    for inputs in zip(*[steps_of(x, reverse) for x in sequences], strict=True):
         carried, ys = step(carried, inputs)
         for first, y in zip(outputs[0] if outputs else (), ys, strict=False):
             require_same_type("scan: y changes between steps", first, y)
@@ -90,7 +90,7 @@ def run_scan(
     ]
 
 
-def _slices(x: Tensor, reverse: bool) -> Iterable[Tensor]:
+def steps_of(x: Tensor, reverse: bool) -> Iterable[Tensor]:
     """The steps of `x`. NumPy's are made as needed, to save memory; `unstack` gives the others one gradient."""
     if type(x) is np.ndarray:
         return (x[step, ...] for step in range(len(x))[:: -1 if reverse else 1])

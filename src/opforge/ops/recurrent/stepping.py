@@ -12,13 +12,14 @@ from opforge.core.replay import replay
 from opforge.core.types import Tensor, known_shape
 from opforge.ops.gathering import beside
 from opforge.ops.lengths import bounded_lengths, spoiled_with_gradient, unchecked_bad_rows
-from opforge.ops.loops import run_scan
 from opforge.ops.operands import scalar
 from opforge.ops.recurrent.cell import Cell, States
 from opforge.ops.recurrent.signature import Named, direction_count
 
 # `step(inputs, states)` gives `y` and the next states. `inputs` holds one step of each sequence.
 FlatStep = Callable[[Sequence[Tensor], States], tuple[Tensor, Sequence[Tensor]]]
+# As `ops.loops.run_scan`.
+Loop = Callable[[Any, Sequence[Tensor], Sequence[Tensor], bool], tuple[Sequence[Tensor], Sequence[Tensor]]]
 
 
 class Batch:
@@ -48,9 +49,9 @@ class Batch:
         self.x = x
 
     def run(
-        self, step: FlatStep, sequences: Sequence[Tensor], states: States, backwards: bool, *, plain: bool = False
+        self, step: FlatStep, sequences: Sequence[Tensor], states: States, backwards: bool, loop: Loop | None = None
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        """`y`, in the caller's layout, and the final states. A `plain` loop calls `step` anew for each step."""
+        """`y`, in the caller's layout, and the final states. `loop` takes the place of `ops.scan`."""
         marks = self.resets
         if marks is not None and backwards:
             marks = ops.slice(ops.pad(marks, [(0, 1), (0, 0)]), 1, None)
@@ -71,8 +72,8 @@ class Batch:
         # Without rows, one step shows the types and keeps the results attached to their gradients.
         no_rows = type(self.rows) is int and type(self.steps) is int and self.rows == 0 < self.steps
         inputs = [ops.slice(sequence, 0, 1) for sequence in inputs] if no_rows else inputs
-        if plain and self.steps != 0:
-            finals, (y,) = run_scan(masked, states, inputs, backwards)
+        if loop is not None and self.steps != 0:
+            finals, (y,) = loop(masked, states, inputs, backwards)
         else:
             finals, (y,) = ops.scan(masked, states, inputs, reverse=backwards)
         y = ops.reshape(y, (self.steps, *y.shape[1:]), allowzero=True) if no_rows else y

@@ -1,21 +1,26 @@
 """ATen's operators in ours, with PyTorch's values and gradients, at kinks too. Arguments are as in ATen's schemas."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from opforge import ops
+from opforge.arrays.torch import modes
+from opforge.core import dims
 from opforge.core.types import Tensor
-from opforge.transforms.hoisting import Unfusable
+from opforge.transforms.hoisting import BY_ROWS
+from opforge.transforms.refusals import Unfusable, unknown_operator
 
 Rule = Callable[..., Any]
 Dims = Sequence[int] | None
 
 
 def _scaled(x: Any, factor: Any) -> Any:
-    return x if factor == 1 else x * factor
+    return x if isinstance(factor, int | float) and factor == 1 else x * factor
 
 
 def _divide(a: Tensor, b: Any, rounding_mode: str | None = None) -> Tensor:
@@ -34,10 +39,60 @@ def _fmod(a: Tensor, b: Any) -> Tensor:
     return sign * ((sign * a) % abs(b))
 
 
-def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    """At a bound the gradient passes."""
+def _within(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    """A clamp whose gradient passes at a bound."""
     x = x if min is None else ops.where(x < min, min, x)
     return x if max is None else ops.where(x > max, max, x)
+
+
+@functools.cache
+def _clamp_passes_at_bounds() -> bool:
+    """It does before PyTorch 2.14. Since then a number as the bound stops the gradient, and a tensor gets half."""
+    with modes.unwatched():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(min=0), x)[0])
+
+
+def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    if _clamp_passes_at_bounds():
+        return _within(x, min, max)
+    x = x if min is None else ops.where(x <= min, min, x)
+    return x if max is None else ops.where(x >= max, max, x)
+
+
+def _clamp_by_tensors(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    shared = x if min is None else ops.maximum(x, min)
+    shared = shared if max is None else ops.minimum(shared, max)
+    has_both = min is not None and max is not None
+    if not _clamp_passes_at_bounds():
+        return ops.where(min == max, _passing(x, min, max, shared), shared) if has_both else shared
+    # Below two equal bounds, PyTorch gives neither a gradient.
+    return _passing(x, ops.where(min == max, ops.stop_gradient(min), min) if has_both else min, max, shared)
+
+
+def _passing(x: Tensor, min: Any, max: Any, shared: Tensor) -> Tensor:
+    """`_within`, which also passes on a bound that is NaN."""
+    return ops.where(ops.isnan(shared), shared, _within(x, min, max))
+
+
+def _lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
+    """From the nearer end, so that a weight of 1 gives `end` however large `start` is."""
+    if isinstance(weight, int | float):
+        return start + (end - start) * weight if abs(weight) < 0.5 else end + (end - start) * (weight - 1)
+    is_small = ops.abs(weight) < 0.5
+    return ops.where(is_small, start, end) + (end - start) * ops.where(is_small, weight, weight - 1)
+
+
+def _power(x: Any, exponent: Any) -> Tensor:
+    return 1 / ops.sqrt(x) if isinstance(exponent, float) and exponent == -0.5 else ops.pow(x, exponent)
+
+
+def _sign(x: Tensor) -> Tensor:
+    return ops.where(ops.isnan(x), 0, ops.sign(x))
+
+
+def _logical(function: Rule) -> Rule:
+    return lambda *operands: function(*[x if x.dtype.kind == "b" else x != 0 for x in operands])
 
 
 def _hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Tensor:
@@ -54,7 +109,7 @@ def _nan_to_num(x: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = No
 
 
 def _logit(x: Tensor, eps: float | None = None) -> Tensor:
-    x = x if eps is None else _clamp(x, eps, 1 - eps)
+    x = x if eps is None else _within(x, eps, 1 - eps)
     return ops.log(x / (1 - x))
 
 
@@ -68,7 +123,7 @@ def _assign_where(x: Tensor, indices: Sequence[Any], value: Tensor, accumulate: 
     """`x[mask] = number`."""
     mask = indices[0]
     if len(indices) != 1 or mask.dtype.kind != "b" or mask.shape != x.shape or value.ndim or accumulate:
-        raise Unfusable("it assigns through an index")
+        raise Unfusable("it assigns through an index", "pick units with slices and where")
     return ops.where(mask, value, x)
 
 
@@ -117,7 +172,10 @@ def _extreme(function: Rule) -> Rule:
 def _variance(x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
     mean = ops.mean(x, _axes(dim), keepdims=True)
     squares = ops.sum(ops.square(x - mean), _axes(dim), keepdims=keepdim)
-    freedom = max(x.size // max(squares.size, 1) - (1 if correction is None else correction), 0)
+    count = dims.product([x.shape[axis] for axis in _axes(dim) or range(x.ndim)])
+    if not isinstance(count, int):
+        raise Unfusable("its variance works across the rows of the batch", BY_ROWS)
+    freedom = max(count - (1 if correction is None else correction), 0)
     return squares * (1 / freedom if freedom else math.nan), ops.reshape(mean, squares.shape, allowzero=True)
 
 
@@ -132,7 +190,7 @@ def _deviation(variance: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
 
 def _norm(x: Tensor, order: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     if order not in (1, 2, math.inf):
-        raise Unfusable(f"it uses a norm of order {order}")
+        raise unknown_operator(f"a norm of order {order}")
     if order == 2:
         return _root(ops.sum(x * x, _axes(dim), keepdims=keepdim))
     return (ops.sum if order == 1 else ops.max)(ops.abs(x), _axes(dim), keepdims=keepdim)
@@ -157,15 +215,15 @@ def _layer_norm(x: Tensor, shape: Sequence[int], weight: Tensor, bias: Tensor, e
 def _group_norm(x: Tensor, weight: Tensor, bias: Tensor, *sizes: Any) -> Any:
     rows, channels, _, groups, epsilon = sizes
     if x.ndim != 2:
-        raise Unfusable("it normalises groups of a tensor that is not a matrix")
+        raise unknown_operator("group_norm on a tensor that is not a matrix")
     grouped = ops.layer_norm(x.reshape(rows, groups, channels // groups), epsilon=epsilon)
     return _affine(grouped.reshape(x.shape), weight, bias), None, None
 
 
 def _batch_norm(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *settings: Any) -> Any:
-    training, _, epsilon = settings
-    if training or x.ndim != 2:
-        raise Unfusable("it normalises by the statistics of the batch")
+    epsilon = settings[-1]
+    if x.ndim != 2:
+        raise unknown_operator("batch_norm on a tensor that is not a matrix")
     return _affine((x - mean) * (1 / ops.sqrt(variance + epsilon)), weight, bias), None, None
 
 
@@ -173,10 +231,10 @@ def _add_product(start: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: fl
     return _scaled(a @ b, alpha) + _scaled(start, beta) if beta else _scaled(a @ b, alpha)
 
 
-def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
-    if not dims:
-        raise Unfusable("it rolls a tensor across the rows of the batch")
-    for shift, axis in zip(shifts, dims, strict=True):
+def _roll(x: Tensor, shifts: Sequence[int], axes: Sequence[int] = ()) -> Tensor:
+    if not axes or not all(isinstance(x.shape[axis], int) for axis in axes):
+        raise Unfusable("it rolls a tensor across the rows of the batch", BY_ROWS)
+    for shift, axis in zip(shifts, axes, strict=True):
         cut = -shift % max(x.shape[axis], 1)
         x = ops.concat([ops.slice(x, cut, None, axis=axis), ops.slice(x, 0, cut, axis=axis)], axis)
     return x
@@ -201,14 +259,15 @@ def _repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
 
 
 _SAME_NAME = """
-    abs atanh ceil cos cosh erf exp expm1 floor floor_divide log log10 log1p log2 maximum minimum pow relu remainder
-    round sigmoid sign silu sin sinh sqrt tan tanh
+    abs atanh ceil cos cosh erf exp expm1 floor floor_divide log log10 log1p log2 maximum minimum relu remainder
+    round sigmoid silu sin sinh sqrt tan tanh
 """
 
-# Their tensor arguments are first cast to the dtype of the result.
+# Their tensor arguments are first cast to the dtype of the result. A rule for an overload comes before the others.
 ARITHMETIC: dict[str, Rule] = {
     **{name: getattr(ops, name) for name in _SAME_NAME.split()},
     "_log_softmax": lambda x, dim, half_to_float: ops.log_softmax(x, dim),
+    "_native_batch_norm_legit_no_training": _batch_norm,
     "_prelu_kernel": lambda x, slope: ops.leaky_relu(x, slope=slope),
     "_softmax": lambda x, dim, half_to_float: ops.softmax(x, dim),
     "_to_copy": lambda x, **options: x,
@@ -225,6 +284,9 @@ ARITHMETIC: dict[str, Rule] = {
     "clamp": _clamp,
     "clamp_max": lambda x, max: _clamp(x, None, max),
     "clamp_min": _clamp,
+    "clamp.Tensor": _clamp_by_tensors,
+    "clamp_max.Tensor": lambda x, max: _clamp_by_tensors(x, None, max),
+    "clamp_min.Tensor": _clamp_by_tensors,
     "clone": lambda x, memory_format=None: x,
     "constant_pad_nd": _pad,
     "copy": lambda x, source, non_blocking=False: ops.broadcast_to(source, x.shape),
@@ -232,7 +294,7 @@ ARITHMETIC: dict[str, Rule] = {
     "elu": _elu,
     "exp2": lambda x: ops.pow(2.0, x),
     "fill": _fill,
-    "flip": lambda x, dims: ops.reverse(x, tuple(dims)),
+    "flip": lambda x, axes: ops.reverse(x, tuple(axes)),
     "fmod": _fmod,
     "frac": lambda x: x - _truncate(x),
     "gelu": _gelu,
@@ -243,7 +305,7 @@ ARITHMETIC: dict[str, Rule] = {
     "hardtanh": _hardtanh,
     "heaviside": lambda x, at_zero: ops.where(x == 0, at_zero, ops.astype(x > 0, x.dtype)),
     "leaky_relu": lambda x, slope=0.01: ops.leaky_relu(x, slope=slope),
-    "lerp": lambda start, end, weight: start + (end - start) * weight,
+    "lerp": _lerp,
     "linalg_vector_norm": _norm,
     "log_sigmoid_forward": lambda x: (-ops.softplus(-x), None),
     "logaddexp": lambda a, b: ops.maximum(a, b) + ops.softplus(-ops.abs(ops.where(a == b, 0, a - b))),
@@ -257,16 +319,17 @@ ARITHMETIC: dict[str, Rule] = {
     "mul": ops.multiply,
     "mv": ops.matmul,
     "nan_to_num": _nan_to_num,
-    "native_batch_norm": _batch_norm,
     "native_group_norm": _group_norm,
     "native_layer_norm": _layer_norm,
     "neg": ops.negative,
+    "pow": _power,
     "reciprocal": lambda x: 1 / x,
     "repeat": _repeat,
     "roll": _roll,
     "rsqrt": lambda x: 1 / ops.sqrt(x),
     "rsub": lambda a, b, alpha=1: ops.subtract(b, _scaled(a, alpha)),
-    "sgn": ops.sign,
+    "sgn": _sign,
+    "sign": _sign,
     "softplus": _softplus,
     "softshrink": lambda x, bound=0.5: _shrink(x, bound, bound),
     "stack": lambda parts, dim=0: ops.stack(parts, dim),
@@ -293,11 +356,8 @@ _COMPARISONS = {
 # These take masks, or give them. Their floating-point arguments are first cast to the dtype of the step.
 LOGIC: dict[str, Rule] = {
     **{name: getattr(ops, ours) for name, ours in _COMPARISONS.items()},
-    **{
-        f"{kind}_{name}": getattr(ops, f"logical_{name}")
-        for kind in ("logical", "bitwise")
-        for name in ("and", "or", "xor", "not")
-    },
+    **{f"bitwise_{name}": getattr(ops, f"logical_{name}") for name in ("and", "or", "xor", "not")},
+    **{f"logical_{name}": _logical(getattr(ops, f"logical_{name}")) for name in ("and", "or", "xor", "not")},
     "index_put": _assign_where,
     "isinf": lambda x: ops.abs(x) == math.inf,
     "isnan": ops.isnan,

@@ -1,0 +1,9 @@
+"""From a step in plain PyTorch to a cell, only where it is proved that all steps are alike.
+
+Dynamo, the front end of `torch.compile`, follows the step's bytecode without running it. `proof` has it follow steps
+until one is seen to repeat, while `effects` notes what they would change. `lowering` turns the graph of a step into the
+ATen calls of a `step.Step`, and `translation` turns those into a cell, with the rules of `aten`.
+
+Under `torch.compile` that happens in the caller's trace, from `in_graph`. Otherwise `guarded` starts a trace and keeps
+its guards, `cache` finds the proof whose guards hold, and `comparison` checks a new one beside a real step.
+"""

@@ -1,0 +1,152 @@
+"""Finding the outcome for a step among those whose guards hold, and deciding when to trace it again."""
+
+import contextvars
+import importlib
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from opforge.arrays.torch import internals
+from opforge.torch.capture.outcomes import Captured, Refusal, Signature
+from opforge.transforms.refusals import Unfusable
+
+if TYPE_CHECKING:
+    from opforge.torch.capture.guarded import Guarded
+
+T = TypeVar("T")
+
+# Outcomes that are kept for one target and signature, and for all targets of one class.
+_KEPT = 16
+_SIGNATURES = 32
+# Once a target has had this many traces with one signature, further ones may take this share of the time.
+_FREE_TRACES, _SHARE_OF_TIME = 16, 0.05
+_KEEPS_CHANGING = Unfusable(
+    "a Python value that it depends on keeps changing, and each change needs a new trace",
+    "keep that value in a tensor",
+)
+
+
+class _Site:
+    """What is known of one target with one signature. `changing` is for `guarded.capture`."""
+
+    def __init__(self) -> None:
+        self.kept: tuple[Guarded, ...] = ()
+        self.changing: dict[str, Any] = {}
+        self.traces, self.rests_until = 0, 0.0
+
+    def put_first(self, guarded: "Guarded") -> None:
+        self.kept = (guarded, *[other for other in self.kept if other is not guarded])[:_KEPT]
+
+
+# By the `id` of a target or of a class, until it is collected.
+_sites: dict[int, dict[Signature, _Site]] = {}
+
+
+def _site_of(owner: Any, signature: Signature) -> _Site:
+    sites = _sites.get(id(owner))
+    if sites is None:
+        sites = _sites[id(owner)] = {}
+        weakref.finalize(owner, _sites.pop, id(owner), None)
+    site = sites.get(signature)
+    if site is None:
+        if len(sites) >= _SIGNATURES:
+            sites.clear()
+        site = sites[signature] = _Site()
+    return site
+
+
+def known(target: Any, signature: Signature, rows: int) -> tuple["Guarded", Captured | Refusal] | None:
+    """The outcome of an earlier trace, of this target or of another of its class, if its guards hold."""
+    site = _site_of(target, signature)
+    for owner in (target, type(target)):
+        for position, guarded in enumerate((site if owner is target else _site_of(owner, signature)).kept):
+            if (outcome := guarded.outcome_for(target, rows)) is not None:
+                if position or owner is not target:
+                    site.put_first(guarded)
+                return guarded, outcome
+    return None
+
+
+def traced(target: Any, signature: Signature, rows: int) -> tuple["Guarded | None", Captured | Refusal]:
+    """The outcome of a new trace, which is kept."""
+    site, shared = _site_of(target, signature), _site_of(type(target), signature)
+    if site.traces >= _FREE_TRACES and time.monotonic() < site.rests_until:
+        return None, Refusal(_KEEPS_CHANGING)
+    if site.kept:
+        site.changing |= site.kept[0].changes(target)
+    elif shared.kept:
+        # An int that differs between two objects is more likely a size than a schedule.
+        shared.changing |= {name: old for name, old in shared.kept[0].changes(target).items() if type(old) is float}
+        site.changing |= shared.changing
+    guarded = trace(target, signature, rows, site)
+    site.put_first(guarded)
+    # A refusal may rest on few guards, and says nothing of another object.
+    if type(guarded.outcome) is not Refusal:
+        shared.put_first(guarded)
+    # The guards fail at once if another thread has changed the target meanwhile.
+    return guarded, guarded.outcome_for(target, rows) or Refusal(None)
+
+
+def once(target: Any, signature: Signature, rows: Any) -> Captured | Refusal:
+    """The outcome of a trace that is not kept. The caller's tracer gets what it assumes of the rows."""
+    example = internals.hint_of(rows)
+    guarded = trace(target, signature, example)
+    for symbol, condition in guarded.conditions:
+        bool(eval(condition, internals.sympy_globals, {symbol: rows}))
+    return guarded.unchecked({"target": target, "rows": rows})
+
+
+def trace(target: Any, signature: Signature, rows: int, site: _Site | None = None) -> "Guarded":
+    """Without a site, the outcome has no guards."""
+    if "opforge.torch.capture.guarded" not in sys.modules or _importing.locked():
+        with _importing:
+            _in_clean_thread(importlib.import_module, "opforge.torch.capture.guarded")
+    capture, start = sys.modules["opforge.torch.capture.guarded"].capture, time.monotonic()
+    # The modes of `torch.export` are not kept per thread.
+    with internals.compile_lock, internals.without_dispatch_modes():
+        guarded: Guarded = _in_clean_thread(capture, target, signature, rows, site.changing if site else {}, bool(site))
+    if site is not None:
+        site.traces, site.rests_until = site.traces + 1, start + (time.monotonic() - start) / _SHARE_OF_TIME
+    return guarded
+
+
+def _in_clean_thread(work: Callable[..., T], *arguments: Any) -> T:
+    """A new thread has none of PyTorch's modes, leaves none behind, and gets no signal in the middle of the work."""
+    # It would otherwise start on the first card, and take memory there.
+    card = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # type: ignore[no-untyped-call]
+
+    def run() -> T:
+        with torch.cuda.device(card):
+            return work(*arguments)
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(contextvars.copy_context().run, run).result()
+
+
+_importing = threading.Lock()
+_held_for_fork: list[Any] = []
+
+
+def _wait_for_traces() -> None:
+    """A child would inherit these locks held, by a thread that it does not have."""
+    _importing.acquire()
+    locks = [internals.compile_lock] if "opforge.torch.capture.guarded" in sys.modules else []
+    for lock in locks:
+        lock.acquire()
+    _held_for_fork[:] = [*locks, _importing]
+
+
+def _allow_traces() -> None:
+    for lock in _held_for_fork[:]:
+        lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_wait_for_traces, after_in_parent=_allow_traces, after_in_child=_allow_traces)

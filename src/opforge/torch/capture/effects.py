@@ -1,0 +1,105 @@
+"""What a step would change besides tensors, as Dynamo sees it.
+
+Dynamo changes no real object while it traces. It keeps changes in a table, and asks before each one whether the object
+belongs to the scope being traced, which is how `torch.cond` and `scan` refuse effects. Here a step is such a scope, and
+the answer is noted.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from opforge.arrays.torch import internals
+from opforge.transforms.refusals import AS_A_STATE, DRAW_BEFORE, WITH_DETACH, Unfusable, users_place
+
+# The steps from an object to its parts in one of Dynamo's sources, such as `L['cell']._modules['norm'].log`.
+_PART = re.compile(r"\.([^\W\d]\w*)|\['([^\W\d]\w*)'\]")
+_OF_EVERY_MODULE = ("_buffers", "_modules", "_parameters", "cell_contents")
+
+
+class Store(NamedTuple):
+    """An assignment of a tensor or a constant to an attribute. Repeating it may change nothing."""
+
+    owner: Any
+    name: str
+    value: Any
+    reason: Unfusable
+
+
+class Effects:
+    def __init__(self) -> None:
+        self.stores: list[Store] = []
+        self.others: list[Unfusable] = []
+        # Whether Dynamo has changed its table for another, as it does around a function that it keeps whole.
+        self.lost_track = False
+
+    def __bool__(self) -> bool:
+        return bool(self.stores or self.others)
+
+
+@contextlib.contextmanager
+def watching(output: Any) -> Iterator[Effects]:
+    """The effects of what Dynamo traces into its graph `output` during this block."""
+    effects, table, draws = Effects(), output.side_effects, len(output.random_calls)
+    store_attr, register_hook, storing = table.store_attr, table.register_hook, list[str]()
+
+    def is_outer(item: Any) -> bool:
+        return not internals.is_side_effect_safe(item.mutation_type)
+
+    def on_change(item: Any) -> bool:
+        if is_outer(item) and not storing and "AutogradFunctionContext" not in type(item).__name__:
+            effects.others.append(_change_of(item))
+        return False
+
+    def on_store(item: Any, name: str, value: Any, *others: Any, **keywords: Any) -> None:
+        if is_outer(item) or item.is_tensor():
+            reason = _change_of(item, name)
+            if item.is_tensor() or not output.is_root_tracer() or not (value.is_tensor() or _is_constant(value)):
+                effects.others.append(reason)
+            else:
+                effects.stores.append(Store(item, name, value, reason))
+        storing.append(name)
+        store_attr(item, name, value, *others, **keywords)
+        storing.pop()
+
+    def on_hook(*arguments: Any, **keywords: Any) -> None:
+        effects.others.append(Unfusable("it registers a hook on a tensor", WITH_DETACH, _current_place()))
+        register_hook(*arguments, **keywords)
+
+    before = dict(vars(table))
+    hooks = {"check_allowed_side_effect": on_change, "store_attr": on_store, "register_hook": on_hook}
+    vars(table).update(hooks)
+    try:
+        with internals.enter_new_scope():
+            yield effects
+    finally:
+        for name in hooks:
+            del vars(table)[name]
+        vars(table).update({name: before[name] for name in hooks.keys() & before.keys()})
+        if len(output.random_calls) > draws:
+            effects.others.insert(0, Unfusable("it draws random numbers", DRAW_BEFORE))
+        effects.lost_track = output.side_effects is not table
+
+
+def _is_constant(value: Any) -> bool:
+    return bool(value.is_python_constant()) and type(value.as_python_constant()) in (bool, int, float, str, type(None))
+
+
+def _change_of(item: Any, attribute: str = "") -> Unfusable:
+    source = "" if item.source is None else item.source.name
+    parts = [name for pair in _PART.findall(source) for name in pair if name and not name.startswith("__")]
+    names = [name for name in (*parts[1:], attribute) if name and name not in _OF_EVERY_MODULE]
+    if "_hooks" in source:
+        what = "a Python object, in a forward hook"
+    elif source.startswith("G["):
+        what = f"the global {(*parts, attribute)[-1] or parts[-1]!r}"
+    elif names and "__closure__" not in source:
+        what = f"its attribute {'.'.join(names)!r}"
+    else:
+        what = "one of its buffers" if "_buffers" in parts else "a Python object outside it"
+    return Unfusable(f"each step changes {what}", AS_A_STATE, _current_place())
+
+
+def _current_place() -> str:
+    return users_place([(frame.filename, frame.lineno) for frame in internals.TracingContext.extract_stack()])

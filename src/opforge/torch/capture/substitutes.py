@@ -1,0 +1,105 @@
+"""Where a trace of our own must differ from one of `torch.compile`'s, so that it stands for the plain loop."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.nn.modules import module
+from torch.utils.checkpoint import checkpoint
+from torch.utils.module_tracker import ModuleTracker
+
+from opforge.arrays.torch import internals
+
+# Dynamo would fix the argument of these, and so trace again whenever it changes.
+_SYMBOLIC_MATH: dict[Any, Any] = {
+    math.exp: lambda x: math.e**x,
+    math.log: lambda x, base=math.e: torch._sym_log2(x) / math.log2(base),  # type: ignore[attr-defined]
+    math.log10: lambda x: torch._sym_log2(x) / math.log2(10),  # type: ignore[attr-defined]
+    math.pow: lambda x, y: torch.sym_float(x) ** y,  # type: ignore[no-untyped-call]
+}
+
+
+def install(output: Any) -> None:
+    """Change the graph that Dynamo is about to fill, and no other."""
+    from_tensor, create_proxy = output.fake_mode.from_tensor, output.create_proxy
+
+    def from_plain_tensor(tensor: torch.Tensor, **options: Any) -> Any:
+        """The wrappers of `torch.func` belong to the caller's thread."""
+        if internals.is_wrapped(tensor):
+            like = torch.empty((), dtype=tensor.dtype, device=tensor.device, requires_grad=tensor.requires_grad)
+            tensor = like.expand(tensor.shape).contiguous().detach().requires_grad_(tensor.requires_grad)
+            options["symbolic_context"] = None
+            options["static_shapes"] = True
+        return from_tensor(tensor, **options)
+
+    def create_symbolic_proxy(kind: str, target: Any, *arguments: Any, **keywords: Any) -> Any:
+        is_math = getattr(target, "__module__", None) == "math"
+        return create_proxy(kind, _SYMBOLIC_MATH.get(target, target) if is_math else target, *arguments, **keywords)
+
+    output.fake_mode.from_tensor, output.create_proxy = from_plain_tensor, create_symbolic_proxy
+
+
+@contextlib.contextmanager
+def in_effect() -> Iterator[None]:
+    """Changes to Dynamo itself. Its lock keeps other traces out meanwhile."""
+    answers, is_exporting = internals.torch_variables.tracing_state_functions, torch.compiler.is_exporting()
+    wrap = internals.VariableBuilder._wrap
+
+    def truthful_answers() -> Any:
+        """The user's `if not torch.compiler.is_compiling()` must go the way that it goes in the loop."""
+        asker = internals.current_translator().output.current_tx.f_globals.get("__name__", "")
+        if asker.partition(".")[0] in ("opforge", "torch"):
+            return answers()
+        exporting = dict.fromkeys((torch.compiler.is_compiling, torch.compiler.is_exporting), is_exporting)
+        return {function: answer and False for function, answer in answers().items()} | exporting
+
+    def wrap_plainly(builder: Any, value: Any) -> Any:
+        """Dynamo takes NumPy's scalars for tensors, which can be neither a size nor the test of a branch."""
+        if isinstance(value, np.bool_ | np.integer | np.floating):
+            builder.install_guards(internals.GuardBuilder.TYPE_MATCH)
+            return type(builder)(builder.tx, internals.ItemSource(builder.source))(value.item())
+        name = _NAMES.get(id(value))
+        if name is not None and "_STAND_INS" not in builder.source.name:
+            builder.install_guards(internals.GuardBuilder.ID_MATCH)
+            source = internals.AttrSource(internals.AttrSource(builder.tx.import_source(__name__), "_STAND_INS"), name)
+            return type(builder)(builder.tx, source)(getattr(_STAND_INS, name))
+        return wrap(builder, value)
+
+    # `FlopCounterMode` follows modules with these. It counts a fused cell for the layer.
+    hooks = [*module._global_forward_pre_hooks.values(), *module._global_forward_hooks.values()]
+    trackers = {hook for hook in hooks if isinstance(getattr(hook, "__self__", None), ModuleTracker)}
+    with (
+        mock.patch.object(internals.torch_variables, "tracing_state_functions", truthful_answers),
+        mock.patch.object(internals.VariableBuilder, "_wrap", wrap_plainly),
+        internals.dynamo_config.patch(ignore_logging_functions=trackers),
+    ):
+        yield
+
+
+def _checkpoint(function: Any, *arguments: Any, use_reentrant: Any = None, **keywords: Any) -> Any:
+    """It changes only what autograd saves, unless it is reentrant."""
+    if use_reentrant is not False or keywords:
+        raise NotImplementedError("checkpoint is followed only with use_reentrant=False")
+    return function(*arguments)
+
+
+def _as_math(name: str) -> Any:
+    """Dynamo would fix a Python number that one of NumPy's functions is given."""
+    on_numbers, on_arrays = getattr(math, name), getattr(np, name)
+
+    def function(*arguments: Any, **keywords: Any) -> Any:
+        is_plain = not keywords and all([isinstance(x, (int, float)) for x in arguments])  # noqa: C419
+        return (on_numbers if is_plain else on_arrays)(*arguments, **keywords)
+
+    return function
+
+
+_OF_NUMPY = ("cos", "exp", "log", "log10", "log2", "sin", "sqrt", "tanh")
+_STAND_INS = SimpleNamespace(checkpoint=_checkpoint, **{name: _as_math(name) for name in _OF_NUMPY})
+# By the `id` of the original.
+_NAMES = {id(checkpoint): "checkpoint", **{id(getattr(np, name)): name for name in _OF_NUMPY}}

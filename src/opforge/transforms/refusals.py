@@ -1,0 +1,77 @@
+"""Why a step is not fused, and the one warning that says so."""
+
+import contextlib
+import sys
+import traceback
+import warnings
+import weakref
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+_warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+# Frames of these packages are not the user's.
+_LIBRARIES = ("contextlib", "flax", "jax", "numpy", "opforge", "threading", "torch")
+
+FEWER_PIECES = "keep units that belong together side by side, and use fewer, wider heads"
+AS_A_STATE = "carry what changes as a state, and log from the layer's output"
+DRAW_BEFORE = "draw before the loop, and pass one mask for all steps or join a draw for each step to x"
+WITH_DETACH = "write its gradient with detach, as in `hard.detach() + (soft - soft.detach())`"
+USE_WHERE = "compute both sides and choose with where"
+
+
+class Unfusable(Exception):
+    """What keeps a step from being fused, what to do about it, and the "file:line" to blame, if one is known."""
+
+    def __init__(self, cause: str, remedy: str = FEWER_PIECES, place: str = "") -> None:
+        super().__init__(cause)
+        self.cause, self.remedy, self.place = cause, remedy, place
+
+    def at(self, place: str) -> "Unfusable":
+        """A copy with a place, unless it has one. It holds no traceback, and so keeps no frame alive."""
+        return Unfusable(self.cause, self.remedy, self.place or place)
+
+
+def unknown_operator(name: str) -> Unfusable:
+    remedy = "write that with products and elementwise arithmetic, or apply it before the loop if it needs only x"
+    return Unfusable(f"it uses {name}", remedy)
+
+
+def users_place(frames: Iterable[tuple[str, int | None]]) -> str:
+    """The innermost of these files and lines, given outermost first, that is not a library's."""
+    own = [f"{file}:{line}" for file, line in frames if not _is_of_library(file)]
+    return own[-1] if own else ""
+
+
+def place_of(function: Any) -> str:
+    """Where a function of the user's is defined."""
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    return users_place([(code.co_filename, code.co_firstlineno)] if code else [])
+
+
+def place_in(error: BaseException) -> str:
+    return users_place([(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)])
+
+
+def _is_of_library(file: str) -> bool:
+    modules = filter(None, map(sys.modules.get, _LIBRARIES))
+    roots = [(module.__file__ or "").removesuffix("__init__.py") for module in modules]
+    return file.startswith((*filter(None, roots), "<frozen "))
+
+
+def warn_once(owner: object, subject: str, reason: Unfusable) -> None:
+    """Say, once for each `owner` and cause, why a step runs slowly. The warning comes from the user's call."""
+    seen: set[str] = set()
+    # Not every callable can be hashed and weakly referred to.
+    with contextlib.suppress(TypeError):
+        seen = _warned.setdefault(getattr(owner, "__self__", owner), seen)
+    if reason.cause in seen:
+        return
+    frame: FrameType = sys._getframe()
+    level = 1
+    while frame.f_back is not None and _is_of_library(frame.f_code.co_filename):
+        frame, level = frame.f_back, level + 1
+    place = reason.place or f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    message = f"{subject} is not fused, and runs step by step: {reason.cause} ({place}). To fuse it, {reason.remedy}"
+    warnings.warn(message, UserWarning, level)
+    seen.add(reason.cause)
