@@ -102,6 +102,15 @@ def __getattr__(name: str) -> Any:
     return found
 
 
+def set_up_absent_cuda() -> None:
+    """What the first fake tensor does where there is no card. A thread that ends soon must not be the one to do it.
+
+    PyTorch 2.11 frees the result with that thread, and goes on using it (pytorch/pytorch#178950).
+    """
+    if torch.__version__ < "2.13" and not torch.cuda.is_available():
+        torch._C._ensureCUDADeviceGuardSet()
+
+
 def hint_of(size: Any) -> int:
     """The size in the example being traced, without a guard on it. One that depends on data is taken for 2."""
     return size if isinstance(size, int) else int(size.node.hint or 2)

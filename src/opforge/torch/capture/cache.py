@@ -62,6 +62,11 @@ def _site_of(owner: Any, signature: Signature) -> _Site:
     return site
 
 
+def signatures_of(owner: Any) -> list[Signature]:
+    """Those that a target, or any target of a class, has been called with, the latest first."""
+    return list(_sites.get(id(owner), ()))[::-1]
+
+
 def known(target: Any, signature: Signature, rows: int) -> tuple["Guarded", Captured | Refusal] | None:
     """The outcome of an earlier trace, of this target or of another of its class, if its guards hold."""
     site = _site_of(target, signature)
@@ -107,6 +112,7 @@ def trace(target: Any, signature: Signature, rows: int, site: _Site | None = Non
     """Without a site, the outcome has no guards."""
     if "opforge.torch.capture.guarded" not in sys.modules or _importing.locked():
         with _importing:
+            internals.set_up_absent_cuda()
             _in_clean_thread(importlib.import_module, "opforge.torch.capture.guarded")
     capture, start = sys.modules["opforge.torch.capture.guarded"].capture, time.monotonic()
     # The modes of `torch.export` are not kept per thread.
