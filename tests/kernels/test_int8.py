@@ -105,6 +105,39 @@ def test_an_outlier_in_a_cell_of_your_own(where, transposed):
     assert 0 < np.abs(of.compile(graph, int8=True)(x, h)[0] - of.compile(graph)(x, h)[0]).max() < 0.04
 
 
+@pytest.mark.parametrize("where", ["input", "state"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_large_feature_with_tiny_weights_in_a_cell_of_your_own(where, transposed):
+    random = np.random.default_rng(0)
+    x, h = random.standard_normal((4, 6, 32), np.float32), np.zeros((4, 32), np.float32)
+    w = random.uniform(-0.17, 0.17, (64, 16)).astype(np.float32)
+    (x if where == "input" else h)[..., 2] = 1000
+    w[2 if where == "input" else 34] /= 1000
+    # One unit's weights are tiny too, and its result is scaled up.
+    gain = np.where(np.arange(16) == 5, 1000, 1).astype(np.float32)
+    w /= gain
+
+    def step(x, h, weights):
+        matrix = weights[0].T if transposed else weights[0]
+        y = ops.tanh((x @ matrix[:32] + h @ matrix[32:]) * gain)
+        return y, ops.concat([h[:, :16], y], 1)
+
+    weights = [np.ascontiguousarray(w.T) if transposed else w]
+    graph = of.trace(lambda x, h: of.recurrent(step, x, None, h, weights)[0], *map(type_of, (x, h)))
+    assert 0 < np.abs(of.compile(graph, int8=True)(x, h)[0] - of.compile(graph)(x, h)[0]).max() < 0.04
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+def test_only_a_matrix_with_a_tiny_column_gets_column_scales(size):
+    x, lengths, w_ih, *rest = random_operands(GRU_CELL, [6, 2, 0, 5], 6, 37, 70)[:6]
+    x[..., 3], w_ih[..., 3], w_ih[..., 4] = size, w_ih[..., 3] / size, 0
+    graph = of.trace(lambda x: of.gru(x, lengths, w_ih, *rest)[0], type_of(x))
+    program = of.compile(graph, int8=True)
+    assert 0 < np.abs(program(x)[0] - of.compile(graph)(x)[0]).max() < 0.04
+    (layer,) = [node for node in program.graph.nodes if node.op == "int8_layer"]
+    assert [name for name in layer.attrs["given"] if "column" in name] == ["w_ih column scales"] * (size > 1)
+
+
 @pytest.mark.parametrize("members", [2, 5])
 def test_sharing_the_units_changes_nothing(members):
     x, lengths, w_ih, w_hh, *rest = random_operands(LSTM_CELL, [6, 2, 0, 5], 6, 37, 70)

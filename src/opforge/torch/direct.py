@@ -25,6 +25,7 @@ from opforge.ops.recurrent import built_in
 from opforge.ops.recurrent.cell import Cell
 from opforge.ops.recurrent.custom import RECURRENT
 from opforge.ops.recurrent.layer import Layer
+from opforge.transforms.column_scales import with_column_scales
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _LAYERS: dict[str, tuple[built_in.BuiltInLayer, dict[str, Any]]] = {
@@ -35,7 +36,7 @@ _LAYERS: dict[str, tuple[built_in.BuiltInLayer, dict[str, Any]]] = {
 }
 # A module's names for the operands, and what follows them for a weight in int8.
 _NAMES = {"w_ih": "weight_ih", "w_hh": "weight_hh", "b_ih": "bias_ih", "b_hh": "bias_hh", "w_hr": "weight_hr"}
-VALUES, SCALES = "_int8", "_scales"
+VALUES, SCALES, COLUMN_SCALES = "_int8", "_scales", "_column_scales"
 # Plans by the layout of every tensor, and the latest of them by the few facts that nearly always decide.
 _plans, _likely = PlanCache(), PlanCache()
 _address, _adopt = Tensor.data_ptr, torch.from_numpy
@@ -47,6 +48,8 @@ def run(module: Any, index: int, x: Tensor, lengths: Any, resets: Any, states: S
     if type(x) not in _PLAIN or not modes.is_eager_on_host((x,)) or (states[-1] is not None) != has_states:
         return None
     form = _form(module.mode, module.bias, module.bidirectional, module.proj_size > 0, module._is_int8, index)
+    if module._is_int8 and module._has_column_scales and (form := form.with_column_scales_of(module)) is None:
+        return None
     tensors = [x, *states, *form.weights_of(module)] if has_states else [x, *form.weights_of(module)]
     return _run(form, module.hidden_size, tensors, has_states, lengths, resets, seq_axis)
 
@@ -119,7 +122,10 @@ def _layouts(tensors: Sequence[Tensor]) -> tuple[Any, ...] | None:
 
 
 class _Form:
-    """A layer and its operands. Each direction has the `weights`, then scales for those at the positions `int8`."""
+    """A layer and its operands.
+
+    Each direction has the `weights`, column scales for those at the positions `scaled`, and scales for those at `int8`.
+    """
 
     layer: Layer
     options: dict[str, Any]
@@ -127,6 +133,7 @@ class _Form:
     states: tuple[str, ...]
     weights: tuple[str, ...]
     int8: tuple[int, ...] = ()
+    scaled: tuple[int, ...] = ()
 
 
 @functools.lru_cache(maxsize=256)
@@ -140,17 +147,28 @@ def _form_of_cell(cell: Cell, directions: int) -> _Form:
 class _BuiltInForm(_Form):
     """One layer of a module, without its sizes. `names` are the attributes for each direction's weights and scales."""
 
-    def __init__(self, mode: str, bias: bool, bidirectional: bool, projected: bool, int8: bool, index: int) -> None:
+    def __init__(
+        self, mode: str, bias: bool, bidirectional: bool, projected: bool, int8: bool, index: int, *scaled: int
+    ) -> None:
+        self._arguments, self.scaled = (mode, bias, bidirectional, projected, int8, index), scaled
         (self.layer, self.options), self.directions = _LAYERS[mode], 1 + bool(bidirectional)
         self.states = _LAYERS[mode][0].built_in.states
         self.weights = ("w_ih", "w_hh", *["b_ih", "b_hh"] * bool(bias), *["w_hr"] * projected)
         self.int8 = tuple([k for k, weight in enumerate(self.weights) if int8 and weight.startswith("w")])
         self.names: list[str] = []
+        self._columns: list[tuple[int, str]] = []
         for direction in ("", "_reverse")[: self.directions]:
             own = [f"{_NAMES[weight]}_l{index}{direction}" for weight in self.weights]
             self.names += [name + VALUES * (k in self.int8) for k, name in enumerate(own)]
-            self.names += [own[k] + SCALES for k in self.int8]
+            self.names += [own[k] + COLUMN_SCALES for k in scaled] + [own[k] + SCALES for k in self.int8]
+            self._columns += [(k, own[k] + COLUMN_SCALES) for k in self.int8]
         self._held, self._attributes = operator.itemgetter(*self.names), operator.attrgetter(*self.names)
+
+    def with_column_scales_of(self, module: Any) -> Any:
+        """None unless the directions have them for the same weights."""
+        found = [k for k, name in self._columns if name in module._buffers]
+        scaled = sorted(set(found))
+        return _form(*self._arguments, *scaled) if found == scaled * self.directions else None
 
     def weights_of(self, module: Any) -> Any:
         """A module finds an attribute slowly, and has to only if a weight is computed or was replaced."""
@@ -197,6 +215,8 @@ class _Plan:
         self.attrs = {"given": tuple(given), "seq_axis": seq_axis, "reverse": False, **form.options}
         results = form.layer.sizes(types, self.attrs).result_types(dtype, seq_axis)
         self.cell, self.marked = form.layer.cell(types, self.attrs), x.shape[:2]
+        if form.scaled:
+            self.cell = with_column_scales(self.cell, tuple([form.weights[k] for k in form.scaled]))
         self.results, self.dx = [_allocator(type.shape, dtype) for type in results], _allocator(x.shape, dtype)
         self.gradients = [_allocator(tensor.shape, dtype) for tensor in tensors]
         self.absent = (None,) * (self.cell.carries - len(self.states))
@@ -205,12 +225,13 @@ class _Plan:
         self.backward_passes = PlanCache(4)
 
     def _weight_types(self, tensors: Sequence[Tensor]) -> dict[str, TensorType]:
-        form, count = self.form, len(self.form.weights) + len(self.form.int8)
+        form, count = self.form, len(self.form.weights) + len(self.form.scaled) + len(self.form.int8)
         own = [(tensor.shape, tensor.dtype) for tensor in tensors[:count]]
         expected: list[Any] = [
             (shape, torch.int8 if k in form.int8 else self.dtype) for k, (shape, _) in enumerate(own)
         ]
-        expected[len(form.weights) :] = [((*own[k][0][:1], 1), self.dtype) for k in form.int8]
+        shapes = [(1, *own[k][0][1:]) for k in form.scaled] + [(*own[k][0][:1], 1) for k in form.int8]
+        expected[len(form.weights) :] = [(shape, self.dtype) for shape in shapes]
         if [(tensor.shape, tensor.dtype) for tensor in tensors] != expected * form.directions:
             raise OpforgeError("the weights do not suit each other")
         dtype = buffers.numpy_dtype(self.dtype)

@@ -17,10 +17,18 @@ _PARTS = ("alias", "detach", "slice", "split", "split_with_sizes", "unsafe_split
 
 
 class _Unmultiplied(NamedTuple):
-    """`values * scales`, both of one shape, so that a part of the product is the same part of each."""
+    """Factors of one shape, so that a part of their product is the same part of each."""
 
     values: Tensor
     scales: Tensor
+    column_scales: Tensor | None = None
+
+    @property
+    def factors(self) -> list[Tensor]:
+        return [factor for factor in self if factor is not None]
+
+    def as_int8(self) -> Int8:
+        return Int8(self.values, self.scales[:, 0], None if self.column_scales is None else self.column_scales[0])
 
 
 def int8_values(step: Step) -> frozenset[Ref]:
@@ -35,9 +43,12 @@ def int8_operands(
     def repeat(call: Call, value_of: Callable[[Ref], Any], *sizes: Any) -> Sequence[Any]:
         operands = list(map(value_of, call.operands))
         if call.name == "mul" and call.operands[0] in int8 and operands[1].dtype == x.dtype == torch.float32:
-            return [_Unmultiplied(operands[0], operands[1].expand_as(operands[0]))]
+            matrix, scales = operands
+            if isinstance(matrix, _Unmultiplied):
+                return [matrix._replace(column_scales=scales.expand_as(matrix.values))]
+            return [_Unmultiplied(matrix, scales.expand_as(matrix))]
         if call.name in _PARTS and isinstance(operands[0], _Unmultiplied):
-            parts = [call.repeat(lambda _, whole=whole: whole, *sizes) for whole in operands[0]]  # type: ignore[misc]
+            parts = [call.repeat(lambda _, whole=whole: whole, *sizes) for whole in operands[0].factors]  # type: ignore[misc]
             return list(map(_Unmultiplied, *parts))
         return call.repeat(lambda ref: _multiplied(value_of(ref)), *sizes)
 
@@ -58,8 +69,8 @@ def int8_operands(
     given = [kept[v].scales if v in kept else _multiplied(w) for v, w in zip(prelude.inputs[2:], weights, strict=True)]
     x, *operands = hoisted.operands(x, given, seq_axis)
     pairs = zip(sources, operands, strict=False)
-    return [x, *[Int8(kept[v].values, kept[v].scales[:, 0]) if v in kept else operand for v, operand in pairs]]
+    return [x, *[kept[v].as_int8() if v in kept else operand for v, operand in pairs]]
 
 
 def _multiplied(x: Any) -> Any:
-    return x.values * x.scales if isinstance(x, _Unmultiplied) else x
+    return widened(*x) if isinstance(x, _Unmultiplied) else x

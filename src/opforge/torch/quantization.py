@@ -1,17 +1,26 @@
 """`quantize`: the recurrent layers of a model with int8 weights."""
 
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
+from opforge.core import first_use
 from opforge.core.errors import ArgumentError
 from opforge.ops.recurrent.quantized import Int8
 from opforge.torch.cell_layer import Recurrent
 from opforge.torch.conversion import Model, named_modules
-from opforge.torch.direct import SCALES, VALUES
-from opforge.torch.int8_weights import Int8Weights, replace_weight, stacked, with_int8_weights
+from opforge.torch.direct import COLUMN_SCALES, SCALES, VALUES
+from opforge.torch.int8_weights import (
+    Int8Weights,
+    replace_weight,
+    stacked,
+    widen_for_float_parameters,
+    with_int8_weights,
+)
 from opforge.torch.recurrent import GRU, LSTM, RNN
 
 
@@ -19,13 +28,21 @@ class _Int8Layer(Int8Weights):
     """A built-in layer. It keeps no list of its weights as `torch.nn` does, since that would hold them as floats."""
 
     _is_int8 = True
+    # TorchScript's tracer would compile these, which need a real list of the weights.
+    _scripted: Any = None
+    _scripted_packed: Any = None
+    __jit_unused_properties__ = ["all_weights", "_flat_weights"]  # noqa: RUF012
 
     def _stacked(self, name: str, index: int) -> Any:
         if not name.startswith("weight"):
             return super()._stacked(name, index)  # type: ignore[misc]
         names = [f"{name}_l{index}", f"{name}_l{index}_reverse"][: 2 if self.bidirectional else 1]
-        weight = stacked([Int8(getattr(self, each + VALUES), getattr(self, each + SCALES)[:, 0]) for each in names])
+        weight = stacked([self._int8(each) for each in names])
         return weight if weight.scales.dtype == torch.float32 else weight.widened()
+
+    def _int8(self, name: str) -> Int8:
+        columns = getattr(self, name + COLUMN_SCALES)[0] if name + COLUMN_SCALES in self._buffers else None
+        return Int8(getattr(self, name + VALUES), getattr(self, name + SCALES)[:, 0], columns)
 
     @property
     def _flat_weights(self) -> list[Tensor]:
@@ -57,41 +74,90 @@ _CLASSES: dict[type, type] = {
     **dict.fromkeys((torch.nn.GRU, GRU), Int8GRU),
     **dict.fromkeys((torch.nn.LSTM, LSTM), Int8LSTM),
 }
+_UNKNOWN = (
+    "it is not known which of its parameters are matrices. If the layer is fused, call it once on a sequence first"
+)
+_NEEDS_PARAMETERS = "it finds its matrices among its parameters; read them by name, as `self.weight` does"
 
 
 def quantize(model: Model) -> Model:
     """Give the recurrent layers in `model` int8 weights, in place, and return `model`. They are then for inference.
 
-    It takes `RNN`, `GRU` and `LSTM`, opforge's or `torch.nn`'s, and the matrices in the cells of `Recurrent` layers.
-    Each row of a matrix has its own scale. To load a state dict saved afterwards, quantise the new model first.
+    It takes `RNN`, `GRU` and `LSTM`, opforge's or `torch.nn`'s, and the matrices that the cells of `Recurrent` layers
+    multiply by. Each row of a matrix has its own scale. To load a state dict saved afterwards, quantise the new model
+    first.
 
     >>> layer = quantize(torch.nn.GRU(3, 4))
     >>> layer.state_dict()["weight_hh_l0_int8"].dtype, layer(torch.ones(5, 2, 3))[0].shape
     (torch.int8, torch.Size([5, 2, 4]))
     """
     modules = named_modules("quantize", model)
-    in_cells = {part for module in modules.values() if isinstance(module, Recurrent) for part in module.modules()}
-    chosen: dict[torch.nn.Module, list[str]] = {}
+    layers = [module for module in modules.values() if isinstance(module, Recurrent)]
+    in_cells = {part for layer in layers for part in layer.modules()}
+    of_layers: dict[Module, list[str]] = {}
+    of_cells: dict[Module, list[str]] = {}
     for name, module in modules.items():
-        if isinstance(module, Int8Weights):
-            continue
+        keys = []
         if isinstance(module, torch.nn.RNNBase):
-            chosen[module] = _matrices_of_layer(name, module)
+            if not isinstance(module, Int8Weights):
+                keys = of_layers[module] = _matrices_of_layer(name, module)
         elif module in in_cells:
-            chosen[module] = [key for key, weight in module._parameters.items() if _is_matrix(name, weight)]
-        for key in chosen.get(module, ()):
+            keys = of_cells[module] = [key for key, weight in module._parameters.items() if _is_matrix(name, weight)]
+        for key in keys:
             weight = getattr(module, key)
             if not weight.is_meta and not weight.isfinite().all():
                 raise ArgumentError(f"quantize: {key} of {name} holds NaN or infinity")
-    if not any(chosen.values()):
-        warnings.warn("quantize: left the model as it is, because it has no recurrent layer in floats", stacklevel=2)
-    for module, keys in chosen.items():
-        for key in keys:
-            replace_weight(module, key)
-        if keys:
+    count = _parameter_count(model)
+    for layer, keys in of_layers.items():
+        _round(layer, keys)
+    cells = [cell for layer in layers for cell in (layer.cell, layer.reverse_cell) if cell is not None]
+    reasons = _round_cells([cell for cell in cells if any(map(of_cells.get, cell.modules()))], of_cells)
+    for module, keys in of_cells.items():
+        if keys and not isinstance(module, Int8Weights):
+            module.register_load_state_dict_pre_hook(widen_for_float_parameters)  # type: ignore[no-untyped-call]
+    for name, module in modules.items():
+        if module in reasons:
+            warnings.warn(f"quantize: left {name} in floats, because {reasons[module]}", stacklevel=2)
+    if not reasons and _parameter_count(model) == count:
+        reason = "it has no recurrent layer that multiplies by a matrix of floats"
+        warnings.warn(f"quantize: left the model as it is, because {reason}", stacklevel=2)
+    return model
+
+
+def _parameter_count(model: Module) -> int:
+    return sum(len(module._parameters) for module in model.modules())
+
+
+def _round(module: Module, keys: Iterable[str]) -> None:
+    for key in keys:
+        replace_weight(module, key)
+        if not isinstance(module, Int8Weights):
             vars(module).pop("_flat_weights", None)
             module.__class__ = _CLASSES.get(type(module)) or with_int8_weights(type(module))  # type: ignore[arg-type]
-    return model
+
+
+def _round_cells(cells: Iterable[Module], candidates: dict[Module, list[str]]) -> dict[Module, str]:
+    """Round the `candidates` that the cells only multiply by. It gives the reason for each cell that stays as it is."""
+    probes = {cell: first_use.module("opforge.torch.int8_probing").probe(cell) for cell in cells}
+    multiplied, otherwise = set[Tensor](), set[Tensor]()
+    for cell, probe in probes.items():
+        own, others = probe.uses() if probe else ((), cell.parameters())
+        multiplied.update(own)
+        otherwise.update(others)
+    matrices = multiplied - otherwise
+    before = {module: (type(module), dict(module._parameters), dict(module._buffers)) for module in candidates}
+    places: dict[Any, tuple[Module, str]] = {}
+    for module, keys in candidates.items():
+        chosen = [key for key in keys if module._parameters[key] in matrices]
+        places |= {module._parameters[key]: (module, key) for key in chosen}
+        _round(module, chosen)
+    reasons = {cell: _UNKNOWN for cell, probe in probes.items() if not probe}
+    for cell, probe in probes.items():
+        if probe and not probe.still_holds(lambda leaf: getattr(*places[leaf]) if leaf in places else leaf):
+            reasons[cell] = _NEEDS_PARAMETERS
+            for module in before.keys() & set(cell.modules()):
+                module.__class__, module._parameters, module._buffers = before[module]
+    return reasons
 
 
 def _matrices_of_layer(name: str, layer: torch.nn.RNNBase) -> list[str]:

@@ -11,7 +11,7 @@ from opforge.core.graph import Graph, Value
 from opforge.core.operator import Attrs, Operator
 from opforge.core.replay import rebuild, with_nested
 from opforge.ops.recurrent.layer import LayerOperator
-from opforge.ops.recurrent.quantized import INT8_LAYER, multiplied_weights, rounded, run_int8
+from opforge.ops.recurrent.quantized import INT8_LAYER, multiplied_weights, rounded, run_int8, tiny_column_scales
 from opforge.ops.recurrent.signature import named
 from opforge.transforms.prune import prune
 
@@ -33,7 +33,8 @@ def _rewrite(op: Operator, inputs: Sequence[Value], attrs: Attrs) -> Any:
     if isinstance(op, LayerOperator) and op.role == "forward" and inputs[0].dtype == np.float32:
         operands = named(inputs, attrs["given"])
         known = {name: operands[name].constant for name in multiplied_weights(op.layer.cell(operands, attrs))}
-        int8 = {name: rounded(data) for name, data in known.items() if data is not None and np.isfinite(data).all()}
+        finite = {name: data for name, data in known.items() if data is not None and np.isfinite(data).all()}
+        int8 = {name: rounded(data, tiny_column_scales(data)) for name, data in finite.items()}
         if int8:
             return run_int8(op.key, list((operands | int8).values()), attrs)
     return apply(op, inputs, with_nested(attrs, _rewritten))

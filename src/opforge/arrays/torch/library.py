@@ -18,6 +18,7 @@ from opforge.core.dtypes import as_dtype, name_of
 from opforge.core.errors import ArgumentError, ModelError, ShapeError
 from opforge.core.operator import Attrs, Operator, registry
 from opforge.ops.recurrent.cell import DESCRIPTION_VERSION, Cell
+from opforge.ops.recurrent.quantized import INT8_LAYER, refuse_gradient
 
 _unregistered: weakref.WeakValueDictionary[str, Operator] = weakref.WeakValueDictionary()
 
@@ -150,7 +151,24 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
 
 def _backward(ctx: Any, cotangents: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:
     # PyTorch takes an empty list of sizes for a list of tensors, and wants a list of gradients for it.
-    return None, gradients.pull(ctx, cotangents, ctx.needs_input_grad[1]), None, None if ctx.size_count else [], None
+    return None, _pull(ctx, cotangents, ctx.needs_input_grad[1]), None, None if ctx.size_count else [], None
+
+
+def _pull(ctx: Any, cotangents: Sequence[torch.Tensor | None], wanted: Sequence[bool]) -> list[torch.Tensor | None]:
+    """The compiler traces a backward pass that may never run, so an int8 layer refuses only when it does."""
+    given = [g for g in cotangents if g is not None]
+    if ctx.task.op is not INT8_LAYER or not given:
+        return gradients.pull(ctx, cotangents, wanted)
+    pairs = zip(ctx.stand_ins, wanted, strict=False)
+    return [_no_gradient(given, x.shape, buffers.torch_dtype(x.dtype)) if want else None for x, want in pairs]
+
+
+@torch.library.custom_op("opforge::no_gradient", mutates_args=())
+def _no_gradient(cotangents: list[torch.Tensor], shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    refuse_gradient()
+
+
+_no_gradient.register_fake(lambda cotangents, shape, dtype: cotangents[0].new_empty(shape, dtype=dtype))
 
 
 def _vmap(info: Any, in_dims: tuple[Any, ...], op: str, inputs: Tensors, *rest: Any) -> tuple[Any, Any]:

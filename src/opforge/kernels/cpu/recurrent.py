@@ -17,8 +17,9 @@ from opforge.kernels.cpu.recurrent_passes import BackwardPass, ForwardPass, Geom
 from opforge.ops.recurrent.cell import Cell
 from opforge.ops.recurrent.custom import ROWS
 from opforge.ops.recurrent.layer import LayerOperator
-from opforge.ops.recurrent.quantized import plain_layer, scales_name
+from opforge.ops.recurrent.quantized import column_scales_name, plain_layer, scales_name
 from opforge.ops.recurrent.signature import MARKS, named
+from opforge.transforms.column_scales import with_column_scales
 from opforge.transforms.refusals import Unfusable, warn_once
 
 
@@ -138,7 +139,9 @@ def plan_int8(call: Call) -> Runner | str:
     if call.inputs[0].dtype != np.float32:
         return "bytes are multiplied only in float32"
     op, attrs = plain_layer(**call.attrs)
-    cell = _fused(op, op.layer.cell(named(call.inputs, attrs["given"]), attrs), call)
+    plain = op.layer.cell(named(call.inputs, attrs["given"]), attrs)
+    scaled = tuple([name for name in plain.weights if column_scales_name(name) in call.attrs["given"]])
+    cell = _fused(op, with_column_scales(plain, scaled) if scaled else plain, call)
     return cell if isinstance(cell, str) else _Forward(op.layer.name, cell, call, False)
 
 
