@@ -16,6 +16,7 @@ from opforge.core.errors import ArgumentError, DTypeError, ShapeError
 from opforge.ops.lengths import BOUND_LENGTHS, spoiled_with_gradient, unchecked_bad_rows
 from opforge.ops.loops import Carried
 from opforge.torch.capture.outcomes import Refusal
+from opforge.transforms.surroundings import Survey
 
 _NOTHING = contextlib.nullcontext()
 
@@ -148,10 +149,11 @@ def _has_batch_norm(cell: Any) -> bool:
 
 
 def _holds_rows(cell: Any, rows: int) -> bool:
-    """A guess, for a cell that Dynamo could not follow."""
+    """A guess, for a cell that Dynamo could not follow. The first test is the quick one."""
     held = [item for part in cell.modules() for item in (*vars(part).values(), *part.buffers(False))]
     held += [entry for item in held if type(item) in (list, tuple) for entry in item[:1]]
-    return any(type(item) is Tensor and item.dim() > 1 and len(item) == rows for item in held)
+    may_hold = any(type(item) is Tensor and rows in item.shape[:-1] for item in held)
+    return may_hold and Survey(cell, (), reads_data=False).reads_rows(rows)
 
 
 class _Stepper:

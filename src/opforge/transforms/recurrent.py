@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opforge import ops
-from opforge.core.dispatch import constant, innermost
+from opforge.core.dispatch import innermost
 from opforge.core.errors import OpforgeError, TracingError
 from opforge.core.graph import Graph, Value
 from opforge.core.kinds import as_host_array, dtype_of
 from opforge.core.operator import Trait, exact_key
 from opforge.core.plans import PlanCache
 from opforge.core.replay import replay
-from opforge.core.types import Tensor
+from opforge.core.types import Tensor, as_size
 from opforge.ops.recurrent.cell import Cell, States, describe
 from opforge.ops.recurrent.custom import run_cell
 from opforge.transforms.hoisting import Hoisted, hoist
 from opforge.transforms.refusals import USE_WHERE, Unfusable, place_in, place_of, warn_once
 from opforge.transforms.step_calls import StepCall
 from opforge.transforms.surroundings import Survey
-from opforge.transforms.unfused import Results, Unfused, holds_rows, judged, run_unfused
+from opforge.transforms.unfused import Results, Unfused, judged, run_unfused
 
 # For each step's code and the graph that it gave: the cell, or why there is none.
 _cells = PlanCache(256)
@@ -151,8 +151,7 @@ def _run_until_proved(call: StepCall, survey: Survey) -> tuple[Results, Unfusabl
         first_step.close()
         return y, new
 
-    # What the step closes over is the best guess at whether it can do with fewer rows.
-    guess = holds_rows(call, [array for array in survey.arrays if not any(array is w for w in call.weights)])
+    guess = "lengths" in call.operands and survey.reads_rows(call.rows)
     with contextlib.ExitStack() as first_step:
         first_step.enter_context(_uncounted(call))
         results = run_unfused(call, Unfused(Unfusable(""), False, True, guess, None), step)
@@ -177,14 +176,12 @@ def _plan(call: StepCall, survey: Survey, first: Any = None) -> _Fused | Unfused
         reason = Unfusable(cause, f"write it with opforge.ops, and in place of a branch {USE_WHERE}", place_in(error))
         return Unfused([*effects, reason][0], False, bool(effects), None, None)
     if effects:
-        return Unfused(effects[0], False, True, holds_rows(call, survey.arrays), None)
+        return Unfused(effects[0], False, True, survey.reads_rows(call.rows), None)
+    if first and _differs(call, *first):
+        reason = Unfusable("a real step gives other results than its trace", "do not test the kind of its arrays")
+        return Unfused(reason, False, False, None, None)
     key = (id(getattr(call.step, "__code__", type(call.step))), exact_key(describe(graph)))
     if (outcome := _cells.get(key)) is None:
-        with getattr(call.library, "unseen_by_jit", contextlib.nullcontext)(), _uncounted(call):
-            differs = first and _differ(graph, others, *first)
-        if differs:
-            reason = Unfusable("a real step gives other results than its trace", "do not test the kind of its arrays")
-            return Unfused(reason, False, False, None, None)
         try:
             outcome = _cells.keep(key, hoist(graph, len(call.carried.leaves)))
         except Unfusable as reason:
@@ -192,24 +189,25 @@ def _plan(call: StepCall, survey: Survey, first: Any = None) -> _Fused | Unfused
     return outcome if isinstance(outcome, Unfused) else _Fused(outcome, others)
 
 
-def _differ(graph: Graph, others: Sequence[Tensor], inputs: Sequence[Tensor], results: Sequence[Tensor]) -> bool:
+def _differs(call: StepCall, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> bool:
     """A second line of defence, against a step that treats traced values otherwise than arrays."""
-    others = [constant(other, inputs[0]) if type(other) is np.ndarray else other for other in others]
+    unseen = getattr(call.library, "unseen_by_jit", contextlib.nullcontext)
     try:
-        with np.errstate(all="ignore"):
-            pairs = zip(replay(graph, [*inputs, *others]), results, strict=True)
+        with unseen(), _uncounted(call), np.errstate(all="ignore"):
+            graph, others = call.traced(as_size("recurrent", "rows", inputs[0].shape[0]))
+            if any(Trait.RANDOM in node.operator.traits for node in graph.walk()):
+                return False
+            pairs = zip(replay(graph, [*inputs, *call.beside_x(others)]), results, strict=True)
             hosted = [[as_host_array(innermost(ops.astype(y, "float32"))) for y in pair] for pair in pairs]
     except OpforgeError:
-        # The real step had fewer rows, or its data cannot be read.
+        # Their data cannot be read.
         return False
-    is_random = any(Trait.RANDOM in node.operator.traits for node in graph.walk())
-    return not is_random and any(a.shape == b.shape and not np.allclose(a, b, 1e-2, 1e-4, True) for a, b in hosted)
+    return any(a.shape != b.shape or not np.allclose(a, b, 1e-2, 1e-4, equal_nan=True) for a, b in hosted)
 
 
 def _run_fused(call: StepCall, hoisted: Hoisted, others: Sequence[Tensor]) -> Results:
     cell, states = hoisted.cell, call.carried.leaves
-    others = [constant(other, call.x) if type(other) is np.ndarray else other for other in others]
-    x, *weights = hoisted.operands(call.x, others, call.seq_axis)
+    x, *weights = hoisted.operands(call.x, call.beside_x(others), call.seq_axis)
     names, tensors = (*cell.states, *cell.weights), (*states, *weights)
     operands = {**call.operands, "x": x, **{n: ops.expand_dims(t) for n, t in zip(names, tensors, strict=True)}}
     y, *finals = run_cell(cell, operands, seq_axis=call.seq_axis, reverse=call.reverse, **call.precision)

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from opforge import ops
 from opforge.core import dims, dtypes, trees
 from opforge.core.bodies import Body, fixed_type
 from opforge.core.conditions import require_equal
-from opforge.core.dispatch import innermost
+from opforge.core.dispatch import constant, innermost
 from opforge.core.errors import ArgumentError, DTypeError, OpforgeError, ShapeError, TracingError
 from opforge.core.graph import Graph, Value
 from opforge.core.kinds import as_tensor, dtype_of, kind_of, type_of
@@ -83,6 +85,10 @@ class StepCall(NamedTuple):
     def is_staged(self) -> bool:
         """Whether the call becomes part of a graph or of a program of JAX's, where a step can be written only once."""
         return isinstance(innermost(self.x), Value) or bool(getattr(self.library, "is_staging", bool)())
+
+    def beside_x(self, others: Sequence[Tensor]) -> list[Tensor]:
+        """What the step closes over, in the library of `x`."""
+        return [constant(other, self.x) if type(other) is np.ndarray else other for other in others]
 
     def flat_step(
         self, x: Tensor, states: States, is_checked: bool = True, weights: Sequence[Tensor] | None = None

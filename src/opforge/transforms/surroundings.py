@@ -8,7 +8,9 @@ changes nothing on that list, and uses nothing whose state is hidden, then the n
 
 import builtins
 import contextlib
+import dis
 import functools
+import inspect
 import pickle
 import sys
 import types
@@ -21,49 +23,65 @@ import numpy as np
 
 from opforge.core.kinds import kind_of
 from opforge.core.tracer import Tracer
-from opforge.transforms.refusals import AS_A_STATE, DRAW_BEFORE, Unfusable, users_place
+from opforge.transforms.refusals import AS_A_STATE, DRAW_BEFORE, MOVE_OUT, Unfusable, users_place
 
-MAX_OBJECTS = 20_000
+MAX_OBJECTS = 5000
 # Arrays up to this size may be flags, so their values count as the step's Python numbers do.
 _SMALL = 16
 _VALUES = (bool, bytes, complex, float, int, range, slice, str, type(None), type(...), np.dtype, np.generic)
 # Their functions have no effect, but on their arguments and on the global generators, which are surveyed.
 _TRUSTED = frozenset(
     """
-    abc array_api_compat builtins cmath collections contextlib copy cupy dataclasses einops enum equinox flax functools
-    itertools jax jaxlib math ml_dtypes numbers numpy operator opforge scipy torch typing _functools _operator
+    abc array_api_compat bisect builtins cmath collections contextlib copy cupy dataclasses einops enum equinox flax
+    fractions functools itertools jax jaxlib math ml_dtypes numbers numpy operator opforge re scipy statistics torch
+    types typing _bisect _collections _functools _operator
     """.split()  # noqa: SIM905
 )
-_UNTRUSTED_BUILTINS = ("breakpoint", "eval", "exec", "globals", "input", "open", "print", "__import__")
+# The rest of Python's own library reaches the whole process. It is not surveyed, and to call it is an effect.
+_HIDDEN = sys.stdlib_module_names - _TRUSTED
+_HIDDEN_BUILTINS = ("breakpoint", "eval", "exec", "globals", "input", "open", "print", "__import__")
 # With one of these, code can read an attribute that it does not name.
 _REFLECTION = frozenset({"__dict__", "asdict", "attrgetter", "getattr", "methodcaller", "setattr", "vars"})
-_WRAPPED = ("__func__", "__self__", "__wrapped__", "args", "fget", "fset", "func", "keywords")
+_FILLING = ("append", "appendleft", "extend", "setdefault", "update")
 _GENERATORS = ("BitGenerator", "Generator", "Random", "RandomState")
+_ROUTINES = (
+    *(types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType),
+    *(functools.partial, functools._lru_cache_wrapper, property, staticmethod, classmethod),
+)
+_WRAPPED = ("__func__", "__self__", "__wrapped__", "args", "fget", "fset", "func", "keywords")
+# Where a module of PyTorch's keeps attributes.
+_TABLES = ("_buffers", "_modules")
 
 
 class Survey:
-    """`outline` is equal for two steps that must take the same way through their code. `arrays` are those in reach."""
+    """`outline` is equal for two steps that must take the same way through their code.
+
+    Only a survey that `reads_data` sees a write to a large NumPy array.
+    """
 
     def __init__(self, step: Any, weights: Sequence[Any], *, reads_data: bool) -> None:
-        self.arrays: list[Any] = []
-        self._outline: list[Any] = []
-        # For each object: the name that led to it, and what it holds. Objects are kept, so that no `id` is reused.
-        self._contents: dict[int, tuple[str, Any]] = {}
+        self.reads_data, self._outline = reads_data, list[Any]()
+        # What each object or attribute holds, and the name that led to it.
+        self._contents: dict[Any, tuple[Any, str]] = {}
+        # They are kept, so that no `id` is used twice.
         self._objects: dict[int, Any] = {}
-        self._hidden: dict[int, str] = {}
+        self._contained, self._hidden = set[int](), dict[int, str]()
+        self._arrays, self._codes = list[tuple[Any, str]](), list[types.CodeType]()
+        self._names, self._packages = set[str](), set[str]()
         self._obstacle: Unfusable | None = None
-        self.reads_data, self._names, self._packages = reads_data, set[str](), set[str]()
-        self._owners: list[tuple[Any, dict[str, Any]]] = []
-        self._pending: deque[tuple[str, Any]] = deque([("step", step), *[("weights", weight) for weight in weights]])
+        # Each object that has attributes, with those that have been taken.
+        self._owners: list[tuple[Any, set[str]]] = []
+        self._pending = deque([("step", step), *[("its weights", weight) for weight in weights]])
         self._walk()
         self.outline = tuple(self._outline)
 
     def change_in(self, later: "Survey") -> Unfusable | None:
-        for key, (name, content) in self._contents.items():
-            if later._contents.get(key, ("", None))[1] != content:
-                if name == "random" or type(self._objects[key]).__name__ in _GENERATORS:
-                    return Unfusable("it draws random numbers", DRAW_BEFORE)
-                return Unfusable(f"each step changes {name!r}", AS_A_STATE)
+        for key in [*self._contents, *later._contents]:
+            before, after = self._contents.get(key), later._contents.get(key)
+            if before is None or after is None or before[0] != after[0]:
+                name = (before or after or (None, ""))[1]
+                draws = Unfusable("it draws random numbers", DRAW_BEFORE)
+                return self._obstacle or (Unfusable(f"each step changes {name!r}", AS_A_STATE) if name else draws)
         return self._obstacle
 
     @contextlib.contextmanager
@@ -71,10 +89,15 @@ class Survey:
         """Add to `found` what this block does with objects whose state is hidden, such as files and clocks."""
 
         def on_event(frame: types.FrameType, event: str, function: Any) -> None:
-            used = (frame,) if event == "call" else (function, getattr(function, "__self__", None))
-            for name in [self._hidden[id(item)] for item in used if id(item) in self._hidden]:
-                place = users_place([(frame.f_code.co_filename, frame.f_lineno)])
-                found.append(Unfusable(f"it uses {name}, whose effects cannot be seen", _MOVE_OUT, place))
+            if event == "call":
+                caller, used = frame.f_back, [frame, frame.f_code]
+                is_hidden = _package_of_frame(frame) in _HIDDEN and _package_of_frame(caller) not in _HIDDEN | _TRUSTED
+                names = [frame.f_code.co_qualname] * (is_hidden and not frame.f_code.co_filename.startswith("<frozen"))
+            else:
+                caller, used, names = frame, [function, getattr(function, "__self__", None)] * (event == "c_call"), []
+            for name in names + [self._hidden[id(item)] for item in used if id(item) in self._hidden]:
+                place = users_place([(caller.f_code.co_filename, caller.f_lineno)] if caller else [])
+                found.append(Unfusable(f"it uses {name}, whose effects cannot be seen", MOVE_OUT, place))
 
         if self._hidden and sys.getprofile() is None:
             sys.setprofile(on_event)
@@ -83,8 +106,16 @@ class Survey:
             finally:
                 sys.setprofile(None)
         else:
-            found += [Unfusable(f"it may use {name}", _MOVE_OUT) for name in self._hidden.values()]
+            found += [Unfusable(f"it may use {name}", MOVE_OUT) for name in self._hidden.values()]
             yield
+
+    def reads_rows(self, rows: Any) -> bool:
+        """A guess whether the step reads an array with an entry for each row. It does not read its own logs."""
+        candidates = [(array, name) for array, name in self._arrays if rows in tuple(array.shape or ())[:-1]]
+        steps = [step for code in self._codes for step in _instructions(code)] if candidates else []
+        loaded = {step.argval for step in steps if step.opname.startswith("LOAD_") and isinstance(step.argval, str)}
+        fills = not loaded.isdisjoint(_FILLING) or any(step.opname == "STORE_SUBSCR" for step in steps)
+        return any(name in loaded and not (fills and id(array) in self._contained) for array, name in candidates)
 
     def _walk(self) -> None:
         while self._pending:
@@ -96,13 +127,15 @@ class Survey:
             # Code that was found late may name attributes of objects that were found early.
             for owner, taken in self._owners:
                 self._take_attributes(owner, taken)
-        if "torch" in self._packages or any(type(array).__module__.startswith("torch") for array in self.arrays):
-            self._note("random", sys.modules["torch"], _torch_generators())
+        if "torch" in self._packages:
+            self._contents["torch"] = _torch_generators(), ""
         if "numpy.random" in self._packages or ("numpy" in self._packages and "random" in self._names):
-            self._note("random", np.random, pickle.dumps(np.random.get_state(legacy=False)))
+            self._contents["numpy"] = pickle.dumps(np.random.get_state(legacy=False)), ""
 
-    def _note(self, name: str, item: Any, content: Any) -> None:
-        self._contents[id(item)], self._objects[id(item)] = (name, content), item
+    def _hold(self, owner: Any, name: str, item: Any) -> None:
+        self._contents[id(owner), name] = _identity(item), name
+        self._outline.append(name)
+        self._pending.append((name, item))
 
     def _visit(self, name: str, item: Any) -> None:
         kind = type(item)
@@ -111,137 +144,146 @@ class Survey:
             return
         if id(item) in self._objects:
             return
-        self._objects[id(item)] = item
+        self._objects[id(item)], package = item, _package_of(item)
+        self._packages |= {package, item.__name__ if kind is types.ModuleType else getattr(item, "__module__", "")}
         self._outline.append(kind)
-        if kind is types.FunctionType and _package_of(item) not in _TRUSTED:
+        if kind is types.FunctionType and package not in _TRUSTED and package not in _HIDDEN:
             self._visit_function(item)
         elif isinstance(item, np.ndarray | Tracer) or (hasattr(kind, "dtype") and _is_array(item)):
             self._visit_array(name, item)
+        elif isinstance(item, _ROUTINES):
+            self._visit_routine(name, item, package)
         elif isinstance(item, type | types.ModuleType):
             self._outline.append(id(item))
-            self._packages.add(item.__name__ if isinstance(item, types.ModuleType) else "")
-            self._packages.add(package := _package_of(item))
-            if package not in _TRUSTED:
-                self._owners.append((item, {}))
-                self._pending += [(name, base) for base in getattr(item, "__bases__", ())]
+            self._visit_namespace(name, item, package)
         else:
-            self._visit_object(name, item)
+            self._visit_object(name, item, package)
 
     def _visit_function(self, function: types.FunctionType) -> None:
-        names = _names_in(function.__code__)
-        self._outline.append(function.__code__)
-        self._names |= names
-        held = {name: function.__globals__.get(name, vars(builtins).get(name)) for name in sorted(names)}
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        code, scope = function.__code__, function.__globals__
+        self._outline.append(code)
+        self._codes.append(code)
+        self._names.update(names := _names_in(code))
+        held = {name: scope[name] for name in names if name in scope}
+        held |= {name: getattr(builtins, name) for name in _HIDDEN_BUILTINS if name in names and name not in scope}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):
                 held[name] = cell.cell_contents
         held |= {"a default": function.__defaults__, "a keyword's default": function.__kwdefaults__, **vars(function)}
         for name, item in held.items():
             self._hold(function, name, item)
 
-    def _hold(self, owner: Any, name: str, item: Any) -> None:
-        self._contents[hash((id(owner), name))], self._objects[hash((id(owner), name))] = (name, _identity(item)), item
-        if item is not None:
-            self._outline.append(name)
-            self._pending.append((name, item))
-
     def _visit_array(self, name: str, array: Any) -> None:
-        self.arrays.append(array)
+        self._arrays.append((array, name))
         self._outline.append((str(array.shape), str(array.dtype)))
         if isinstance(array, np.ndarray):
             if array.size <= _SMALL:
                 self._outline.append(array.tobytes())
-            self._note(name, array, array.tobytes() if self.reads_data or array.size <= _SMALL else None)
+            self._contents[id(array)] = array.tobytes() if self.reads_data or array.size <= _SMALL else None, name
         elif hasattr(array, "is_inference") and not array.is_inference():
-            self._note(name, array, array._version)
+            self._contents[id(array)] = array._version, name
 
-    def _visit_object(self, name: str, item: Any) -> None:
+    def _visit_routine(self, name: str, routine: Any, package: str) -> None:
+        """One that is written in C, is a library's, or wraps another."""
+        self._outline.append(getattr(routine, "__qualname__", None))
+        is_builtin = isinstance(getattr(routine, "__self__", None), types.ModuleType)
+        if package in _HIDDEN or (is_builtin and (package not in _TRUSTED or routine.__name__ in _HIDDEN_BUILTINS)):
+            self._hidden[id(routine)] = name
+        if not is_builtin:
+            self._pending += [(name, getattr(routine, part, None)) for part in _WRAPPED]
+            # A library's decorator may wrap a function of the user's.
+            cells = routine.__closure__ or () if type(routine) is types.FunctionType else ()
+            self._pending += [(name, cell.cell_contents) for cell in cells if _holds_users_function(cell)]
+
+    def _visit_namespace(self, name: str, item: Any, package: str) -> None:
+        if package in _HIDDEN and isinstance(item, type):
+            self._hidden[id(item)] = name
+        elif package not in _TRUSTED:
+            self._owners.append((item, set()))
+            self._pending += [(name, base) for base in getattr(item, "__bases__", ())]
+
+    def _visit_object(self, name: str, item: Any, package: str) -> None:
         kind = type(item)
         if isinstance(item, dict | list | tuple | set | frozenset | deque):
             parts = [*item, *item.values()] if isinstance(item, dict) else list(item)
             self._outline.append(len(parts))
-            self._note(name, item, list(map(_identity, parts)))
-            self._pending += [(name, part) for part in parts]
-        elif isinstance(item, _ROUTINES):
-            self._visit_routine(name, item)
+            self._contents[id(item)] = list(map(_identity, parts)), name
+            if name in _TABLES and isinstance(item, dict):
+                self._pending += item.items()
+            else:
+                self._pending += [(name, part) for part in parts]
+                self._contained.update(map(id, parts))
+        elif kind.__name__ in _GENERATORS and not isinstance(item, types.GeneratorType):
+            self._contents[id(item)] = item.get_state().tolist() if package == "torch" else pickle.dumps(item), ""
             return
-        elif kind.__name__ in _GENERATORS or hasattr(kind, "__next__") or not _has_attributes(item):
-            self._visit_opaque(name, item)
+        elif package in _HIDDEN or not _has_attributes(item):
+            self._visit_opaque(name, item, package)
+            return
         if _has_attributes(item) and not isinstance(item, np.ufunc):
-            self._owners.append((item, {}))
+            self._owners.append((item, set()))
             self._pending.append((name, kind))
 
-    def _visit_routine(self, name: str, routine: Any) -> None:
-        """One that is written in C, is a library's, or wraps another."""
-        package = _package_of(routine)
-        self._packages |= {package, getattr(routine, "__module__", None) or ""}
-        self._outline.append(getattr(routine, "__qualname__", None))
-        if not isinstance(getattr(routine, "__self__", None), types.ModuleType):
-            self._pending += [(name, getattr(routine, part, None)) for part in _WRAPPED]
-            # A library's decorator may wrap a function of the user's.
-            cells = routine.__closure__ or () if type(routine) is types.FunctionType else ()
-            self._pending += [(name, cell.cell_contents) for cell in cells if _is_users(cell)]
-        elif package not in _TRUSTED or (package == "builtins" and routine.__name__ in _UNTRUSTED_BUILTINS):
-            self._hidden[id(routine)] = routine.__name__
-
-    def _visit_opaque(self, name: str, item: Any) -> None:
-        if (state := _state_of(item)) is not None:
-            self._note(name, item, state)
-        elif _package_of(item) not in _TRUSTED or hasattr(item, "__next__"):
+    def _visit_opaque(self, name: str, item: Any, package: str) -> None:
+        """An object that is written in C, or is of Python's own library."""
+        if (state := _state_of(item, package)) is not None:
+            self._contents[id(item)] = state, name
+        if package not in _TRUSTED or isinstance(item, types.GeneratorType):
             self._hidden[id(getattr(item, "gi_frame", item))] = name
             if callable(item):
-                self._obstacle = Unfusable(f"it may call {name}, whose effects cannot be seen", _MOVE_OUT)
+                self._obstacle = Unfusable(f"it may call {name}, whose effects cannot be seen", MOVE_OUT)
 
-    def _take_attributes(self, owner: Any, taken: dict[str, Any]) -> None:
-        attributes = dict(getattr(owner, "__dict__", ()))
-        if not isinstance(owner, type | types.ModuleType):
-            slots = [name for base in type(owner).__mro__ for name, part in vars(base).items() if type(part) is _SLOT]
-            attributes |= {name: getattr(owner, name, None) for name in slots if not name.startswith("__")}
-        # A library's class reads the attributes of its objects, and calls their methods, under names of its own.
+    def _take_attributes(self, owner: Any, taken: set[str]) -> None:
+        attributes, is_module = dict(getattr(owner, "__dict__", ())), isinstance(owner, types.ModuleType)
         kind = owner if isinstance(owner, type) else type(owner)
-        is_managed = any(_package_of(base) in _TRUSTED and _package_of(base) not in _PLAIN for base in kind.__mro__)
-        takes_all = not isinstance(owner, types.ModuleType) and (is_managed or not _REFLECTION.isdisjoint(self._names))
-        for name in [*attributes, *sorted(self._names - attributes.keys())]:
-            is_special = name.startswith("__") and isinstance(attributes.get(name), types.FunctionType)
-            if name not in taken and (name in self._names or is_special or (takes_all and not name.startswith("__"))):
-                taken[name] = None
-                self._hold(owner, name, attributes.get(name))
-        if takes_all:
-            self._note("an attribute", owner, list(attributes))
+        slots, is_managed = _facts_of(kind)
+        if kind is not owner:
+            attributes |= {name: getattr(owner, name) for name in slots if hasattr(owner, name)}
+        takes_all = not is_module and (is_managed or not _REFLECTION.isdisjoint(self._names))
+        for name, item in attributes.items():
+            is_special = name.startswith("__")
+            is_read = type(item) is types.FunctionType and not is_module if is_special else takes_all
+            if name not in taken and (is_read or name in self._names):
+                taken.add(name)
+                self._hold(owner, name, item)
 
 
-_MOVE_OUT = "move that out of the step"
-_PLAIN = ("abc", "builtins", "typing")
-_SLOT = types.MemberDescriptorType
-_ROUTINES = (
-    types.FunctionType,
-    types.MethodType,
-    types.BuiltinFunctionType,
-    types.MethodWrapperType,
-    functools.partial,
-    functools._lru_cache_wrapper,
-    property,
-    staticmethod,
-    classmethod,
-)
+@functools.lru_cache(maxsize=256)
+def _facts_of(kind: type) -> tuple[list[str], bool]:
+    """Its slots, and whether a library's base class reads its attributes and calls its methods, under any names."""
+    slots = [name for base in kind.__mro__ for name, part in vars(base).items() if inspect.ismemberdescriptor(part)]
+    libraries = {_package_of(base) for base in kind.__mro__} & (_TRUSTED - sys.stdlib_module_names)
+    return [name for name in slots if not name.startswith("__")], bool(libraries)
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> frozenset[str]:
-    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return frozenset(code.co_names).union(*inner)
+def _names_in(code: types.CodeType) -> tuple[str, ...]:
+    inner = [name for part in code.co_consts if isinstance(part, types.CodeType) for name in _names_in(part)]
+    return tuple(dict.fromkeys([*code.co_names, *inner]))
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
 
 
 def _package_of(item: Any) -> str:
     """A function belongs where its code is, whatever `functools.wraps` says."""
     if isinstance(item, types.FunctionType):
         name = item.__globals__.get("__name__")
+    elif isinstance(item, types.ModuleType):
+        name = item.__name__
     else:
-        name = item.__name__ if isinstance(item, types.ModuleType) else getattr(item, "__module__", None)
+        name = getattr(item if isinstance(item, type | types.BuiltinFunctionType) else type(item), "__module__", None)
     return (name if isinstance(name, str) else type(item).__module__).partition(".")[0]
 
 
-def _is_users(cell: types.CellType) -> bool:
+def _package_of_frame(frame: types.FrameType | None) -> str:
+    return str(frame.f_globals.get("__name__") if frame else "").partition(".")[0]
+
+
+def _holds_users_function(cell: types.CellType) -> bool:
     with contextlib.suppress(ValueError):
         return isinstance(cell.cell_contents, types.FunctionType) and _package_of(cell.cell_contents) not in _TRUSTED
     return False
@@ -249,7 +291,7 @@ def _is_users(cell: types.CellType) -> bool:
 
 def _is_array(item: Any) -> bool:
     """A variable of Flax's stands for an array, but can be given another."""
-    return kind_of(item) is not None and _package_of(type(item)) != "flax"
+    return kind_of(item) is not None and _package_of(item) != "flax"
 
 
 def _has_attributes(item: Any) -> bool:
@@ -260,21 +302,18 @@ def _identity(item: Any) -> Any:
     return (type(item), repr(item)) if isinstance(item, _VALUES) else id(item)
 
 
-def _state_of(item: Any) -> Any:
-    """That of an object written in C, such as a generator of random numbers. None where it is hidden."""
+def _state_of(item: Any, package: str) -> Any:
+    """None where it is hidden."""
     if type(item).__name__ == "count":
         return repr(item)
     if hasattr(item, "__length_hint__"):
         return item.__length_hint__()
-    if hasattr(item, "get_state") and _package_of(item) == "torch":
-        return item.get_state().tolist()
     if hasattr(item, "__next__"):
-        # An iterator that wraps another, and cannot be watched, must count as used.
+        # An iterator that can be neither read nor watched must count as used.
         return None if isinstance(item, types.GeneratorType) or hasattr(item, "write") else object()
-    try:
-        return pickle.dumps(item)
-    except Exception:
-        return None
+    if isinstance(item, bytearray | memoryview) or package == "array":
+        return bytes(item)
+    return list(map(_identity, vars(item).values())) if hasattr(item, "__dict__") else None
 
 
 def _torch_generators() -> list[bytes]:

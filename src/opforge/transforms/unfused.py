@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from opforge import ops
-from opforge.core.dispatch import constant, innermost
+from opforge.core.dispatch import innermost
 from opforge.core.errors import OpforgeError, TracingError
 from opforge.core.graph import Graph
 from opforge.core.kinds import as_host_array
@@ -49,11 +49,6 @@ def _with_any_rows(call: StepCall) -> tuple[Graph, list[Tensor]] | None:
     except Exception:
         return None
     return None if graph.conditions and isinstance(call.rows, int) else (graph, others)
-
-
-def holds_rows(call: StepCall, arrays: Sequence[Tensor]) -> bool:
-    """A guess, for a step that has no graph."""
-    return any(call.rows in tuple(array.shape or ())[:-1] for array in arrays)
 
 
 def run_unfused(call: StepCall, known: Unfused, step: Step) -> Results:
@@ -109,7 +104,7 @@ def _with_masked_statistics(call: StepCall, batch: Batch, loop: Loop | None) -> 
     masked = over_live_rows(graph, len(call.carried.leaves))
     if masked is None:
         raise _cannot_hide_padding()
-    others = [constant(other, call.x) if type(other) is np.ndarray else other for other in others]
+    others = call.beside_x(others)
 
     def step(inputs: Sequence[Tensor], states: States) -> tuple[Tensor, Sequence[Tensor]]:
         # A step that no row reaches takes all rows, so that its dropped results hold no NaN.

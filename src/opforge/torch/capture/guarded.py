@@ -20,7 +20,7 @@ from opforge.arrays.torch import internals
 from opforge.torch.capture import proof, substitutes
 from opforge.torch.capture.outcomes import Captured, Refusal, Signature
 from opforge.torch.capture.proof import Proof, Prover
-from opforge.transforms.refusals import AS_A_STATE, DRAW_BEFORE, USE_WHERE, Unfusable, users_place
+from opforge.transforms.refusals import AS_A_STATE, DRAW_BEFORE, MOVE_OUT, USE_WHERE, Unfusable, users_place
 
 # Whatever the user has set for `torch.compile`. Those that skip guards would miss an edit, such as a new hook.
 _SETTINGS = {
@@ -213,7 +213,7 @@ def _refusal(error: Exception, prover: Prover) -> Refusal:
     elif "__setattr__" in explanation:
         reason = Unfusable("each step changes an attribute", AS_A_STATE)
     else:
-        reason = Unfusable(f"it cannot be traced ({explanation})", "move that out of the step")
+        reason = Unfusable(f"it cannot be traced ({explanation})", MOVE_OUT)
     return Refusal(reason.at(place), has_effects=prover.has_seen_effects or None)
 
 
