@@ -30,7 +30,12 @@ def equip(m, seed):
         return calls
 
     m.count, m.time, m.flip, m.seen, m.last, m.voltage, m.cached = 0, 0.0, False, False, None, None, None
-    m.clock, m.space, m.count_calls, m.shared = Clock(), types.SimpleNamespace(t=0), count_calls, type("C", (), {"n": 0})
+    m.clock, m.space, m.count_calls, m.shared = (
+        Clock(),
+        types.SimpleNamespace(t=0),
+        count_calls,
+        type("C", (), {"n": 0}),
+    )
     m.log, m.table, m.window, m.counter = [], {}, collections.deque(maxlen=2), collections.Counter()
     m.ticks, m.cycle, m.items = itertools.count(), itertools.cycle([0.3] * 4 + [0.7]), iter([0.3, 0.3, 0.3, 0.6] * 99)
     m.generator, m.tally = (0.3 + (k % 5 == 4) for k in range(999)), np.zeros(40)

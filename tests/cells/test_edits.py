@@ -7,6 +7,7 @@ import enum
 import functools
 import gc
 import math
+import os
 import sys
 import types
 import warnings
@@ -30,6 +31,13 @@ GAIN, EPOCH = 0.5, 1
 
 def shifted(z, by=0.25, *, times=1.5):
     return (z + by) * times
+
+
+def or_zero(read):
+    try:
+        return read()
+    except (AttributeError, KeyError):
+        return 0
 
 
 class Kind(enum.Enum):
@@ -82,6 +90,9 @@ class Cell(Base):
         z = self.closure(self.function(self.method(self.parts(super().forward(x, h)))))
         z = self.helper.squashed(self.helper.scaled(self.mixed(self.partial(z)))) + self.helper.offset
         numbers = self.settings.leak + self.kind.value + self.table.get("a") + self.table.get("b", 0) + sum(self.rates)
+        numbers += (
+            or_zero(lambda: self.table["c"]) + or_zero(lambda: self.helper.late) + int(os.getenv("CELL_GAIN", "0"))
+        )
         numbers += self.space.rate + self.queue[0] + ("on" in self.flags) + GAIN + EPOCH + getattr(self, "extra", 0)
         z = (
             shifted(z)
@@ -103,6 +114,7 @@ def halved(module, arguments, result):
     return result * 0.5
 
 
+ENDS = []
 THIS = sys.modules[__name__]
 EDITS = {
     "method of tensors": lambda cell, patch: setattr(cell, "method", torch.Tensor.sigmoid),
@@ -141,7 +153,13 @@ EDITS = {
     "hook": lambda cell, patch: cell.linear.register_forward_hook(halved),
     "hook before": lambda cell, patch: cell.register_forward_pre_hook(lambda module, given: (-given[0], given[1])),
     "backward hook": lambda cell, patch: cell.parts.register_full_backward_hook(lambda m, g, _: (g[0] * 0.5,)),
-    "global hook": lambda cell, patch: patch(nn.modules.module, "_global_forward_hooks", {0: halved}),
+    "global hook": lambda cell, patch: ENDS.append(nn.modules.module.register_module_forward_hook(halved).remove),
+    "key that was missing": lambda cell, patch: cell.table.update(c=0.3),
+    "attribute that was missing": lambda cell, patch: setattr(cell.helper, "late", 0.3),
+    "environment": lambda cell, patch: (
+        os.environ.update(CELL_GAIN="3"),
+        ENDS.append(lambda: os.environ.pop("CELL_GAIN")),
+    ),
     "pruning": lambda cell, patch: prune.l1_unstructured(cell.linear, "weight", 0.5),
     "parametrization": lambda cell, patch: parametrize.register_parametrization(cell.linear, "weight", Doubled()),
 }
@@ -154,6 +172,13 @@ def problem(rows=4):
 
 def with_gradient(y, x):
     return y, torch.autograd.grad(y.sin().sum(), x)[0]
+
+
+@pytest.fixture(autouse=True)
+def undoing():
+    yield
+    while ENDS:
+        ENDS.pop()()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """`Recurrent`: a layer from any cell module."""
 
 import contextlib
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from opforge.arrays.torch import modes
+from opforge.arrays.torch import internals, modes
 from opforge.core import first_use
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
 from opforge.torch.capture.outcomes import Captured, Refusal
@@ -26,6 +27,8 @@ from opforge.torch.stepping import (
 
 _NOTHING = contextlib.nullcontext()
 _AS_WRITTEN = Refusal(None)
+# Cells whose first step ran as written while the tensors that autograd saves were being watched.
+_settled: weakref.WeakSet[Module] = weakref.WeakSet()
 
 
 class Recurrent(Module):
@@ -109,7 +112,13 @@ def _fusing() -> Any:
 
 
 def _outcome_of(
-    cell: Module, layout: type | None, x: Tensor, states: list[Tensor], lengths: Any, seq_axis: int
+    cell: Module,
+    layout: type | None,
+    x: Tensor,
+    states: list[Tensor],
+    lengths: Any,
+    seq_axis: int,
+    may_settle: bool = True,
 ) -> Captured | Refusal:
     steps = x.shape[seq_axis]
     if not torch.compiler.is_dynamo_compiling():
@@ -117,6 +126,9 @@ def _outcome_of(
         is_single = type(steps) is int and steps == 1 and lengths is None
         if x.is_meta or (is_single and not has_int8_weights(cell)):
             return _AS_WRITTEN
+        # Checkpointing runs a layer again, and it must then save what it saved the first time.
+        if may_settle and _settled and cell in _settled and internals.saving_hooks(True):
+            return Refusal(None, settles=True)
     outcome: Captured | Refusal = _fusing().outcome_of(cell, layout, x, states, seq_axis)
     if isinstance(outcome, Captured) and outcome.assigns and steps:
         cell(x.select(seq_axis, 0).clone(), packed(layout, [state[0].clone() for state in states]))
@@ -158,7 +170,9 @@ class _Direction(NamedTuple):
         y, *states = run_loop(self.cell, self.layout, first, states, self.backwards, refusal, seq_axis)
         if self.backwards and late.resets is not None:
             states = without_rows(late.resets[0], states)
-        outcome = _outcome_of(self.cell, self.layout, rest.x, [state[None] for state in states], rest.lengths, 0)
+        outcome = _outcome_of(self.cell, self.layout, rest.x, [state[None] for state in states], rest.lengths, 0, False)
+        if isinstance(outcome, Captured) and not torch.compiler.is_dynamo_compiling() and internals.saving_hooks(True):
+            _settled.add(self.cell)
         others, *states = self.run(outcome, rest, states, seq_axis, may_settle=False)
         return [torch.cat([others, y] if self.backwards else [y, others], seq_axis), *states]
 

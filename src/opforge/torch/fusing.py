@@ -1,5 +1,6 @@
 """Cell modules as fused layers: finding out whether one may be fused, and running it."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,9 +21,12 @@ from opforge.torch.capture.outcomes import Captured, Refusal, Signature
 from opforge.torch.int8_cells import int8_operands, int8_values
 from opforge.torch.int8_weights import stacked
 from opforge.torch.stepping import join_directions, packed
-from opforge.transforms.refusals import Unfusable, place_of, warn_once
+from opforge.transforms.refusals import FEWER_PIECES, Unfusable, place_of, warn_once
 
 _HALVES = (torch.float16, torch.bfloat16)
+_hook_tables = operator.attrgetter(
+    "_global_backward_hooks", "_global_backward_pre_hooks", "_global_forward_hooks", "_global_forward_pre_hooks"
+)
 _WATCHED = Unfusable("a mode or a kind of tensor of your own must see every call", "call the layer without it")
 
 
@@ -46,7 +50,11 @@ def outcome_of(
     # A graph keeps a cell that is too large for a kernel, since a plain loop would fix its number of steps.
     if type(outcome) is Captured and type(x) is Tensor and not modes.in_jit_trace():
         program = program_for(outcome.translation.hoisted.cell)
-        return Refusal(Unfusable(program), False, None, outcome.assigns) if isinstance(program, str) else outcome
+        return (
+            Refusal(Unfusable(program, FEWER_PIECES), mixes_rows=False, has_effects=outcome.assigns)
+            if isinstance(program, str)
+            else outcome
+        )
     return outcome
 
 
@@ -54,7 +62,13 @@ def _signature(layout: type | None, tensors: Sequence[Tensor], device: torch.dev
     wants = torch.is_grad_enabled()
     inputs = tuple([(t.shape[2:], t.dtype, t.device, wants and t.requires_grad) for t in tensors])
     settings = wants, torch.is_inference_mode_enabled(), torch.get_default_dtype(), device
-    return Signature(flat_step, layout, 1, inputs, *settings)
+    return Signature(flat_step, layout, 1, inputs, *settings, internals.in_any_autocast(), _global_hooks())
+
+
+def _global_hooks() -> tuple[int, ...]:
+    if not any(tables := _hook_tables(torch.nn.modules.module)):
+        return ()
+    return tuple([key for table in tables for key, hook in table.items() if not modes.tracks_modules(hook)])
 
 
 def _guarded_outcome(

@@ -23,7 +23,7 @@ from opforge.ops.loops import SCAN, scan_operands
 from opforge.ops.loops.counting import counters, stride_of
 from opforge.ops.recurrent.custom import run_cell
 from opforge.ops.reshape import with_shape
-from opforge.transforms.hoisting import ELEMENTWISE, hoist
+from opforge.transforms.hoisting import ELEMENTWISE, ONE_DTYPE, hoist
 from opforge.transforms.refusals import Unfusable
 from opforge.transforms.simplify import simplify
 
@@ -71,7 +71,7 @@ class _Fusion:
         self._stack_counters()
         self.states = [position for position, x in enumerate(self.before) if x not in self.finals]
         if not self.states:
-            raise Unfusable("it has no state")
+            raise Unfusable("it has no state", ONE_DTYPE)
         first = self.initial[self.states[0]]
         self.dtype, self.rows = first.dtype, _rows(_shape(first))
         self.cell_nodes = [node for node in body.nodes if not self._move_out(node)]
@@ -192,7 +192,7 @@ class _Fusion:
 
     def _as_matrix(self, x: Tensor) -> Tensor:
         if x.dtype != self.dtype or _rows(_shape(x)) != self.rows:
-            raise Unfusable(f"{x} has no row of {self.dtype} for each row of the state")
+            raise Unfusable(f"{x} has no row of {self.dtype} for each row of the state", ONE_DTYPE)
         return with_shape(x, (self.rows, _shape(x)[-1]))
 
     def _as_columns(self, x: Tensor) -> Tensor:
@@ -200,7 +200,7 @@ class _Fusion:
         rows, width = _rows(_shape(x)[1:]), _shape(x)[-1]
         may_agree = rows == self.rows or (isinstance(rows, Dim) and isinstance(self.rows, Dim))
         if x.dtype not in (self.dtype, bool) or not may_agree:
-            raise Unfusable(f"{x} has no row of {self.dtype} for each row of the state")
+            raise Unfusable(f"{x} has no row of {self.dtype} for each row of the state", ONE_DTYPE)
         x = with_shape(ops.astype(x, self.dtype), (self.steps, rows, width))
         return x if rows == self.rows else ops.broadcast_to(x, (self.steps, self.rows, width))
 
@@ -208,7 +208,7 @@ class _Fusion:
 def _rows(shape: Shape) -> Size:
     """The batch of a [B, width] value, which may have more axes of size 1, as PyTorch's states do."""
     if len(shape) < 2 or sum(size != 1 for size in shape[:-1]) > 1:
-        raise Unfusable("a value is no matrix")
+        raise Unfusable("a value is no matrix", ONE_DTYPE)
     return dims.product(shape[:-1])
 
 

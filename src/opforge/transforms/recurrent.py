@@ -18,14 +18,14 @@ from opforge.core.types import Tensor, as_size
 from opforge.ops.recurrent.cell import Cell, States, describe
 from opforge.ops.recurrent.custom import run_cell
 from opforge.transforms.hoisting import Hoisted, hoist
-from opforge.transforms.refusals import USE_WHERE, Unfusable, place_in, place_of, warn_once
+from opforge.transforms.refusals import MOVE_OUT, USE_WHERE, Unfusable, place_in, place_of, warn_once
 from opforge.transforms.step_calls import StepCall
 from opforge.transforms.surroundings import Survey
 from opforge.transforms.unfused import Results, Unfused, judged, run_unfused
 
 # For each step's code and the graph that it gave: the cell, or why there is none.
 _cells = PlanCache(256)
-# For the outline of each step that is known to have no effect: how it runs if it is not fused, or else True.
+# For the outline of each step that is known to have no effect: how it runs, or None if it is fused.
 _without_effect = PlanCache(256)
 
 
@@ -71,7 +71,7 @@ def recurrent(
 def cell_of(step: Callable[..., Any], x: Tensor, state: Any, weights: Any, seq_axis: int) -> Cell | str:
     """The cell that `recurrent` runs for these arguments, or why it runs step by step."""
     call = StepCall.checked(step, x, None, state, weights, seq_axis, False, None).widened()
-    plan = _plan(call, Survey(step, call.weights, reads_data=True))
+    plan = _plan(call, _survey(call, reads_data=True))
     return plan.reason.cause if isinstance(plan, Unfused) else plan.hoisted.cell
 
 
@@ -82,51 +82,72 @@ class _Fused(NamedTuple):
     others: Sequence[Tensor]
 
 
+class _RealStep(NamedTuple):
+    inputs: Sequence[Tensor]
+    results: Sequence[Tensor]
+
+
 class _NoEffect(Exception):
-    """Ends a loop whose first step had no effect. It holds that step's arguments and its results."""
+    """Ends a loop whose first step had no effect."""
+
+    def __init__(self, step: _RealStep | None) -> None:
+        self.step = step
 
 
 def _run(call: StepCall) -> tuple[Results, Unfusable | None]:
     """The results, and why they did not come from a fused kernel."""
-    survey, first = Survey(call.step, call.weights, reads_data=False), None
+    survey = _survey(call)
+    if call.is_staged:
+        return _run_staged(call, survey)
     arrays = [(type(innermost(t)), str(t.shape[2 * (t is call.x) :]), t.dtype) for t in (call.x, *call.carried.leaves)]
-    key = (survey.outline, str(call.rows), *arrays)
+    key, first = (survey.outline, str(call.rows), *arrays), None
     # `torch.jit.trace` runs a function twice, and wants the same calls from both runs.
     is_recorded = getattr(call.library, "is_traced", lambda x: False)(innermost(call.x))
-    plan = None if is_recorded or call.is_staged else _without_effect.get(key)
-    if plan is None and not call.is_staged and 0 not in call.x.shape[:2]:
+    if (is_recorded or key not in _without_effect) and not survey.has_callbacks and 0 not in call.x.shape[:2]:
         try:
             return _run_until_proved(call, survey)
         except _NoEffect as proof:
-            first = proof.args
-    if not isinstance(plan, Unfused):
-        plan = _plan(call, survey, first)
-        if isinstance(plan, Unfused) and plan.has_effect:
-            _without_effect.pop(key, None)
-        elif not call.is_staged:
-            _without_effect.keep(key, plan if isinstance(plan, Unfused) else True, 0)
+            first = proof.step
+    plan = _without_effect.get(key) or _plan(call, survey, first)
+    if isinstance(plan, _Fused):
+        _without_effect.keep(key, None, 0)
+        return _run_fused(call, *plan), None
+    if plan.has_effects:
+        _without_effect.pop(key, None)
+    else:
+        _without_effect.keep(key, plan, 0)
+    return run_unfused(call, plan, call.flat_step), plan.reason
+
+
+def _run_staged(call: StepCall, survey: Survey) -> tuple[Results, Unfusable | None]:
+    """In a graph or under `jax.jit`, where the step is written once. An effect that is seen is an error."""
+    plan = _plan(call, survey)
     if isinstance(plan, _Fused):
         return _run_fused(call, *plan), None
-    if not call.is_staged:
-        return run_unfused(call, plan, call.flat_step), plan.reason
-    # A step in `jax.numpy` is first followed to its end here.
-    effects = [plan.reason] * plan.has_effect
-    with _watched(call, survey, effects):
-        results = None if effects else run_unfused(call, plan, call.flat_step)
-    if results is None or effects:
+    effects = [plan.reason] if plan.has_effects else []
+    if not effects:
+        # Our own trace may have stopped early, as it does at `jax.numpy`. JAX's reaches the rest of the step.
+        with _watched(call, _survey(call), effects):
+            results = run_unfused(call, plan, call.flat_step)
+    if effects:
         problem = f"one step must stand for all in a graph or under jit, but {effects[0].cause}"
         raise TracingError(f"recurrent: {problem}; {effects[0].remedy}")
     return results, plan.reason
 
 
+def _survey(call: StepCall, reads_data: bool = False) -> Survey:
+    return Survey(call.step, call.tree, reads_data=reads_data)
+
+
 @contextlib.contextmanager
 def _watched(call: StepCall, before: Survey, effects: list[Unfusable]) -> Iterator[None]:
-    """Add the effects of this block to the list."""
+    """Add the effects of this block to the list. Where a plain loop can run, a doubt counts as one."""
     try:
         with before.watching(effects):
             yield
     finally:
-        effects += filter(None, [before.change_in(Survey(call.step, call.weights, reads_data=before.reads_data))])
+        change = before.change_in(_survey(call, before.reads_data))
+        effects[:] = filter(None, [change, *effects, None if call.is_staged else before.doubt])
 
 
 def _run_until_proved(call: StepCall, survey: Survey) -> tuple[Results, Unfusable | None]:
@@ -139,22 +160,23 @@ def _run_until_proved(call: StepCall, survey: Survey) -> tuple[Results, Unfusabl
         # The step may write to its arguments.
         own_x, *own_states = map(ops.copy, (x, *states))
         try:
-            with _watched(call, Survey(call.step, call.weights, reads_data=True), effects):
+            with _watched(call, _survey(call, reads_data=True), effects):
                 y, new = call.flat_step(own_x, tuple(own_states))
         except Exception:
             if effects:
                 raise
             # It may need all rows. If it is simply wrong, it raises its error again.
-            raise _NoEffect from None
+            raise _NoEffect(None) from None
         if not effects:
-            raise _NoEffect([x, *states], [y, *new])
+            raise _NoEffect(_RealStep([x, *states], [y, *new]))
         first_step.close()
         return y, new
 
-    guess = "lengths" in call.operands and survey.reads_rows(call.rows)
+    unknown = Unfusable("it may have an effect", MOVE_OUT)
+    holds_rows = "lengths" in call.operands and survey.reads_rows(call.rows)
     with contextlib.ExitStack() as first_step:
         first_step.enter_context(_uncounted(call))
-        results = run_unfused(call, Unfused(Unfusable(""), False, True, guess, None), step)
+        results = run_unfused(call, Unfused(unknown, has_effects=True, holds_rows=holds_rows), step)
     return results, effects[0] if effects else None
 
 
@@ -162,8 +184,9 @@ def _uncounted(call: StepCall) -> Any:
     return getattr(call.library, "uncounted", contextlib.nullcontext)(innermost(call.x))
 
 
-def _plan(call: StepCall, survey: Survey, first: Any = None) -> _Fused | Unfused:
-    """`first` holds the arguments and results of a real step."""
+def _plan(call: StepCall, survey: Survey, first: _RealStep | None = None) -> _Fused | Unfused:
+    if survey.has_callbacks:
+        return Unfused(Unfusable("it may call back from JAX", MOVE_OUT))
     effects: list[Unfusable] = []
     try:
         with _watched(call, survey, effects):
@@ -174,12 +197,13 @@ def _plan(call: StepCall, survey: Survey, first: Any = None) -> _Fused | Unfused
         # A step that is simply wrong raises its error again in the plain loop, on real arrays.
         cause = f"it cannot be traced ({type(error).__name__}: {error})"
         reason = Unfusable(cause, f"write it with opforge.ops, and in place of a branch {USE_WHERE}", place_in(error))
-        return Unfused([*effects, reason][0], False, bool(effects), None, None)
-    if effects:
-        return Unfused(effects[0], False, True, survey.reads_rows(call.rows), None)
-    if first and _differs(call, *first):
-        reason = Unfusable("a real step gives other results than its trace", "do not test the kind of its arrays")
-        return Unfused(reason, False, False, None, None)
+        return Unfused(effects[0] if effects else reason, has_effects=bool(effects))
+    if effects and not (call.is_staged and _has_settled(call, graph)):
+        return Unfused(effects[0], has_effects=True, holds_rows=survey.reads_rows(call.rows))
+    if first is not None and _differs(call, *first):
+        return Unfused(
+            Unfusable("a real step gives other results than its trace", "do not test the kind of its arrays")
+        )
     key = (id(getattr(call.step, "__code__", type(call.step))), exact_key(describe(graph)))
     if (outcome := _cells.get(key)) is None:
         try:
@@ -187,6 +211,14 @@ def _plan(call: StepCall, survey: Survey, first: Any = None) -> _Fused | Unfused
         except Unfusable as reason:
             outcome = _cells.keep(key, judged(call, graph, reason.at("")), 0)
     return outcome if isinstance(outcome, Unfused) else _Fused(outcome, others)
+
+
+def _has_settled(call: StepCall, graph: Graph) -> bool:
+    """Whether a second step has no effect and does the same as the first, which may have filled a cache."""
+    effects: list[Unfusable] = []
+    with _watched(call, _survey(call), effects):
+        again, _ = call.traced(call.rows)
+    return not effects and describe(again) == describe(graph)
 
 
 def _differs(call: StepCall, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import sysconfig
 import traceback
 import warnings
 import weakref
@@ -11,7 +12,8 @@ from typing import Any
 
 _warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 # Frames of these packages are not the user's.
-_LIBRARIES = ("contextlib", "flax", "jax", "numpy", "opforge", "threading", "torch")
+_LIBRARIES = ("flax", "jax", "numpy", "opforge", "torch")
+_PYTHONS_OWN = sysconfig.get_path("stdlib")
 
 FEWER_PIECES = "keep units that belong together side by side, and use fewer, wider heads"
 AS_A_STATE = "carry what changes as a state, and log from the layer's output"
@@ -24,7 +26,7 @@ USE_WHERE = "compute both sides and choose with where"
 class Unfusable(Exception):
     """What keeps a step from being fused, what to do about it, and the "file:line" to blame, if one is known."""
 
-    def __init__(self, cause: str, remedy: str = FEWER_PIECES, place: str = "") -> None:
+    def __init__(self, cause: str, remedy: str, place: str = "") -> None:
         super().__init__(cause)
         self.cause, self.remedy, self.place = cause, remedy, place
 
@@ -40,7 +42,7 @@ def unknown_operator(name: str) -> Unfusable:
 
 def users_place(frames: Iterable[tuple[str, int | None]]) -> str:
     """The innermost of these files and lines, given outermost first, that is not a library's."""
-    own = [f"{file}:{line}" for file, line in frames if not _is_of_library(file)]
+    own = [f"{file}:{line}" for file, line in frames if not is_of_library(file)]
     return own[-1] if own else ""
 
 
@@ -54,10 +56,11 @@ def place_in(error: BaseException) -> str:
     return users_place([(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)])
 
 
-def _is_of_library(file: str) -> bool:
+def is_of_library(file: str) -> bool:
     modules = filter(None, map(sys.modules.get, _LIBRARIES))
     roots = [(module.__file__ or "").removesuffix("__init__.py") for module in modules]
-    return file.startswith((*filter(None, roots), "<frozen "))
+    is_pythons = file.startswith((_PYTHONS_OWN, "<frozen ")) and "site-packages" not in file
+    return is_pythons or file.startswith(tuple(filter(None, roots)))
 
 
 def warn_once(owner: object, subject: str, reason: Unfusable) -> None:
@@ -70,7 +73,7 @@ def warn_once(owner: object, subject: str, reason: Unfusable) -> None:
         return
     frame: FrameType = sys._getframe()
     level = 1
-    while frame.f_back is not None and _is_of_library(frame.f_code.co_filename):
+    while frame.f_back is not None and is_of_library(frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
     place = reason.place or f"{frame.f_code.co_filename}:{frame.f_lineno}"
     message = f"{subject} is not fused, and runs step by step: {reason.cause} ({place}). To fuse it, {reason.remedy}"

@@ -1,5 +1,6 @@
 """A call of `recurrent`: its checked arguments, and its step as a function of flat arrays or as a graph."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -33,6 +34,8 @@ class StepCall(NamedTuple):
     seq_axis: int
     reverse: bool
     precision: Mapping[str, str]
+    # The weights as a real step gets them: in the caller's own containers, unless one had to be converted.
+    tree: Any
 
     @classmethod
     def checked(
@@ -46,7 +49,8 @@ class StepCall(NamedTuple):
         seq_axis = _check_call(operands, carried, as_int("recurrent", "seq_axis", seq_axis))
         leaves: list[Tensor] = []
         layout = trees.flatten(weights, leaves)
-        return cls(step, carried, layout, leaves, operands, seq_axis, bool(reverse), precision_of(operands["x"]))
+        tree = weights if all(map(operator.is_, leaves, _leaves_as_given(weights))) else trees.unflatten(layout, leaves)
+        return cls(step, carried, layout, leaves, operands, seq_axis, bool(reverse), precision_of(operands["x"]), tree)
 
     @property
     def is_half(self) -> bool:
@@ -61,9 +65,11 @@ class StepCall(NamedTuple):
 
         if not self.is_half:
             return self
+        weights = [wide(leaf) for leaf in self.weights]
         return self._replace(
             carried=self.carried._replace(leaves=[wide(leaf) for leaf in self.carried.leaves]),
-            weights=[wide(leaf) for leaf in self.weights],
+            weights=weights,
+            tree=trees.unflatten(self.layout, weights),
             operands={**self.operands, "x": wide(self.operands["x"])},
         )
 
@@ -93,7 +99,7 @@ class StepCall(NamedTuple):
     def flat_step(
         self, x: Tensor, states: States, is_checked: bool = True, weights: Sequence[Tensor] | None = None
     ) -> tuple[Tensor, list[Tensor]]:
-        given = trees.unflatten(self.layout, self.weights if weights is None else weights)
+        given = self.tree if weights is None else trees.unflatten(self.layout, weights)
         y, state = as_pair("recurrent", "(y, state)", self.step(x, self.carried.tree(states), given))
         if not is_checked and type(state) in (tuple, type(x)) and type(self.carried.layout) in (int, tuple):
             leaves = list(state) if type(state) is tuple else [state]
@@ -117,6 +123,12 @@ class StepCall(NamedTuple):
             if body.needed_data:
                 raise TracingError("the step catches the error from using a traced value as data")
             return body.finish([y, *new]), body.operands
+
+
+def _leaves_as_given(tree: Any) -> list[Any]:
+    if not isinstance(tree, dict | tuple | list):
+        return [] if tree is None else [tree]
+    return [leaf for part in (tree.values() if isinstance(tree, dict) else tree) for leaf in _leaves_as_given(part)]
 
 
 def _check_call(operands: Named, carried: Carried, seq_axis: int) -> int:

@@ -1,9 +1,10 @@
-"""Proving that a step function has no effect, from all that it can reach.
+"""Finding out whether a step function has an effect, from all that it can reach.
 
 A step in `opforge.ops` is traced on every call, so it needs no guards. But one trace stands for all steps only if a
 step leaves the world as it found it. A `Survey` lists the part of the world that the step's code can name: what it
 closes over, its globals, their attributes and contents, and the same for each function found on the way. If a step
 changes nothing on that list, and uses nothing whose state is hidden, then the next step meets all that this one met.
+The numerical libraries are trusted to have no effect of their own but on their generators.
 """
 
 import builtins
@@ -11,22 +12,24 @@ import contextlib
 import dis
 import functools
 import inspect
+import math
 import pickle
 import sys
 import types
+import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from enum import Enum
 from typing import Any
 
 import numpy as np
 
-from opforge.core.kinds import kind_of
+from opforge.core.kinds import as_host_array, kind_of
 from opforge.core.tracer import Tracer
-from opforge.transforms.refusals import AS_A_STATE, DRAW_BEFORE, MOVE_OUT, Unfusable, users_place
+from opforge.transforms.refusals import AS_A_STATE, DRAW_BEFORE, MOVE_OUT, Unfusable, is_of_library, users_place
 
 MAX_OBJECTS = 5000
-# Arrays up to this size may be flags, so their values count as the step's Python numbers do.
+# The data of arrays up to this size is always read.
 _SMALL = 16
 _VALUES = (bool, bytes, complex, float, int, range, slice, str, type(None), type(...), np.dtype, np.generic)
 # Their functions have no effect, but on their arguments and on the global generators, which are surveyed.
@@ -43,6 +46,8 @@ _HIDDEN_BUILTINS = ("breakpoint", "eval", "exec", "globals", "input", "open", "p
 # With one of these, code can read an attribute that it does not name.
 _REFLECTION = frozenset({"__dict__", "asdict", "attrgetter", "getattr", "methodcaller", "setattr", "vars"})
 _FILLING = ("append", "appendleft", "extend", "setdefault", "update")
+_STATISTICS = ("amax", "amin", "batch_norm", "max", "mean", "median", "min", "std", "sum", "var")
+_IMPORT = dis.opmap["IMPORT_NAME"]
 _GENERATORS = ("BitGenerator", "Generator", "Random", "RandomState")
 _ROUTINES = (
     *(types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType),
@@ -56,10 +61,10 @@ _TABLES = ("_buffers", "_modules")
 class Survey:
     """`outline` is equal for two steps that must take the same way through their code.
 
-    Only a survey that `reads_data` sees a write to a large NumPy array.
+    `doubt` says why the list may be incomplete. Only a survey that `reads_data` sees every write to a large array.
     """
 
-    def __init__(self, step: Any, weights: Sequence[Any], *, reads_data: bool) -> None:
+    def __init__(self, step: Any, weights: Any, *, reads_data: bool) -> None:
         self.reads_data, self._outline = reads_data, list[Any]()
         # What each object or attribute holds, and the name that led to it.
         self._contents: dict[Any, tuple[Any, str]] = {}
@@ -68,53 +73,71 @@ class Survey:
         self._contained, self._hidden = set[int](), dict[int, str]()
         self._arrays, self._codes = list[tuple[Any, str]](), list[types.CodeType]()
         self._names, self._packages = set[str](), set[str]()
-        self._obstacle: Unfusable | None = None
+        self.doubt: Unfusable | None = None
         # Each object that has attributes, with those that have been taken.
         self._owners: list[tuple[Any, set[str]]] = []
-        self._pending = deque([("step", step), *[("its weights", weight) for weight in weights]])
+        self._pending = deque([("step", step), ("its weights", weights)])
         self._walk()
         self.outline = tuple(self._outline)
 
     def change_in(self, later: "Survey") -> Unfusable | None:
-        for key in [*self._contents, *later._contents]:
+        # Two lists that were cut short may end at different objects.
+        for key in (
+            [*self._contents, *later._contents] if self.doubt is None else self._contents.keys() & later._contents
+        ):
             before, after = self._contents.get(key), later._contents.get(key)
             if before is None or after is None or before[0] != after[0]:
                 name = (before or after or (None, ""))[1]
                 draws = Unfusable("it draws random numbers", DRAW_BEFORE)
-                return self._obstacle or (Unfusable(f"each step changes {name!r}", AS_A_STATE) if name else draws)
-        return self._obstacle
+                return Unfusable(f"each step changes {name!r}", AS_A_STATE) if name else draws
+        return None
 
     @contextlib.contextmanager
     def watching(self, found: list[Unfusable]) -> Iterator[None]:
         """Add to `found` what this block does with objects whose state is hidden, such as files and clocks."""
 
+        surveyed = {id(inner) for code in self._codes for inner in _with_inner(code)}
+
         def on_event(frame: types.FrameType, event: str, function: Any) -> None:
-            if event == "call":
-                caller, used = frame.f_back, [frame, frame.f_code]
-                is_hidden = _package_of_frame(frame) in _HIDDEN and _package_of_frame(caller) not in _HIDDEN | _TRUSTED
-                names = [frame.f_code.co_qualname] * (is_hidden and not frame.f_code.co_filename.startswith("<frozen"))
-            else:
-                caller, used, names = frame, [function, getattr(function, "__self__", None)] * (event == "c_call"), []
-            for name in names + [self._hidden[id(item)] for item in used if id(item) in self._hidden]:
+            caller, code = frame.f_back if event == "call" else frame, frame.f_code
+            used = {"call": [frame], "c_call": [function, getattr(function, "__self__", None)]}.get(event, [])
+            names = [self._hidden[id(item)] for item in used if id(item) in self._hidden]
+            if event == "call" and id(code) not in surveyed and not code.co_filename.startswith("<"):
+                # It is of Python's own library and the step calls it, or is the user's and the survey has missed it.
+                is_hidden = _package_of_frame(frame) in _HIDDEN and caller is not None and id(caller.f_code) in surveyed
+                is_missed = "-packages" not in code.co_filename and not is_of_library(code.co_filename)
+                names += [code.co_qualname] * (is_hidden or is_missed)
+            for name in names:
                 place = users_place([(caller.f_code.co_filename, caller.f_lineno)] if caller else [])
                 found.append(Unfusable(f"it uses {name}, whose effects cannot be seen", MOVE_OUT, place))
+                sys.setprofile(None)
 
-        if self._hidden and sys.getprofile() is None:
+        if (self.reads_data or self._hidden) and sys.getprofile() is None:
             sys.setprofile(on_event)
             try:
                 yield
             finally:
                 sys.setprofile(None)
         else:
-            found += [Unfusable(f"it may use {name}", MOVE_OUT) for name in self._hidden.values()]
+            for name in self._hidden.values():
+                self.doubt = Unfusable(f"it may use {name}, which cannot be watched under a profiler", MOVE_OUT)
             yield
+
+    @property
+    def has_callbacks(self) -> bool:
+        """Whether it may use JAX's own effects, which belong inside JAX's own loop."""
+        return "jax" in self._packages and not self._names.isdisjoint(("debug", "io_callback"))
 
     def reads_rows(self, rows: Any) -> bool:
         """A guess whether the step reads an array with an entry for each row. It does not read its own logs."""
         candidates = [(array, name) for array, name in self._arrays if rows in tuple(array.shape or ())[:-1]]
-        steps = [step for code in self._codes for step in _instructions(code)] if candidates else []
+        codes = [inner for code in self._codes for inner in _with_inner(code)] if candidates else []
+        steps = [step for code in codes for step in dis.get_instructions(code)]
         loaded = {step.argval for step in steps if step.opname.startswith("LOAD_") and isinstance(step.argval, str)}
         fills = not loaded.isdisjoint(_FILLING) or any(step.opname == "STORE_SUBSCR" for step in steps)
+        if not loaded.isdisjoint(_STATISTICS):
+            # With too few rows it fails, which is better than a statistic that has seen padding.
+            return False
         return any(name in loaded and not (fills and id(array) in self._contained) for array, name in candidates)
 
     def _walk(self) -> None:
@@ -122,14 +145,16 @@ class Survey:
             while self._pending and len(self._objects) < MAX_OBJECTS:
                 self._visit(*self._pending.popleft())
             if self._pending:
-                self._obstacle = Unfusable(f"it can reach over {MAX_OBJECTS} Python objects", "keep data in arrays")
+                self.doubt = Unfusable(f"it can reach over {MAX_OBJECTS} Python objects", "keep data in arrays")
                 return
             # Code that was found late may name attributes of objects that were found early.
             for owner, taken in self._owners:
                 self._take_attributes(owner, taken)
-        if "torch" in self._packages:
+        # Other threads may draw too, so a generator that the step does not name is watched only on a first use.
+        if "torch" in self._packages or (self.reads_data and "torch" in sys.modules):
             self._contents["torch"] = _torch_generators(), ""
-        if "numpy.random" in self._packages or ("numpy" in self._packages and "random" in self._names):
+        is_named = "numpy.random" in self._packages or ("numpy" in self._packages and "random" in self._names)
+        if is_named or (self.reads_data and "numpy.random" in sys.modules):
             self._contents["numpy"] = pickle.dumps(np.random.get_state(legacy=False)), ""
 
     def _hold(self, owner: Any, name: str, item: Any) -> None:
@@ -145,7 +170,7 @@ class Survey:
         if id(item) in self._objects:
             return
         self._objects[id(item)], package = item, _package_of(item)
-        self._packages |= {package, item.__name__ if kind is types.ModuleType else getattr(item, "__module__", "")}
+        self._packages |= {package, _module_of(item)}
         self._outline.append(kind)
         if kind is types.FunctionType and package not in _TRUSTED and package not in _HIDDEN:
             self._visit_function(item)
@@ -163,8 +188,10 @@ class Survey:
         code, scope = function.__code__, function.__globals__
         self._outline.append(code)
         self._codes.append(code)
-        self._names.update(names := _names_in(code))
+        self._names.update(names := dict.fromkeys([name for inner in _with_inner(code) for name in inner.co_names]))
         held = {name: scope[name] for name in names if name in scope}
+        if any(_IMPORT in inner.co_code[::2] for inner in _with_inner(code)):
+            held |= {name: sys.modules[name] for name in names if name in sys.modules and name not in scope}
         held |= {name: getattr(builtins, name) for name in _HIDDEN_BUILTINS if name in names and name not in scope}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):
@@ -176,12 +203,20 @@ class Survey:
     def _visit_array(self, name: str, array: Any) -> None:
         self._arrays.append((array, name))
         self._outline.append((str(array.shape), str(array.dtype)))
-        if isinstance(array, np.ndarray):
-            if array.size <= _SMALL:
-                self._outline.append(array.tobytes())
-            self._contents[id(array)] = array.tobytes() if self.reads_data or array.size <= _SMALL else None, name
-        elif hasattr(array, "is_inference") and not array.is_inference():
-            self._contents[id(array)] = array._version, name
+        data = version = None
+        if not isinstance(array, Tracer) and all(type(size) is int for size in array.shape):
+            size = math.prod(array.shape)
+            # The data may be traced, on a device, or of a kind that NumPy does not have.
+            with contextlib.suppress(Exception):
+                data = as_host_array(array).tobytes() if self.reads_data or size <= _SMALL else None
+            # It may be a flag that the step branches on, unless it is being trained.
+            if (size == 1 or (size <= _SMALL and "float" not in str(array.dtype))) and not getattr(
+                array, "requires_grad", 0
+            ):
+                self._outline.append(data)
+        if hasattr(array, "is_inference") and not array.is_inference():
+            version = array._version
+        self._contents[id(array)] = (data, version), name
 
     def _visit_routine(self, name: str, routine: Any, package: str) -> None:
         """One that is written in C, is a library's, or wraps another."""
@@ -204,7 +239,7 @@ class Survey:
 
     def _visit_object(self, name: str, item: Any, package: str) -> None:
         kind = type(item)
-        if isinstance(item, dict | list | tuple | set | frozenset | deque):
+        if isinstance(item, dict | list | tuple | set | frozenset | deque) and package not in _HIDDEN:
             parts = [*item, *item.values()] if isinstance(item, dict) else list(item)
             self._outline.append(len(parts))
             self._contents[id(item)] = list(map(_identity, parts)), name
@@ -215,6 +250,11 @@ class Survey:
                 self._contained.update(map(id, parts))
         elif kind.__name__ in _GENERATORS and not isinstance(item, types.GeneratorType):
             self._contents[id(item)] = item.get_state().tolist() if package == "torch" else pickle.dumps(item), ""
+            return
+        elif package in ("jax", "jaxlib") or isinstance(item, weakref.ref):
+            # JAX's own objects change as it traces. They matter only for the user's functions in them.
+            inner = item() if isinstance(item, weakref.ref) else inspect.getattr_static(item, "__wrapped__", None)
+            self._pending.append((name, inner))
             return
         elif package in _HIDDEN or not _has_attributes(item):
             self._visit_opaque(name, item, package)
@@ -230,7 +270,7 @@ class Survey:
         if package not in _TRUSTED or isinstance(item, types.GeneratorType):
             self._hidden[id(getattr(item, "gi_frame", item))] = name
             if callable(item):
-                self._obstacle = Unfusable(f"it may call {name}, whose effects cannot be seen", MOVE_OUT)
+                self.doubt = Unfusable(f"it may call {name}, whose effects cannot be seen", MOVE_OUT)
 
     def _take_attributes(self, owner: Any, taken: set[str]) -> None:
         attributes, is_module = dict(getattr(owner, "__dict__", ())), isinstance(owner, types.ModuleType)
@@ -256,19 +296,11 @@ def _facts_of(kind: type) -> tuple[list[str], bool]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    inner = [name for part in code.co_consts if isinstance(part, types.CodeType) for name in _names_in(part)]
-    return tuple(dict.fromkeys([*code.co_names, *inner]))
+def _with_inner(code: types.CodeType) -> tuple[types.CodeType, ...]:
+    return code, *[inner for part in code.co_consts if isinstance(part, types.CodeType) for inner in _with_inner(part)]
 
 
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _instructions(constant)
-
-
-def _package_of(item: Any) -> str:
+def _module_of(item: Any) -> str:
     """A function belongs where its code is, whatever `functools.wraps` says."""
     if isinstance(item, types.FunctionType):
         name = item.__globals__.get("__name__")
@@ -276,7 +308,11 @@ def _package_of(item: Any) -> str:
         name = item.__name__
     else:
         name = getattr(item if isinstance(item, type | types.BuiltinFunctionType) else type(item), "__module__", None)
-    return (name if isinstance(name, str) else type(item).__module__).partition(".")[0]
+    return name if isinstance(name, str) else type(item).__module__
+
+
+def _package_of(item: Any) -> str:
+    return _module_of(item).partition(".")[0]
 
 
 def _package_of_frame(frame: types.FrameType | None) -> str:
@@ -295,7 +331,7 @@ def _is_array(item: Any) -> bool:
 
 
 def _has_attributes(item: Any) -> bool:
-    return hasattr(item, "__dict__") or hasattr(item, "__slots__")
+    return bool(type(item).__dictoffset__) or hasattr(type(item), "__slots__")
 
 
 def _identity(item: Any) -> Any:
@@ -306,14 +342,14 @@ def _state_of(item: Any, package: str) -> Any:
     """None where it is hidden."""
     if type(item).__name__ == "count":
         return repr(item)
-    if hasattr(item, "__length_hint__"):
+    if hasattr(type(item), "__length_hint__"):
         return item.__length_hint__()
-    if hasattr(item, "__next__"):
+    if hasattr(type(item), "__next__"):
         # An iterator that can be neither read nor watched must count as used.
         return None if isinstance(item, types.GeneratorType) or hasattr(item, "write") else object()
     if isinstance(item, bytearray | memoryview) or package == "array":
         return bytes(item)
-    return list(map(_identity, vars(item).values())) if hasattr(item, "__dict__") else None
+    return list(map(_identity, vars(item).values())) if type(item).__dictoffset__ else None
 
 
 def _torch_generators() -> list[bytes]:

@@ -30,17 +30,17 @@ class Unfused(NamedTuple):
     """What is known of a step. One that `holds_rows` reads an array with an entry for each row, so it needs all."""
 
     reason: Unfusable
-    is_traceable: bool
-    has_effect: bool
-    holds_rows: bool | None
-    mixes_rows: bool | None
+    is_traceable: bool = False
+    has_effects: bool = False
+    holds_rows: bool | None = None
+    mixes_rows: bool | None = None
 
 
 def judged(call: StepCall, graph: Graph, reason: Unfusable) -> Unfused:
     """For a step without effect that has this graph. With a symbol for their number, its rows are easier to follow."""
     symbolic = _with_any_rows(call)
     mixes_rows = bool(crossings(symbolic[0] if symbolic else graph, len(call.carried.leaves)))
-    return Unfused(reason, True, False, symbolic is None, mixes_rows)
+    return Unfused(reason, is_traceable=True, holds_rows=symbolic is None, mixes_rows=mixes_rows)
 
 
 def _with_any_rows(call: StepCall) -> tuple[Graph, list[Tensor]] | None:
@@ -65,7 +65,7 @@ def run_unfused(call: StepCall, known: Unfused, step: Step) -> Results:
                 return on_live_rows(step, call.x, lengths, resets, states, call.seq_axis, call.reverse)
             except (OpforgeError, RuntimeError, TypeError, ValueError):
                 # Where nothing is known, a step without effect shows in this way that it needs all rows.
-                if known.holds_rows is not None or known.has_effect or lengths.min() == lengths.max():
+                if known.holds_rows is not None or known.has_effects or lengths.min() == lengths.max():
                     raise
     batch = Batch("recurrent", call.operands, call.seq_axis, borrowing=True)
     if mixes_rows:

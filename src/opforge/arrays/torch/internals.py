@@ -15,6 +15,7 @@ _PLACES = {
     "in_function_mode": "torch._C:_is_torch_function_mode_enabled",
     "in_functorch": "torch._C:_are_functorch_transforms_active",
     "jit_state": "torch._C:_get_tracing_state",
+    "saving_hooks": "torch._C._autograd:_top_saved_tensors_default_hooks",
     "transforms": "torch._C._functorch:get_interpreter_stack",
     "TransformType": "torch._C._functorch:TransformType",
     # What a tensor is.
@@ -64,16 +65,19 @@ _PLACES = {
     # Inside such a trace.
     "ConstantVariable": "torch._dynamo.variables:ConstantVariable",
     "current_translator": "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
+    "DictVariable": "torch._dynamo.variables:ConstDictVariable",
     "enter_new_scope": "torch._dynamo.current_scope_id:enter_new_scope",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "is_side_effect_safe": "torch._dynamo.variables.base:is_side_effect_safe",
     "note_value": "torch._dynamo.pgo:process_automatic_dynamic",
     "NotedValue": "torch._dynamo.pgo:FrameStateSizeEntry",
+    "NumpyVariable": "torch._dynamo.variables:NumpyVariable",
     "RestartAnalysis": "torch._dynamo.exc:RestartAnalysis",
     "torch_variables": "torch._dynamo.variables:torch",
     "TracingContext": "torch._guards:TracingContext",
     "UserDefinedObjectVariable": "torch._dynamo.variables:UserDefinedObjectVariable",
     "VariableBuilder": "torch._dynamo.variables.builder:VariableBuilder",
+    "WrapperVariable": "torch._dynamo.variables.functions:WrapperUserFunctionVariable",
     "wrap_fx_proxy": "torch._dynamo.variables.builder:wrap_fx_proxy",
     # Guards and symbolic numbers.
     "AttrSource": "torch._dynamo.source:AttrSource",
@@ -84,6 +88,7 @@ _PLACES = {
     "CheckFunctionManager": "torch._dynamo.guards:CheckFunctionManager",
     "guard_globals": "torch._dynamo.guards:_get_closure_vars",
     "has_free_unbacked_symbols": "torch.fx.experimental.symbolic_shapes:has_free_unbacked_symbols",
+    "install_guard": "torch._dynamo.guards:install_guard",
     "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
     "sympy_globals": "torch.fx.experimental.symbolic_shapes:SYMPY_INTERP",
 }

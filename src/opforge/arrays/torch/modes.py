@@ -131,6 +131,11 @@ def unseen_by_jit() -> Iterator[None]:
         internals.set_jit_state(state)
 
 
+def tracks_modules(hook: Any) -> bool:
+    """Whether this is one of the hooks for all modules with which `FlopCounterMode` follows them."""
+    return getattr(hook, "__module__", None) == "torch.utils.module_tracker"
+
+
 def is_batching() -> bool:
     """Whether `torch.vmap` is among the transforms around this call."""
     return internals.TransformType.Vmap in _transforms()

@@ -20,7 +20,7 @@ from opforge.ops.recurrent.layer import LayerOperator
 from opforge.ops.recurrent.quantized import column_scales_name, plain_layer, scales_name
 from opforge.ops.recurrent.signature import MARKS, named
 from opforge.transforms.column_scales import with_column_scales
-from opforge.transforms.refusals import Unfusable, warn_once
+from opforge.transforms.refusals import FEWER_PIECES, Unfusable, warn_once
 
 
 class _Runner:
@@ -150,7 +150,7 @@ def _fused(op: LayerOperator, cell: Cell, call: Call) -> Cell | str:
         return "there is nothing to compute"
     cell = _at_sizes(cell, call)
     if isinstance(reason := program_for(cell), str):
-        warn_once(cell, f"{op.label}: the step", Unfusable(reason))
+        warn_once(cell, f"{op.label}: the step", Unfusable(reason, FEWER_PIECES))
         return reason
     return cell
 

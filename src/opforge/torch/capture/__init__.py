@@ -4,6 +4,7 @@ Dynamo, the front end of `torch.compile`, follows the step's bytecode without ru
 until one is seen to repeat, while `effects` notes what they would change. `lowering` turns the graph of a step into the
 ATen calls of a `step.Step`, and `translation` turns those into a cell, with the rules of `aten`.
 
-Under `torch.compile` that happens in the caller's trace, from `in_graph`. Otherwise `guarded` starts a trace and keeps
-its guards, `cache` finds the proof whose guards hold, and `comparison` checks a new one beside a real step.
+Under `torch.compile` that happens in the caller's trace, from `in_graph`. Otherwise `own_trace` starts a trace,
+`guards` keeps what it assumed, `cache` finds the proof whose guards hold, and `comparison` checks a new one beside a
+real step. `missing_guards` and `substitutes` mend the places where Dynamo sees less, or otherwise, than Python does.
 """

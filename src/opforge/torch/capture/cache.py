@@ -18,10 +18,12 @@ from opforge.torch.capture.outcomes import Captured, Refusal, Signature
 from opforge.transforms.refusals import Unfusable
 
 if TYPE_CHECKING:
-    from opforge.torch.capture.guarded import Guarded
+    from opforge.torch.capture.guards import Guarded
 
 T = TypeVar("T")
 
+# It imports Dynamo, which takes a second or more.
+_TRACING = "opforge.torch.capture.own_trace"
 # Outcomes that are kept for one target and signature, and for all targets of one class.
 _KEPT = 16
 _SIGNATURES = 32
@@ -34,7 +36,7 @@ _KEEPS_CHANGING = Unfusable(
 
 
 class _Site:
-    """What is known of one target with one signature. `changing` is for `guarded.capture`."""
+    """What is known of one target with one signature. `changing` is for `own_trace.capture`."""
 
     def __init__(self) -> None:
         self.kept: tuple[Guarded, ...] = ()
@@ -91,6 +93,9 @@ def traced(target: Any, signature: Signature, rows: int) -> tuple["Guarded | Non
         shared.changing |= {name: old for name, old in shared.kept[0].changes(target).items() if type(old) is float}
         site.changing |= shared.changing
     guarded = trace(target, signature, rows, site)
+    if site.traces == 1 and isinstance(guarded.outcome, Refusal) and guarded.outcome.mixes_rows is None:
+        # Dynamo stopped, perhaps at something that only a first step does, such as filling a `cached_property`.
+        return None, guarded.outcome._replace(settles=True)
     site.put_first(guarded)
     # A refusal may rest on few guards, and says nothing of another object.
     if type(guarded.outcome) is not Refusal:
@@ -110,11 +115,11 @@ def once(target: Any, signature: Signature, rows: Any) -> Captured | Refusal:
 
 def trace(target: Any, signature: Signature, rows: int, site: _Site | None = None) -> "Guarded":
     """Without a site, the outcome has no guards."""
-    if "opforge.torch.capture.guarded" not in sys.modules or _importing.locked():
+    if _TRACING not in sys.modules or _importing.locked():
         with _importing:
             internals.set_up_absent_cuda()
-            _in_clean_thread(importlib.import_module, "opforge.torch.capture.guarded")
-    capture, start = sys.modules["opforge.torch.capture.guarded"].capture, time.monotonic()
+            _in_clean_thread(importlib.import_module, _TRACING)
+    capture, start = sys.modules[_TRACING].capture, time.monotonic()
     # The modes of `torch.export` are not kept per thread.
     with internals.compile_lock, internals.without_dispatch_modes():
         guarded: Guarded = _in_clean_thread(capture, target, signature, rows, site.changing if site else {}, bool(site))
@@ -143,7 +148,7 @@ _held_for_fork: list[Any] = []
 def _wait_for_traces() -> None:
     """A child would inherit these locks held, by a thread that it does not have."""
     _importing.acquire()
-    locks = [internals.compile_lock] if "opforge.torch.capture.guarded" in sys.modules else []
+    locks = [internals.compile_lock] if _TRACING in sys.modules else []
     for lock in locks:
         lock.acquire()
     _held_for_fork[:] = [*locks, _importing]

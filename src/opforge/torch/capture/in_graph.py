@@ -46,7 +46,7 @@ def capture(step: Callable[..., Sequence[Any]], examples: Callable[[], tuple[lis
 
 class _Prover(Prover):
     def __init__(self, output: Any, number: int) -> None:
-        super().__init__(output)
+        super().__init__(output, internals.in_any_autocast())
         self.number, self.earlier = number, set(output.graph.nodes)
 
 

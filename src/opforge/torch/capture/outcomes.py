@@ -26,6 +26,9 @@ class Signature(NamedTuple):
     is_inference: bool
     default_dtype: torch.dtype
     default_device: torch.device | None
+    is_autocasting: bool
+    # Dynamo has no guard on these.
+    global_hooks: tuple[int, ...]
 
 
 class Captured(NamedTuple):

@@ -19,12 +19,12 @@ from opforge.core.dims import Dim
 from opforge.torch.capture import effects
 from opforge.torch.capture.effects import Effects
 from opforge.torch.capture.lowering import Lowered, Lowering, example_of
-from opforge.torch.capture.missing_guards import add_missing_guards
+from opforge.torch.capture.missing_guards import add_missing_guards, users_code
 from opforge.torch.capture.outcomes import Refusal
 from opforge.torch.capture.translation import Translation, check, translate
 from opforge.transforms.refusals import AS_A_STATE, Unfusable
 
-# Steps that may be followed beyond one for each state, whose need for a gradient may reach the next a step later.
+# A first step that differs, and one to compare with.
 _SPARE_STEPS = 2
 
 
@@ -84,8 +84,8 @@ class _Seen(NamedTuple):
 class Prover:
     """Judges the steps that `follow` shows it, until it has an `outcome`."""
 
-    def __init__(self, output: Any) -> None:
-        self.output = output
+    def __init__(self, output: Any, is_autocasting: bool) -> None:
+        self.output, self.is_autocasting = output, is_autocasting
         self.outcome: Proof | Refusal | None = None
         self.effects = Effects()
         self._seen: list[_Seen] = []
@@ -127,8 +127,12 @@ class Prover:
             return None
         try:
             _check_alone(steps[-1], last.effects, states)
+            if self.is_autocasting and any("is_autocast_enabled" in code.co_names for code in users_code(self.output)):
+                # It is followed with autocast off, since a fused step is computed in the dtype of its states.
+                raise Unfusable("it asks whether autocast is on", "switch autocast off around the layer")
             repeats = len(seen) > 1 and _are_alike(steps[-2], steps[-1], seen[-2].effects, last.effects)
             if last.gradients[0] != last.gradients[1] or (last.effects and not repeats):
+                # The need for a gradient may pass to one more state at each step. Assignments must repeat at once.
                 if len(seen) < (states if not last.effects or repeats else 1) + _SPARE_STEPS:
                     return None
                 raise last.effects.stores[-1].reason if last.effects else _GRADIENTS_VARY

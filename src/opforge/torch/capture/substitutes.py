@@ -1,7 +1,10 @@
 """Where a trace of our own must differ from one of `torch.compile`'s, so that it stands for the plain loop."""
 
 import contextlib
+import functools
 import math
+import os
+import threading
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -11,9 +14,9 @@ import numpy as np
 import torch
 from torch.nn.modules import module
 from torch.utils.checkpoint import checkpoint
-from torch.utils.module_tracker import ModuleTracker
 
-from opforge.arrays.torch import internals
+from opforge.arrays.torch import internals, modes
+from opforge.transforms.refusals import DRAW_BEFORE, Unfusable
 
 # Dynamo would fix the argument of these, and so trace again whenever it changes.
 _SYMBOLIC_MATH: dict[Any, Any] = {
@@ -48,7 +51,8 @@ def install(output: Any) -> None:
 def in_effect() -> Iterator[None]:
     """Changes to Dynamo itself. Its lock keeps other traces out meanwhile."""
     answers, is_exporting = internals.torch_variables.tracing_state_functions, torch.compiler.is_exporting()
-    wrap = internals.VariableBuilder._wrap
+    wrap, by_dynamo = internals.VariableBuilder._wrap, internals.NumpyVariable.call_function
+    through_wrapper = internals.WrapperVariable.call_function
 
     def truthful_answers() -> Any:
         """The user's `if not torch.compiler.is_compiling()` must go the way that it goes in the loop."""
@@ -63,6 +67,12 @@ def in_effect() -> Iterator[None]:
         if isinstance(value, np.bool_ | np.integer | np.floating):
             builder.install_guards(internals.GuardBuilder.TYPE_MATCH)
             return type(builder)(builder.tx, internals.ItemSource(builder.source))(value.item())
+        if isinstance(value, threading.local) and not type(value).__module__.startswith("torch"):
+            raise Unfusable("it reads a threading.local", "keep that value in an attribute")
+        if value is os.environ:
+            # Dynamo has no guard on the environment.
+            source = internals.AttrSource(internals.AttrSource(builder.tx.import_source("os"), "environ"), "_data")
+            internals.install_guard(source.make_guard(internals.GuardBuilder.DICT_VERSION))
         name = _NAMES.get(id(value))
         if name is not None and "_STAND_INS" not in builder.source.name:
             builder.install_guards(internals.GuardBuilder.ID_MATCH)
@@ -70,12 +80,35 @@ def in_effect() -> Iterator[None]:
             return type(builder)(builder.tx, source)(getattr(_STAND_INS, name))
         return wrap(builder, value)
 
-    # `FlopCounterMode` follows modules with these. It counts a fused cell for the layer.
+    def call_numpy(variable: Any, translator: Any, arguments: Any, keywords: Any) -> Any:
+        """A number that NumPy computes from constants, as in `np.prod(x.shape[1:])`, is a constant."""
+        function, given = variable.value, (*arguments, *keywords.values())
+        if "random" in repr(function).lower() + str(getattr(function, "__module__", "")):
+            raise Unfusable("it draws random numbers", DRAW_BEFORE)
+        if not keywords and given and all(item.is_python_constant() for item in given):
+            result = function(*[item.as_python_constant() for item in given])
+            if isinstance(result, np.bool_ | np.integer | np.floating):
+                return internals.ConstantVariable.create(result.item())
+        return by_dynamo(variable, translator, arguments, keywords)
+
+    def call_wrapped(variable: Any, translator: Any, arguments: Any, keywords: Any) -> Any:
+        """Dynamo looks through an `lru_cache`, which may hold what an object gave before it changed."""
+        is_cached = isinstance(variable.wrapper_obj, functools._lru_cache_wrapper)
+        given = (*variable.self_args(), *arguments, *keywords.values())
+        if is_cached and any(
+            item.is_tensor() or isinstance(item.realize(), internals.UserDefinedObjectVariable) for item in given
+        ):
+            raise Unfusable("it reads from an lru_cache of objects", "keep what is cached in an attribute")
+        return through_wrapper(variable, translator, arguments, keywords)
+
+    # `FlopCounterMode` counts a fused cell for the layer.
     hooks = [*module._global_forward_pre_hooks.values(), *module._global_forward_hooks.values()]
-    trackers = {hook for hook in hooks if isinstance(getattr(hook, "__self__", None), ModuleTracker)}
+    trackers = set(filter(modes.tracks_modules, hooks))
     with (
         mock.patch.object(internals.torch_variables, "tracing_state_functions", truthful_answers),
         mock.patch.object(internals.VariableBuilder, "_wrap", wrap_plainly),
+        mock.patch.object(internals.NumpyVariable, "call_function", call_numpy),
+        mock.patch.object(internals.WrapperVariable, "call_function", call_wrapped),
         internals.dynamo_config.patch(ignore_logging_functions=trackers),
     ):
         yield
@@ -86,6 +119,10 @@ def _checkpoint(function: Any, *arguments: Any, use_reentrant: Any = None, **key
     if use_reentrant is not False or keywords:
         raise NotImplementedError("checkpoint is followed only with use_reentrant=False")
     return function(*arguments)
+
+
+def _variable(tensor: torch.Tensor, requires_grad: bool = False) -> torch.Tensor:
+    return tensor.detach().requires_grad_() if requires_grad else tensor.detach()
 
 
 def _as_math(name: str) -> Any:
@@ -100,6 +137,10 @@ def _as_math(name: str) -> Any:
 
 
 _OF_NUMPY = ("cos", "exp", "log", "log10", "log2", "sin", "sqrt", "tanh")
-_STAND_INS = SimpleNamespace(checkpoint=_checkpoint, **{name: _as_math(name) for name in _OF_NUMPY})
+_STAND_INS = SimpleNamespace(checkpoint=_checkpoint, variable=_variable, **{name: _as_math(name) for name in _OF_NUMPY})
 # By the `id` of the original.
-_NAMES = {id(checkpoint): "checkpoint", **{id(getattr(np, name)): name for name in _OF_NUMPY}}
+_NAMES = {
+    id(checkpoint): "checkpoint",
+    id(torch.autograd.Variable): "variable",
+    **{id(getattr(np, name)): name for name in _OF_NUMPY},
+}

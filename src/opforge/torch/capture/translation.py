@@ -198,14 +198,14 @@ class _Translator:
             # A half-precision tensor holds the number rounded.
             fill = np.array(fill, numpy_dtype(call.results[0].dtype)).astype(types[0].dtype)
             return [ops.broadcast_to(self.trace.constant(fill), types[0].shape)]
-        _require_gradient(call)
         if _is_half(call.results[0]) and not self.has_halves:
             raise Unfusable(f"it rounds to {call.results[0].dtype}", ONE_DTYPE)
         if types[0].dtype.kind == "b":
             name = {"mul": "logical_and", "add": "logical_or"}.get(name, name)
         rule = ARITHMETIC.get(f"{name}.{call.function._overloadname}") or ARITHMETIC.get(name) or LOGIC.get(name)
         if rule is None:
-            raise unknown_operator(name)
+            raise unknown_operator("a layer or an operator of opforge's" if name == "opforge::apply" else name)
+        _require_gradient(call)
 
         def operand(ref: Ref) -> Tensor:
             value = self.read(ref)

@@ -1,0 +1,159 @@
+"""The outcome of a trace of our own, with the guards under which it holds."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opforge.arrays.torch import internals
+from opforge.torch.capture.outcomes import Captured, Refusal
+from opforge.torch.capture.proof import Proof
+from opforge.transforms.refusals import MOVE_OUT, Unfusable
+
+# Dynamo names a value by a Python expression, its source, in which `L` holds the arguments of the trace.
+ROWS_SOURCE = "L['rows']"
+_STEADY = (bool, str, type(None), Tensor)
+
+
+class Guarded:
+    """An outcome, and a test of whether it holds for a target. It keeps neither the target nor its tensors alive.
+
+    `seen` has the numbers that the step read and the shapes of its tensors, by their expressions in Dynamo's terms.
+    """
+
+    def __init__(self) -> None:
+        self.outcome: Proof | Refusal
+        self.seen: dict[str, Any] = {}
+        self.conditions: list[tuple[str, str]] = []
+        self.is_compared = False
+        self.check: Callable[[Any], bool] = _never
+        self.scope: dict[str, Any] = {}
+        self.find: Callable[[Any], Sequence[Any]] = tuple
+        # Guards depend on the dispatcher's settings for the thread, which autocast and the like change.
+        self.keys = internals.included_keys(), internals.excluded_keys()
+        self.watched: list[Any] = []
+
+    def outcome_for(self, target: Any, rows: int) -> Captured | Refusal | None:
+        """None unless the guards hold."""
+        names = {"target": target, "rows": rows}
+        with internals.forcing_keys(*self.keys):
+            return self.unchecked(names) if self.check(names) else None
+
+    def unchecked(self, names: Mapping[str, Any]) -> Captured | Refusal:
+        outcome = self.outcome
+        if isinstance(outcome, Refusal):
+            return outcome
+        return Captured(outcome.translation, self.find(names), outcome.assigns)
+
+    def changes(self, target: Any) -> dict[str, Any]:
+        """Those of `seen` that now have another value of the same type."""
+        now = {name: _summary(self._value(name, target)) for name in self.seen}
+        return {name: old for name, old in self.seen.items() if type(now[name]) is type(old) and now[name] != old}
+
+    def _value(self, name: str, target: Any) -> Any:
+        try:
+            return eval(name, self.scope, {"L": {"target": target}})
+        except Exception:
+            return ...
+
+
+def _never(names: Any) -> bool:
+    return False
+
+
+def _summary(value: Any) -> Any:
+    return value.shape if isinstance(value, Tensor) and not isinstance(value, torch.nn.Parameter) else value
+
+
+def finder(found: Proof, output: Any, scope: dict[str, Any]) -> Any:
+    """A function of the guards' names that gives the leaves, then the values of the symbols."""
+    sources = [node.meta["grapharg"].source for node in found.leaves]
+    sources += [output.shape_env.var_to_sources[symbol][0] for symbol in found.symbols]
+    # Dynamo evaluates the same expressions in its guards, and quotes whatever text of the user's they hold.
+    return eval(f"lambda L: ({''.join(f'{source.name},' for source in sources)})", scope)
+
+
+def conditions_on_rows(output: Any) -> list[tuple[str, str]]:
+    """What the step assumed of the number of rows: the name of its symbol, and a Python expression."""
+    env = output.shape_env
+    symbols = [symbol for symbol, sources in env.var_to_sources.items() if sources and sources[0].name == ROWS_SOURCE]
+    guards = [guard.expr for guard in env.guards if symbols and guard.expr.free_symbols == {symbols[0]}]
+    return [(str(symbols[0]), internals.PythonPrinter().doprint(guard)) for guard in guards]
+
+
+def add_guards(guarded: Guarded, code: Any, output: Any, target: Any, rows: int) -> None:
+    """The signature stands for the guards on all but the target, the rows and globals."""
+    outcome, reference = guarded.outcome, weakref.ref(guarded)
+    # A step that counts its calls would fail its own guards every time, and be traced again in vain. So a refusal that
+    # may come from an effect is loose: it keeps no guards on numbers and containers.
+    is_loose = isinstance(outcome, Refusal) and outcome.has_effects is not False and not outcome.settles
+    values = {guard.name: guarded._value(guard.name, target) for guard in output.guards if guard.name}
+
+    def is_needed(guard: Any) -> bool:
+        if not guard.name:
+            return guard.create_fn_name() == "SHAPE_ENV" and not is_loose
+        if "L[" in guard.name and "L['target']" not in guard.name and ROWS_SOURCE not in guard.name:
+            return False
+        value = values[guard.name]
+        return not is_loose or isinstance(value, _STEADY) or callable(value) or guard.name.endswith("_hooks")
+
+    def forget(_: Any) -> None:
+        if (alive := reference()) is not None:
+            alive.check = _never
+
+    class Manager(internals.CheckFunctionManager):  # type: ignore[misc]
+        def id_ref(self, item: object, description: str) -> int:
+            """A guard on an object's address must not outlive the object."""
+            try:
+                guarded.watched.append(weakref.ref(item, forget))
+            except TypeError:
+                guarded.watched.append(item)
+            return id(item)
+
+    guards = output.guards
+    guards.inner = type(guards.inner)(filter(is_needed, guards.inner))
+    summaries = {name: _summary(value) for name, value in values.items()}
+    guarded.seen = {name: value for name, value in summaries.items() if type(value) in (int, float, torch.Size)}
+    variables = {source.name: variable for source, variable in output.variable_tracker_cache.items()}
+    read = {name: variable for name, variable in variables.items() if name in values and "L['target']" in name}
+
+    def is_as_traced() -> bool:
+        is_refused = isinstance(outcome, Refusal)
+        return is_refused or all(_is_as_read(guarded._value(name, target), variable) for name, variable in read.items())
+
+    # Guards hold the values of the moment when they are built. Another thread may have changed one since it was traced.
+    try:
+        check = _checker(Manager, code, output, guarded.scope)
+        if is_as_traced() and check({"target": target, "rows": rows}) and is_as_traced():
+            guarded.check = check
+    except Exception as error:
+        if isinstance(outcome, Proof) and is_as_traced() and "same frame" not in str(error):
+            guarded.outcome = Refusal(Unfusable("it reads an object whose changes Dynamo cannot notice", MOVE_OUT))
+    if guarded.check is _never and isinstance(guarded.outcome, Refusal) and not guarded.outcome.settles:
+        guarded.check = lambda names: True
+
+
+def _checker(manager: type, code: Any, output: Any, scope: dict[str, Any]) -> Callable[[Any], bool]:
+    """Dynamo calls its guards on sizes from C++, where a Ctrl-C would be lost. Here Python calls them."""
+    parts: list[str] = []
+
+    def take(builder: Any, code_parts: list[str], verbose: Any, closure_vars: Any = None, is_epilogue: Any = 0) -> None:
+        parts.extend(code_parts)
+        scope.update(closure_vars or {})
+
+    with mock.patch.object(internals.GuardBuilder, "add_python_lambda_leaf_guard_to_root", take):
+        scope["___check"] = manager(code, output).guard_manager.root.check
+    conditions = "".join(f" and ({part})" for part in dict.fromkeys(parts))
+    check: Callable[[Any], bool] = eval(f"lambda L: ___check(L){conditions}", scope)
+    return check
+
+
+def _is_as_read(value: Any, variable: Any) -> bool:
+    if type(variable) is internals.ConstantVariable:
+        return repr(value.item() if isinstance(value, np.generic) else value) == repr(variable.value)
+    items = vars(variable).get("items")
+    return not (isinstance(value, list | dict) and isinstance(items, list | dict)) or len(value) == len(items)

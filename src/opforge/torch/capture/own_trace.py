@@ -1,0 +1,174 @@
+"""A trace of Dynamo's for one step, outside `torch.compile`."""
+
+import builtins
+import contextlib
+import itertools
+import random
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch._dynamo.comptime import comptime
+
+from opforge.arrays.torch import internals
+from opforge.torch.capture import proof, substitutes
+from opforge.torch.capture.guards import ROWS_SOURCE, Guarded, add_guards, conditions_on_rows, finder
+from opforge.torch.capture.outcomes import Refusal, Signature
+from opforge.torch.capture.proof import Proof, Prover
+from opforge.transforms.refusals import AS_A_STATE, DRAW_BEFORE, MOVE_OUT, USE_WHERE, Unfusable, users_place
+
+# Whatever the user has set for `torch.compile`. Those that skip guards would miss an edit, such as a new hook.
+_SETTINGS = {
+    "allow_rnn": True,
+    "allow_unspec_int_on_nn_module": False,
+    "assume_dunder_attributes_remain_unchanged": False,
+    "assume_static_by_default": True,
+    "automatic_dynamic_shapes": True,
+    "caching_precompile": False,
+    "force_nn_module_property_static_shapes": False,
+    "guard_nn_modules": True,
+    "install_free_tensors": False,
+    "reorderable_logging_functions": set(),
+    "skip_guards_on_constant_func_defaults": False,
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "specialize_float": False,
+    "specialize_int": False,
+    "use_recursive_dict_tags_for_guards": False,
+}
+_traces = itertools.count()
+
+
+def _traced(adapter: Any, target: Any, layout: Any, scalars: Any, shapes: Any, count: int, rows: int, job: Any) -> None:
+    comptime(_open)
+    if rows > 1:
+        torch._check(rows > 1)  # type: ignore[no-untyped-call]
+    inputs = [scalar.expand(rows, *shape).contiguous() for scalar, shape in zip(scalars, shapes, strict=True)]
+    proof.follow(adapter(target, layout), inputs[:count], inputs[count:])
+    comptime(_close)
+
+
+class _Done(Exception):
+    """Ends the trace. Dynamo would go on to write bytecode and to call a compiler."""
+
+
+class _Job:
+    def __init__(self, changing: Mapping[str, Any], is_autocasting: bool) -> None:
+        self.changing, self.is_autocasting = changing, is_autocasting
+        self.prover: Prover | None = None
+
+
+def _open(context: Any) -> None:
+    translator = proof.translator_of(context)
+    job, output = translator.f_locals["job"], translator.output
+    job.prover = Prover(output, job.is_autocasting)
+    proof.provers(context).append(job.prover)
+    substitutes.install(output)
+    # The guards are built once the trace has ended, from what this would clear.
+    output.cleanup = lambda: None
+    # A float becomes data once Dynamo has met it with two values.
+    for name, value in job.changing.items():
+        if type(value) is float:
+            internals.note_value(translator, name, internals.NotedValue.make_scalar(value))
+
+
+def _close(context: Any) -> None:
+    raise _Done
+
+
+def capture(target: Any, signature: Signature, rows: int, changing: Mapping[str, Any], keep: bool) -> Guarded:
+    """Trace the step. The numbers and sizes in `changing` become data. Without `keep`, no guards are built.
+
+    It needs a thread that no mode, transform or tracer is watching, and the caller must hold Dynamo's lock.
+    """
+    job, guarded_rows = _Job(changing, signature.is_autocasting), [ROWS_SOURCE] * (rows > 1)
+    dynamic = ",".join([f"{re.escape(name)}$" for name in (*guarded_rows, *changing) if "," not in name])
+    # Dynamo remembers by the name of a function which sizes it has seen change.
+    code = _traced.__code__.replace(co_name=f"step_{next(_traces)}")
+    with _like_the_caller(signature), _for_dynamo(dynamic):
+        guarded, state = Guarded(), random.getstate()
+        scalars = [
+            torch.zeros(1, dtype=dtype, device=device, requires_grad=wants_gradient)
+            for _, dtype, device, wants_gradient in signature.inputs
+        ]
+        shapes = tuple([tuple(shape) for shape, *_ in signature.inputs])
+        values = (signature.adapter, target, signature.layout, scalars, shapes, signature.sequences, rows, job)
+        names, scope = dict(zip(code.co_varnames, values, strict=False)), dict(globals())
+        try:
+            with internals.function_modes_for_dynamo, substitutes.in_effect():
+                internals.compile_frame(code, scope, names, vars(builtins), (), None, True, set())
+        except Exception as error:
+            if job.prover is None:
+                raise
+            guarded.outcome = job.prover.outcome or _refusal(error, job.prover)
+        assert job.prover is not None
+        output = job.prover.output
+        if output.random_calls:
+            # Dynamo really draws, to learn the type of the result.
+            random.setstate(state)
+        guarded.scope = {**internals.guard_globals(), "G": scope}
+        if isinstance(found := guarded.outcome, Proof):
+            guarded.find = finder(found, output, guarded.scope)
+            guarded.outcome = found._replace(leaves=(), symbols=())
+        guarded.conditions = conditions_on_rows(output)
+        if keep:
+            add_guards(guarded, code, output, target, rows)
+        type(output).cleanup(output)
+    return guarded
+
+
+@contextlib.contextmanager
+def _like_the_caller(signature: Signature) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(signature.is_inference))
+        stack.enter_context(torch.set_grad_enabled(signature.has_gradient))
+        if signature.default_device is not None:
+            stack.enter_context(signature.default_device)
+        yield
+
+
+@contextlib.contextmanager
+def _for_dynamo(dynamic: str) -> Iterator[None]:
+    config = internals.dynamo_config
+    with (
+        config.patch({name: value for name, value in _SETTINGS.items() if hasattr(config, name)}),
+        torch.compiler.config.patch(dynamic_sources=dynamic),  # type: ignore[attr-defined]
+        internals.compile_context(internals.CompileContext(internals.new_compile_id({}))),
+        internals.metrics_context(),
+        internals.dynamo_timed("opforge.capture", log_pt2_compile_event=True),
+        warnings.catch_warnings(),
+    ):
+        # They are about compiling, or the real step gives them too.
+        warnings.filterwarnings("ignore", module=r"(opforge|torch)\b")
+        yield
+
+
+def _refusal(error: Exception, prover: Prover) -> Refusal:
+    """For a step that Dynamo could not follow to its end."""
+    frames = getattr(error, "real_stack", None) or prover.output.tracing_context.frame_summary_stack
+    place = users_place([(frame.filename, frame.lineno) for frame in frames])
+    explanation = _explanation(error)
+    if prover.effects.others:
+        reason = prover.effects.others[0]
+    elif isinstance(error, Unfusable):
+        reason = error
+    elif re.search("data.dependent", f"{getattr(error, 'gb_type', '')} {explanation}", re.IGNORECASE):
+        reason = Unfusable("its control flow depends on the data", USE_WHERE)
+    elif re.search(r"random|Generator\b", explanation):
+        reason = Unfusable("it draws random numbers", DRAW_BEFORE)
+    elif "Script" in explanation:
+        reason = Unfusable("it is TorchScript, whose code Dynamo cannot follow", "pass the module unscripted")
+    elif "__setattr__" in explanation:
+        reason = Unfusable("each step changes an attribute", AS_A_STATE)
+    else:
+        reason = Unfusable(f"it cannot be traced ({explanation})", MOVE_OUT)
+    return Refusal(reason.at(place), has_effects=prover.has_seen_effects or None)
+
+
+def _explanation(error: Exception) -> str:
+    """The first sentence that says what Dynamo met."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    line = next((line for line in lines if line.startswith("Explanation: ")), lines[0]).removeprefix("Explanation: ")
+    return re.split(r"(?<=[.`]) (?=[A-Z][a-z]+ )", line)[0].rstrip(".")[:200]
