@@ -90,7 +90,7 @@ def _run(
             return None
         # They are small, and a loader may refill their buffers before the backward pass.
         marks = tuple([None if mark is None else mark.copy() for mark in marks])
-        return _Step.apply(plan, marks, addresses, *tensors)  # type: ignore[no-untyped-call]
+        return _apply_step(plan, marks, addresses, *tensors)
     except (LengthError, first_use.Unfinished):
         return None
 
@@ -329,3 +329,7 @@ class _Step(torch.autograd.Function):
         if is_plain and modes.is_eager_on_host(cotangents):
             found = plan.backward(ctx.marks, saved[0], saved[2 + len(plan.states) :], cotangents)
         return None, None, None, *(found or plan.backward_by_operator(ctx.marks, saved, cotangents))
+
+
+# `apply` itself first looks through the arguments for those of `torch.func`, which never come here.
+_apply_step = super(torch.autograd.Function, _Step).apply  # type: ignore[misc]

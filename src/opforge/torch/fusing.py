@@ -21,7 +21,7 @@ from opforge.torch.capture.outcomes import Captured, Refusal, Signature
 from opforge.torch.int8_cells import int8_operands, int8_values
 from opforge.torch.int8_weights import stacked
 from opforge.torch.stepping import join_directions, packed
-from opforge.transforms.refusals import FEWER_PIECES, Unfusable, place_of, warn_once
+from opforge.transforms.refusals import FEWER_PIECES, Unfusable, has_warned, place_of, warn_once
 
 _HALVES = (torch.float16, torch.bfloat16)
 _hook_tables = operator.attrgetter(
@@ -117,7 +117,7 @@ def _is_lazy(cell: torch.nn.Module) -> bool:
 
 
 def warn(cell: torch.nn.Module, reason: Unfusable | None, owner: Any) -> None:
-    if reason is not None:
+    if reason is not None and not has_warned(owner, reason):
         warn_once(owner, f"Recurrent: the cell {type(cell).__name__}", reason.at(place_of(cell.forward)))
 
 
@@ -165,7 +165,9 @@ def run_fused(
 
 def _operands(cell: Captured, x: Tensor, seq_axis: int) -> list[Any]:
     """The `x` and the weights of the cell, for one direction."""
-    translation = cell.translation
+    translation, found = cell.translation, cell.found
+    if translation.picks is not None and x.is_cpu:
+        return [x, *[found[position] for position in translation.picks]]
     if translation.step.calls and (int8 := int8_values(translation.step)):
-        return int8_operands(translation, cell.found, int8, x, seq_axis)
-    return translation.hoisted.operands(x, translation.weights_from(cell.found, x, x.shape[1 - seq_axis]), seq_axis)
+        return int8_operands(translation, found, int8, x, seq_axis)
+    return translation.hoisted.operands(x, translation.weights_from(found, x, x.shape[1 - seq_axis]), seq_axis)

@@ -194,7 +194,7 @@ class _Stepper:
         """Raise unless the cell has returned states like those that it was given."""
         if torch.compiler.is_dynamo_compiling():
             return
-        with modes.unseen_by_jit():
+        with modes.unseen_by_jit() if modes.in_jit_trace() else _NOTHING:
             found = [new] if self.layout is None else list(new) if isinstance(new, tuple | list) else []
             types = [(t.shape, t.dtype) if isinstance(t, Tensor) else None for t in found]
             if types == [(t.shape, t.dtype) for t in states]:

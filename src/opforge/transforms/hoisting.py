@@ -65,7 +65,8 @@ class Hoisted(NamedTuple):
         if self.picks is not None and all(others[position].dtype == x.dtype for position in self.picks):
             return [x, *[others[position] for position in self.picks]]
         dtype, step = dtype_of(x), Unsaved(dtype_of(x), (x.shape[1 - seq_axis], x.shape[2]))
-        values = [ops.astype(value, dtype) for value in replay(self.prelude, [x, step, *others])]
+        values = replay(self.prelude, [x, step, *others])
+        values = [value if value.dtype == x.dtype else ops.astype(value, dtype) for value in values]
         count = len(values) - self.per_row
         columns = []
         for value in values[count:]:

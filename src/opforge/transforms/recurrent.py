@@ -18,7 +18,7 @@ from opforge.core.types import Tensor, as_size
 from opforge.ops.recurrent.cell import Cell, States, describe
 from opforge.ops.recurrent.custom import run_cell
 from opforge.transforms.hoisting import Hoisted, hoist
-from opforge.transforms.refusals import MOVE_OUT, USE_WHERE, Unfusable, place_in, place_of, warn_once
+from opforge.transforms.refusals import MOVE_OUT, USE_WHERE, Unfusable, has_warned, place_in, place_of, warn_once
 from opforge.transforms.step_calls import StepCall
 from opforge.transforms.surroundings import Survey
 from opforge.transforms.unfused import Results, Unfused, judged, run_unfused
@@ -27,6 +27,9 @@ from opforge.transforms.unfused import Results, Unfused, judged, run_unfused
 _cells = PlanCache(256)
 # For the outline of each step that is known to have no effect: how it runs, or None if it is fused.
 _without_effect = PlanCache(256)
+# For the switches of each step that has had effects: in how many calls in a row, and the latest.
+_with_effects = PlanCache(256)
+_UNWATCHED_CALLS = 16
 
 
 def recurrent(
@@ -58,7 +61,7 @@ def recurrent(
     """
     call = StepCall.checked(step, x, lengths, state, weights, seq_axis, reverse, resets)
     (y, finals), reason = _run(call.widened())
-    if reason is not None:
+    if reason is not None and not has_warned(step, reason):
         warn_once(step, "recurrent: the step", reason.at(place_of(step)))
     if call.is_half:
         dtype = dtype_of(call.x)
@@ -107,8 +110,9 @@ def _run(call: StepCall) -> tuple[Results, Unfusable | None]:
         try:
             return _run_until_proved(call, survey)
         except _NoEffect as proof:
+            _with_effects.pop(survey.switches, None)
             first = proof.step
-    plan = _without_effect.get(key) or _plan(call, survey, first)
+    plan = _without_effect.get(key) or _plan(call, survey, first, first is not None or key in _without_effect)
     if isinstance(plan, _Fused):
         _without_effect.keep(key, None, 0)
         return _run_fused(call, *plan), None
@@ -116,7 +120,7 @@ def _run(call: StepCall) -> tuple[Results, Unfusable | None]:
         _without_effect.pop(key, None)
     else:
         _without_effect.keep(key, plan, 0)
-    return run_unfused(call, plan, call.flat_step), plan.reason
+    return run_unfused(call, plan, call.run_steps), plan.reason
 
 
 def _run_staged(call: StepCall, survey: Survey) -> tuple[Results, Unfusable | None]:
@@ -128,7 +132,7 @@ def _run_staged(call: StepCall, survey: Survey) -> tuple[Results, Unfusable | No
     if not effects:
         # Our own trace may have stopped early, as it does at `jax.numpy`. JAX's reaches the rest of the step.
         with _watched(call, _survey(call), effects):
-            results = run_unfused(call, plan, call.flat_step)
+            results = run_unfused(call, plan, call.run_steps)
     if effects:
         problem = f"one step must stand for all in a graph or under jit, but {effects[0].cause}"
         raise TracingError(f"recurrent: {problem}; {effects[0].remedy}")
@@ -154,42 +158,50 @@ def _run_until_proved(call: StepCall, survey: Survey) -> tuple[Results, Unfusabl
     """Start the plain loop. If its first step has an effect, it goes on, so that nothing has to be undone."""
     effects: list[Unfusable] = []
 
-    def step(x: Tensor, states: States, is_checked: bool = True) -> tuple[Tensor, list[Tensor]]:
+    def run(xs: Sequence[Tensor], states: States) -> tuple[list[Tensor], Sequence[Tensor]]:
         if effects:
-            return call.flat_step(x, states, is_checked)
+            return call.run_steps(xs, states)
         # The step may write to its arguments.
-        own_x, *own_states = map(ops.copy, (x, *states))
+        own_x, *own_states = map(ops.copy, (xs[0], *states))
         try:
             with _watched(call, _survey(call, reads_data=True), effects):
-                y, new = call.flat_step(own_x, tuple(own_states))
+                y, new = call.flat_step(own_x, tuple(own_states), call.tree)
         except Exception:
             if effects:
                 raise
             # It may need all rows. If it is simply wrong, it raises its error again.
             raise _NoEffect(None) from None
         if not effects:
-            raise _NoEffect(_RealStep([x, *states], [y, *new]))
+            raise _NoEffect(_RealStep([xs[0], *states], [y, *new]))
         first_step.close()
-        return y, new
+        others, last = call.run_steps(xs[1:], tuple(new)) if len(xs) > 1 else ([], new)
+        return [y, *others], last
 
-    unknown = Unfusable("it may have an effect", MOVE_OUT)
+    # Watching a step takes as long as many steps, so one that keeps having effects is watched only now and then.
+    streak, reason = _with_effects.get(survey.switches, (0, Unfusable("it may have an effect", MOVE_OUT)))
+    effects += [reason] * bool(streak > 1 and streak % _UNWATCHED_CALLS)
     holds_rows = "lengths" in call.operands and survey.reads_rows(call.rows)
     with contextlib.ExitStack() as first_step:
-        first_step.enter_context(_uncounted(call))
-        results = run_unfused(call, Unfused(unknown, has_effects=True, holds_rows=holds_rows), step)
-    return results, effects[0] if effects else None
+        if not effects:
+            first_step.enter_context(_uncounted(call))
+        results = run_unfused(call, Unfused(reason, has_effects=True, holds_rows=holds_rows), run)
+    if not effects:
+        return results, None
+    _with_effects.keep(survey.switches, (streak + 1, effects[0]), 0)
+    return results, effects[0]
 
 
 def _uncounted(call: StepCall) -> Any:
     return getattr(call.library, "uncounted", contextlib.nullcontext)(innermost(call.x))
 
 
-def _plan(call: StepCall, survey: Survey, first: _RealStep | None = None) -> _Fused | Unfused:
+def _plan(call: StepCall, survey: Survey, first: _RealStep | None = None, is_proved: bool = False) -> _Fused | Unfused:
     if survey.has_callbacks:
         return Unfused(Unfusable("it may call back from JAX", MOVE_OUT))
     effects: list[Unfusable] = []
     try:
-        with _watched(call, survey, effects):
+        # The step takes the way that it took without effect, unless it may branch on data that the outline lacks.
+        with contextlib.nullcontext() if is_proved and survey.is_outline_whole else _watched(call, survey, effects):
             graph, others = call.traced(call.rows)
     except Exception as error:
         if isinstance(innermost(call.x), Value):

@@ -1,6 +1,5 @@
 """Why a step is not fused, and the one warning that says so."""
 
-import contextlib
 import sys
 import sysconfig
 import traceback
@@ -63,13 +62,21 @@ def is_of_library(file: str) -> bool:
     return is_pythons or file.startswith(tuple(filter(None, roots)))
 
 
+def _causes_of(owner: object) -> set[str]:
+    try:
+        return _warned.setdefault(getattr(owner, "__self__", owner), set())
+    except TypeError:
+        # Not every callable can be hashed and weakly referred to.
+        return set()
+
+
+def has_warned(owner: object, reason: Unfusable) -> bool:
+    return reason.cause in _causes_of(owner)
+
+
 def warn_once(owner: object, subject: str, reason: Unfusable) -> None:
     """Say, once for each `owner` and cause, why a step runs slowly. The warning comes from the user's call."""
-    seen: set[str] = set()
-    # Not every callable can be hashed and weakly referred to.
-    with contextlib.suppress(TypeError):
-        seen = _warned.setdefault(getattr(owner, "__self__", owner), seen)
-    if reason.cause in seen:
+    if has_warned(owner, reason):
         return
     frame: FrameType = sys._getframe()
     level = 1
@@ -78,4 +85,4 @@ def warn_once(owner: object, subject: str, reason: Unfusable) -> None:
     place = reason.place or f"{frame.f_code.co_filename}:{frame.f_lineno}"
     message = f"{subject} is not fused, and runs step by step: {reason.cause} ({place}). To fuse it, {reason.remedy}"
     warnings.warn(message, UserWarning, level)
-    seen.add(reason.cause)
+    _causes_of(owner).add(reason.cause)

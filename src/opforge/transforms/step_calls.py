@@ -96,15 +96,23 @@ class StepCall(NamedTuple):
         """What the step closes over, in the library of `x`."""
         return [constant(other, self.x) if type(other) is np.ndarray else other for other in others]
 
-    def flat_step(
-        self, x: Tensor, states: States, is_checked: bool = True, weights: Sequence[Tensor] | None = None
-    ) -> tuple[Tensor, list[Tensor]]:
-        given = self.tree if weights is None else trees.unflatten(self.layout, weights)
-        y, state = as_pair("recurrent", "(y, state)", self.step(x, self.carried.tree(states), given))
-        if not is_checked and type(state) in (tuple, type(x)) and type(self.carried.layout) in (int, tuple):
-            leaves = list(state) if type(state) is tuple else [state]
-            if len(leaves) == len(states) and all(type(leaf) is type(x) for leaf in (y, *leaves)):
-                return y, leaves
+    def flat_step(self, x: Tensor, states: States, weights: Any) -> tuple[Tensor, list[Tensor]]:
+        return self._checked(states, self.step(x, self.carried.tree(states), weights))
+
+    def run_steps(self, xs: Sequence[Tensor], states: States) -> tuple[list[Tensor], Sequence[Tensor]]:
+        """Each `y`, and the last states. Between the first step and the last, it is the plain loop itself."""
+        y, following = self.flat_step(xs[0], states, self.tree)
+        if len(xs) == 1:
+            return [y], following
+        step, weights, state, outputs = self.step, self.tree, self.carried.tree(following), [y]
+        for x in xs[1:-1]:
+            y, state = step(x, state, weights)
+            outputs.append(y)
+        y, following = self._checked(states, step(xs[-1], state, weights))
+        return [*outputs, y], following
+
+    def _checked(self, states: States, result: Any) -> tuple[Tensor, list[Tensor]]:
+        y, state = as_pair("recurrent", "(y, state)", result)
         if y is None or isinstance(y, tuple | list | dict):
             raise DTypeError(f"recurrent: y must be one array, got {type(y).__name__}; join its parts with ops.concat")
         return as_tensor(y), self.carried.following(states, state)
@@ -119,7 +127,7 @@ class StepCall(NamedTuple):
             x_t = with_rows("x", self.x, 2)
             states = tuple([with_rows(f"state_{i}", leaf, 1) for i, leaf in enumerate(self.carried.leaves)])
             weights = [w if type(w) in _NUMBERS else body.capture(w) for w in self.weights]
-            y, new = self.flat_step(x_t, states, weights=weights)
+            y, new = self.flat_step(x_t, states, trees.unflatten(self.layout, weights))
             if body.needed_data:
                 raise TracingError("the step catches the error from using a traced value as data")
             return body.finish([y, *new]), body.operands

@@ -48,6 +48,7 @@ _REFLECTION = frozenset({"__dict__", "asdict", "attrgetter", "getattr", "methodc
 _FILLING = ("append", "appendleft", "extend", "setdefault", "update")
 _STATISTICS = ("amax", "amin", "batch_norm", "max", "mean", "median", "min", "std", "sum", "var")
 _IMPORT = dis.opmap["IMPORT_NAME"]
+_WEIGHTS = "its weights"
 _GENERATORS = ("BitGenerator", "Generator", "Random", "RandomState")
 _ROUTINES = (
     *(types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType),
@@ -66,6 +67,8 @@ class Survey:
 
     def __init__(self, step: Any, weights: Any, *, reads_data: bool) -> None:
         self.reads_data, self._outline = reads_data, list[Any]()
+        # Whether the outline has the data of every array that the step closes over.
+        self.is_outline_whole = True
         # What each object or attribute holds, and the name that led to it.
         self._contents: dict[Any, tuple[Any, str]] = {}
         # They are kept, so that no `id` is used twice.
@@ -76,7 +79,7 @@ class Survey:
         self.doubt: Unfusable | None = None
         # Each object that has attributes, with those that have been taken.
         self._owners: list[tuple[Any, set[str]]] = []
-        self._pending = deque([("step", step), ("its weights", weights)])
+        self._pending = deque([("step", step), (_WEIGHTS, weights)])
         self._walk()
         self.outline = tuple(self._outline)
 
@@ -122,6 +125,11 @@ class Survey:
             for name in self._hidden.values():
                 self.doubt = Unfusable(f"it may use {name}, which cannot be watched under a profiler", MOVE_OUT)
             yield
+
+    @property
+    def switches(self) -> tuple[Any, ...]:
+        """The part of the outline that stays while a step counts or logs: its code and its bools."""
+        return *self._codes, *[part for part in self._outline if type(part) is tuple and part[0] is bool]
 
     @property
     def has_callbacks(self) -> bool:
@@ -202,18 +210,20 @@ class Survey:
 
     def _visit_array(self, name: str, array: Any) -> None:
         self._arrays.append((array, name))
-        self._outline.append((str(array.shape), str(array.dtype)))
+        self._outline.append((str(array.shape), array.dtype))
         data = version = None
-        if not isinstance(array, Tracer) and all(type(size) is int for size in array.shape):
-            size = math.prod(array.shape)
+        is_concrete = not isinstance(array, Tracer) and all(type(size) is int for size in array.shape)
+        size = math.prod(array.shape) if is_concrete else math.inf
+        if is_concrete and (self.reads_data or size <= _SMALL):
             # The data may be traced, on a device, or of a kind that NumPy does not have.
             with contextlib.suppress(Exception):
-                data = as_host_array(array).tobytes() if self.reads_data or size <= _SMALL else None
-            # It may be a flag that the step branches on, unless it is being trained.
-            if (size == 1 or (size <= _SMALL and "float" not in str(array.dtype))) and not getattr(
-                array, "requires_grad", 0
-            ):
-                self._outline.append(data)
+                data = as_host_array(array).tobytes()
+        # The step may branch on an array that it closes over. Its weights are traced, so it cannot branch on them.
+        is_flag = size == 1 or (size <= _SMALL and "float" not in str(array.dtype))
+        if name != _WEIGHTS and is_flag and data is not None and not getattr(array, "requires_grad", False):
+            self._outline.append(data)
+        elif name != _WEIGHTS:
+            self.is_outline_whole = False
         if hasattr(array, "is_inference") and not array.is_inference():
             version = array._version
         self._contents[id(array)] = (data, version), name

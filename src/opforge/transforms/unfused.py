@@ -18,7 +18,7 @@ from opforge.ops.loops import run_scan
 from opforge.ops.recurrent.cell import States
 from opforge.ops.recurrent.custom import ROWS
 from opforge.ops.recurrent.stepping import Batch, Loop
-from opforge.transforms.as_written import Step, on_live_rows
+from opforge.transforms.as_written import Steps, on_live_rows
 from opforge.transforms.live_rows import crossings, over_live_rows
 from opforge.transforms.refusals import Unfusable
 from opforge.transforms.step_calls import StepCall
@@ -51,8 +51,8 @@ def _with_any_rows(call: StepCall) -> tuple[Graph, list[Tensor]] | None:
     return None if graph.conditions and isinstance(call.rows, int) else (graph, others)
 
 
-def run_unfused(call: StepCall, known: Unfused, step: Step) -> Results:
-    """`step` is the call's `flat_step`, or watches it."""
+def run_unfused(call: StepCall, known: Unfused, run: Steps) -> Results:
+    """`run` is the call's `run_steps`, or watches it."""
     has_lengths, library = "lengths" in call.operands, call.library
     scans = known.is_traceable and (call.is_staged or getattr(library, "HAS_CONTROL_FLOW", False))
     mixes_rows = has_lengths and known.mixes_rows
@@ -62,7 +62,7 @@ def run_unfused(call: StepCall, known: Unfused, step: Step) -> Results:
         if lengths is not None and lengths.any():
             resets, states = call.operands.get("resets"), tuple(call.carried.leaves)
             try:
-                return on_live_rows(step, call.x, lengths, resets, states, call.seq_axis, call.reverse)
+                return on_live_rows(run, call.x, lengths, resets, states, call.seq_axis, call.reverse)
             except (OpforgeError, RuntimeError, TypeError, ValueError):
                 # Where nothing is known, a step without effect shows in this way that it needs all rows.
                 if known.holds_rows is not None or known.has_effects or lengths.min() == lengths.max():
@@ -70,15 +70,18 @@ def run_unfused(call: StepCall, known: Unfused, step: Step) -> Results:
     batch = Batch("recurrent", call.operands, call.seq_axis, borrowing=True)
     if mixes_rows:
         return _with_masked_statistics(call, batch, None if scans else run_scan)
+
+    def step(inputs: Sequence[Tensor], states: States) -> tuple[Tensor, Sequence[Tensor]]:
+        (y,), new = run(inputs[:1], states)
+        return y, new
+
     loop: Loop | None = None if scans else run_scan
     if call.is_staged and not scans:
         loop = functools.partial(library.scan, closed=[w for w in call.weights if hasattr(w, "shape")])
         examples = [batch.x[0], *call.carried.leaves] if has_lengths and batch.steps else []
-        if examples and library.works_across_rows(lambda x, *states: step(x, states, True), examples):
+        if examples and library.works_across_rows(lambda x, *states: step([x], states), examples):
             raise _cannot_hide_padding()
-    return batch.run(
-        lambda xs, states: step(xs[0], states, True), [batch.x], tuple(call.carried.leaves), call.reverse, loop
-    )
+    return batch.run(step, [batch.x], tuple(call.carried.leaves), call.reverse, loop)
 
 
 def _known_lengths(call: StepCall, may_wait: bool) -> Array | None:

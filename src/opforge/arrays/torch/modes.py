@@ -72,6 +72,8 @@ def is_autocasting(device: torch.device) -> bool:
     # Not `is_autocast_available` first: the Dynamo of PyTorch 2.11 cannot trace it.
     if torch.compiler.is_compiling():
         return device.type != "meta" and torch.is_autocast_enabled(device.type)
+    if not internals.in_any_autocast():
+        return False
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 

@@ -72,12 +72,15 @@ def signatures_of(owner: Any) -> list[Signature]:
 def known(target: Any, signature: Signature, rows: int) -> tuple["Guarded", Captured | Refusal] | None:
     """The outcome of an earlier trace, of this target or of another of its class, if its guards hold."""
     site = _site_of(target, signature)
-    for owner in (target, type(target)):
-        for position, guarded in enumerate((site if owner is target else _site_of(owner, signature)).kept):
-            if (outcome := guarded.outcome_for(target, rows)) is not None:
-                if position or owner is not target:
-                    site.put_first(guarded)
-                return guarded, outcome
+    for position, guarded in enumerate(site.kept):
+        if (outcome := guarded.outcome_for(target, rows)) is not None:
+            if position:
+                site.put_first(guarded)
+            return guarded, outcome
+    for guarded in _site_of(type(target), signature).kept:
+        if (outcome := guarded.outcome_for(target, rows)) is not None:
+            site.put_first(guarded)
+            return guarded, outcome
     return None
 
 

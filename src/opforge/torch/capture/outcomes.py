@@ -26,9 +26,9 @@ class Signature(NamedTuple):
     is_inference: bool
     default_dtype: torch.dtype
     default_device: torch.device | None
-    is_autocasting: bool
+    is_autocasting: bool = False
     # Dynamo has no guard on these.
-    global_hooks: tuple[int, ...]
+    global_hooks: tuple[int, ...] = ()
 
 
 class Captured(NamedTuple):

@@ -34,11 +34,15 @@ _OUT_OF_PLACE = "use the form that returns a new tensor"
 
 
 class Translation(NamedTuple):
-    """The `step` keeps only the calls that compute the `weights`, the hoisted graph's inputs after the states."""
+    """The `step` keeps only the calls that compute the `weights`, the hoisted graph's inputs after the states.
+
+    Usually nothing is computed, and `picks` are the positions of the cell's own weights among the leaves.
+    """
 
     hoisted: Hoisted
     step: Step
     weights: tuple[Ref, ...]
+    picks: tuple[int, ...] | None
 
     def weights_from(
         self, found: Sequence[Any], x: torch.Tensor, rows: Any, repeat: Callable[..., Sequence[Any]] = Call.repeat
@@ -59,7 +63,9 @@ class Translation(NamedTuple):
                 results = [results[0].to(device)]
             values.update(zip(call.results, results, strict=True))
         for ref, _ in step.numbers:
-            values[ref] = torch.scalar_tensor(values[ref], dtype=ref.dtype, device=device)
+            values[ref] = torch.scalar_tensor(
+                values[ref], dtype=torch.promote_types(x.dtype, torch.float32), device=device
+            )
         return [values[ref] for ref in self.weights]
 
 
@@ -115,7 +121,11 @@ def translate(step: Step) -> Translation:
             calls.append(call)
     numbers = tuple([(ref, text) for ref, text in step.numbers if ref in needed])
     kept = step._replace(calls=tuple(calls[::-1]), numbers=numbers)
-    return Translation(hoist(graph, len(outputs)), kept, tuple(translator.weights))
+    hoisted, weights = hoist(graph, len(outputs)), tuple(translator.weights)
+    picked = [weights[position] for position in hoisted.picks or ()]
+    is_plain = hoisted.picks is not None and not calls and step.inputs[0].dtype.itemsize > 2
+    is_plain &= all(ref in step.leaves and ref.dtype == step.inputs[0].dtype for ref in picked)
+    return Translation(hoisted, kept, weights, tuple(map(step.leaves.index, picked)) if is_plain else None)
 
 
 class _View(NamedTuple):
@@ -140,6 +150,7 @@ class _Translator:
             self.values[ref] = trace.input(f"input_{ref.number}", _type_of(ref))
         self.dtype = _type_of(step.inputs[0]).dtype
         self.has_halves = any(_is_half(ref) for ref in step.inputs)
+        self.numbers = {ref for ref, _ in step.numbers}
         self.inside = {*step.inputs, *step.written()}
 
     def take(self, call: Call) -> None:
@@ -166,7 +177,8 @@ class _Translator:
         if ref in self.views:
             return self.views[ref].get(self.read(self.views[ref].base))
         if ref not in self.values:
-            self.values[ref] = self.trace.input(f"input_{ref.number}", _type_of(ref))
+            type = TensorType(self.dtype, ()) if ref in self.numbers else _type_of(ref)
+            self.values[ref] = self.trace.input(f"input_{ref.number}", type)
             self.weights.append(ref)
         if isinstance(value := self.values[ref], Unfusable):
             raise value
