@@ -76,7 +76,7 @@ class Cell(Base):
         super().__init__()
         rate = 0.75
         self.linear, self.parts = nn.Linear(3, 3), nn.Sequential(nn.Tanh())
-        self.method, self.function, self.closure = torch.Tensor.tanh, torch.sin, lambda z: z * rate
+        self.methods, self.function, self.closure = [torch.Tensor.tanh], torch.sin, lambda z: z * rate
         self.partial, self.helper = functools.partial(functional.leaky_relu, negative_slope=0.25), Helper()
         self.settings, self.kind, self.table, self.rates = Settings(), Kind.SOFT, {"a": 0.5}, [0.5, 0.25]
         self.space, self.queue, self.flags = types.SimpleNamespace(rate=0.5), collections.deque([0.5]), {"on"}
@@ -87,7 +87,7 @@ class Cell(Base):
         return z * 0.75
 
     def forward(self, x, h):
-        z = self.closure(self.function(self.method(self.parts(super().forward(x, h)))))
+        z = self.closure(self.function(self.methods[0](self.parts(super().forward(x, h)))))
         z = self.helper.squashed(self.helper.scaled(self.mixed(self.partial(z)))) + self.helper.offset
         numbers = self.settings.leak + self.kind.value + self.table.get("a") + self.table.get("b", 0) + sum(self.rates)
         numbers += (
@@ -117,7 +117,7 @@ def halved(module, arguments, result):
 ENDS = []
 THIS = sys.modules[__name__]
 EDITS = {
-    "method of tensors": lambda cell, patch: setattr(cell, "method", torch.Tensor.sigmoid),
+    "method of tensors": lambda cell, patch: setattr(cell, "methods", [torch.Tensor.sigmoid]),
     "function": lambda cell, patch: setattr(cell, "function", torch.cos),
     "closure": lambda cell, patch: setattr(cell.closure.__closure__[0], "cell_contents", 0.3),
     "partial": lambda cell, patch: setattr(cell, "partial", functools.partial(functional.leaky_relu, negative_slope=3)),

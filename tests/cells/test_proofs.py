@@ -18,8 +18,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import opforge as of
+from opforge.arrays.torch import internals
 from opforge.torch import Recurrent
-from opforge.torch.capture import cache, proof
+from opforge.torch.capture import aten, cache, proof
 from tests.cells.checking import LENGTHS, assert_like_loop
 from tests.cells.modules import plain_loop
 
@@ -184,8 +185,6 @@ def test_these_run_as_written_and_the_warning_has_their_line(cause):
 
 
 def test_a_wrong_translation_is_caught_by_a_real_step(monkeypatch):
-    from opforge.torch.capture import aten
-
     monkeypatch.setitem(aten.ARITHMETIC, "tan", lambda x: of.ops.stop_gradient(of.ops.tan(x)))
     with pytest.warns(UserWarning, match="a real step gives other results"):
         assert_like_plain_loop(lambda: Cell(lambda m, z: (z / 9).tan()))
@@ -247,7 +246,7 @@ def test_a_counter_is_not_traced_again_on_every_call(monkeypatch):
     layer, (x, h) = Recurrent(Cell(counting, log=[])), problem()
     with pytest.warns(UserWarning, match="its attribute 'log'"):
         layer(x, h)
-    monkeypatch.delattr(cache, "trace")
+    monkeypatch.setattr(cache, "trace", lambda *arguments: pytest.fail("it was traced again"))
     layer(x, h)
     assert layer.cell.log == list(range(12))
 
@@ -290,6 +289,12 @@ def test_an_edit_by_another_thread_during_a_trace_is_kept_and_takes_effect(monke
         layer(x, h)
     assert not layer.cell.training
     assert_close(layer(x, h)[0], plain_loop(layer.cell, x, h[0]))
+
+
+def test_a_pytorch_that_has_moved_dynamos_names_runs_the_loop(monkeypatch):
+    monkeypatch.setattr(internals, "compile_frame", None, raising=False)
+    with pytest.warns(UserWarning, match="its capture fails on PyTorch"):
+        assert_like_plain_loop(lambda: type("New", (Cell,), {})(lambda m, z: z))
 
 
 def test_nested_tensors_are_refused():

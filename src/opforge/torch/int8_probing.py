@@ -6,7 +6,6 @@ then those that the parameters suggest. A wrong guess fails to trace, and so cos
 
 import contextlib
 import itertools
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -141,7 +140,7 @@ def probe(cell: Module) -> Probe | None:
 
 
 def _outcome(cell: Module, signature: Signature) -> Captured | Refusal:
-    with _for_inference(cell), _without_logs():
+    with _for_inference(cell):
         return cache.once(cell, signature, _ROWS)
 
 
@@ -156,17 +155,6 @@ def _for_inference(cell: Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-@contextlib.contextmanager
-def _without_logs() -> Iterator[None]:
-    """Fake tensors log each mismatch of shapes, with a traceback."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was_disabled
 
 
 def _seen(owner: object) -> list[_Widths]:

@@ -84,7 +84,9 @@ def _lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
 
 
 def _power(x: Any, exponent: Any) -> Tensor:
-    return 1 / ops.sqrt(x) if isinstance(exponent, float) and exponent == -0.5 else ops.pow(x, exponent)
+    if isinstance(exponent, float) and abs(exponent) == 0.5:
+        return ops.sqrt(x) if exponent > 0 else 1 / ops.sqrt(x)
+    return ops.pow(x, exponent)
 
 
 def _sign(x: Tensor) -> Tensor:

@@ -42,6 +42,7 @@ class _Site:
         self.kept: tuple[Guarded, ...] = ()
         self.changing: dict[str, Any] = {}
         self.traces, self.rests_until = 0, 0.0
+        self.failure: Refusal | None = None
 
     def put_first(self, guarded: "Guarded") -> None:
         self.kept = (guarded, *[other for other in self.kept if other is not guarded])[:_KEPT]
@@ -87,6 +88,8 @@ def known(target: Any, signature: Signature, rows: int) -> tuple["Guarded", Capt
 def traced(target: Any, signature: Signature, rows: int) -> tuple["Guarded | None", Captured | Refusal]:
     """The outcome of a new trace, which is kept."""
     site, shared = _site_of(target, signature), _site_of(type(target), signature)
+    if site.failure is not None:
+        return None, site.failure
     if site.traces >= _FREE_TRACES and time.monotonic() < site.rests_until:
         return None, Refusal(_KEEPS_CHANGING)
     if site.kept:
@@ -95,7 +98,11 @@ def traced(target: Any, signature: Signature, rows: int) -> tuple["Guarded | Non
         # An int that differs between two objects is more likely a size than a schedule.
         shared.changing |= {name: old for name, old in shared.kept[0].changes(target).items() if type(old) is float}
         site.changing |= shared.changing
-    guarded = trace(target, signature, rows, site)
+    try:
+        guarded = trace(target, signature, rows, site)
+    except Exception as error:
+        site.failure = _without_dynamo(error)
+        return None, site.failure
     if site.traces == 1 and isinstance(guarded.outcome, Refusal) and guarded.outcome.mixes_rows is None:
         # Dynamo stopped, perhaps at something that only a first step does, such as filling a `cached_property`.
         return None, guarded.outcome._replace(settles=True)
@@ -110,10 +117,19 @@ def traced(target: Any, signature: Signature, rows: int) -> tuple["Guarded | Non
 def once(target: Any, signature: Signature, rows: Any) -> Captured | Refusal:
     """The outcome of a trace that is not kept. The caller's tracer gets what it assumes of the rows."""
     example = internals.hint_of(rows)
-    guarded = trace(target, signature, example)
+    try:
+        guarded = trace(target, signature, example)
+    except Exception as error:
+        return _without_dynamo(error)
     for symbol, condition in guarded.conditions:
         bool(eval(condition, internals.sympy_globals, {symbol: rows}))
     return guarded.unchecked({"target": target, "rows": rows})
+
+
+def _without_dynamo(error: Exception) -> Refusal:
+    """A capture builds on private names, which a new PyTorch may change. The plain loop is still right."""
+    cause = f"its capture fails on PyTorch {torch.__version__} ({type(error).__name__}: {error})"
+    return Refusal(Unfusable(cause, "upgrade opforge, or use an earlier PyTorch"))
 
 
 def trace(target: Any, signature: Signature, rows: int, site: _Site | None = None) -> "Guarded":

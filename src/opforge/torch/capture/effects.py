@@ -45,10 +45,11 @@ def watching(output: Any) -> Iterator[Effects]:
     store_attr, register_hook, storing = table.store_attr, table.register_hook, list[str]()
 
     def is_outer(item: Any) -> bool:
-        return not internals.is_side_effect_safe(item.mutation_type)
+        is_context = "AutogradFunctionContext" in type(item).__name__
+        return not (is_context or internals.is_side_effect_safe(item.mutation_type))
 
     def on_change(item: Any) -> bool:
-        if is_outer(item) and not storing and "AutogradFunctionContext" not in type(item).__name__:
+        if is_outer(item) and not storing:
             effects.others.append(_change_of(item))
         return False
 

@@ -99,7 +99,13 @@ def add_guards(guarded: Guarded, code: Any, output: Any, target: Any, rows: int)
         if "L[" in guard.name and "L['target']" not in guard.name and ROWS_SOURCE not in guard.name:
             return False
         value = values[guard.name]
-        return not is_loose or isinstance(value, _STEADY) or callable(value) or guard.name.endswith("_hooks")
+        return (
+            not is_loose
+            or guard.name == ROWS_SOURCE
+            or isinstance(value, _STEADY)
+            or callable(value)
+            or guard.name.endswith("_hooks")
+        )
 
     def forget(_: Any) -> None:
         if (alive := reference()) is not None:
@@ -153,7 +159,9 @@ def _checker(manager: type, code: Any, output: Any, scope: dict[str, Any]) -> Ca
 
 
 def _is_as_read(value: Any, variable: Any) -> bool:
-    if type(variable) is internals.ConstantVariable:
+    if not variable.is_realized():
+        return True
+    if isinstance(variable := variable.realize(), internals.ConstantVariable):
         return repr(value.item() if isinstance(value, np.generic) else value) == repr(variable.value)
     items = vars(variable).get("items")
     return not (isinstance(value, list | dict) and isinstance(items, list | dict)) or len(value) == len(items)

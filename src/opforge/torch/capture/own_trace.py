@@ -3,11 +3,13 @@
 import builtins
 import contextlib
 import itertools
+import logging
 import random
 import re
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._dynamo.comptime import comptime
@@ -139,6 +141,8 @@ def _for_dynamo(dynamic: str) -> Iterator[None]:
         internals.metrics_context(),
         internals.dynamo_timed("opforge.capture", log_pt2_compile_event=True),
         warnings.catch_warnings(),
+        # It logs a mismatch of shapes with a traceback, and the real step raises that error again.
+        mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
     ):
         # They are about compiling, or the real step gives them too.
         warnings.filterwarnings("ignore", module=r"(opforge|torch)\b")
