@@ -70,6 +70,16 @@ def masking(m, z):
     return z * m.mask
 
 
+def first_time(m, z):
+    gain, m.gain = m.gain, 0.5
+    return z * gain
+
+
+def remembering_the_first(m, z):
+    m.table.setdefault("first", z.detach())
+    return z
+
+
 class Settings:
     @functools.cached_property
     def gain(self):
@@ -84,6 +94,8 @@ def old_weight_norm():
 FUSED = {
     "lru_cache": lambda: Cell(lambda m, z: z * halves(4)),
     "a cache": lambda: Cell(caching),
+    "a cache in a dict": lambda: Cell(lambda m, z: z * m.table.setdefault(4, m.bias.sigmoid()), table={}),
+    "another first step": lambda: Cell(first_time, gain=0.3),
     "a mask": lambda: Cell(masking, mask=None),
     "cached_property": lambda: Cell(lambda m, z: z * m.settings.gain, settings=Settings()),
     "a lazy module": lambda: Cell(lambda m, z: m.lazy(z), lazy=nn.LazyLinear(4)),
@@ -103,7 +115,9 @@ def test_these_are_fused(name):
     assert_like_plain_loop(FUSED[name])
 
 
-@pytest.mark.parametrize("name", ["a cache", "weight_norm", "a test of the rows"])
+@pytest.mark.parametrize(
+    "name", ["a cache", "a cache in a dict", "another first step", "weight_norm", "a test of the rows"]
+)
 def test_these_are_fused_when_compiled(name):
     torch.compiler.reset()
     compiled = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
@@ -115,9 +129,29 @@ def test_a_first_step_of_its_own_may_be_checkpointed(name):
     assert_like_plain_loop(FUSED[name], lambda layer, x, h: checkpoint(layer, x, h, use_reentrant=False)[0])
 
 
+def test_a_cell_that_fills_a_cache_is_compiled_and_exported_whole():
+    torch.compiler.reset()
+    (x, h), lengths, steps = problem(), torch.tensor([4, 0, 2]), torch.export.Dim("steps")
+    layer = Recurrent(Cell(caching))
+    compiled = torch.compile(copy.deepcopy(layer), backend="aot_eager", fullgraph=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*assigned during export")
+        program = torch.export.export(copy.deepcopy(layer), (x, h, lengths), dynamic_shapes=({0: steps}, None, None))
+    assert_close(
+        [compiled(x, h, lengths), program.module()(x[:4], h, lengths)], [layer(x, h, lengths), layer(x[:4], h, lengths)]
+    )
+
+
+def test_what_a_first_step_keeps_is_that_of_the_real_first_step():
+    layer, (x, h) = Recurrent(*[Cell(remembering_the_first, table={}) for _ in range(2)]), problem()
+    layer(x, torch.cat([h, -h]))
+    assert_close(layer.reverse_cell.table["first"], nn.Linear.forward(layer.reverse_cell, x[-1] - h[0]))
+
+
 def test_a_first_step_of_its_own_keeps_the_rules_for_lengths_and_resets():
     torch.manual_seed(0)
-    layer, x, h = Recurrent(Cell(caching), Cell(caching), batch_first=True), torch.randn(5, 7, 4), torch.randn(2, 5, 4)
+    cells = [Cell(remembering_the_first, table={}) for _ in range(2)]
+    layer, x, h = Recurrent(*cells, batch_first=True), torch.randn(5, 7, 4), torch.randn(2, 5, 4)
     resets = torch.rand(5, 7) < 0.3
     resets[0, 5] = True
     assert_like_loop(layer, x, h, LENGTHS, resets)

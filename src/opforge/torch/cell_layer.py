@@ -130,9 +130,12 @@ def _outcome_of(
         if may_settle and _settled and cell in _settled and internals.saving_hooks(True):
             return Refusal(None, settles=True)
     outcome: Captured | Refusal = _fusing().outcome_of(cell, layout, x, states, seq_axis)
-    if isinstance(outcome, Captured) and outcome.assigns and steps:
-        cell(x.select(seq_axis, 0).clone(), packed(layout, [state[0].clone() for state in states]))
-    return outcome
+    fills = isinstance(outcome, Refusal) and outcome.fills
+    if (fills or (isinstance(outcome, Captured) and outcome.assigns)) and steps:
+        # A step for its effects alone, which do not depend on the data.
+        with modes.uncounted(x):
+            cell(x.select(seq_axis, 0).clone(), packed(layout, [state[0].clone() for state in states]))
+    return _fusing().outcome_of(cell, layout, x, states, seq_axis) if fills and steps else outcome
 
 
 class _Direction(NamedTuple):
@@ -164,7 +167,7 @@ class _Direction(NamedTuple):
         return results
 
     def _after_first_step(self, refusal: Refusal, batch: Batch, states: list[Tensor], seq_axis: int) -> list[Tensor]:
-        """The first step fills a cache or the like, so it runs as written. The others may then be fused."""
+        """The first step differs from the others, so it runs as written. The others may then be fused."""
         early, late = batch.cut(batch.longest() - 1 if self.backwards else 1)
         first, rest = (late, early) if self.backwards else (early, late)
         y, *states = run_loop(self.cell, self.layout, first, states, self.backwards, refusal, seq_axis)
@@ -183,7 +186,7 @@ def cells_of(layer: Recurrent, x: Tensor, hx: Any) -> list[Any]:
     outcomes = [_fusing().outcome_of(module, layout, x, states, int(layer.batch_first)) for module in modules]
     for outcome in outcomes:
         if isinstance(outcome, Refusal):
-            return [outcome.reason.cause if outcome.reason else "it is lazy, and has not run yet"]
+            return [outcome.reason.cause if outcome.reason else "it fills a cache or is lazy, and has not run yet"]
     return [outcome.translation.hoisted.cell for outcome in outcomes]
 
 

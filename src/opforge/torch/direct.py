@@ -332,4 +332,4 @@ class _Step(torch.autograd.Function):
 
 
 # `apply` itself first looks through the arguments for those of `torch.func`, which never come here.
-_apply_step = super(torch.autograd.Function, _Step).apply  # type: ignore[misc]
+_apply_step: Callable[..., Any] = super(torch.autograd.Function, _Step).apply

@@ -31,11 +31,24 @@ class Effects:
     def __init__(self) -> None:
         self.stores: list[Store] = []
         self.others: list[Unfusable] = []
+        # The containers among the others.
+        self.containers: list[Any] = []
         # Whether Dynamo has changed its table for another, as it does around a function that it keeps whole.
         self.lost_track = False
 
     def __bool__(self) -> bool:
         return bool(self.stores or self.others)
+
+    def kept(self) -> list[Any] | None:
+        """The tensors that have been put into attributes and dicts. None if anything else has happened."""
+        dicts = [item for item in self.containers if isinstance(item, internals.DictVariable)]
+        if self.lost_track or len(dicts) < len(self.others):
+            return None
+        values = [value for item in dicts for value in item.items.values() if value.is_realized()]
+        values += [store.value for store in self.stores]
+        if not all(value.is_tensor() or value.is_python_constant() for value in values):
+            return None
+        return [value for value in values if value.is_tensor()]
 
 
 @contextlib.contextmanager
@@ -51,6 +64,7 @@ def watching(output: Any) -> Iterator[Effects]:
     def on_change(item: Any) -> bool:
         if is_outer(item) and not storing:
             effects.others.append(_change_of(item))
+            effects.containers.append(item)
         return False
 
     def on_store(item: Any, name: str, value: Any, *others: Any, **keywords: Any) -> None:

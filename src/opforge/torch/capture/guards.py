@@ -99,13 +99,8 @@ def add_guards(guarded: Guarded, code: Any, output: Any, target: Any, rows: int)
         if "L[" in guard.name and "L['target']" not in guard.name and ROWS_SOURCE not in guard.name:
             return False
         value = values[guard.name]
-        return (
-            not is_loose
-            or guard.name == ROWS_SOURCE
-            or isinstance(value, _STEADY)
-            or callable(value)
-            or guard.name.endswith("_hooks")
-        )
+        is_steady = isinstance(value, _STEADY) or callable(value) or guard.name.endswith(("_hooks", ROWS_SOURCE))
+        return is_steady or not is_loose
 
     def forget(_: Any) -> None:
         if (alive := reference()) is not None:

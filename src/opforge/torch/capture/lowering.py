@@ -96,7 +96,8 @@ class Lowering:
             if name == "_enter_autocast" and (*arguments, True)[2]:
                 self._note(Unfusable("it switches autocast on", "switch it on around the layer"), node)
         elif isinstance(node.target, internals.HigherOrderOperator) or "hook" in name:
-            self._note(_opaque(name), node)
+            # PyTorch 2.11 makes an autograd function of a hook.
+            self._note(_opaque("hook" if "register_hook" in node.meta.get("stack_trace", "") else name), node)
             self._values[node] = _stand_ins(example)
         else:
             self._run(node, name, *torch.fx.node.map_aggregate((arguments, keywords), _on_cpu))

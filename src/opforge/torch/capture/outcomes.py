@@ -50,7 +50,8 @@ class Refusal(NamedTuple):
     """A step that must run as written, and what a loop with lengths needs to know of it. None stands for unknown.
 
     A step that `holds_rows` reads a tensor with an entry for each row of the batch, so it cannot run on fewer rows. One
-    that `settles` may be fused once it has really run. A refusal without a reason deserves no warning.
+    that `settles` may be fused once it has really run, which may be on any data if it only `fills` a cache. A refusal
+    without a reason deserves no warning.
     """
 
     reason: Unfusable | None
@@ -58,3 +59,4 @@ class Refusal(NamedTuple):
     holds_rows: bool | None = None
     has_effects: bool | None = None
     settles: bool = False
+    fills: bool = False

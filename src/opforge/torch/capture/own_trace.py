@@ -111,6 +111,8 @@ def capture(target: Any, signature: Signature, rows: int, changing: Mapping[str,
             # Dynamo really draws, to learn the type of the result.
             random.setstate(state)
         guarded.scope = {**internals.guard_globals(), "G": scope}
+        if isinstance(guarded.outcome, Proof) and guarded.outcome.fills:
+            guarded.outcome = Refusal(None, settles=True, fills=True)
         if isinstance(found := guarded.outcome, Proof):
             guarded.find = finder(found, output, guarded.scope)
             guarded.outcome = found._replace(leaves=(), symbols=())

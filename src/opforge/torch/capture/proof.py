@@ -17,6 +17,7 @@ from torch.fx import Node
 from opforge.arrays.torch import internals
 from opforge.core.dims import Dim
 from opforge.torch.capture import effects
+from opforge.torch.capture.caching import Nodes, only_fills_a_cache
 from opforge.torch.capture.effects import Effects
 from opforge.torch.capture.lowering import Lowered, Lowering, example_of
 from opforge.torch.capture.missing_guards import add_missing_guards, users_code
@@ -29,12 +30,17 @@ _SPARE_STEPS = 2
 
 
 class Proof(NamedTuple):
-    """`leaves` and `symbols` are Dynamo's, for those of the translation. A step that `assigns` must really run once."""
+    """`leaves` and `symbols` are Dynamo's, for those of the translation.
+
+    A step that `assigns` must really run once. So must one that `fills` a cache, and some of its leaves are then the
+    nodes that made the cache.
+    """
 
     translation: Translation
     leaves: tuple[Node, ...]
     symbols: tuple[Any, ...]
     assigns: bool
+    fills: bool = False
 
 
 def follow(step: Callable[..., Sequence[Any]], sequences: list[Tensor], states: list[Tensor]) -> None:
@@ -76,6 +82,7 @@ def provers(context: Any) -> list["Prover"]:
 class _Seen(NamedTuple):
     """A step that Dynamo has followed. `gradients` says which states want one, before and after."""
 
+    nodes: Nodes
     lowering: Lowering
     effects: Effects
     gradients: tuple[list[bool], list[bool]]
@@ -113,7 +120,8 @@ class Prover:
         stored = [store.value for store in self.effects.stores if store.value.is_tensor()]
         outputs = [variable.as_proxy().node for variable in (*results, *stored)]
         gradients = self._wants_gradient[-count:], [example_of(node).requires_grad for node in outputs[:count]]
-        self._seen.append(_Seen(Lowering(self.output.fake_mode, self._inputs, nodes, outputs), self.effects, gradients))
+        lowering = Lowering(self.output.fake_mode, self._inputs, nodes, outputs)
+        self._seen.append(_Seen(Nodes(self._inputs, nodes, outputs[:count]), lowering, self.effects, gradients))
         self.outcome = self._judge(count)
         if isinstance(self.outcome, Proof):
             add_missing_guards(self.output)
@@ -139,8 +147,14 @@ class Prover:
             lowered, translation = _translated(last.lowering, steps[-1], states)
         except Unfusable as reason:
             return self._refusal(reason, steps)
-        if all(_are_alike(step, steps[-1], each.effects, last.effects) for step, each in zip(steps, seen, strict=True)):
+        alike = [
+            _are_alike(step, steps[-1], each.effects, last.effects) for step, each in zip(steps, seen, strict=True)
+        ]
+        if all(alike):
             return Proof(translation, lowered.leaves, lowered.symbols, bool(last.effects))
+        both, may_fill = (steps[0].step, steps[-1].step), all(alike[1:]) and not steps[0].obstacle
+        if may_fill and only_fills_a_cache(seen[0].nodes, last.nodes, both, seen[0].effects):
+            return Proof(translation, lowered.leaves, lowered.symbols, assigns=True, fills=True)
         first = [*seen[0].effects.others, *[store.reason for store in seen[0].effects.stores], _GRADIENTS_VARY][0]
         differs = Unfusable("its first step differs from the others", "fill its caches before the loop", first.place)
         return self._refusal(differs, steps)._replace(settles=True)
