@@ -15,6 +15,7 @@ import inspect
 import math
 import pickle
 import sys
+import traceback
 import types
 import weakref
 from collections import deque
@@ -24,6 +25,7 @@ from typing import Any
 
 import numpy as np
 
+from opforge.core.dispatch import apply
 from opforge.core.kinds import as_host_array, kind_of
 from opforge.core.tracer import Tracer
 from opforge.transforms.refusals import AS_A_STATE, DRAW_BEFORE, MOVE_OUT, Unfusable, is_of_library, users_place
@@ -109,7 +111,7 @@ class Survey:
                 # It is of Python's own library and the step calls it, or is the user's and the survey has missed it.
                 is_hidden = _package_of_frame(frame) in _HIDDEN and caller is not None and id(caller.f_code) in surveyed
                 is_missed = "-packages" not in code.co_filename and not is_of_library(code.co_filename)
-                names += [code.co_qualname] * (is_hidden or is_missed)
+                names += [code.co_qualname] * (is_hidden or (is_missed and not _serves_an_operator(frame)))
             for name in names:
                 place = users_place([(caller.f_code.co_filename, caller.f_lineno)] if caller else [])
                 found.append(Unfusable(f"it uses {name}, whose effects cannot be seen", MOVE_OUT, place))
@@ -327,6 +329,11 @@ def _package_of(item: Any) -> str:
 
 def _package_of_frame(frame: types.FrameType | None) -> str:
     return str(frame.f_globals.get("__name__") if frame else "").partition(".")[0]
+
+
+def _serves_an_operator(frame: types.FrameType) -> bool:
+    """An operator's own rules and kernels have no effects, whoever wrote them."""
+    return any(caller.f_code is apply.__code__ for caller, _ in traceback.walk_stack(frame))
 
 
 def _holds_users_function(cell: types.CellType) -> bool:
