@@ -134,6 +134,13 @@ def test_a_step_in_jax_is_one_scan_under_jit():
     assert len(calls) == 6
 
 
+def test_a_step_that_is_defined_again_is_fused():
+    for gain in (2, 3):
+        scope = {"gain": gain, "__name__": "notebook"}
+        exec(compile("def scaled(z): return (lambda: z * gain)()", "notebook.py", "exec"), scope)
+        np.testing.assert_allclose(run(scope["scaled"])[:, 0], np.tanh(gain), 1e-6)
+
+
 def test_noise_is_never_frozen_under_jit():
     def noisy(x, rngs):
         return run(lambda z: z * 0 + jax.random.normal(rngs(), z.shape), x, jnp.asarray(H))

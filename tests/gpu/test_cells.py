@@ -159,6 +159,8 @@ def test_a_bad_length_fails_an_assertion(name, bad, card, pin, failing_assertion
     pin(WHOLE)
     function, (lengths, resets), arrays = problem(name, LENGTHS, 3, 2, 4)
     lengths = lengths.astype(bad.dtype)
+    # A new step's first call starts as a plain loop, which reads the lengths on the host.
+    results_and_gradients(function, (lengths, resets), arrays, card)
     lengths[-1] = bad
     with failing_assertion() as failure:
         results_and_gradients(function, (lengths, resets), arrays, card)

@@ -100,18 +100,19 @@ class Survey:
     @contextlib.contextmanager
     def watching(self, found: list[Unfusable]) -> Iterator[None]:
         """Add to `found` what this block does with objects whose state is hidden, such as files and clocks."""
-
-        surveyed = {id(inner) for code in self._codes for inner in _with_inner(code)}
+        # By value, as `_with_inner` keeps them: a function that is defined again has equal code.
+        surveyed = {inner for code in self._codes for inner in _with_inner(code)}
 
         def on_event(frame: types.FrameType, event: str, function: Any) -> None:
             caller, code = frame.f_back if event == "call" else frame, frame.f_code
             used = {"call": [frame], "c_call": [function, getattr(function, "__self__", None)]}.get(event, [])
             names = [self._hidden[id(item)] for item in used if id(item) in self._hidden]
-            if event == "call" and id(code) not in surveyed and not code.co_filename.startswith("<"):
+            if event == "call" and code not in surveyed and not code.co_filename.startswith("<"):
                 # It is of Python's own library and the step calls it, or is the user's and the survey has missed it.
-                is_hidden = _package_of_frame(frame) in _HIDDEN and caller is not None and id(caller.f_code) in surveyed
+                is_hidden = _package_of_frame(frame) in _HIDDEN and caller is not None and caller.f_code in surveyed
                 is_missed = "-packages" not in code.co_filename and not is_of_library(code.co_filename)
-                names += [code.co_qualname] * (is_hidden or (is_missed and not _serves_an_operator(frame)))
+                if (is_hidden or is_missed) and not _is_beside_the_step(frame, surveyed):
+                    names.append(code.co_qualname)
             for name in names:
                 place = users_place([(caller.f_code.co_filename, caller.f_lineno)] if caller else [])
                 found.append(Unfusable(f"it uses {name}, whose effects cannot be seen", MOVE_OUT, place))
@@ -331,9 +332,18 @@ def _package_of_frame(frame: types.FrameType | None) -> str:
     return str(frame.f_globals.get("__name__") if frame else "").partition(".")[0]
 
 
-def _serves_an_operator(frame: types.FrameType) -> bool:
-    """An operator's own rules and kernels have no effects, whoever wrote them."""
-    return any(caller.f_code is apply.__code__ for caller, _ in traceback.walk_stack(frame))
+def _is_beside_the_step(frame: types.FrameType, surveyed: set[types.CodeType]) -> bool:
+    """Whether it is part of an operator, which has no effects whoever wrote it, or cleans up after a freed object."""
+    for caller, _ in traceback.walk_stack(frame):
+        if (code := caller.f_code) in surveyed:
+            break
+        if code is apply.__code__ or code.co_name == "__del__":
+            return True
+        # The callback of a weak reference is given that reference, which is dead.
+        arguments: Any = map(caller.f_locals.get, code.co_varnames[: code.co_argcount])
+        if any(issubclass(type(item), weakref.ref) and item() is None for item in arguments):
+            return True
+    return False
 
 
 def _holds_users_function(cell: types.CellType) -> bool:
