@@ -4,7 +4,9 @@ import contextlib
 import io
 import re
 import runpy
+import sys
 import tracemalloc
+import types
 from pathlib import Path
 
 import pytest
@@ -30,8 +32,10 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples(page, elsewhere):
-    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
+def test_examples(page, elsewhere, monkeypatch):
+    # Dynamo finds a function's globals by the name of its module.
+    monkeypatch.setitem(sys.modules, "__main__", script := types.ModuleType("__main__"))
+    text, namespace = page.read_text(encoding="utf-8"), vars(script)
     for code, expected in EXAMPLE.findall(text):
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(compile(code, str(page), "exec"), namespace)

@@ -377,6 +377,25 @@ def test_a_capture_survives_ctrl_c_and_fork():
     subprocess.run([sys.executable, "-c", SURROUNDINGS], check=True, env={**os.environ, "OMP_NUM_THREADS": "1"})
 
 
+SHORT_THREADS = """
+import threading, torch
+import opforge.torch.capture.own_trace
+
+def use(size):
+    opforge.torch.Recurrent(torch.nn.GRUCell(2, size))(torch.ones(3, 2, 2))
+
+for size in range(2, 5):
+    (thread := threading.Thread(target=use, args=(size,))).start()
+    thread.join()
+use(5)
+"""
+
+
+def test_traces_outlive_the_thread_that_asked_for_the_first():
+    # Freed memory is overwritten, so that a use of it crashes.
+    subprocess.run([sys.executable, "-c", SHORT_THREADS], check=True, env={**os.environ, "MALLOC_PERTURB_": "165"})
+
+
 def test_a_trace_leaves_other_threads_warnings_alone(monkeypatch):
     layer, (x, h), translate = Recurrent(Cell(lambda m, z: z * 0.35)), problem(), proof.translate
     monkeypatch.setattr(proof, "translate", lambda step: warnings.warn("mine", stacklevel=1) or translate(step))

@@ -141,7 +141,9 @@ def tracing_to_aten(model, x):
 
 
 def expanded_weights(model, x):
-    call_for_per_sample_grads(model, batch_size=len(x))(x).sum().backward()
+    # PyTorch 2.11 gives an LSTM's states a further axis here, so they cannot be added to the output.
+    y, state = call_for_per_sample_grads(model.rnn, batch_size=len(x))(x)
+    (y.sum() + state[0].sum()).backward()
     return [parameter.grad_sample for parameter in model.parameters()]
 
 

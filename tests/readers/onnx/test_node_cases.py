@@ -1,5 +1,6 @@
 """ONNX's own node tests, natively, at their own tolerances. The counts are those in docs/onnx.md."""
 
+import re
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -127,6 +128,9 @@ def outcome(case, folder, compare=assert_within_case_tolerance):
 def test_every_node_test_of_a_claimed_operator_passes_or_is_refused(tmp_path):
     with warnings.catch_warnings(action="ignore"):
         cases = [case for case in collect_testcases(None) if set(operators_of(case.model.graph)) <= CHECKED]
+    if onnx.__version__.startswith("1.23"):
+        # These expected results that do not align the corners. onnx 1.24 corrected them.
+        cases = [case for case in cases if not re.search("downsample_scales_.*_align_corners", case.name)]
     own = [case for case in cases if "_expanded" not in case.name]
     outcomes = {case.name: outcome(case, tmp_path) for case in own}
 
@@ -134,7 +138,7 @@ def test_every_node_test_of_a_claimed_operator_passes_or_is_refused(tmp_path):
     assert len(headline) >= 31
     assert {outcomes[name] for name in headline} == {"passed"}
     working = {name for case in own if outcomes[case.name] != "refused" for name in operators_of(case.model.graph)}
-    assert working == set(OPERATORS) - WITHOUT_NODE_TESTS
+    assert working == set(filter(onnx.defs.has, OPERATORS)) - WITHOUT_NODE_TESTS
 
     # These spell out one operator in simpler ones but expect its unrounded result, which a few cannot reach.
     def to_rounding(case, results, expected):

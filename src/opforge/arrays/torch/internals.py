@@ -1,6 +1,8 @@
 """PyTorch's private names. Each is looked up on first use, so a release that moves one cannot break the import."""
 
+import functools
 import pkgutil
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -107,13 +109,28 @@ def __getattr__(name: str) -> Any:
     return found
 
 
+@functools.cache
 def set_up_absent_cuda() -> None:
     """What the first fake tensor does where there is no card. A thread that ends soon must not be the one to do it.
 
     PyTorch 2.11 frees the result with that thread, and goes on using it (pytorch/pytorch#178950).
     """
-    if torch.__version__ < "2.13" and not torch.cuda.is_available():
+    if torch.__version__ >= "2.13" or torch.cuda.is_available():
+        return
+    done = threading.Event()
+
+    def set_up_and_stay() -> None:
+        try:
+            torch._C._ensureCUDADeviceGuardSet()
+        finally:
+            done.set()
+        threading.Event().wait()
+
+    if threading.current_thread() is threading.main_thread():
         torch._C._ensureCUDADeviceGuardSet()
+    else:
+        threading.Thread(target=set_up_and_stay, daemon=True).start()
+        done.wait()
 
 
 def hint_of(size: Any) -> int:

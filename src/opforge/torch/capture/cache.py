@@ -134,9 +134,9 @@ def _without_dynamo(error: Exception) -> Refusal:
 
 def trace(target: Any, signature: Signature, rows: int, site: _Site | None = None) -> "Guarded":
     """Without a site, the outcome has no guards."""
+    internals.set_up_absent_cuda()
     if _TRACING not in sys.modules or _importing.locked():
         with _importing:
-            internals.set_up_absent_cuda()
             _in_clean_thread(importlib.import_module, _TRACING)
     capture, start = sys.modules[_TRACING].capture, time.monotonic()
     # The modes of `torch.export` are not kept per thread.
