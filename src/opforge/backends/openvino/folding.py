@@ -67,14 +67,14 @@ def _folded(convolution: Call, chain: Sequence[Link]) -> list[Call]:
     (x, w), (y,), axes = convolution.inputs, convolution.outputs, _CHANNEL_AXES[convolution.op_type]
     if w is None or w.constant is None:
         return []
-    scale, shift = np.ones(len(chain[0][1])), np.zeros(len(chain[0][1]))
+    shape = [size if axis in axes else 1 for axis, size in enumerate(w.constant.shape)]
+    scaled, shift = w.constant, np.zeros(len(chain[0][1]), w.dtype)
+    # Link by link in the filters' own type, as OpenVINO folds, so that asking for float32 does not move the results.
     with np.errstate(all="ignore"):
         for call, operand in chain:
-            scale = _AFFINE[call.op_type](scale, operand) if call.op_type in _SCALING else scale
+            scaled = _AFFINE[call.op_type](scaled, operand.reshape(shape)) if call.op_type in _SCALING else scaled
             shift = _AFFINE[call.op_type](shift, operand)
-        scale = scale.reshape([size if axis in axes else 1 for axis, size in enumerate(w.constant.shape)])
-        shift = shift.reshape(1, -1, *[1] * (len(shape_of(y)) - 2))
-        arrays = [array.astype(w.dtype) for array in (w.constant * scale, shift)]
+    arrays = [scaled, shift.reshape(1, -1, *[1] * (len(shape_of(y)) - 2))]
     if not all(np.isfinite(array).all() for array in arrays):
         return []
     filters, bias = (Value(w.trace, w.name, TensorType(w.dtype, array.shape), array) for array in arrays)
