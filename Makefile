@@ -62,7 +62,7 @@ test-oldest: .venv-oldest/ready
 test-newest: newest-packages
 	.venv-newest/bin/python $(PYTEST) $(TESTS)
 ifndef TESTS
-	PYTHONPATH=$(CURDIR)/.venv-newest/jax .venv-newest/bin/python $(PYTEST) tests -k 'jax and not (flax or test_docs)' --ignore tests/arrays/test_flax.py
+	PYTHONPATH=$(CURDIR)/.venv-newest/jax .venv-newest/bin/python $(PYTEST) tests -k 'jax and not (flax or test_docs)' --ignore tests/arrays/test_flax.py --ignore tests/cells/test_step_effects.py
 endif
 
 .venv-arm/ready: pyproject.toml | $(BIN)/python
