@@ -76,7 +76,8 @@ class Gradient(NamedTuple):
 
     `forward` is an operator to run in place of the original while differentiating. Its one extra, last output is a
     reserve, which has no cotangent and is always saved. `in_reserve` names saved inputs whose data the rule takes from
-    that reserve, so that they need no defensive copy.
+    that reserve, so that they need no defensive copy. With `takes_none`, the cotangent of an unused output may be None
+    in place of zeros.
     """
 
     rule: Callable[..., Sequence[Tensor | None]]
@@ -84,6 +85,7 @@ class Gradient(NamedTuple):
     outputs: tuple[int, ...] | None = None
     forward: Operator | None = None
     in_reserve: tuple[int, ...] = ()
+    takes_none: bool = False
 
 
 class Trait(enum.Flag):

@@ -133,7 +133,10 @@ class Tape:
                 continue
             if op.gradient is None:
                 raise GradientError(f"{op.name} has no gradient")
-            cotangents = [zeros_for(y, like) if g is None else g for g, y in zip(found, outputs, strict=False)]
+            fills = not op.gradient.takes_none
+            cotangents = [
+                zeros_for(y, like) if g is None and fills else g for g, y in zip(found, outputs, strict=False)
+            ]
             wanted = tuple([slot is not None for slot in input_slots])
             parts = op.gradient.rule(Backward(tuple(cotangents), inputs, outputs, wanted), **attrs)
             for input_slot, part in zip(input_slots, parts, strict=True):

@@ -1,5 +1,6 @@
 """Every operator, under its array-API name. Each takes arrays of any supported library, or traced values."""
 
+from opforge.ops import annotating as _annotating  # noqa: F401  (registers operators that only loops use)
 from opforge.ops import viterbi as _viterbi  # noqa: F401  (registers an operator that only readers use)
 from opforge.ops.activations import (
     elu,

@@ -14,10 +14,11 @@ from opforge.core.graph import Graph, Node, Value
 from opforge.core.kinds import dtype_of
 from opforge.core.operator import Attrs, Operator, Trait
 from opforge.core.replay import rebuild, replay
+from opforge.core.subgraphs import descendants
 from opforge.core.tape import Unsaved
 from opforge.core.tracing import Trace
 from opforge.core.types import Shape, Tensor, TensorType, printable
-from opforge.ops.recurrent.cell import Cell, descendants
+from opforge.ops.recurrent.cell import Cell
 from opforge.ops.recurrent.custom import ROWS
 from opforge.transforms.formulas import FORMULAS
 from opforge.transforms.interleaving import deinterleaved

@@ -14,9 +14,9 @@ from opforge.core.graph import Graph, Node, Value
 from opforge.core.kinds import dtype_of
 from opforge.core.operator import Attrs, Operator
 from opforge.core.replay import replay
+from opforge.core.subgraphs import descendants
 from opforge.core.tracing import Trace
 from opforge.core.types import Tensor, TensorType
-from opforge.ops.recurrent.cell import descendants
 from opforge.transforms.hoisting import expanded
 
 # What a padded row counts as.

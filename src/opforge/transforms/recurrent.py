@@ -14,8 +14,9 @@ from opforge.core.kinds import as_host_array, dtype_of
 from opforge.core.operator import Trait, exact_key
 from opforge.core.plans import PlanCache
 from opforge.core.replay import replay
+from opforge.core.subgraphs import describe
 from opforge.core.types import Tensor, as_size
-from opforge.ops.recurrent.cell import Cell, States, describe
+from opforge.ops.recurrent.cell import Cell, States
 from opforge.ops.recurrent.custom import run_cell
 from opforge.transforms.hoisting import Hoisted, hoist
 from opforge.transforms.refusals import MOVE_OUT, USE_WHERE, Unfusable, has_warned, place_in, place_of, warn_once

@@ -12,9 +12,9 @@ from opforge.core import dims
 from opforge.core.dispatch import apply
 from opforge.core.graph import Graph, Node, Value
 from opforge.core.replay import replay
+from opforge.core.subgraphs import descendants
 from opforge.core.tracing import Trace
 from opforge.core.types import Tensor, known_shape
-from opforge.ops.recurrent.cell import descendants
 from opforge.ops.reshape import with_shape
 
 # A product with a stack of matrices becomes a product with each.

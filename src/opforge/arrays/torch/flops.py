@@ -7,7 +7,7 @@ import torch
 
 from opforge.arrays.torch import buffers, modes
 from opforge.core.operator import Attrs, Operator
-from opforge.ops.recurrent.cell import descendants
+from opforge.core.subgraphs import descendants
 from opforge.ops.recurrent.layer import LayerOperator
 from opforge.ops.recurrent.signature import named
 

@@ -88,7 +88,9 @@ def pull(ctx: Any, cotangents: Sequence[torch.Tensor | None], wanted: Sequence[b
     visible = len(outputs) - task.reserve
     if gradient.forward is not None and not task.reserve:
         outputs += (_late_reserve(task, inputs),)
-    filled = [zeros_for(outputs[i], like) if g is None else _conjugate(g) for i, g in enumerate(cotangents[:visible])]
+    filled = [None if g is None else _conjugate(g) for g in cotangents[:visible]]
+    if not gradient.takes_none:
+        filled = [zeros_for(y, like) if g is None else g for g, y in zip(filled, outputs, strict=False)]
     parts = gradient.rule(Backward(tuple(filled), inputs, outputs, tuple(wanted)), **task.attrs)
     return [_conjugate(part) if want and part is not None else None for part, want in zip(parts, wanted, strict=True)]
 

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opforge.core.graph import Graph, Node, Value
+from opforge.core.subgraphs import descendants
 from opforge.core.types import Array
 from opforge.kernels.cells.blocks import Block, Builder, Matrix, Row, offsets, value_of
-from opforge.ops.recurrent.cell import Cell, descendants
+from opforge.ops.recurrent.cell import Cell
 from opforge.ops.slicing import slice_span
 from opforge.transforms.hoisting import ELEMENTWISE, MOVES, expanded
 

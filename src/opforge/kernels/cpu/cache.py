@@ -17,8 +17,11 @@ import llvmlite
 
 from opforge.core import first_use
 from opforge.core.files import cache_file
+from opforge.kernels.cpu.linking import compile_ir
 from opforge.kernels.cpu.processor import host
 
+# The name of every kernel that is given as LLVM IR. Its one argument is that text, which defines `work`.
+GENERATED = "generated"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -46,6 +49,8 @@ def store(name: str, *variant: Any) -> None:
 
 def _compile(name: str, variant: tuple[Any, ...]) -> bytes:
     def work() -> bytes:
+        if name == GENERATED:
+            return compile_ir(*variant)
         from opforge.kernels.cpu.isolation import compile_kernel
 
         return compile_kernel(name, variant)
@@ -61,7 +66,7 @@ def _path(name: str, variant: tuple[Any, ...]) -> Path:
 def _environment() -> tuple[Any, ...]:
     # The package may lie in a zip file, or be installed as bytecode alone.
     here = importlib.resources.files(__package__)
-    files = [file for file in here.iterdir() if file.name.startswith(("layouts.", "processor."))]
+    files = [file for file in here.iterdir() if file.name.startswith(("layouts.", "linking.", "processor."))]
     sources = hashlib.sha256()
     for file in sorted([*files, *(here / "source").iterdir()], key=lambda file: file.name):
         if file.name.endswith((".py", ".pyc")):
