@@ -306,9 +306,11 @@ class Builder:
         self._lines += [f"br label %{test}", f"{end}:"]
 
     @contextlib.contextmanager
-    def when(self, condition: Register) -> Iterator[None]:
+    def when(self, condition: Register, rarely: bool = False) -> Iterator[None]:
+        """A branch that is taken `rarely` is moved out of the way, and so is the spilling that it needs."""
         body, end = self._labels(2)
-        self._lines += [f"br {condition.typed}, label %{body}, label %{end}", f"{body}:"]
+        weights = ', !prof !{!"branch_weights", i32 1, i32 10000}' if rarely else ""
+        self._lines += [f"br {condition.typed}, label %{body}, label %{end}{weights}", f"{body}:"]
         yield
         self._lines += [f"br label %{end}", f"{end}:"]
 
