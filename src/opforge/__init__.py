@@ -3,6 +3,7 @@
 from opforge import ops
 from opforge.api import compile, load, save
 from opforge.arrays import register_with_dynamo as _register_with_dynamo
+from opforge.compiler.steps.recurrent import recurrent
 from opforge.core.dims import Dim
 from opforge.core.errors import (
     ArgumentError,
@@ -27,7 +28,6 @@ from opforge.explaining import explain_cell
 from opforge.ops import cross, gru, lstm, reshape, reverse, reverse_sequence, rnn
 from opforge.transforms.decompose import decompose
 from opforge.transforms.grad import value_and_grad, vjp
-from opforge.transforms.recurrent import recurrent
 
 __version__ = "0.1.0"
 

@@ -3,11 +3,11 @@
 import sys
 from typing import Any
 
+from opforge.compiler.steps.recurrent import cell_of
 from opforge.core import dtypes, first_use
 from opforge.core.errors import ArgumentError, DTypeError
 from opforge.core.kinds import as_tensor, dtype_of
 from opforge.core.types import Tensor
-from opforge.transforms.recurrent import cell_of
 
 _TARGETS = ("cpu", "triton")
 
@@ -38,7 +38,7 @@ def explain_cell(
         cells = first_use.module("opforge.torch.cell_layer").cells_of(cell, x, state)
     else:
         cells = [cell_of(cell, x, state, () if weights is None else weights, 1 if seq_axis is None else seq_axis)]
-    dtype, listing = dtype_of(as_tensor(x)), first_use.module("opforge.kernels.cells.listing").listing
+    dtype, listing = dtype_of(as_tensor(x)), first_use.module("opforge.compiler.listing").listing
     dot = dtypes.name_of(dtype) if dtypes.is_half(dtype) else "tf32x3"
     if len(set(cells)) == 1:
         return str(listing(cells[0], target, dot, len(cells)))

@@ -8,12 +8,12 @@ import torch
 
 import opforge as of
 from opforge import ops
+from opforge.compiler.staged.hoisting import MAX_OPERATIONS
+from opforge.compiler.staged.program import program_for
 from opforge.core.threads import using_threads
-from opforge.kernels.cells import program_for
 from opforge.kernels.cpu import processor
 from opforge.ops.sampling import values
 from opforge.testing import assert_matches
-from opforge.transforms.hoisting import MAX_OPERATIONS
 from tests.kernels.guarded import guarded_kernels, patched
 
 LENGTHS = np.array([6, 0, 3, 5, 1])

@@ -8,11 +8,11 @@ import pytest
 import opforge as of
 from opforge import ops
 from opforge.backends.native import NativeProgram
+from opforge.compiler.fusion import fuse_loops
 from opforge.core.replay import rebuild
 from opforge.ops.loops import loop
 from opforge.ops.sampling import values
 from opforge.testing import assert_matches
-from opforge.transforms.fusion import fuse_loops
 from opforge.transforms.simplify import simplify
 
 TYPES = [

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from opforge.kernels.cells.tiles import Card
+from opforge.compiler.triton.tiles import Card
 from tests.gpu.cells import problem, results_and_gradients
 
 pytestmark = pytest.mark.triton

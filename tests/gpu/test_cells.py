@@ -8,9 +8,9 @@ import torch
 
 import opforge as of
 import opforge.torch
+from opforge.compiler.triton.tiles import Card, Tile
 from opforge.core import plans
 from opforge.core.files import cache_file
-from opforge.kernels.cells.tiles import Card, Tile
 from tests.gpu.cells import BUILT_IN, OWN, assert_near, problem, results_and_gradients
 
 # The interpreter computes on masked rows with NumPy, which warns.
@@ -249,8 +249,8 @@ def test_a_wait_that_gives_up_ends_in_nan(card, pin, monkeypatch):
 
 
 def test_one_barrier_a_step_is_enough_for_an_lstm():
-    from opforge.kernels.cells import program_for
-    from opforge.kernels.cells.teams import segments
+    from opforge.compiler.staged.program import program_for
+    from opforge.compiler.triton.teams import segments
     from opforge.ops.recurrent.built_in import LSTM
 
     weights = {"x": np.ones((1, 1, 8)), "w_ih": np.ones((1, 64, 8)), "w_hh": np.ones((1, 64, 16))}
@@ -261,7 +261,8 @@ def test_one_barrier_a_step_is_enough_for_an_lstm():
 
 @pytest.mark.parametrize("backward", [False, True])
 def test_a_lone_programs_lstm_step_waits_for_no_table(backward):
-    from opforge.kernels.cells import program_for, triton_source
+    from opforge.compiler.staged.program import program_for
+    from opforge.compiler.triton import source as triton_source
     from opforge.ops.recurrent.built_in import LSTM
 
     weights = {"x": np.ones((1, 1, 8)), "w_ih": np.ones((1, 128, 8)), "w_hh": np.ones((1, 128, 32))}

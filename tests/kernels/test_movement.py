@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opforge as of
+from opforge.compiler.llvm.staged import numba_source
+from opforge.compiler.staged.program import program_for
 from opforge.core.threads import using_threads
-from opforge.kernels.cells import program_for
-from opforge.kernels.cells.emit import numba_source
 from opforge.kernels.cpu import launch, memory, processor, warmup
 from opforge.ops.recurrent.built_in import GRU, LSTM, RNN
 from opforge.ops.sampling import values

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from opforge.arrays.torch import internals, modes
+from opforge.compiler.staged.program import program_for
 from opforge.core import first_use
-from opforge.kernels.cells import program_for
 from opforge.ops.lengths import as_lengths
 from opforge.ops.recurrent.custom import run_cell
 from opforge.ops.recurrent.layer import precision_of

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from opforge.compiler.staged.hoisting import MOVES
 from opforge.core.dims import Dim
 from opforge.ops.recurrent.quantized import multiplied_weights
 from opforge.torch.capture import cache
 from opforge.torch.capture.outcomes import Captured, Refusal, Signature
 from opforge.torch.fusing import flat_step
-from opforge.transforms.hoisting import MOVES
 
 # A failed trace takes some 50 ms.
 _MOST_GUESSES = 48

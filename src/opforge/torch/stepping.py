@@ -12,11 +12,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from opforge.arrays.torch import modes
+from opforge.compiler.steps.surroundings import Survey
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
 from opforge.ops.lengths import BOUND_LENGTHS, spoiled_with_gradient, unchecked_bad_rows
 from opforge.ops.loops import Carried
 from opforge.torch.capture.outcomes import Refusal
-from opforge.transforms.surroundings import Survey
 
 _NOTHING = contextlib.nullcontext()
 

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 
 from opforge.arrays.jax import meshes
 from opforge.arrays.jax.linear import Tensors
+from opforge.compiler.staged.derived_cells import backward_with_steps, weight_gradients
 from opforge.core.operator import Attrs
 from opforge.core.types import Tensor
 from opforge.ops.lengths import bad_as_full
 from opforge.ops.recurrent.cell import Cell
 from opforge.ops.recurrent.layer import Layer
 from opforge.ops.recurrent.signature import Named
-from opforge.transforms.derived_cells import backward_with_steps, weight_gradients
 
 
 def gradients_by_example(layer: Layer, operands: Named, cotangents: Tensors, attrs: Attrs, size: Any) -> Named:

@@ -9,6 +9,7 @@ import torch
 from opforge.arrays.torch import buffers, checks, execution, modes, portable
 from opforge.arrays.torch.execution import Tensors
 from opforge.arrays.torch.gradients import Task
+from opforge.compiler.staged.derived_cells import backward_with_steps, weight_gradients
 from opforge.core.operator import Attrs
 from opforge.ops.cross import CROSS, axis_from_end
 from opforge.ops.recurrent.cell import Cell
@@ -16,7 +17,6 @@ from opforge.ops.recurrent.layer import LayerOperator
 from opforge.ops.recurrent.signature import MARKS, Named, named
 from opforge.ops.reverse import REVERSE
 from opforge.ops.reverse_sequence import REVERSE_SEQUENCE
-from opforge.transforms.derived_cells import backward_with_steps, weight_gradients
 
 Step = Callable[[Task, Tensors], Tensors]
 # Merging takes a cell of its own, which is not worth compiling in place of two calls.

@@ -9,12 +9,12 @@ import torch
 
 from opforge.arrays.torch import buffers
 from opforge.arrays.torch.execution import Compute, Tensors
+from opforge.compiler.staged.derived_cells import gradient_of_backward
 from opforge.core.dispatch import apply
 from opforge.core.errors import GradientError
 from opforge.core.operator import Attrs, Backward, Gradient, Operator
 from opforge.core.tape import Unsaved, zeros_for
 from opforge.ops.recurrent.layer import LayerOperator
-from opforge.transforms.derived_cells import gradient_of_backward
 
 # Over all rows.
 FEWEST_FUSED_STEPS = 32

@@ -8,6 +8,7 @@ import numpy as np
 
 from opforge import ops
 from opforge.backends.native.preparation import prepared
+from opforge.compiler.fusion import fuse_loops
 from opforge.core import dims, dtypes
 from opforge.core.dispatch import apply
 from opforge.core.graph import Graph, Node, Value
@@ -15,7 +16,6 @@ from opforge.core.operator import Attrs, Operator
 from opforge.core.replay import rebuild, with_nested
 from opforge.core.types import Array, Tensor, pad_rank, replace_axis
 from opforge.ops.windows import spans_of
-from opforge.transforms.fusion import fuse_loops
 from opforge.transforms.simplify import keeps_order, simplify
 
 # `(inputs, attrs, sole)` to a cheaper result or None. `sole` says that nothing else reads the first input.

@@ -173,7 +173,7 @@ class Script(NamedTuple):
     source_count: int
 
 
-# `kernels.cells.memory.Place`, repeated because compiled kernels are keyed by this file.
+# `compiler.staged.memory.Place`, repeated because compiled kernels are keyed by this file.
 RECORD, SLOPES, TEMPORARY, STATE, NEXT, VECTORS, SUMS = range(7)
 # A frame is what one part knows, in words. First the loop to run and its table, whether to save, and a `Fetch`.
 FRAME_LOOP, FRAME_TABLE, FRAME_TRAINING, FRAME_FETCH = range(4)

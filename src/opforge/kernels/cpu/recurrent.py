@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from opforge.compiler.staged.program import program_for
 from opforge.core import plans, threads
 from opforge.core.errors import LengthError
 from opforge.core.operator import Attrs, Operator
 from opforge.core.plans import Call, PlanCache, Runner
 from opforge.core.replay import rebuild
 from opforge.core.types import Array, TensorType
-from opforge.kernels.cells import program_for
 from opforge.kernels.cpu.memory import aligned_bytes, allocator
 from opforge.kernels.cpu.recurrent_passes import BackwardPass, ForwardPass, Geometry
 from opforge.ops.recurrent.cell import Cell

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from opforge.compiler.staged.memory import round_up
+from opforge.compiler.staged.program import RESERVE_HEADER
 from opforge.core.plans import PlanCache
 from opforge.core.types import Array
-from opforge.kernels.cells.memory import round_up
-from opforge.kernels.cells.program import RESERVE_HEADER
 from opforge.kernels.cpu import layouts, processor
 from opforge.kernels.cpu.launch import Memory, kernel
 from opforge.kernels.cpu.layouts import Recurrence, as_array

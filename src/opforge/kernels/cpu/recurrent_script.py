@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opforge.compiler.llvm.staged import numba_source
+from opforge.compiler.staged.blocks import Matrix
+from opforge.compiler.staged.memory import ALIGNMENT, Place, round_up
+from opforge.compiler.staged.program import RESERVE_HEADER, OuterSum, Program, Share, Span, program_for
+from opforge.compiler.staged.stages import Loop, Product, Stage
 from opforge.core.threads import MAX_THREADS
 from opforge.core.types import Array
-from opforge.kernels.cells import program_for
-from opforge.kernels.cells.blocks import Matrix
-from opforge.kernels.cells.emit import numba_source
-from opforge.kernels.cells.memory import ALIGNMENT, Place, round_up
-from opforge.kernels.cells.program import RESERVE_HEADER, OuterSum, Program, Share, Span
-from opforge.kernels.cells.stages import Loop, Product, Stage
 from opforge.kernels.cpu import layouts, processor
 from opforge.kernels.cpu.launch import kernel
 from opforge.kernels.cpu.layouts import GradientShare, Instruction, Packing, Script, WeightShape

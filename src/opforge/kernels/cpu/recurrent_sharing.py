@@ -6,7 +6,7 @@ The choice follows from sizes and the thread count alone, so that results repeat
 import functools
 from typing import NamedTuple
 
-from opforge.kernels.cells.memory import round_up
+from opforge.compiler.staged.memory import round_up
 from opforge.kernels.cpu.memory import CORE_CACHE
 
 # More rows than this would push a group's states and one step's records out of the second-level cache.

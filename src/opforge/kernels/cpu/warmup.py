@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from opforge.compiler.llvm.staged import numba_source
+from opforge.compiler.staged.program import program_for
 from opforge.core import dtypes
 from opforge.core.types import TensorType
-from opforge.kernels.cells import program_for
-from opforge.kernels.cells.emit import numba_source
 from opforge.kernels.cpu import cache, cross, layouts, processor, reverse, viterbi
 from opforge.kernels.cpu.memory import CACHE_LINE
 from opforge.ops.recurrent.built_in import GRU, LSTM, RNN

@@ -15,14 +15,15 @@ import torch
 import triton
 from torch import Tensor
 
-from opforge.kernels.cells import program_for, triton_results, triton_source
-from opforge.kernels.cells.memory import ALIGNMENT
-from opforge.kernels.cells.program import OuterSum, Program
-from opforge.kernels.cells.stages import Stage
-from opforge.kernels.cells.teams import Segments
-from opforge.kernels.cells.tiles import Card, Tile, chunk_tile, step_segments
-from opforge.kernels.cells.triton_results import RESULT_BLOCK, SUMMED_STEPS, SUMMED_TABLES, Sums
-from opforge.kernels.cells.triton_source import TABLES, Tables
+from opforge.compiler.staged.memory import ALIGNMENT
+from opforge.compiler.staged.program import OuterSum, Program, program_for
+from opforge.compiler.staged.stages import Stage
+from opforge.compiler.triton import results as triton_results
+from opforge.compiler.triton import source as triton_source
+from opforge.compiler.triton.results import RESULT_BLOCK, SUMMED_STEPS, SUMMED_TABLES, Sums
+from opforge.compiler.triton.source import TABLES, Tables
+from opforge.compiler.triton.teams import Segments
+from opforge.compiler.triton.tiles import Card, Tile, chunk_tile, step_segments
 from opforge.kernels.gpu import cell_functions, cell_sums
 from opforge.kernels.gpu.launch import ASSERTING
 from opforge.ops.recurrent.cell import Cell

@@ -18,11 +18,12 @@ import torch
 import triton
 from torch import Tensor
 
+from opforge.compiler.triton import source as triton_source
+from opforge.compiler.triton import tiles
+from opforge.compiler.triton.tiles import Tile
 from opforge.core.errors import ArgumentError
 from opforge.core.files import cache_file, writing
 from opforge.core.plans import PlanCache
-from opforge.kernels.cells import tiles, triton_source
-from opforge.kernels.cells.tiles import Tile
 from opforge.kernels.gpu import cell_passes
 from opforge.kernels.gpu.cell_passes import Call
 

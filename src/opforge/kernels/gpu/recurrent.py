@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opforge.compiler.staged.program import program_for
+from opforge.compiler.triton.tiles import Tile
 from opforge.core.operator import Attrs
-from opforge.kernels.cells import program_for
-from opforge.kernels.cells.tiles import Tile
 from opforge.kernels.gpu import cell_passes, cell_routes, launch
 from opforge.kernels.gpu.cell_passes import Call
 from opforge.ops.recurrent.layer import LayerOperator

@@ -180,7 +180,7 @@ class Layer:
         sizes = self.sizes(operands, attrs)
         if padded:
             records = sizes.directions * sizes.rows * sizes.steps
-            size = first_use.module("opforge.kernels.cells").reserve_size(self.cell(operands, attrs), records)
+            size = first_use.module("opforge.compiler.staged.program").reserve_size(self.cell(operands, attrs), records)
         return *sizes.result_types(types[0].dtype, attrs["seq_axis"]), TensorType(types[0].dtype, (size,))
 
     def _infer_backward(self, *types: TensorType, **attrs: Any) -> tuple[TensorType, ...]:

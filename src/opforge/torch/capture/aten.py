@@ -10,9 +10,9 @@ import torch
 
 from opforge import ops
 from opforge.arrays.torch import modes
+from opforge.compiler.staged.hoisting import BY_ROWS
 from opforge.core import dims
 from opforge.core.types import Tensor
-from opforge.transforms.hoisting import BY_ROWS
 from opforge.transforms.refusals import Unfusable, unknown_operator
 
 Rule = Callable[..., Any]

@@ -14,6 +14,7 @@ import torch
 from opforge import ops
 from opforge.arrays.torch import internals
 from opforge.arrays.torch.buffers import numpy_dtype
+from opforge.compiler.staged.hoisting import BY_ROWS, ONE_DTYPE, Hoisted, hoist
 from opforge.core.dtypes import DType, is_half
 from opforge.core.errors import OpforgeError
 from opforge.core.graph import Value
@@ -22,7 +23,6 @@ from opforge.core.types import Tensor, TensorType
 from opforge.ops.reshape import with_shape
 from opforge.torch.capture.aten import ARITHMETIC, FACTORIES, LOGIC
 from opforge.torch.capture.step import Call, Ref, Step
-from opforge.transforms.hoisting import BY_ROWS, ONE_DTYPE, Hoisted, hoist
 from opforge.transforms.refusals import AS_A_STATE, DRAW_BEFORE, USE_WHERE, WITH_DETACH, Unfusable, unknown_operator
 
 _RESHAPES = ("_unsafe_view", "alias", "squeeze", "unsqueeze", "view")

@@ -1,4 +1,4 @@
-"""Compiling the source that `kernels.cells.emit` writes, and the memory accesses that it is written in.
+"""Compiling the source that `compiler.llvm.staged` writes, and the memory accesses that it is written in.
 
 A loop is `loop(frame, n, first, last)`, for the rows from `first` to `last`. `n` is its table: a range of units, then
 offsets. `read(line, n, k, j)` is the vector at `line + n[k] + j`.

@@ -8,14 +8,14 @@ All of them are float32.
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from opforge.kernels.cells import registers
-from opforge.kernels.cells.blocks import REDUCING, Block, Matrix, value_of
-from opforge.kernels.cells.emit import TRITON, spelled
-from opforge.kernels.cells.memory import ALIGNMENT, Slot, Spot, round_up
-from opforge.kernels.cells.program import Program
-from opforge.kernels.cells.registers import BARRIER, PER_STEP, Code, Event, Load, Range, Store, indented
-from opforge.kernels.cells.stages import Loop, Product, Stage
-from opforge.kernels.cells.tiles import MAX_PARTS, Tile, chunk_tile, depth_blocks, side, step_segments
+from opforge.compiler.llvm.staged import TRITON, spelled
+from opforge.compiler.staged.blocks import REDUCING, Block, Matrix, value_of
+from opforge.compiler.staged.memory import ALIGNMENT, Slot, Spot, round_up
+from opforge.compiler.staged.program import Program
+from opforge.compiler.staged.stages import Loop, Product, Stage
+from opforge.compiler.triton import registers
+from opforge.compiler.triton.registers import BARRIER, PER_STEP, Code, Event, Load, Range, Store, indented
+from opforge.compiler.triton.tiles import MAX_PARTS, Tile, chunk_tile, depth_blocks, side, step_segments
 
 TABLES = (*PER_STEP, "temporary", "states")
 _REDUCTIONS = {"sum": ("0.0", "{0} + {1}"), "max": ('float("-inf")', "maximum({0}, {1})")}

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opforge import ops
+from opforge.compiler.staged.formulas import FORMULAS
+from opforge.compiler.staged.interleaving import deinterleaved
+from opforge.compiler.staged.row_axis import MixesRows, rows_first
 from opforge.core import dims
 from opforge.core.dispatch import apply
 from opforge.core.errors import ShapeError
@@ -20,11 +23,8 @@ from opforge.core.tracing import Trace
 from opforge.core.types import Shape, Tensor, TensorType, printable
 from opforge.ops.recurrent.cell import Cell
 from opforge.ops.recurrent.custom import ROWS
-from opforge.transforms.formulas import FORMULAS
-from opforge.transforms.interleaving import deinterleaved
 from opforge.transforms.prune import prune
 from opforge.transforms.refusals import DRAW_BEFORE, Unfusable, unknown_operator
-from opforge.transforms.row_axis import MixesRows, rows_first
 
 # Compiling takes about a second for each 20 operations.
 MAX_OPERATIONS = 400

@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from opforge.kernels.cells import program_for, tiles, triton_results, triton_source
-from opforge.kernels.cells.blocks import Matrix
-from opforge.kernels.cells.emit import numba_source
-from opforge.kernels.cells.memory import Spot
-from opforge.kernels.cells.program import OuterSum, Program
-from opforge.kernels.cells.stages import Loop, Product, Stage
+from opforge.compiler.llvm.staged import numba_source
+from opforge.compiler.staged.blocks import Matrix
+from opforge.compiler.staged.memory import Spot
+from opforge.compiler.staged.program import OuterSum, Program, program_for
+from opforge.compiler.staged.stages import Loop, Product, Stage
+from opforge.compiler.triton import results as triton_results
+from opforge.compiler.triton import source as triton_source
+from opforge.compiler.triton import tiles
 from opforge.ops.recurrent.cell import Cell
 
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opforge import ops
+from opforge.compiler.staged.hoisting import ELEMENTWISE, ONE_DTYPE, hoist
 from opforge.core import dims
 from opforge.core.bodies import Body
 from opforge.core.dims import Dim, Size
@@ -23,7 +24,6 @@ from opforge.ops.loops import SCAN, scan_operands
 from opforge.ops.loops.counting import counters, stride_of
 from opforge.ops.recurrent.custom import run_cell
 from opforge.ops.reshape import with_shape
-from opforge.transforms.hoisting import ELEMENTWISE, ONE_DTYPE, hoist
 from opforge.transforms.refusals import Unfusable
 from opforge.transforms.simplify import simplify
 

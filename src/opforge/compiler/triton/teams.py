@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from opforge.kernels.cells.blocks import REDUCING
-from opforge.kernels.cells.memory import ALIGNMENT, Place, Spot
-from opforge.kernels.cells.stages import Loop, Product, Stage, loops_of
+from opforge.compiler.staged.blocks import REDUCING
+from opforge.compiler.staged.memory import ALIGNMENT, Place, Spot
+from opforge.compiler.staged.stages import Loop, Product, Stage, loops_of
 
 _SWAPPED = {Place.STATE: Place.NEXT, Place.NEXT: Place.STATE}
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opforge.compiler.staged.blocks import Block, Builder, Matrix, Row, offsets, value_of
+from opforge.compiler.staged.hoisting import ELEMENTWISE, MOVES, expanded
 from opforge.core.graph import Graph, Node, Value
 from opforge.core.subgraphs import descendants
 from opforge.core.types import Array
-from opforge.kernels.cells.blocks import Block, Builder, Matrix, Row, offsets, value_of
 from opforge.ops.recurrent.cell import Cell
 from opforge.ops.slicing import slice_span
-from opforge.transforms.hoisting import ELEMENTWISE, MOVES, expanded
 
 
 class Forward(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Set
 
-from opforge.kernels.cells.blocks import Block, Builder, Item
+from opforge.compiler.staged.blocks import Block, Builder, Item
 
 # Rough cycles per vector. A saved value goes beyond the caches and back, while products hide part of the wait.
 _SAVING = 16

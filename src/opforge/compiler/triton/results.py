@@ -7,11 +7,11 @@ cost the card.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from opforge.kernels.cells.memory import Slot, round_up
-from opforge.kernels.cells.program import OuterSum, Program, Span
-from opforge.kernels.cells.registers import indented
-from opforge.kernels.cells.tiles import side
-from opforge.kernels.cells.triton_source import Tables, function
+from opforge.compiler.staged.memory import Slot, round_up
+from opforge.compiler.staged.program import OuterSum, Program, Span
+from opforge.compiler.triton.registers import indented
+from opforge.compiler.triton.source import Tables, function
+from opforge.compiler.triton.tiles import side
 
 # The steps that a program of the sums takes in one turn, and the elements that one of the results does.
 SUMMED_STEPS, RESULT_BLOCK = 256, 1024

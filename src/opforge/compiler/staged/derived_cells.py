@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opforge import ops
+from opforge.compiler.staged.hoisting import MOVES, expanded
 from opforge.core.dispatch import apply
 from opforge.core.dtypes import is_inexact
 from opforge.core.graph import Node, Value
@@ -16,7 +17,6 @@ from opforge.ops.recurrent.cell import Cell, States
 from opforge.ops.recurrent.custom import ROWS, run_cell
 from opforge.ops.recurrent.layer import Layer
 from opforge.ops.recurrent.signature import MARKS, Named, direction_count, named
-from opforge.transforms.hoisting import MOVES, expanded
 from opforge.transforms.prune import prune
 
 _LINEAR = MOVES | {"mean", "sum"}

@@ -7,6 +7,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from opforge import ops
+from opforge.compiler.steps.as_written import Steps, on_live_rows
+from opforge.compiler.steps.live_rows import crossings, over_live_rows
+from opforge.compiler.steps.step_calls import StepCall
 from opforge.core.dispatch import innermost
 from opforge.core.errors import OpforgeError, TracingError
 from opforge.core.graph import Graph
@@ -18,10 +21,7 @@ from opforge.ops.loops import run_scan
 from opforge.ops.recurrent.cell import States
 from opforge.ops.recurrent.custom import ROWS
 from opforge.ops.recurrent.stepping import Batch, Loop
-from opforge.transforms.as_written import Steps, on_live_rows
-from opforge.transforms.live_rows import crossings, over_live_rows
 from opforge.transforms.refusals import Unfusable
-from opforge.transforms.step_calls import StepCall
 
 Results: TypeAlias = tuple[Tensor, Sequence[Tensor]]
 

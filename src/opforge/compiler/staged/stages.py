@@ -13,9 +13,9 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from opforge.kernels.cells.blocks import REDUCING, Block, Buffer, Builder, Item, Matrix, offsets
-from opforge.kernels.cells.memory import Place, Slot, Spot, Use
-from opforge.kernels.cells.saving import cost_of
+from opforge.compiler.staged.blocks import REDUCING, Block, Buffer, Builder, Item, Matrix, offsets
+from opforge.compiler.staged.memory import Place, Slot, Spot, Use
+from opforge.compiler.staged.saving import cost_of
 
 # A value that a later loop needs is computed again there up to this cost, and else passed through memory.
 _CHEAP = 8

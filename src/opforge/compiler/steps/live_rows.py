@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opforge import ops
+from opforge.compiler.staged.hoisting import expanded
 from opforge.core import dims
 from opforge.core.dispatch import apply
 from opforge.core.graph import Graph, Node, Value
@@ -17,7 +18,6 @@ from opforge.core.replay import replay
 from opforge.core.subgraphs import descendants
 from opforge.core.tracing import Trace
 from opforge.core.types import Tensor, TensorType
-from opforge.transforms.hoisting import expanded
 
 # What a padded row counts as.
 _NEUTRAL = {"max": -math.inf, "mean": 0.0, "sum": 0.0}

@@ -6,10 +6,10 @@ The source holds only names and numbers of our own making, and no size.
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from opforge.kernels.cells.blocks import REDUCING, Block, value_of
-from opforge.kernels.cells.memory import Spot
-from opforge.kernels.cells.program import Program
-from opforge.kernels.cells.stages import Loop, Store
+from opforge.compiler.staged.blocks import REDUCING, Block, value_of
+from opforge.compiler.staged.memory import Spot
+from opforge.compiler.staged.program import Program
+from opforge.compiler.staged.stages import Loop, Store
 
 _CALLED = """
     ceil cos equal erf exp floor floor_divide less less_equal log maximum minimum not_equal remainder sigmoid sign sin

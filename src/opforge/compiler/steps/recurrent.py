@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opforge import ops
+from opforge.compiler.staged.hoisting import Hoisted, hoist
+from opforge.compiler.steps.step_calls import StepCall
+from opforge.compiler.steps.surroundings import Survey
+from opforge.compiler.steps.unfused import Results, Unfused, judged, run_unfused
 from opforge.core.dispatch import innermost
 from opforge.core.errors import OpforgeError, TracingError
 from opforge.core.graph import Graph, Value
@@ -18,11 +22,7 @@ from opforge.core.subgraphs import describe
 from opforge.core.types import Tensor, as_size
 from opforge.ops.recurrent.cell import Cell, States
 from opforge.ops.recurrent.custom import run_cell
-from opforge.transforms.hoisting import Hoisted, hoist
 from opforge.transforms.refusals import MOVE_OUT, USE_WHERE, Unfusable, has_warned, place_in, place_of, warn_once
-from opforge.transforms.step_calls import StepCall
-from opforge.transforms.surroundings import Survey
-from opforge.transforms.unfused import Results, Unfused, judged, run_unfused
 
 # For each step's code and the graph that it gave: the cell, or why there is none.
 _cells = PlanCache(256)

@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
-from opforge.kernels.cells.memory import ALIGNMENT, round_up
-from opforge.kernels.cells.program import Program
-from opforge.kernels.cells.stages import Product, Stage
-from opforge.kernels.cells.teams import Segments, segments
+from opforge.compiler.staged.memory import ALIGNMENT, round_up
+from opforge.compiler.staged.program import Program
+from opforge.compiler.staged.stages import Product, Stage
+from opforge.compiler.triton.teams import Segments, segments
 
 # A reduction's slot has room for a share from each program of a team.
 MAX_PARTS = ALIGNMENT

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opforge.compiler.staged.blocks import REDUCING, Block, Buffer, Builder, Item, Matrix, Row, offsets
+from opforge.compiler.staged.lowering import Forward, apply_elementwise
 from opforge.core.graph import Graph, Value
 from opforge.core.operator import Backward, registry
 from opforge.core.tracing import Trace
 from opforge.core.types import TensorType
-from opforge.kernels.cells.blocks import REDUCING, Block, Buffer, Builder, Item, Matrix, Row, offsets
-from opforge.kernels.cells.lowering import Forward, apply_elementwise
 from opforge.transforms.prune import prune
 
 _FINITE_SLOPES = ("add", "negative", "subtract", "where", "with_gradient_of")

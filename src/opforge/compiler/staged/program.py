@@ -1,16 +1,17 @@
 """Both passes of a cell as stages, and all that a driver needs to know about their memory."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opforge.kernels.cells.adjoint import Adjoint, derive
-from opforge.kernels.cells.blocks import Block, Buffer, Builder, Item, Matrix, Row, TooLarge, offsets, value_of
-from opforge.kernels.cells.lowering import Forward, lower
-from opforge.kernels.cells.memory import ALIGNMENT, Place, Slot, Spot, lay_out, round_up
-from opforge.kernels.cells.saving import choose_saved, cost_of
-from opforge.kernels.cells.stages import Loop, Pass, Product, Stage, loops_of
+from opforge.compiler.staged.adjoint import Adjoint, derive
+from opforge.compiler.staged.blocks import Block, Buffer, Builder, Item, Matrix, Row, TooLarge, offsets, value_of
+from opforge.compiler.staged.lowering import Forward, lower
+from opforge.compiler.staged.memory import ALIGNMENT, Place, Slot, Spot, lay_out, round_up
+from opforge.compiler.staged.saving import choose_saved, cost_of
+from opforge.compiler.staged.stages import Loop, Pass, Product, Stage, loops_of
 from opforge.ops.recurrent.cell import Cell
 
 # A reserve starts with this many elements, which say how it was written.
@@ -73,6 +74,21 @@ class Program(NamedTuple):
     @property
     def number_values(self) -> list[float]:
         return [value_of(number) for number in self.numbers]
+
+
+@functools.lru_cache(maxsize=256)
+def program_for(cell: Cell) -> Program | str:
+    """The stages of a cell whose widths are known, or why it has none."""
+    try:
+        return build_program(cell)
+    except TooLarge as reason:
+        return str(reason)
+
+
+def reserve_size(cell: Cell, records: int) -> int:
+    """The elements that training keeps for this many steps of rows."""
+    program = program_for(cell)
+    return 0 if isinstance(program, str) else RESERVE_HEADER + records * program.pitches[Place.RECORD]
 
 
 def build_program(cell: Cell) -> Program:

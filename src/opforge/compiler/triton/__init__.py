@@ -1,0 +1,1 @@
+"""Triton source for a staged program. Nothing here imports Triton."""
