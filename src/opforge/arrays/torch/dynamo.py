@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from opforge import ops
-from opforge.arrays.torch import internals, library
+from opforge.arrays.torch import attributes, internals
 from opforge.compiler.steps.recurrent import recurrent
 from opforge.core.operator import Operator
 from opforge.core.program import Program
@@ -121,14 +121,14 @@ def _recorded_function(name: str, arguments: Arguments, keywords: Keywords) -> A
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _recorded_operator(key: str, inputs: Arguments, attrs: Keywords) -> Any:
     if torch.compiler.is_dynamo_compiling():
-        return _uncompiled(library.operator_named(key), inputs, attrs)
+        return _uncompiled(attributes.operator_named(key), inputs, attrs)
     inputs, attrs = _with_plain_numbers(inputs, attrs)
-    return library.operator_named(key)(*inputs, **attrs)
+    return attributes.operator_named(key)(*inputs, **attrs)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _key_of(identity: int) -> str:
-    return library.key_of(traced_object(identity))
+    return attributes.key_of(traced_object(identity))
 
 
 def traced_object(identity: int) -> Any:

@@ -1,121 +1,26 @@
 """`torch.ops.opforge.apply`: any operator as one opaque step, for the compiler, the exporter and `torch.func`."""
 
-import functools
-import json
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from opforge.arrays.on_import import when_imported
-from opforge.arrays.torch import batching, buffers, checks, execution, flops, gradients
+from opforge.arrays.torch import attributes, batching, buffers, checks, execution, flops, gradients
 from opforge.arrays.torch.execution import Tensors
 from opforge.arrays.torch.gradients import Task
-from opforge.core.dims import Dim, symbol
-from opforge.core.dtypes import as_dtype, name_of
-from opforge.core.errors import ArgumentError, ModelError, ShapeError
-from opforge.core.operator import Attrs, Operator, registry
-from opforge.ops.recurrent.cell import DESCRIPTION_VERSION, Cell
+from opforge.core.dims import Dim
+from opforge.core.errors import ShapeError
 from opforge.ops.recurrent.quantized import INT8_LAYER, refuse_gradient
-
-_unregistered: weakref.WeakValueDictionary[str, Operator] = weakref.WeakValueDictionary()
-
-
-def key_of(op: Operator) -> str:
-    """An operator's name in a graph. That of a registered operator means the same in another process."""
-    if registry.get(op.name) is op:
-        return op.name
-    key = f"{op.name}@{id(op):x}"
-    _unregistered[key] = op
-    return key
-
-
-def operator_named(key: str) -> Operator:
-    op = registry.get(key) or _unregistered.get(key)
-    if op is None:
-        raise ArgumentError(
-            f"this graph calls the operator {key!r}, which must be registered with of.register first; "
-            "if it is not your own, upgrade opforge"
-        )
-    return op
 
 
 def run(task: Task, tensors: Tensors) -> tuple[torch.Tensor, ...]:
-    sizes: list[torch.SymInt] = []
-    attrs = json.dumps({name: _encode(task.op, value, sizes) for name, value in task.attrs.items()})
-    return tuple(_apply(key_of(task.op), list(tensors), attrs, sizes, task.reserve))
-
-
-def _encode(op: Operator, value: Any, sizes: list[torch.SymInt]) -> Any:
-    """An attribute as JSON. Symbolic sizes travel beside it."""
-    if isinstance(value, torch.SymInt):
-        sizes.append(value)
-        return {"size": len(sizes) - 1}
-    if isinstance(value, tuple):
-        return [_encode(op, item, sizes) for item in value]
-    if isinstance(value, np.dtype):
-        return {"dtype": name_of(value)}
-    if isinstance(value, Cell):
-        return {"cell": _encode(op, (value.description, value.carries), sizes), "version": DESCRIPTION_VERSION}
-    if isinstance(value, Operator):
-        return {"operator": key_of(value)}
-    if isinstance(value, Dim) and value.name is not None:
-        return {"symbol": value.name}
-    value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, complex):
-        return {"complex": [value.real, value.imag]}
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    raise ArgumentError(
-        f"{op.label}: PyTorch can trace attributes that are numbers, strings, dtypes, None and tuples of them, "
-        f"got {type(value).__name__}"
-    )
-
-
-def _decode(value: Any, sizes: Sequence[int]) -> Any:
-    if isinstance(value, list):
-        return tuple([_decode(item, sizes) for item in value])
-    if isinstance(value, dict) and "cell" in value:
-        return _decode_cell(value, sizes)
-    if isinstance(value, dict):
-        ((kind, content),) = value.items()
-        return sizes[content] if kind == "size" else _DECODERS[kind](_decode(content, sizes))
-    return value
-
-
-def _decode_cell(stored: dict[str, Any], sizes: Sequence[int]) -> Cell:
-    # Files of format 2 hold version 1, and do not say so.
-    version = stored.get("version", 1)
-    if version != DESCRIPTION_VERSION:
-        raise ModelError(
-            f"this graph holds a cell of version {version!r}, but this opforge reads up to version "
-            f"{DESCRIPTION_VERSION}; upgrade opforge, or export the model again with this one"
-        )
-    return Cell.described(*_decode(stored["cell"], sizes))
-
-
-_DECODERS: dict[str, Callable[[Any], Any]] = {
-    "complex": lambda parts: complex(*parts),
-    "dtype": as_dtype,
-    "operator": operator_named,
-    "symbol": symbol,
-}
-
-
-@functools.lru_cache(maxsize=256)
-def _without_sizes(attrs: str) -> Attrs:
-    """Reading a cell takes as long as running a small layer."""
-    return _attributes(attrs, ())
-
-
-def _attributes(attrs: str, sizes: Sequence[int]) -> Attrs:
-    return {name: _decode(value, sizes) for name, value in json.loads(attrs).items()}
+    attrs, sizes = attributes.as_text(task.op, task.attrs)
+    return tuple(_apply(attributes.key_of(task.op), list(tensors), attrs, sizes, task.reserve))
 
 
 def _task(op: str, attrs: str, sizes: Sequence[int], reserve: bool) -> Task:
-    return Task(operator_named(op), _attributes(attrs, sizes) if sizes else _without_sizes(attrs), reserve)
+    return Task(attributes.operator_named(op), attributes.from_text(attrs, sizes), reserve)
 
 
 @torch.library.custom_op("opforge::apply", mutates_args=())

@@ -11,6 +11,7 @@ from opforge.arrays.torch.onnx_loops import lower_by_steps
 from opforge.arrays.torch.routes import Tensors
 from opforge.core.operator import Attrs, Operator
 from opforge.ops.lengths import BOUND_LENGTHS, bounded_lengths
+from opforge.ops.loops import timed
 from opforge.ops.recurrent.built_in import BuiltInLayer
 from opforge.ops.recurrent.layer import LayerOperator
 from opforge.ops.recurrent.signature import Named, named
@@ -23,10 +24,12 @@ def lower(op: Operator, tensors: Tensors, attrs: Attrs) -> Any:
     """The result as ONNX's own node, or NotImplemented where ONNX has none."""
     if op is BOUND_LENGTHS:
         return checked_in_file(_emit, tensors[0], attrs["steps"], tensors[0], time_axis="time_axis")
+    if op is timed.TIME_LOOP:
+        return lower_by_steps(timed.by_steps, tensors, attrs)
     if op is REVERSE_SEQUENCE:
         return onnx_nodes.lower_reverse_sequence(_emit, *tensors, **attrs)
     if isinstance(op, LayerOperator) and op.role == "forward" and ("cell" in attrs or "resets" in attrs["given"]):
-        return lower_by_steps(op, tensors, attrs)
+        return lower_by_steps(op.by_steps, tensors, attrs)
     if isinstance(op, LayerOperator) and op.role == "forward" and isinstance(op.layer, BuiltInLayer):
         if "w_hr" in attrs["given"]:
             return op.layer.decompose(*tensors, **attrs)

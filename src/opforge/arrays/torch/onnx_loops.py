@@ -1,7 +1,7 @@
-"""A layer that ONNX has no node for, as a Scan in the file that `torch.onnx.export` writes."""
+"""A `time_loop`, or a layer that ONNX has no node for, as a Scan in the file that `torch.onnx.export` writes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,17 +17,16 @@ from opforge.core.replay import replay
 from opforge.core.tracing import trace
 from opforge.core.types import TensorType
 from opforge.ops.loops import SCAN, scan_operands
-from opforge.ops.recurrent.layer import LayerOperator
 from opforge.transforms.simplify import simplify
 
 
-def lower_by_steps(op: LayerOperator, tensors: Tensors, attrs: Attrs) -> Tensors:
+def lower_by_steps(by_steps: Callable[..., Any], tensors: Tensors, attrs: Attrs) -> Tensors:
     """The steps are traced on sizes of our own, because a loop's body would fix PyTorch's to those of the example."""
     types = [
         TensorType(type.dtype, [str(size) if dims.is_foreign(size) else size for size in type.shape or ()])
         for type in map(buffers.type_of, tensors)
     ]
-    graph = simplify(trace(lambda *operands: op.by_steps(*operands, **attrs), *types))
+    graph = simplify(trace(lambda *operands: by_steps(*operands, **attrs), *types))
     return tuple(replay(graph, tensors, _keeping_loops))
 
 
