@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from opforge.arrays.torch import buffers, checks, device_layers, internals, modes, native, onnx_export, portable, routes
+from opforge.arrays.torch.given_gradient import GivenGradient
 from opforge.arrays.torch.routes import Route
 from opforge.arrays.torch.torchscript import tracing
 from opforge.core.dispatch import apply
@@ -47,6 +48,8 @@ def run(
             return native.run(op, tensors, attrs, types[0], device)
         case Route.DECOMPOSITION:
             return op.decompose(*tensors, **attrs)
+        case Route.GIVEN_GRADIENT:
+            return GivenGradient.apply(attrs["backward"], attrs["outputs"], *tensors)  # type: ignore[no-untyped-call]
         case Route.ASSERTION:
             return _asserted_lengths(*tensors, **attrs)
         case Route.GPU_KERNEL:

@@ -7,16 +7,18 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from opforge.arrays.torch import buffers
+from opforge.arrays.torch import buffers, native
 from opforge.arrays.torch.routes import Tensors
 from opforge.core import dims
 from opforge.core.dispatch import apply
 from opforge.core.graph import Graph
 from opforge.core.operator import Attrs, Operator
 from opforge.core.replay import replay
+from opforge.core.subgraphs import part
 from opforge.core.tracing import trace
-from opforge.core.types import TensorType
+from opforge.core.types import Array, TensorType
 from opforge.ops.loops import SCAN, scan_operands
+from opforge.transforms.decompose import decompose_where
 from opforge.transforms.simplify import simplify
 
 
@@ -34,9 +36,15 @@ def _keeping_loops(op: Operator, inputs: Sequence[torch.Tensor], attrs: Attrs) -
     if op.key == "pad" and inputs[0].dtype == torch.bool:
         # It is exported with a Where, which ONNX Runtime lacks for bools.
         return apply(op, [x.int() for x in inputs], attrs).bool()
+    if op.key == "where":
+        return _where(*inputs)
     if op.key == "slice" and (attrs["start"] or 0, attrs["stop"], attrs["step"]) == (0, 1, 1):
         return _first(inputs[0], attrs["axis"])
     return _scan(*inputs, **attrs) if op is SCAN else apply(op, inputs, attrs)
+
+
+def _where(condition: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return (condition & a) | (~condition & b) if a.dtype == torch.bool else torch.where(condition, a, b)
 
 
 def _first(x: torch.Tensor, axis: int) -> torch.Tensor:
@@ -48,6 +56,8 @@ def _first(x: torch.Tensor, axis: int) -> torch.Tensor:
 
 
 def _scan(*operands: torch.Tensor, body: Graph, carries: int, sequences: int, reverse: bool) -> Tensors:
+    body, arrays = _without_arrays(body)
+    operands += tuple([buffers.constant(array, operands[0]) for array in arrays])
     # PyTorch 2.13 fails to differentiate a scan of symbolic sizes, and a file needs no gradient.
     carried, xs, closed = scan_operands([x.detach() for x in operands], carries, sequences)
     steps = xs[0].shape[0]
@@ -59,8 +69,15 @@ def _scan(*operands: torch.Tensor, body: Graph, carries: int, sequences: int, re
     results = torch.ops.higher_order.scan(functools.partial(_step, body, carries, len(initial)), initial, xs, ())
     ran = torch.full((), steps, dtype=torch.int64, device=xs[0].device) > 0
     ys = [torch.ops.aten.slice(y, 0, 0, steps) for y in results[len(initial) :]]
-    finals = [torch.where(ran, new, old) for new, old in zip(results, carried, strict=False)]
+    finals = [_where(ran, new, old) for new, old in zip(results, carried, strict=False)]
     return *finals, *[y.flip(0) if reverse else y for y in ys]
+
+
+def _without_arrays(body: Graph) -> tuple[Graph, list[Array]]:
+    """The body with its constant arrays as further inputs. PyTorch 2.13 cannot export a scan that holds one."""
+    body = decompose_where(body, lambda op, inputs, attrs: not native.covers(op))
+    arrays = {x: x.constant for node in body.nodes for x in node.inputs if x.constant is not None and x.ndim}
+    return part(body, list(arrays), body.outputs), list(arrays.values())
 
 
 def _step(body: Graph, carries: int, states: int, *inputs: torch.Tensor) -> list[torch.Tensor]:

@@ -12,6 +12,7 @@ import torch
 
 from opforge.arrays.torch import device_layers, internals, modes, native
 from opforge.core.operator import Attrs, Operator
+from opforge.ops.annotating import WITH_GRADIENT
 from opforge.ops.lengths import BOUND_LENGTHS
 from opforge.ops.recurrent.layer import LayerOperator, has_role
 
@@ -34,6 +35,7 @@ class Route(enum.Enum):
     VENDOR_LAYER = enum.auto()
     BY_STEPS = enum.auto()
     ASSERTION = enum.auto()
+    GIVEN_GRADIENT = enum.auto()
     NATIVE = enum.auto()
     DECOMPOSITION = enum.auto()
 
@@ -78,12 +80,18 @@ def _should_be_visible(op: Operator, tensors: Tensors, attrs: Attrs, on_host: bo
     return device_layers.fused_route(op, tensors, attrs, training=modes.wants_gradient(tensors)) is None
 
 
+def _is_differentiated(tensors: Tensors) -> bool:
+    return not modes.in_onnx_export() and (internals.in_forward_mode() or modes.wants_gradient(tensors))
+
+
 def _visible(op: Operator, tensors: Tensors, on_host: bool) -> Iterator[Route]:
     if isinstance(op, LayerOperator):
         by_steps = on_host or op.role == "backward" or modes.needs_own_operators(tensors)
         yield Route.BY_STEPS if by_steps else Route.VENDOR_LAYER
     elif op is BOUND_LENGTHS:
         yield Route.ASSERTION
+    elif op is WITH_GRADIENT and _is_differentiated(tensors):
+        yield Route.GIVEN_GRADIENT
     elif native.covers(op):
         yield Route.NATIVE
     elif op.decompose is not None:

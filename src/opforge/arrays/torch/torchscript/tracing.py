@@ -1,5 +1,6 @@
 """Operators under TorchScript's tracer, as PyTorch's own operators on sizes that stay variable."""
 
+import linecache
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +14,8 @@ from opforge.core.errors import ArgumentError
 from opforge.core.operator import Attrs, Operator
 from opforge.core.replay import replay
 from opforge.core.types import TensorType
+from opforge.ops.loops.bodies import LoopBody
+from opforge.ops.loops.timed import TIME_LOOP
 from opforge.ops.recurrent.built_in import BuiltInLayer
 from opforge.ops.recurrent.cell import Cell
 from opforge.ops.recurrent.layer import LayerOperator
@@ -24,6 +27,8 @@ def run(op: Operator, tensors: Sequence[Tensor], attrs: Attrs, result: TensorTyp
     """The operator's result, or NotImplemented where its decomposition serves."""
     if isinstance(op, LayerOperator):
         return _layer(op, named(tensors, attrs["given"]), attrs) if op.role == "forward" else NotImplemented
+    if op is TIME_LOOP:
+        return _time_loop(tensors, **attrs)
     if op.key == "reshape_dynamic":
         return _reshape_dynamic(tensors[0], tensors[1], attrs["allowzero"])
     if op.key == "bound_lengths":
@@ -95,11 +100,7 @@ def _any_cell(
     cell: Cell, x: Tensor, lengths: Any, resets: Any, states: list[Tensor], weights: list[Tensor], backwards: list[bool]
 ) -> list[Tensor]:
     """A scripted loop around a traced step. It carries `y` and the states side by side, in one tensor."""
-    if not hasattr(torch.jit, "script"):
-        raise ArgumentError(
-            f"tracing this cell needs torch.jit.script, which PyTorch {torch.__version__} lacks; "
-            "call torch.onnx.export without dynamo=False"
-        )
+    _require_script("cell")
     steps, rows, real = x.size(0), x.size(1), portable.checked_steps(x, lengths)
     marks = real & (~real if resets is None else resets)
     x, real, marks = (portable.filled(portable.filled(tensor, 0), 1) for tensor in (x, real, marks))
@@ -144,3 +145,59 @@ def _loop(
 
         scripted: Callable[..., tuple[Tensor, Tensor]] = torch.jit.script(loop)
     return scripted
+
+
+def _time_loop(operands: Sequence[Tensor], body: LoopBody, axes: Sequence[int], reverse: bool) -> tuple[Tensor, ...]:
+    _require_script("loop")
+    states, sequences, constants = map(list, body.grouped(operands))
+    xs = [x.movedim(axis % x.ndim, 0) for x, axis in zip(sequences, axes, strict=False)]
+    steps: Any = xs[0].size(0)
+    # Only a step tells the shapes of the outputs, so a loop of none runs one on zeros.
+    xs = [portable.filled(x.flip(0) if reverse else x, 0) for x in xs]
+    finals, ys = _scripted_steps(body, states, xs, constants)
+    ys = [y[:steps].flip(0) if reverse else y[:steps] for y in ys]
+    return (
+        *[torch.where(steps > 0, new, old) for new, old in zip(finals, states, strict=True)],
+        *[y.movedim(0, axis % y.ndim) for y, axis in zip(ys, axes[body.sequences :], strict=True)],
+    )
+
+
+def _scripted_steps(body: LoopBody, states: list[Tensor], xs: list[Tensor], constants: list[Tensor]) -> Any:
+    """The final states and the stacked outputs. Each has a variable of its own, since ONNX carries no nested lists."""
+
+    def step(*inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(replay(body.graph, inputs))
+
+    counts = len(states), len(xs), len(constants), len(body.graph.outputs) - len(states)
+    h, x, c, y = ([f"{letter}{k}" for k in range(count)] for letter, count in zip("hxcy", counts, strict=True))
+    lines = [
+        f"def loop({', '.join(h + x + c)}):",
+        *[f"    {name}s: list[Tensor] = []" for name in y],
+        "    for t in range(x0.size(0)):",
+        f"        {', '.join(h + y)}, = step({', '.join([*h, *[f'{name}[t]' for name in x], *c])})",
+        *[f"        {name}s.append({name})" for name in y],
+        f"    return ({', '.join([*h, *[f'torch.stack({name}s)' for name in y]])},)",
+    ]
+    with modes.unseen_by_jit():
+        example = [v.detach().requires_grad_(v.requires_grad) for v in (*states, *[x[0] for x in xs], *constants)]
+        traced = torch.jit.trace(step, tuple(example), check_trace=False)  # type: ignore[no-untyped-call]
+        loop = _scripted([f"{line}\n" for line in lines], traced)
+    results = loop(*states, *xs, *constants)
+    return results[: len(states)], results[len(states) :]
+
+
+def _scripted(lines: list[str], step: Any) -> Any:
+    """The function `loop` that these lines define. TorchScript reads a function's source, so it must be found."""
+    source = "".join(lines)
+    file, names = f"<loop {hash(source):x}>", {"__name__": __name__, "step": step, "torch": torch, "Tensor": Tensor}
+    linecache.cache[file] = len(source), None, lines, file
+    exec(compile(source, file, "exec"), names)
+    return torch.jit.script(names["loop"])
+
+
+def _require_script(subject: str) -> None:
+    if not hasattr(torch.jit, "script"):
+        raise ArgumentError(
+            f"tracing this {subject} needs torch.jit.script, which PyTorch {torch.__version__} lacks; "
+            "call torch.onnx.export without dynamo=False"
+        )
