@@ -11,7 +11,7 @@ from typing import Any
 
 _warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 # Frames of these packages are not the user's.
-_LIBRARIES = ("flax", "jax", "jaxlib", "numpy", "opforge", "torch")
+_LIBRARIES = ("equinox", "flax", "jax", "jaxlib", "numpy", "opforge", "torch")
 _PYTHONS_OWN = sysconfig.get_path("stdlib")
 
 FEWER_PIECES = "keep units that belong together side by side, and use fewer, wider heads"

@@ -52,15 +52,22 @@ def _scan(place: Place, *operands: Tensor, body: Graph, carries: int, sequences:
     return *carried, *ys
 
 
-def scan(step: Any, carried: Sequence[Tensor], xs: Sequence[Tensor], reverse: bool, closed: Sequence[Tensor]) -> Any:
-    """`lax.scan` of a function of flat arrays, which also reads `closed`."""
+def scan(
+    step: Any,
+    carried: Sequence[Tensor],
+    xs: Sequence[Tensor],
+    reverse: bool,
+    closed: Sequence[Tensor],
+    run: Any = lax.scan,
+) -> Any:
+    """`lax.scan`, or `run` in its place, of a function of flat arrays that also reads `closed`."""
     operands = (*carried, *xs, *closed)
 
     def alike(carried: Sequence[Tensor], slices: Sequence[Tensor]) -> tuple[Any, Any]:
         carried, ys = step(carried, slices)
         return _varying_as(carried, operands), ys
 
-    return lax.scan(alike, _varying_as(carried, operands), tuple(xs), reverse=reverse)
+    return run(alike, _varying_as(carried, operands), tuple(xs), reverse=reverse)
 
 
 def is_staging() -> bool:

@@ -10,16 +10,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import ad
 
 from opforge.arrays.jax import composed, meshes
 from opforge.arrays.jax.calls import Call
-from opforge.arrays.jax.linear import LinearMap, Tensors, partial_jvp, without_zeros
+from opforge.arrays.jax.linear import LinearMap, Tensors, partial_jvp, picked, replaced, without_zeros
 from opforge.core.dispatch import apply
 from opforge.core.dtypes import is_inexact
 from opforge.core.errors import GradientError
 from opforge.core.operator import Backward
 from opforge.core.tape import Unsaved
 from opforge.core.types import Tensor
+from opforge.ops.loops.timed import TIME_LOOP, TIME_LOOP_TRAINING
 
 Run = Callable[..., Tensors]
 
@@ -94,17 +96,47 @@ def jvp_of_layer(call: Call, run: Run, backward: Run, primals: Tensors, tangents
     return outputs, reserve, tangents_of(call.op.name, push, pull, [*primals, reserve], given, outputs)
 
 
+def jvp_of_loop(call: Call, run: Run, primals: Tensors, tangents: Sequence[Any]) -> Any:
+    """Of a `time_loop` or its training form, which `run` takes with its inputs. As for a layer, but by the rule."""
+    given, forward = without_zeros(tangents), Call(TIME_LOOP, call.attrs)
+    wanted = tuple([tangent is not None for tangent in given])
+    *outputs, reserve = run(Call(TIME_LOOP_TRAINING, call.attrs), *primals)
+    floats = list(map(is_float, outputs))
+
+    def push(saved: Tensors, tangents: Tensors) -> Tensors:
+        moving = replaced([None] * len(wanted), wanted, tangents)
+        return picked(partial_jvp(functools.partial(composed.compiled, forward), saved[:-1], moving)[1], floats)
+
+    def pull(saved: Tensors, cotangents: Tensors) -> Tensors:
+        assert TIME_LOOP.gradient is not None
+        seeds = tuple(replaced([None] * len(floats), floats, cotangents))
+        parts = TIME_LOOP.gradient.rule(Backward(seeds, tuple(saved[:-1]), (saved[-1],), wanted), **call.attrs)
+        found = [jnp.zeros_like(x) if part is None else part for part, x in zip(parts, saved, strict=False)]
+        return meshes.varying_alike(picked(found, wanted), [g for g in cotangents if g is not None])
+
+    found = tangents_of(call.op.name, push, pull, [*primals, reserve], given, outputs, takes_none=True)
+    if call.op is TIME_LOOP:
+        return outputs, found
+    return [*outputs, reserve], [*found, ad.Zero(jax.typeof(reserve).to_tangent_aval())]
+
+
 def tangents_of(
-    name: str, push: Any, pull: Any, saved: Tensors, given: Sequence[Tensor | None], outputs: Tensors
+    name: str, push: Any, pull: Any, saved: Tensors, given: Tensors, outputs: Tensors, takes_none: bool = False
 ) -> list[Tensor]:
     """A tangent for each output. The linear map sees only the floating-point ones, and the inputs that move."""
-    types = [jax.typeof(y).to_tangent_aval() for y in outputs if is_inexact(y.dtype)]
+    floats = [y for y in outputs if is_float(y)]
+    types = [jax.typeof(y).to_tangent_aval() for y in floats]
     moving = [tangent for tangent in given if tangent is not None]
     if moving and types:
-        found = iter(LinearMap(name, push, pull, types)(saved, moving))
+        found = iter(LinearMap(name, push, pull, types, takes_none)(saved, moving))
     else:
-        found = iter([jnp.zeros_like(y) for y in outputs if is_inexact(y.dtype)])
-    return [next(found) if is_inexact(y.dtype) else np.zeros(y.shape, jax.dtypes.float0) for y in outputs]
+        found = iter([jnp.zeros_like(y) for y in floats])
+    return [next(found) if is_float(y) else np.zeros(y.shape, jax.dtypes.float0) for y in outputs]
+
+
+def is_float(x: Any) -> bool:
+    """For an array or its type, which may be that of a random key."""
+    return bool(jax.dtypes.issubdtype(x.dtype, jnp.inexact))
 
 
 def _kept(arrays: Tensors, read: tuple[int, ...] | None) -> list[Any]:

@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from opforge.arrays.jax import devices
-from opforge.arrays.jax.calls import Call
+from opforge.arrays.jax.calls import LOOPS, Call
 from opforge.arrays.places import Place
 from opforge.core import first_use, plans
 from opforge.core.dispatch import apply
@@ -60,8 +60,8 @@ def run_in_xla(call: Call, *inputs: Tensor, among_devices: bool = False) -> list
 def _writer(call: Call, place: Place, same_dtypes: bool) -> Callable[[list[Array], list[Array]], Any]:
     """A function that stores the results for some inputs in given arrays, directly where a kernel can."""
     op, attrs = call.op, call.attrs
-    if isinstance(op, LayerOperator):
-        run_into = first_use.module("opforge.kernels.cpu.recurrent").run_into
+    if isinstance(op, LayerOperator) or (op in LOOPS and same_dtypes):
+        run_into = first_use.module(f"opforge.kernels.cpu.{'resident' if op in LOOPS else 'recurrent'}").run_into
         return lambda inputs, outputs: run_into(op, inputs, attrs, outputs)
     if same_dtypes and not op.multiple:
         return lambda inputs, outputs: plans.run_into(op, inputs, attrs, outputs[0])

@@ -18,6 +18,7 @@ from opforge.arrays.jax.linear import Tensors, partial_jvp, without_zeros
 from opforge.arrays.places import host_only
 from opforge.core.errors import ArgumentError
 from opforge.core.types import Tensor
+from opforge.ops.loops.timed import TIME_LOOP, TIME_LOOP_BACKWARD, TIME_LOOP_TRAINING
 from opforge.ops.recurrent.layer import LayerOperator, has_role
 
 
@@ -39,20 +40,31 @@ def _types(*avals: Any, call: Call, for_weights: bool) -> list[Any]:
     return [avals[0].update(shape=t.shape, dtype=place.stored(t.dtype), sharding=whole, weak_type=False) for t in types]
 
 
+def can_run(context: Any) -> bool:
+    """Whether the program that is being lowered can hold a kernel."""
+    return _can_call_back(context) and meshes.holds_whole_arrays(context.module_context.axis_context)
+
+
+def _can_call_back(context: Any) -> bool:
+    return _platforms(context) == ("cpu",) and not context.module_context.lowering_parameters.for_export
+
+
+def _platforms(context: Any) -> tuple[str, ...]:
+    return tuple(context.platforms or context.module_context.platforms)
+
+
 def _lower(context: Any, *operands: Any, call: Call, for_weights: bool) -> Any:
-    module = context.module_context
-    platforms = tuple(context.platforms or module.platforms)
-    can_call_back = platforms == ("cpu",) and not module.lowering_parameters.for_export
+    platforms = _platforms(context)
     on_host = functools.partial(host.run_in_xla, call)
-    if meshes.device_count(module.axis_context) > 1:
+    if meshes.device_count(context.module_context.axis_context) > 1:
         on_host = functools.partial(on_host, among_devices=True)
 
     def function(*inputs: Tensor) -> Any:
-        if can_call_back and meshes.holds_whole_arrays(module.axis_context):
+        if can_run(context):
             return on_host(*inputs)
         if (results := composed.run(call, *inputs)) is not NotImplemented:
             return results
-        if can_call_back:
+        if _can_call_back(context):
             return on_host(*inputs)
         if platforms != ("cpu",):
             raise host_only(call.op, " and ".join(platforms))
@@ -65,10 +77,12 @@ def _lower(context: Any, *operands: Any, call: Call, for_weights: bool) -> Any:
 
 def _jvp(primals: Tensors, tangents: Sequence[Any], *, call: Call, for_weights: bool) -> Any:
     op = call.op
-    if not isinstance(op, LayerOperator):
+    if op in (TIME_LOOP, TIME_LOOP_TRAINING):
+        return gradients.jvp_of_loop(call, run, primals, tangents)
+    if not isinstance(op, LayerOperator) and op is not TIME_LOOP_BACKWARD:
         return gradients.jvp_by_rule(call, functools.partial(run, call), primals, tangents)
     moving = without_zeros(tangents)
-    if op.role == "backward":
+    if not isinstance(op, LayerOperator) or op.role == "backward":
         # As a scan, the backward pass depends on the operands alone, and not on the reserve.
         return partial_jvp(functools.partial(composed.compiled, call), primals, moving)
     attrs = merging.layer_attrs(call)

@@ -27,6 +27,8 @@ class LinearMap:
     pull: Callable[[Tensors, Tensors], Tensors]
     # JAX's types of what `push` returns.
     results: Sequence[Any]
+    # Whether `pull` takes None for a cotangent that is known to be 0.
+    takes_none: bool = False
 
     def __call__(self, saved: Tensors, tangents: Tensors) -> Tensors:
         results: Tensors = _primitive.bind(*saved, *tangents, map=self, saved=len(saved))
@@ -47,6 +49,15 @@ def partial_jvp(function: Callable[..., Tensors], primals: Tensors, tangents: Se
     return jax.jvp(of_moving, [primals[position] for position in moving], [tangents[position] for position in moving])
 
 
+def picked(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    return [item for item, flag in zip(items, flags, strict=True) if flag]
+
+
+def replaced(items: Sequence[Any], flags: Sequence[bool], others: Sequence[Any]) -> list[Any]:
+    rest = iter(others)
+    return [next(rest) if flag else item for item, flag in zip(items, flags, strict=True)]
+
+
 def without_zeros(tangents: Sequence[Any]) -> list[Tensor | None]:
     """None for each tangent that is known to be 0, as that of an integer is."""
     zeros = (ad.Zero, jax.custom_derivatives.SymbolicZero)
@@ -59,7 +70,11 @@ def _push(*operands: Tensor, map: LinearMap, saved: int) -> list[Tensor]:
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, map: LinearMap, saved: int) -> list[Tensor | None]:
-    seeds = [jnp.asarray(ad.instantiate_zeros(g)) for g in cotangents]
+    if all(isinstance(g, ad.Zero) for g in cotangents):
+        return [None] * len(operands)
+    seeds = [
+        None if map.takes_none and isinstance(g, ad.Zero) else jnp.asarray(ad.instantiate_zeros(g)) for g in cotangents
+    ]
     parts = map.pull([jnp.asarray(x) for x in operands[:saved]], seeds)
     pairs = zip(parts, operands[saved:], strict=True)
     return [*[None] * saved, *[part if ad.is_undefined_primal(x) else None for part, x in pairs]]
@@ -78,7 +93,7 @@ def _batch(operands: Tensors, axes: Sequence[int | None], *, map: LinearMap, sav
         return jax.vmap(function, (list(axes[:saved]), 0))
 
     results = [unmapped_aval(size, 0, aval) for aval in map.results]
-    batched = LinearMap(map.name, mapped(map.push), mapped(map.pull), results)
+    batched = LinearMap(map.name, mapped(map.push), mapped(map.pull), results, map.takes_none)
     return batched(operands[:saved], tangents), [0] * len(results)
 
 

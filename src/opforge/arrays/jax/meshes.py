@@ -44,12 +44,12 @@ def varying_alike(arrays: Tensors, others: Tensors = ()) -> list[Tensor]:
 
     JAX then sums the gradient of a shared weight over the devices.
     """
-    axes = frozenset().union(*map(_varying_axes, (*arrays, *others)))
-    return [lax.pcast(x, tuple(axes - _varying_axes(x)), to="varying") if axes else x for x in arrays]
+    axes = frozenset().union(*[varying_axes(jax.typeof(x)) for x in (*arrays, *others)])
+    return [lax.pcast(x, tuple(axes - varying_axes(jax.typeof(x))), to="varying") if axes else x for x in arrays]
 
 
-def _varying_axes(x: Tensor) -> frozenset[Any]:
-    return frozenset(jax.typeof(x).manual_axis_type.varying)
+def varying_axes(aval: Any) -> frozenset[Any]:
+    return frozenset(aval.manual_axis_type.varying)
 
 
 def spec_of(x: Tensor) -> Spec:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from opforge.arrays.jax import composed, devices, gradients, host, kernels, meshes
-from opforge.arrays.jax.calls import Call
+from opforge.arrays.jax.calls import LOOPS, Call
 from opforge.arrays.jax.linear import Tensors
 from opforge.arrays.jax.native import TABLE
 from opforge.arrays.places import host_only
@@ -63,7 +63,7 @@ def _choose(call: Call, inputs: Tensors, outputs: Sequence[TensorType], kernel: 
     if op.kernel is None and op.key in TABLE:
         return _Route(functools.partial(composed.run, call), is_plain=True)
     # Another decomposition may read values or check lengths, which compiling it as a whole would hide.
-    compiles = isinstance(op, LayerOperator) or op in KERNEL_FROM
+    compiles = isinstance(op, LayerOperator) or op in LOOPS or op in KERNEL_FROM
     if kernel is None:
         kernel = op.kernel is not None and _wants_kernel(op, inputs, outputs[0], traced)
     if kernel and devices.on_cpu(inputs):
@@ -85,7 +85,7 @@ def _wants_kernel(op: Operator, inputs: Tensors, result: TensorType, traced: boo
 def needs_rule(op: Operator) -> bool:
     """Whether the operator's rule gives its derivative. If not, JAX differentiates the decomposition."""
     # JAX keeps what a scan needs for its gradient. Our rule would run the scan again, having no reserve to read.
-    if op.gradient is None or isinstance(op, LayerOperator):
+    if op.gradient is None or isinstance(op, LayerOperator) or op in LOOPS:
         return False
     # A rule that reads no data is that of a linear operator, which has no kink for JAX to see differently.
     return not (op.built_in and op.decompose and op.gradient.inputs == () and op.gradient.outputs == ())

@@ -41,17 +41,34 @@ class Batch:
             if borrowing:
                 longest = ops.equal(ops.arange(self.rows, like=x), ops.argmax(ops.pad(lengths, [(0, 1)]), 0))
                 self.lender = ops.logical_and(longest, ops.greater(lengths, 0))
-            first = ops.sum(ops.slice(x, 0, 1), 0, dtype=dtype_of(x)) if self._borrows(x) else None
-            x = _select(self.real, x, self._filler(first))
         if "resets" in operands:
             self.resets = ops.moveaxis(beside(operands["resets"], x), seq_axis, 0)
             self.resets = self.resets if self.real is None else ops.logical_and(self.resets, self.real)
-        self.x = x
+        self.x = self.filled(x)
+
+    def filled(self, x: Tensor) -> Tensor:
+        """A time-major sequence with its padding replaced."""
+        if self.real is None:
+            return x
+        first = ops.sum(ops.slice(x, 0, 1), 0, dtype=dtype_of(x)) if self._borrows(x) else None
+        return _select(self.real, x, self._filler(first))
 
     def run(
         self, step: FlatStep, sequences: Sequence[Tensor], states: States, backwards: bool, loop: Loop | None = None
     ) -> tuple[Tensor, Sequence[Tensor]]:
         """`y`, in the caller's layout, and the final states. `loop` takes the place of `ops.scan`."""
+
+        def with_one_output(inputs: Sequence[Tensor], states: States) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+            y, new = step(inputs, states)
+            return [y], new
+
+        (y,), finals = self.run_many(with_one_output, sequences, states, backwards, loop)
+        return y, finals
+
+    def run_many(
+        self, step: FlatStep, sequences: Sequence[Tensor], states: States, backwards: bool, loop: Loop | None = None
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """`run` for a step that gives a sequence of outputs."""
         marks = self.resets
         if marks is not None and backwards:
             marks = ops.slice(ops.pad(marks, [(0, 1), (0, 0)]), 1, None)
@@ -64,21 +81,22 @@ class Batch:
                 given = tuple([_select(ops.logical_not(inputs[-1]), state, None) for state in given])
             if real is not None:
                 given = tuple([_select(real, state, self._filler(state)) for state in given])
-            y, new = step(inputs[: len(sequences)], given)
+            ys, new = step(inputs[: len(sequences)], given)
             if real is None:
-                return tuple(new), [y]
-            return tuple([_select(real, a, b) for a, b in zip(new, states, strict=True)]), [_select(real, y, None)]
+                return tuple(new), list(ys)
+            kept = tuple([_select(real, a, b) for a, b in zip(new, states, strict=True)])
+            return kept, [_select(real, y, None) for y in ys]
 
         # Without rows, one step shows the types and keeps the results attached to their gradients.
         no_rows = type(self.rows) is int and type(self.steps) is int and self.rows == 0 < self.steps
         inputs = [ops.slice(sequence, 0, 1) for sequence in inputs] if no_rows else inputs
         if loop is not None and self.steps != 0:
-            finals, (y,) = loop(masked, states, inputs, backwards)
+            finals, ys = loop(masked, states, inputs, backwards)
         else:
-            finals, (y,) = ops.scan(masked, states, inputs, reverse=backwards)
-        y = ops.reshape(y, (self.steps, *y.shape[1:]), allowzero=True) if no_rows else y
+            finals, ys = ops.scan(masked, states, inputs, reverse=backwards)
+        ys = [ops.reshape(y, (self.steps, *y.shape[1:]), allowzero=True) if no_rows else y for y in ys]
         finals = [spoiled_with_gradient(final, self.bad, 0) for final in finals]
-        return ops.moveaxis(spoiled_with_gradient(y, self.bad, 1), 0, self.seq_axis), finals
+        return [ops.moveaxis(spoiled_with_gradient(y, self.bad, 1), 0, self.seq_axis) for y in ys], finals
 
     def _borrows(self, x: Tensor) -> bool:
         return self.lender is not None and dtype_of(x).kind != "b"

@@ -1,0 +1,158 @@
+"""A loop over a step's jaxpr, and the ways to run it: as `lax.scan`, which is its meaning, or fused."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import unmapped_aval
+
+from opforge.arrays.jax import meshes
+from opforge.arrays.jax.gradients import is_float
+from opforge.arrays.jax.linear import Tensors, picked, replaced
+from opforge.core.types import Tensor
+from opforge.jax import padding
+from opforge.jax.bodies import Translated, from_held, translate, work_of
+from opforge.jax.programs import Program, avals_of, place_of_equation
+from opforge.transforms.refusals import MOVE_OUT, Unfusable
+
+Flags = tuple[bool, ...]
+
+# A loop with less work than this, as `work_of` counts it over all steps, takes XLA less time than a call of a kernel.
+FUSED_FROM = 200_000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Loop:
+    """The operands are the states, the sequences, the constants and the marks. Results are states, then outputs."""
+
+    # It takes the states, one step of each sequence, and the constants.
+    step: Program
+    states: int
+    sequences: int
+    length: Any
+    reverse: bool
+    unroll: Any
+    # Which of "lengths" and "resets" are given.
+    marks: tuple[str, ...]
+    # Told why the loop is not fused.
+    warn: Callable[[Unfusable], None]
+    # What has been derived from the loop.
+    derived: dict[Any, Any] = field(default_factory=dict, init=False)
+
+    def __repr__(self) -> str:
+        return f"<{self.length} steps of {len(self.step.equations)} equations>"
+
+    def kept(self, key: Any, make: Callable[[], Any]) -> Any:
+        if key not in self.derived:
+            self.derived[key] = make()
+        return self.derived[key]
+
+    def grouped(self, operands: Sequence[Any]) -> tuple[Tensors, Tensors, Tensors, dict[str, Any]]:
+        first, last = self.states + self.sequences, len(self.step.inputs)
+        marks = dict(zip(self.marks, operands[last:], strict=True))
+        return operands[: self.states], operands[self.states : first], operands[first:last], marks
+
+    @functools.cached_property
+    def results(self) -> list[Any]:
+        avals = avals_of(self.step.outputs)
+        return [*avals[: self.states], *[unmapped_aval(self.length, 0, y) for y in avals[self.states :]]]
+
+    def plain(self, *operands: Tensor, scan: Callable[..., Any] | None = None) -> list[Tensor]:
+        """`scan` takes the place of `lax.scan`."""
+        states, xs, constants, marks = self.grouped(operands)
+
+        def step(states: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
+            results = self.step(*states, *slices, *constants)
+            return tuple(results[: self.states]), tuple(results[self.states :])
+
+        run = functools.partial(scan or lax.scan, length=self.length, reverse=self.reverse, unroll=self.unroll)
+        finals, ys = padding.run(step, states, xs, marks, self.reverse, run) if marks else run(step, (*states,), xs)
+        return [*finals, *ys]
+
+    def translation(self, trains: bool) -> Translated | None:
+        """None if `lax.scan` is to run the loop. If that is because it cannot be fused, the user is told."""
+
+        def attempt() -> Translated | Unfusable:
+            try:
+                self._require_fusable()
+                return translate(
+                    self.step, self.states, self.sequences, trains=trains, has_lengths="lengths" in self.marks
+                )
+            except Unfusable as reason:
+                return reason.at("")
+
+        outcome: Translated | Unfusable = self.kept(("translation", trains), attempt)
+        if isinstance(outcome, Unfusable):
+            self.warn(outcome)
+            return None
+        return outcome
+
+    def is_worth_fusing(self) -> bool:
+        translated = self.translation(trains=False)
+        return translated is not None and self.length * work_of(translated.body.graph) >= FUSED_FROM
+
+    def fused(self, translated: Translated, *operands: Tensor) -> list[Tensor]:
+        states, xs, constants, marks = self.grouped(operands)
+        results = translated.run(states, xs, constants, reverse=self.reverse, **marks)
+        return [from_held(y, aval) for y, aval in zip(results, self.results, strict=True)]
+
+    def _require_fusable(self) -> None:
+        for equation in self.step.equations:
+            if equation.effects:
+                cause = f"it prints, calls back, writes to a reference or works across devices ({equation.primitive})"
+                raise Unfusable(cause, MOVE_OUT, place_of_equation(equation))
+        # A kernel's results vary over each axis of a `shard_map` that any operand varies over.
+        axes = frozenset().union(*[meshes.varying_axes(aval) for aval in avals_of(self.step.inputs)])
+        if any(is_float(y) and meshes.varying_axes(y) != axes for y in self.results):
+            cause = "under shard_map, some of its results are the same on all devices and others are not"
+            raise Unfusable(cause, "mark the whole carry and xs as varying with lax.pcast")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Training:
+    """The fused loop, linearised in its `moving` operands."""
+
+    loop: Loop
+    moving: Flags
+    # It takes the operands and `closed`, and gives the results and then the residuals.
+    forward: Program
+    closed: Tensors
+    # The linear map is a tree. Each leaf is the operand at a position, or else the next residual.
+    layout: Any
+    leaves: Sequence[int | None]
+
+    def __repr__(self) -> str:
+        return repr(self.loop)
+
+    @property
+    def residuals(self) -> list[Any]:
+        return avals_of(self.forward.outputs[len(self.loop.results) :])
+
+    @classmethod
+    def of(cls, loop: Loop, translated: Translated, moving: Flags, avals: Sequence[Any]) -> "Training":
+        found: list[Any] = []
+
+        def forward(*operands: Tensor) -> list[Tensor]:
+            def of_moving(*arrays: Tensor) -> Any:
+                results = loop.fused(translated, *replaced(operands, moving, arrays))
+                return [y for y in results if is_float(y)], results
+
+            _, linear, results = jax.linearize(of_moving, *picked(operands, moving), has_aux=True)
+            leaves, layout = jax.tree.flatten(linear)
+            positions = [next((k for k, x in enumerate(operands) if x is leaf), None) for leaf in leaves]
+            found.extend([layout, positions])
+            return [*results, *[leaf for leaf, position in zip(leaves, positions, strict=True) if position is None]]
+
+        return cls(loop, moving, *Program.trace(forward, avals), *found)
+
+    def backward(self, given: Flags, operands: Tensors, residuals: Tensors, cotangents: Tensors) -> Tensors:
+        """`given` says which floating-point results have cotangents. The others are left out, not set to 0."""
+        rest = iter(residuals)
+        linear = jax.tree.unflatten(self.layout, [next(rest) if k is None else operands[k] for k in self.leaves])
+        zeros = map(jnp.zeros_like, picked(operands, self.moving))
+        gradients: Tensors = jax.vjp(lambda *tangents: picked(linear(*tangents), given), *zeros)[1](list(cotangents))
+        return gradients
