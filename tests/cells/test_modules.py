@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import opforge as of
 from opforge.core.replay import replay
 from opforge.kernels.cpu import launch
+from opforge.ops.recurrent.custom import ROWS
 from opforge.torch import Recurrent, fusing
 from tests.cells.checking import LENGTHS, Returning, applying, assert_like_loop, problem, writing
 from tests.cells.modules import CELLS, IndRNN, LayerNormLSTM, by_loop
@@ -135,7 +136,7 @@ def test_rows_are_told_from_other_axes_of_their_size(rows):
         if form in mixing and rows > 1:
             assert "across the rows" in fused.reason.cause
             continue
-        hoisted, weights = fused.translation.hoisted, fused.translation.weights_from(fused.found, x, rows)
+        hoisted, weights = fused.translation.hoisted, fused.translation.weights_from(fused.found, x, {ROWS: rows})
         inputs, *weights = hoisted.operands(x[None], weights, 0)
         assert_close(replay(hoisted.cell.graph, [inputs[0], h, *weights])[0], cell(x, h))
 

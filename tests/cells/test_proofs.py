@@ -219,7 +219,7 @@ def test_these_run_as_written_and_the_warning_has_their_line(cause):
 
 
 def test_a_wrong_translation_is_caught_by_a_real_step(monkeypatch):
-    monkeypatch.setitem(aten.ARITHMETIC, "tan", lambda x: of.ops.stop_gradient(of.ops.tan(x)))
+    monkeypatch.setitem(aten.RULES, "tan", lambda x: of.ops.stop_gradient(of.ops.tan(x)))
     with pytest.warns(UserWarning, match="a real step gives other results"):
         assert_like_plain_loop(lambda: Cell(lambda m, z: (z / 9).tan()))
 

@@ -109,9 +109,9 @@ def captured(function, a, b):
 
 def compare(function, arrays, with_gradients):
     a, b = (torch.tensor(array, requires_grad=True) for array in arrays)
-    translation, found, _ = captured(function, a, b)
+    translation, found, *_ = captured(function, a, b)
     weights = [
-        w.detach().numpy() for w in translation.hoisted.operands(a[None], translation.weights_from(found, a, 0), 0)[1:]
+        w.detach().numpy() for w in translation.hoisted.operands(a[None], translation.weights_from(found, a, {}), 0)[1:]
     ]
     seed, expected = np.random.default_rng(0).uniform(1, 2, a.shape), function(a.clone(), b.clone())
     with np.errstate(all="ignore"):

@@ -1,4 +1,4 @@
-"""Layers for PyTorch models: `torch.nn`'s recurrent ones, `Recurrent` for any cell, and the reversals."""
+"""Layers for PyTorch models: `torch.nn`'s recurrent ones, `Recurrent` for any cell, `scan`, and the reversals."""
 
 from opforge.core.extras import import_extra as _import_extra
 
@@ -10,5 +10,6 @@ from opforge.torch.conversion import convert, revert  # noqa: E402
 from opforge.torch.quantization import quantize  # noqa: E402
 from opforge.torch.recurrent import GRU, LSTM, RNN  # noqa: E402
 from opforge.torch.reversal import Reverse, ReverseSequence  # noqa: E402
+from opforge.torch.scanning import scan  # noqa: E402
 
-__all__ = ["GRU", "LSTM", "RNN", "Recurrent", "Reverse", "ReverseSequence", "convert", "quantize", "revert"]
+__all__ = ["GRU", "LSTM", "RNN", "Recurrent", "Reverse", "ReverseSequence", "convert", "quantize", "revert", "scan"]

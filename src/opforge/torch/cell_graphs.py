@@ -1,4 +1,4 @@
-"""The functions of `fusing` inside `torch.compile`. Dynamo imports this when it first meets a `Recurrent`."""
+"""The functions of `fusing` inside `torch.compile`. Dynamo imports this when it first meets a loop of ours."""
 
 import operator
 from collections.abc import Sequence
@@ -8,27 +8,49 @@ import torch
 from torch import Tensor
 
 from opforge.arrays.torch.dynamo import never_compile, traced_object
-from opforge.torch import cell_layer, fusing
+from opforge.torch import cell_layer, forms, fusing, scanning
 from opforge.torch.capture import in_graph
 from opforge.torch.capture.outcomes import Captured, Refusal
+from opforge.transforms.refusals import warn_once
 
-# After a graph break the whole layer runs as it does in eager mode, since a capture cannot be resumed.
+# After a graph break the whole loop runs as it does in eager mode, since a capture cannot be resumed.
 never_compile(cell_layer._run)
+never_compile(scanning._run)
 
 
-def outcome_of(
-    cell: Any, layout: type | None, x: Tensor, states: Sequence[Tensor], seq_axis: int
-) -> Captured | Refusal:
+def outcome_of(cell: Any, kind: type | None, x: Tensor, states: Sequence[Tensor], seq_axis: int) -> Captured | Refusal:
     for tensor in (x, *states):
         for size in tensor.shape[2:]:
             operator.index(size)
 
     def examples() -> tuple[list[Tensor], list[Tensor]]:
-        # A sum over no steps has the type of a step, even where there is none.
-        return [x.narrow(seq_axis, 0, 0).sum(seq_axis, dtype=x.dtype)], [state[0] for state in states]
+        return [_like_a_step(x, seq_axis)], [state[0] for state in states]
 
-    outcome: Captured | Refusal = in_graph.capture(fusing.flat_step(cell, layout), examples)
+    purpose = tuple(fusing.CELL_PURPOSES[x.device.type == "cpu"])
+    outcome: Captured | Refusal = in_graph.capture(forms.flat_cell(cell, kind), examples, purpose)
     return outcome
+
+
+def outcome_of_step(
+    step: Any,
+    layouts: Any,
+    xs: Sequence[Tensor],
+    axes: Sequence[int],
+    states: Sequence[Tensor],
+    has_rows: bool,
+    numbers: tuple[int, ...],
+) -> Captured | Refusal:
+    def examples() -> tuple[list[Tensor], list[Tensor]]:
+        return [_like_a_step(x, axis) for x, axis in zip(xs, axes, strict=True)], list(states)
+
+    purpose = False, True, has_rows, numbers
+    outcome: Captured | Refusal = in_graph.capture(forms.flat_step(step, layouts), examples, purpose)
+    return outcome
+
+
+def _like_a_step(x: Tensor, axis: int) -> Tensor:
+    """A sum over no steps has the type of a step, even where there is none."""
+    return x.narrow(axis, 0, 0).sum(axis, dtype=x.dtype)
 
 
 def warn(cell: Any, reason: Any, owner: Any) -> None:
@@ -41,6 +63,35 @@ def _warn(cell: int, reason: int, owner: int) -> int:
     return 0
 
 
+def warn_of_step(step: Any, reason: Any) -> None:
+    """A closure that is made while Dynamo traces never exists, so the warning is kept under its place."""
+    _warn_of_step(getattr(step, "__name__", type(step).__name__), reason)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _warn_of_step(name: str, position: int) -> int:
+    if (reason := in_graph.reasons[position]) is not None:
+        warn_once(_places.setdefault((name, reason.place), _Place()), f"scan: the step {name}", reason)
+    return 0
+
+
+class _Place:
+    pass
+
+
+_places: dict[tuple[str, str], _Place] = {}
+
+
+def run_body(captured: Any, *arguments: Any) -> list[Tensor]:
+    results: list[Tensor] = _run_body(captured.translation, captured.found, *arguments)
+    return results
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _run_body(number: int, found: Sequence[Any], *arguments: Any) -> list[Tensor]:
+    return fusing.run_body(Captured(in_graph.translations[number], found, None), *arguments)
+
+
 def run_fused(cells: Sequence[Any], *arguments: Any) -> list[Tensor]:
     results: list[Tensor] = _run([cell.translation for cell in cells], [cell.found for cell in cells], *arguments)
     return results
@@ -48,5 +99,5 @@ def run_fused(cells: Sequence[Any], *arguments: Any) -> list[Tensor]:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _run(numbers: Sequence[int], found: Sequence[Sequence[Any]], *arguments: Any) -> list[Tensor]:
-    cells = [Captured(in_graph.translations[number], own) for number, own in zip(numbers, found, strict=True)]
+    cells = [Captured(in_graph.translations[number], own, None) for number, own in zip(numbers, found, strict=True)]
     return fusing.run_fused(cells, *arguments)

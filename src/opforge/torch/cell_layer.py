@@ -1,42 +1,38 @@
 """`Recurrent`: a layer from any cell module."""
 
 import contextlib
-import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from opforge.arrays.torch import internals, modes
-from opforge.core import first_use
+from opforge.arrays.torch import modes
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
+from opforge.torch import trees
 from opforge.torch.capture.outcomes import Captured, Refusal
+from opforge.torch.forms import state_layout, step_of_cell
 from opforge.torch.int8_weights import has_int8_weights
+from opforge.torch.looping import AFTER_DATA_ERROR, DATA_ERRORS, FusableLoop, fusing
 from opforge.torch.stepping import (
     Batch,
+    Results,
     batch_of,
+    checked_resets,
     join_directions,
-    may_see_padding,
-    packed,
-    run_loop,
     with_bad_rows_spoiled,
-    without_rows,
 )
 
 _NOTHING = contextlib.nullcontext()
-_AS_WRITTEN = Refusal(None)
-# Cells whose first step ran as written while the tensors that autograd saves were being watched.
-_settled: weakref.WeakSet[Module] = weakref.WeakSet()
 
 
 class Recurrent(Module):
     """Runs `state = cell(x_t, state)` over a padded batch, fused. `reverse_cell` adds a second, backward direction.
 
     A cell is any module in plain PyTorch, such as `torch.nn.GRUCell`. Its state is a tensor or a tuple of tensors
-    [B, width], and its output is the state or the state's first entry. `hx` and the final state have a leading axis of
-    directions. `lengths` and `resets` follow the rules of `GRU`.
+    [B, ...]. It returns the next state, whose first tensor is its output, or the pair `(output, state)`. `hx` and the final
+    state have a leading axis of directions. `lengths` and `resets` follow the rules of `GRU`.
 
     The cell is fused only where it is proved that all its steps are alike, and every edit takes effect. Any other cell
     runs as a plain loop, with a warning that names the cause.
@@ -76,118 +72,83 @@ def _run(
     cell: Module, reverse_cell: Module | None, batch_first: bool, input: Tensor, hx: Any, lengths: Any, resets: Any
 ) -> tuple[Tensor, Any]:
     cells, x, states, layout = _checked(cell, reverse_cell, batch_first, input, hx)
-    seq_axis, outcomes = int(batch_first), []
+    seq_axis, outcomes, results = int(batch_first), [], None
+    directions = [_Direction(own, layout, len(states), seq_axis, d == 1, cell) for d, own in enumerate(cells)]
     # A cell that runs as written may change what the next one reads, so the next is then captured afterwards.
-    for own in cells:
-        outcomes.append(_outcome_of(own, layout, x, states, lengths, seq_axis))
+    for direction in directions:
+        outcomes.append(direction.outcome([x], [seq_axis], states, lengths))
         if not isinstance(outcomes[-1], Captured):
             break
     if isinstance(outcomes[-1], Captured):
-        results = _fusing().run_fused(outcomes, x, states, lengths, resets, seq_axis, False)
-    else:
-        batch, directions = batch_of(x, lengths, resets, seq_axis), []
-        for d, own in enumerate(cells):
-            outcome = outcomes[d] if d < len(outcomes) else _outcome_of(own, layout, x, states, lengths, seq_axis)
-            direction = _Direction(own, layout, d == 1, cell)
-            y, *finals = direction.run(outcome, batch, [state[d] for state in states], seq_axis)
+        try:
+            results = fusing().run_fused(outcomes, x, states, lengths, resets, seq_axis, False)
+        except DATA_ERRORS:
+            outcomes = [AFTER_DATA_ERROR] * len(cells)
+    if results is None:
+        steps, rows, parts = x.shape[seq_axis], x.shape[1 - seq_axis], []
+        resets = None if resets is None else checked_resets("Recurrent", resets, x.device, steps, rows, seq_axis)
+        batch = batch_of("Recurrent", [x.transpose(0, seq_axis)], lengths, resets)
+        for d, direction in enumerate(directions):
+            outcome = outcomes[d] if d < len(outcomes) else direction.outcome([x], [seq_axis], states, lengths)
+            found = direction.run(outcome, batch, [state[d] for state in states])
+            if lengths is not None and not (x.is_cpu or x.is_cuda):
+                found = with_bad_rows_spoiled(found, lengths, steps, seq_axis)
+            y = found.ys[0]
+            y = y.to(states[0].dtype) if y.is_floating_point() and modes.is_autocasting(x.device) else y
             # As from a fused cell, no result is a view, which `detach_` would refuse.
-            directions.append([y, *[torch.stack([final]) for final in finals]])
-        results = join_directions(directions)
-        if lengths is not None and not (x.is_cpu or x.is_cuda):
-            results = with_bad_rows_spoiled(results, lengths, x.shape[seq_axis], seq_axis)
-    return results[0], packed(layout, results[1:])
+            parts.append([y, *[torch.stack([final]) for final in found.states]])
+        results = join_directions(parts)
+    return results[0], trees.unflatten(directions[0].of_carry, results[1:])
 
 
 # A graph of `torch.fx` has no loops, so it calls this function.
 torch.fx.wrap("_run")
 
 
-def _fusing() -> Any:
-    """On use, because it builds on PyTorch's private names."""
-    if torch.compiler.is_dynamo_compiling():
-        from opforge.torch import cell_graphs
+class _Direction(FusableLoop):
+    """One cell of a layer. Its states are captured with an axis of directions. A warning is given once per `owner`."""
 
-        return cell_graphs
-    return first_use.module("opforge.torch.fusing")
+    def __init__(self, cell: Module, kind: type | None, states: int, seq_axis: int, backwards: bool, owner: Module):
+        layout = state_layout(kind, states)
+        super().__init__("Recurrent", "hx", cell, step_of_cell(cell, kind), layout, trees.LEAF, seq_axis, backwards)
+        self.kind, self.owner = kind, owner
 
+    def capture(self, xs: Sequence[Tensor], axes: Sequence[int], states: Sequence[Tensor]) -> Captured | Refusal:
+        outcome: Captured | Refusal = fusing().outcome_of(self.target, self.kind, xs[0], states, axes[0])
+        return outcome
 
-def _outcome_of(
-    cell: Module,
-    layout: type | None,
-    x: Tensor,
-    states: list[Tensor],
-    lengths: Any,
-    seq_axis: int,
-    may_settle: bool = True,
-) -> Captured | Refusal:
-    steps = x.shape[seq_axis]
-    if not torch.compiler.is_dynamo_compiling():
-        # A decoder's single step gains nothing, unless it would have to widen int8 weights.
-        is_single = type(steps) is int and steps == 1 and lengths is None
-        if x.is_meta or (is_single and not has_int8_weights(cell)):
-            return _AS_WRITTEN
-        # Checkpointing runs a layer again, and it must then save what it saved the first time.
-        if may_settle and _settled and cell in _settled and internals.saving_hooks(True):
-            return Refusal(None, settles=True)
-    outcome: Captured | Refusal = _fusing().outcome_of(cell, layout, x, states, seq_axis)
-    fills = isinstance(outcome, Refusal) and outcome.fills
-    if (fills or (isinstance(outcome, Captured) and outcome.assigns)) and steps:
-        # A step for its effects alone, which do not depend on the data.
-        with modes.uncounted(x):
-            cell(x.select(seq_axis, 0).clone(), packed(layout, [state[0].clone() for state in states]))
-    return _fusing().outcome_of(cell, layout, x, states, seq_axis) if fills and steps else outcome
+    def of_one_direction(self, states: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [state[0] for state in states]
 
+    def for_capture(self, states: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [state[None] for state in states]
 
-class _Direction(NamedTuple):
-    """One cell of a layer that is not fused whole. A warning is given once for each `owner`."""
+    def gains_in_one_step(self) -> bool:
+        """A decoder's single step would otherwise have to widen int8 weights."""
+        return has_int8_weights(self.target)
 
-    cell: Module
-    layout: type | None
-    backwards: bool
-    owner: Module
+    def outputs_without_steps(self, xs: Sequence[Tensor], states: Sequence[Tensor], refusal: Refusal) -> Any:
+        """A cell that may have an effect is not run, and its output is taken to be like its first state."""
+        return super().outputs_without_steps(xs, states, refusal) if refusal.has_effects is False else states[0]
 
-    def run(
-        self, outcome: Any, batch: Batch, states: list[Tensor], seq_axis: int, may_settle: bool = True
-    ) -> list[Tensor]:
-        """`y` and the final states. Neither these nor `states` have an axis of directions."""
-        x, lengths, resets = batch
-        if isinstance(outcome, Captured):
-            x, resets = x.transpose(0, seq_axis), None if resets is None else resets.transpose(0, seq_axis)
-            given = [state[None] for state in states]
-            y, *finals = _fusing().run_fused([outcome], x, given, lengths, resets, seq_axis, self.backwards)
-            return [y, *[final[0] for final in finals]]
-        if torch.compiler.is_dynamo_compiling() and lengths is not None and not may_see_padding(outcome):
-            torch._dynamo.graph_break("Recurrent: this cell must be given only the rows that have not ended")
-        if outcome.settles and may_settle and batch.has_known_lengths and batch.longest() > 1:
-            return self._after_first_step(outcome, batch, states, seq_axis)
-        results = run_loop(self.cell, self.layout, batch, states, self.backwards, outcome, seq_axis)
-        # Only now, because a cell that cannot be traced may simply be wrong.
-        if outcome.reason is not None:
-            _fusing().warn(self.cell, outcome.reason, self.owner)
-        return results
+    def run_fused(self, captured: Captured, batch: Batch, states: list[Tensor]) -> Results:
+        x, resets = batch.xs[0].transpose(0, self.dim), batch.resets
+        given, resets = self.for_capture(states), None if resets is None else resets.transpose(0, self.dim)
+        y, *finals = fusing().run_fused([captured], x, given, batch.lengths, resets, self.dim, self.backwards)
+        return Results([final[0] for final in finals], [y], trees.LEAF)
 
-    def _after_first_step(self, refusal: Refusal, batch: Batch, states: list[Tensor], seq_axis: int) -> list[Tensor]:
-        """The first step differs from the others, so it runs as written. The others may then be fused."""
-        early, late = batch.cut(batch.longest() - 1 if self.backwards else 1)
-        first, rest = (late, early) if self.backwards else (early, late)
-        y, *states = run_loop(self.cell, self.layout, first, states, self.backwards, refusal, seq_axis)
-        if self.backwards and late.resets is not None:
-            states = without_rows(late.resets[0], states)
-        outcome = _outcome_of(self.cell, self.layout, rest.x, [state[None] for state in states], rest.lengths, 0, False)
-        if isinstance(outcome, Captured) and not torch.compiler.is_dynamo_compiling() and internals.saving_hooks(True):
-            _settled.add(self.cell)
-        others, *states = self.run(outcome, rest, states, seq_axis, may_settle=False)
-        return [torch.cat([others, y] if self.backwards else [y, others], seq_axis), *states]
+    def warn(self, reason: Any) -> None:
+        fusing().warn(self.target, reason, self.owner)
 
 
 def cells_of(layer: Recurrent, x: Tensor, hx: Any) -> list[Any]:
-    """The cell of each direction for these arguments, or else the cause for which one runs as a plain loop."""
+    """The cell or the body of each direction for these arguments, or else the cause for which one is not fused."""
     modules, x, states, layout = _checked(layer.cell, layer.reverse_cell, layer.batch_first, x, hx)
-    outcomes = [_fusing().outcome_of(module, layout, x, states, int(layer.batch_first)) for module in modules]
+    outcomes = [fusing().outcome_of(module, layout, x, states, int(layer.batch_first)) for module in modules]
     for outcome in outcomes:
         if isinstance(outcome, Refusal):
             return [outcome.reason.cause if outcome.reason else "it fills a cache or is lazy, and has not run yet"]
-    return [outcome.translation.hoisted.cell for outcome in outcomes]
+    return [outcome.translation.body or outcome.translation.hoisted.cell for outcome in outcomes]
 
 
 def _checked(

@@ -1,124 +1,147 @@
-"""Cell modules as fused layers: finding out whether one may be fused, and running it."""
+"""Cells and steps as fused loops: asking whether one may be fused, and running it."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from opforge.arrays.torch import internals, modes
-from opforge.compiler.staged.program import program_for
-from opforge.core import first_use
+from opforge.compiler.loops import run_loop
+from opforge.core import dims
+from opforge.core.errors import ShapeError
 from opforge.ops.lengths import as_lengths
-from opforge.ops.recurrent.custom import run_cell
+from opforge.ops.recurrent.custom import ROWS, run_cell
 from opforge.ops.recurrent.layer import precision_of
-from opforge.torch import direct
+from opforge.torch import direct, proving
 from opforge.torch.capture import cache
-from opforge.torch.capture.comparison import difference
-from opforge.torch.capture.outcomes import Captured, Refusal, Signature
+from opforge.torch.capture.cache import owner_of as owner_of
+from opforge.torch.capture.outcomes import Captured, Purpose, Refusal
+from opforge.torch.forms import flat_cell, flat_step
 from opforge.torch.int8_cells import int8_operands, int8_values
 from opforge.torch.int8_weights import stacked
-from opforge.torch.stepping import join_directions, packed
+from opforge.torch.proving import Request
+from opforge.torch.stepping import checked_resets, join_directions
 from opforge.transforms.refusals import FEWER_PIECES, Unfusable, has_warned, place_of, warn_once
 
 _HALVES = (torch.float16, torch.bfloat16)
-_hook_tables = operator.attrgetter(
-    "_global_backward_hooks", "_global_backward_pre_hooks", "_global_forward_hooks", "_global_forward_pre_hooks"
-)
-_WATCHED = Unfusable("a mode or a kind of tensor of your own must see every call", "call the layer without it")
+# By whether the tensors are on the CPU. Other devices have kernels only for cells.
+CELL_PURPOSES = {on_cpu: Purpose(as_cell=True, as_body=on_cpu, has_rows=True) for on_cpu in (False, True)}
 
 
-def flat_step(cell: Any, layout: type | None) -> Callable[..., Sequence[Any]]:
-    def step(x: Tensor, *states: Tensor) -> Sequence[Any]:
-        new = cell(x, packed(layout, states))
-        return [new] if layout is None else new if isinstance(new, (tuple, list)) and len(new) == len(states) else []
-
-    return step
-
-
-def outcome_of(
-    cell: Any, layout: type | None, x: Tensor, states: Sequence[Tensor], seq_axis: int
-) -> Captured | Refusal:
-    """`states` have a leading axis of directions."""
-    if modes.is_eager((x, *states)) and not internals.in_function_mode():
-        outcome = _guarded_outcome(cell, layout, x, states, seq_axis, None)
-    else:
+def outcome_of(cell: Any, kind: type | None, x: Tensor, states: Sequence[Tensor], seq_axis: int) -> Captured | Refusal:
+    """For a cell. `states` have a leading axis of directions."""
+    if in_jit_trace := internals.jit_state() is not None:
         with modes.unseen_by_jit():
-            outcome = _watched_outcome(cell, layout, x, states, seq_axis)
+            outcome = proving.outcome_of(_request_for_cell(cell, kind, x, states, seq_axis))
+    else:
+        outcome = proving.outcome_of(_request_for_cell(cell, kind, x, states, seq_axis))
     # A graph keeps a cell that is too large for a kernel, since a plain loop would fix its number of steps.
-    if type(outcome) is Captured and type(x) is Tensor and not modes.in_jit_trace():
-        program = program_for(outcome.translation.hoisted.cell)
-        return (
-            Refusal(Unfusable(program, FEWER_PIECES), mixes_rows=False, has_effects=outcome.assigns)
-            if isinstance(program, str)
-            else outcome
-        )
+    is_real = type(outcome) is Captured and type(x) is Tensor and not in_jit_trace
+    if is_real and isinstance(outcome, Captured) and (objection := outcome.translation.kernel_objection):
+        return Refusal(Unfusable(objection, FEWER_PIECES), mixes_rows=False, has_effects=outcome.assigns)
     return outcome
 
 
-def _signature(layout: type | None, tensors: Sequence[Tensor], device: torch.device | None) -> Signature:
-    wants = torch.is_grad_enabled()
-    inputs = tuple([(t.shape[2:], t.dtype, t.device, wants and t.requires_grad) for t in tensors])
-    settings = wants, torch.is_inference_mode_enabled(), torch.get_default_dtype(), device
-    return Signature(flat_step, layout, 1, inputs, *settings, internals.in_any_autocast(), _global_hooks())
+def _request_for_cell(cell: Any, kind: type | None, x: Tensor, states: Sequence[Tensor], seq_axis: int) -> Request:
+    def first_step() -> list[Tensor] | None:
+        return [x.select(seq_axis, 0), *[state[0] for state in states]] if x.shape[0] and x.shape[1] else None
+
+    tensors, purpose, rows = (x, *states), CELL_PURPOSES[x.is_cpu], x.shape[1 - seq_axis]
+    return Request(cell, flat_cell, kind, purpose, 1, tensors, [t.shape[2:] for t in tensors], (rows,), first_step)
 
 
-def _global_hooks() -> tuple[int, ...]:
-    if not any(tables := _hook_tables(torch.nn.modules.module)):
-        return ()
-    return tuple([key for table in tables for key, hook in table.items() if not modes.tracks_modules(hook)])
-
-
-def _guarded_outcome(
-    cell: Any, layout: type | None, x: Tensor, states: Sequence[Tensor], seq_axis: int, device: torch.device | None
+def outcome_of_step(
+    step: Any,
+    layouts: Any,
+    xs: Sequence[Tensor],
+    axes: Sequence[int],
+    states: Sequence[Tensor],
+    has_rows: bool,
+    numbers: tuple[int, ...],
 ) -> Captured | Refusal:
-    signature, rows = _signature(layout, (x, *states), device), x.shape[1 - seq_axis]
-    found = cache.known(cell, signature, rows)
-    if found is None and _is_lazy(cell):
-        return Refusal(None, settles=True)
-    try:
-        guarded, outcome = found or first_use.run("capturing a step", cache.traced, cell, signature, rows)
-    except first_use.Unfinished:
-        return Refusal(None)
-    if guarded is None or guarded.is_compared or type(outcome) is not Captured:
-        return outcome
-    if not (x.shape[seq_axis] and rows and modes.is_eager((x, *states, *outcome.leaves))):
-        return outcome
-    reason = difference(flat_step(cell, layout), outcome, x.select(seq_axis, 0), [state[0] for state in states])
-    if guarded.outcome_for(cell, rows) is None:
-        # Another thread has changed the cell meanwhile.
-        return Refusal(None)
-    guarded.is_compared = True
-    if reason is not None:
-        guarded.outcome = outcome = Refusal(reason)
-    return outcome
+    """For the step of a `scan`, any of whose sizes may change."""
+    if internals.jit_state() is not None:
+        with modes.unseen_by_jit():
+            return outcome_of_step(step, layouts, xs, axes, states, has_rows, numbers)
+
+    def first_step() -> list[Tensor] | None:
+        is_empty = not all(t.numel() for t in (*xs, *states))
+        return None if is_empty else [*[x.select(axis, 0) for x, axis in zip(xs, axes, strict=True)], *states]
+
+    shapes = _step_shapes(xs, axes, states)
+    sizes = [*shapes[0][:has_rows], *[size for shape in shapes for size in shape[has_rows:]]]
+    blanks = [(None,) * (len(shape) - has_rows) for shape in shapes]
+    purpose, callees = Purpose(False, True, has_rows, numbers), cache.callees_of(step)
+    return proving.outcome_of(
+        Request(step, flat_step, layouts, purpose, len(xs), (*xs, *states), blanks, tuple(sizes), first_step, callees)
+    )
 
 
-def _watched_outcome(
-    cell: Any, layout: type | None, x: Tensor, states: Sequence[Tensor], seq_axis: int
-) -> Captured | Refusal:
-    """Under a mode, a transform or a tracer."""
-    watchers = [*internals.function_modes(), *internals.dispatch_modes(), x, *states]
-    if any(type(watcher).__module__.partition(".")[0] != "torch" for watcher in watchers):
-        return Refusal(_WATCHED)
-    device = None if (default := torch.get_default_device()).type == "cpu" else default
-    if all(type(t) in (Tensor, torch.nn.Parameter) for t in (x, *states)) and not torch.compiler.is_exporting():
-        return _guarded_outcome(cell, layout, x, states, seq_axis, device)
-    # Fake tensors serve once, so their outcome needs no guards.
-    signature, rows = _signature(layout, (x, *states), device), x.shape[1 - seq_axis]
-    inputs: Any = tuple([(tuple(map(int, shape)), *others) for shape, *others in signature.inputs])
-    return cache.once(cell, signature._replace(inputs=inputs), rows)
-
-
-def _is_lazy(cell: torch.nn.Module) -> bool:
-    return any(isinstance(part, LazyModuleMixin) and hasattr(part, "_initialize_hook") for part in cell.modules())
+def _step_shapes(xs: Sequence[Tensor], axes: Sequence[int], states: Sequence[Tensor]) -> list[tuple[int, ...]]:
+    whole = [tuple(x.shape) for x in xs]
+    slices = [shape[:axis] + shape[axis + 1 :] for shape, axis in zip(whole, axes, strict=True)]
+    return slices + [tuple(state.shape) for state in states]
 
 
 def warn(cell: torch.nn.Module, reason: Unfusable | None, owner: Any) -> None:
     if reason is not None and not has_warned(owner, reason):
         warn_once(owner, f"Recurrent: the cell {type(cell).__name__}", reason.at(place_of(cell.forward)))
+
+
+def warn_of_step(step: Any, reason: Unfusable | None) -> None:
+    if reason is not None and not has_warned(owner := owner_of(step), reason):
+        name = getattr(step, "__name__", type(step).__name__)
+        warn_once(owner, f"scan: the step {name}", reason.at(place_of(getattr(step, "forward", step))))
+
+
+def run_body(
+    captured: Captured,
+    xs: Sequence[Tensor],
+    axes: Sequence[int],
+    states: Sequence[Tensor],
+    numbers: Sequence[int],
+    dim: int,
+    reverse: bool,
+    lengths: Any,
+    resets: Tensor | None,
+    owner: str,
+) -> list[Tensor]:
+    """The final states, then the outputs, stacked along `dim`. `resets` is [T, B]."""
+    translation, found, like = captured.translation, captured.found, xs[0]
+    step, body, given = translation.step, translation.body, list(states)
+    assert body is not None
+    is_plain = translation.picks is not None and like.is_cpu
+    needs_sizes = translation.sizes and (numbers or not is_plain)
+    sizes = translation.sizes_from(_step_shapes(xs, axes, states), found) if needs_sizes else {}
+    constants = (
+        [found[k] for k in translation.picks or ()] if is_plain else translation.weights_from(found, like, sizes)
+    )
+    for position in numbers:
+        ref = step.states[position]
+        given[position] = given[position].to(ref.dtype).expand(dims.substitute(ref.shape, sizes))
+    ranks = [len(ref.shape) + 1 for ref in step.outputs[len(states) :]]
+    if not all(-rank <= dim < rank for rank in ranks):
+        raise ShapeError(f"{owner}: dim={dim} is not an axis of each stacked y, whose ranks are {ranks}")
+    keys: Sequence[Tensor] = ()
+    if translation.draws:
+        shape = translation.draws, like.shape[axes[0]], 2
+        keys = torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=like.device).unbind()
+    operands = [*given, *xs, *keys, *constants]
+    has_halves = translation.has_halves or internals.in_any_autocast()
+    results = run_loop(
+        body,
+        list(map(modes.widened, operands)) if has_halves else operands,
+        axes=[*axes, *[0] * len(keys), *[dim % rank for rank in ranks]],
+        reverse=reverse,
+        lengths=None if lengths is None else as_lengths(owner, lengths),
+        resets=resets,
+        owner=owner,
+    )
+    if not has_halves:
+        return list(results)
+    dtypes = [*[state.dtype for state in given], *[ref.dtype for ref in step.outputs[len(states) :]]]
+    return [result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)]
 
 
 def run_fused(
@@ -132,8 +155,15 @@ def run_fused(
 ) -> list[Tensor]:
     """`y` and the final states, from a cell for each direction. Two alike share one call, and so run side by side."""
     first, last = cells[0].translation.hoisted, cells[-1].translation.hoisted
+    if first is None or last is None:
+        return join_directions(
+            [
+                _run_direction(cell, x, [s[d : d + 1] for s in states], lengths, resets, seq_axis, reverse or d == 1)
+                for d, cell in enumerate(cells)
+            ]
+        )
     together = first is last or first.cell == last.cell
-    dtypes, precision = [state.dtype for state in (states[0], *states)], {}
+    dtypes, precision = [cells[0].translation.step.outputs[-1].dtype, *[state.dtype for state in states]], {}
     if has_halves := x.dtype in _HALVES or any(dtype in _HALVES for dtype in dtypes):
         precision, x, *states = precision_of(x), *map(modes.widened, (x, *states))
     operands = [_operands(cell, x, seq_axis) for cell in cells]
@@ -163,6 +193,19 @@ def run_fused(
     return [result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)] if has_halves else results
 
 
+def _run_direction(
+    cell: Captured, x: Tensor, states: Sequence[Tensor], lengths: Any, resets: Any, seq_axis: int, reverse: bool
+) -> list[Tensor]:
+    if cell.translation.hoisted is not None:
+        return run_fused([cell], x, states, lengths, resets, seq_axis, reverse)
+    if resets is not None:
+        resets = checked_resets("Recurrent", resets, x.device, x.shape[seq_axis], x.shape[1 - seq_axis], seq_axis)
+    given = [state[0] for state in states]
+    *finals, y = run_body(cell, [x], [seq_axis], given, (), seq_axis, reverse, lengths, resets, "Recurrent")
+    # No result is a view, which `detach_` would refuse.
+    return [y, *[torch.stack([final]) for final in finals]]
+
+
 def _operands(cell: Captured, x: Tensor, seq_axis: int) -> list[Any]:
     """The `x` and the weights of the cell, for one direction."""
     translation, found = cell.translation, cell.found
@@ -170,4 +213,6 @@ def _operands(cell: Captured, x: Tensor, seq_axis: int) -> list[Any]:
         return [x, *[found[position] for position in translation.picks]]
     if translation.step.calls and (int8 := int8_values(translation.step)):
         return int8_operands(translation, found, int8, x, seq_axis)
-    return translation.hoisted.operands(x, translation.weights_from(found, x, x.shape[1 - seq_axis]), seq_axis)
+    assert translation.hoisted is not None
+    weights = translation.weights_from(found, x, {ROWS: x.shape[1 - seq_axis]})
+    return translation.hoisted.operands(x, weights, seq_axis)

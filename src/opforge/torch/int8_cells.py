@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opforge.ops.recurrent.custom import ROWS
 from opforge.ops.recurrent.quantized import Int8, multiplied_weights
 from opforge.torch.capture.step import Call, Ref, Step
 from opforge.torch.capture.translation import Translation
@@ -52,7 +53,8 @@ def int8_operands(
             return list(map(_Unmultiplied, *parts))
         return call.repeat(lambda ref: _multiplied(value_of(ref)), *sizes)
 
-    hoisted, weights = translation.hoisted, translation.weights_from(found, x, x.shape[1 - seq_axis], repeat)
+    hoisted, weights = translation.hoisted, translation.weights_from(found, x, {ROWS: x.shape[1 - seq_axis]}, repeat)
+    assert hoisted is not None
     prelude, allowed = hoisted.prelude, multiplied_weights(hoisted.cell)
     sources = [
         value.producer.inputs[0] if value.producer and value.producer.op == "identity" else value

@@ -15,14 +15,16 @@ from torch.nn import Module
 
 from opforge.compiler.staged.hoisting import MOVES
 from opforge.core.dims import Dim
+from opforge.ops.recurrent.custom import ROWS
 from opforge.ops.recurrent.quantized import multiplied_weights
 from opforge.torch.capture import cache
-from opforge.torch.capture.outcomes import Captured, Refusal, Signature
-from opforge.torch.fusing import flat_step
+from opforge.torch.capture.outcomes import Captured, Purpose, Refusal, Signature
+from opforge.torch.forms import flat_cell
 
 # A failed trace takes some 50 ms.
 _MOST_GUESSES = 48
 _MOST_GATES, _ROWS = 8, 3
+_AS_CELL = Purpose(as_cell=True, as_body=False, has_rows=True)
 # By ATen's names and by ours.
 _COPIES = ("_to_copy", "astype", "cat", "clone", "identity", "stack")
 _PRODUCTS = ("addmm", "matmul", "mm")
@@ -46,6 +48,7 @@ class Probe(NamedTuple):
         """The tensors that reach a product as its matrix, and those that are read in another way. One may be both."""
         translation = self.captured.translation
         step, hoisted = translation.step, translation.hoisted
+        assert hoisted is not None
         # For each tensor that is only moved on its way into the cell, the positions of the leaves that it comes from.
         sources: dict[object, set[int]] = {ref: {position} for position, ref in enumerate(step.leaves)}
         multiplied, otherwise = set[int](), set[int]()
@@ -89,7 +92,8 @@ class Probe(NamedTuple):
         """Cells cannot simply be compared: a rounded matrix is a new weight each time that it is read."""
         (shape, dtype, device, _), translation = self.signature.inputs[0], captured.translation
         x = torch.zeros(1, _ROWS, *shape, dtype=torch.promote_types(dtype, torch.float32), device=device)
-        operands = translation.hoisted.operands(x, translation.weights_from(captured.found, x, _ROWS), 0)
+        assert translation.hoisted is not None
+        operands = translation.hoisted.operands(x, translation.weights_from(captured.found, x, {ROWS: _ROWS}), 0)
         joined, *weights = map(numbering.of_tensor, operands)
         cell = translation.hoisted.cell
         values, (_, nodes, outputs) = [joined, *cell.states, *weights], cell.description
@@ -129,7 +133,7 @@ def probe(cell: Module) -> Probe | None:
     guessed = [*_guessed(cell)[:_MOST_GUESSES], *_shaped_like_a_table(cell)[: _MOST_GUESSES // 4]]
     for layout, widths in dict.fromkeys([*own, *related, *guessed]):
         inputs = tuple([((width,), like.dtype, like.device, False) for width in widths])
-        signature = Signature(flat_step, layout, 1, inputs, False, False, torch.get_default_dtype(), None)
+        signature = Signature(flat_cell, layout, _AS_CELL, 1, inputs, False, False, torch.get_default_dtype(), None)
         outcome = _outcome(cell, signature)
         if isinstance(outcome, Captured):
             return Probe(cell, signature, outcome)
@@ -141,7 +145,7 @@ def probe(cell: Module) -> Probe | None:
 
 def _outcome(cell: Module, signature: Signature) -> Captured | Refusal:
     with _for_inference(cell):
-        return cache.once(cell, signature, _ROWS)
+        return cache.once(cell, signature, (_ROWS,))
 
 
 @contextlib.contextmanager
@@ -158,7 +162,7 @@ def _for_inference(cell: Module) -> Iterator[None]:
 
 
 def _seen(owner: object) -> list[_Widths]:
-    signatures = [each for each in cache.signatures_of(owner) if each.adapter is flat_step]
+    signatures = [each for each in cache.signatures_of(owner) if each.adapter is flat_cell]
     flat = [each for each in signatures if all(len(shape) == 1 for shape, *_ in each.inputs)]
     return [_Widths(each.layout, tuple([shape[0] for shape, *_ in each.inputs])) for each in flat]
 

@@ -1,8 +1,8 @@
-"""A cell module in a plain loop, in PyTorch's own calls, which Dynamo can follow into the cell."""
+"""A step in a plain loop, in PyTorch's own calls, which Dynamo can follow into the step."""
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,29 +15,62 @@ from opforge.arrays.torch import modes
 from opforge.compiler.steps.surroundings import Survey
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
 from opforge.ops.lengths import BOUND_LENGTHS, spoiled_with_gradient, unchecked_bad_rows
-from opforge.ops.loops import Carried
+from opforge.ops.loops.carrying import Carried, as_pair
+from opforge.torch import trees
 from opforge.torch.capture.outcomes import Refusal
+from opforge.torch.forms import NUMBERS, as_output, as_states, modules_of
 
 _NOTHING = contextlib.nullcontext()
 
 
-def packed(layout: type | None, states: Sequence[Tensor]) -> Any:
-    """A state as a cell takes it. Its `layout` is the type of its container, or None for one tensor."""
-    if layout is None:
-        return states[0]
-    return layout(*states) if hasattr(layout, "_fields") else layout(states)
+class Loop:
+    """`step(carry, x)` is the `target`, or calls it. `name` and `root` are what errors call the loop and its carry.
+
+    `of_carry` and `of_xs` are layouts, and `dim` is the time axis of the outputs. The states at the positions in `numbers`
+    were given as Python numbers, so the step may change their types.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        root: str,
+        target: Any,
+        step: Callable[[Any, Any], Any],
+        of_carry: Any,
+        of_xs: Any,
+        dim: int,
+        backwards: bool,
+        numbers: tuple[int, ...] = (),
+    ) -> None:
+        self.name, self.root, self.target, self.step = name, root, target, step
+        self.of_carry, self.of_xs, self.dim, self.backwards, self.numbers = of_carry, of_xs, dim, backwards, numbers
+
+    def outputs_without_steps(self, xs: Sequence[Tensor], states: Sequence[Tensor], refusal: Refusal) -> Any:
+        """Something with the types of a step's `y`, where no step is run. Only a step, on zeros, can tell."""
+        x = trees.unflatten(self.of_xs, [x.new_zeros(x.shape[1:]) for x in xs])
+        return self.step(trees.unflatten(self.of_carry, [state.clone() for state in states]), x)[1]
+
+
+class Results(NamedTuple):
+    """The final states, and the stacked outputs with their layout."""
+
+    states: list[Tensor]
+    ys: list[Tensor]
+    layout: Any
 
 
 def join_directions(directions: Sequence[list[Tensor]]) -> list[Tensor]:
+    """Each has `y`, then the final states. Outputs without an axis of features get one."""
     if len(directions) == 1:
         return directions[0]
-    return [torch.cat(pair, 0 if position else 2) for position, pair in enumerate(zip(*directions, strict=True))]
+    ys, *states = zip(*directions, strict=True)
+    return [torch.cat(ys, 2) if ys[0].dim() > 2 else torch.stack(ys, 2), *[torch.cat(pair) for pair in states]]
 
 
 class Batch(NamedTuple):
-    """`x` is [T, B, ...], `lengths` have been checked, and `resets` is [T, B] and marks no padding."""
+    """Each of `xs` is [T, ...], `lengths` have been checked, and `resets` is [T, B] and marks no padding."""
 
-    x: Tensor
+    xs: Sequence[Tensor]
     lengths: Tensor | None
     resets: Tensor | None
 
@@ -51,46 +84,51 @@ class Batch(NamedTuple):
 
     def real(self) -> Tensor:
         assert self.lengths is not None
-        return torch.arange(self.x.shape[0], device=self.x.device).unsqueeze(1) < self.lengths.to(self.x.device)
+        x = self.xs[0]
+        return torch.arange(x.shape[0], device=x.device).unsqueeze(1) < self.lengths.to(x.device)
 
     def longest(self) -> int:
-        return self.x.shape[0] if self.lengths is None or not len(self.lengths) else int(self.lengths.max())
+        return self.xs[0].shape[0] if self.lengths is None or not len(self.lengths) else int(self.lengths.max())
 
     def cut(self, at: int) -> tuple["Batch", "Batch"]:
         """The steps before `at`, and the others."""
-        x, lengths, resets = self
+        xs, lengths, resets = self
         before, after = (None, None) if lengths is None else (lengths.clamp(max=at), (lengths - at).clamp(min=0))
         marks = (None, None) if resets is None else (resets[:at], resets[at:])
-        return Batch(x[:at], before, marks[0]), Batch(x[at:], after, marks[1])
+        return Batch([x[:at] for x in xs], before, marks[0]), Batch([x[at:] for x in xs], after, marks[1])
 
 
-def batch_of(x: Tensor, lengths: Any, resets: Any, seq_axis: int) -> Batch:
-    steps, rows = x.shape[seq_axis], x.shape[1 - seq_axis]
-    if lengths is not None:
-        lengths = _as_tensor(lengths)
-        # An empty list gives floats.
-        lengths = BOUND_LENGTHS(lengths if lengths.numel() else lengths.long(), steps=steps, owner="Recurrent")
-        if lengths.shape[0] != rows:
-            raise ShapeError(f"Recurrent: lengths has {lengths.shape[0]} entries, but input has {rows} rows")
-    batch = Batch(x.transpose(0, seq_axis), lengths, None)
-    if resets is None:
-        return batch
-    resets = _as_tensor(resets).to(x.device)
-    if resets.dtype != torch.bool:
-        raise DTypeError(f"Recurrent: resets must be bool, got {resets.dtype}")
-    if resets.shape != x.shape[:2]:
-        raise ShapeError(f"Recurrent: resets must be {list(x.shape[:2])}, as input starts, got {list(resets.shape)}")
-    resets = resets.transpose(0, seq_axis)
-    return Batch(batch.x, lengths, resets if lengths is None else resets & batch.real())
+def batch_of(owner: str, xs: Sequence[Tensor], lengths: Any, resets: Tensor | None) -> Batch:
+    """`xs` and `resets` have their steps first."""
+    if lengths is None:
+        return Batch(xs, None, resets)
+    (steps, rows), lengths = xs[0].shape[:2], as_marks(lengths)
+    # An empty list gives floats.
+    lengths = BOUND_LENGTHS(lengths if lengths.numel() else lengths.long(), steps=steps, owner=owner)
+    if lengths.shape[0] != rows:
+        raise ShapeError(f"{owner}: lengths has {lengths.shape[0]} entries, but the input has {rows} rows")
+    return Batch(xs, lengths, None if resets is None else resets & Batch(xs, lengths, None).real())
 
 
-def with_bad_rows_spoiled(results: list[Tensor], lengths: Any, steps: int, seq_axis: int) -> list[Tensor]:
+def checked_resets(owner: str, resets: Any, device: torch.device, steps: int, rows: int, seq_axis: int) -> Tensor:
+    """As [T, B]."""
+    marks, shape = as_marks(resets).to(device), [rows, steps] if seq_axis else [steps, rows]
+    if marks.dtype != torch.bool:
+        raise DTypeError(f"{owner}: resets must be bool, got {marks.dtype}")
+    if not modes.in_jit_trace() and list(marks.shape) != shape:
+        axes = "rows and steps" if seq_axis else "steps and rows"
+        raise ShapeError(f"{owner}: resets must be {shape}, for the {axes} of the input, got {list(marks.shape)}")
+    return marks.transpose(0, seq_axis)
+
+
+def with_bad_rows_spoiled(results: Results, lengths: Any, steps: int, dim: int) -> Results:
     """For lengths on a device that cannot raise an error."""
-    bad = unchecked_bad_rows(_as_tensor(lengths), steps)
-    return [spoiled_with_gradient(y, bad, 1 if position else 1 - seq_axis) for position, y in enumerate(results)]
+    bad = unchecked_bad_rows(as_marks(lengths), steps)
+    ys = [spoiled_with_gradient(y, bad, int(dim % y.dim() == 0)) for y in results.ys]
+    return Results([spoiled_with_gradient(state, bad, 0) for state in results.states], ys, results.layout)
 
 
-def _as_tensor(marks: Any) -> Tensor:
+def as_marks(marks: Any) -> Tensor:
     """PyTorch takes no array that is reversed or read-only."""
     return torch.as_tensor(marks.copy() if isinstance(marks, np.ndarray) else marks)
 
@@ -100,22 +138,18 @@ def may_see_padding(refusal: Refusal) -> bool:
     return refusal.mixes_rows is False and refusal.has_effects is False
 
 
-def run_loop(
-    cell: Any, layout: type | None, batch: Batch, states: list[Tensor], backwards: bool, refusal: Refusal, seq_axis: int
-) -> list[Tensor]:
-    """`y`, with its steps along `seq_axis`, and the final states."""
-    x, stepper, first = batch.x, _Stepper(cell, layout), states[0]
-    if not x.shape[0]:
-        return [first.new_zeros(0, *first.shape).transpose(0, seq_axis), *states]
-    if batch.lengths is None or not x.shape[1]:
-        y, finals = _on_all_rows(stepper, batch._replace(lengths=None), states, backwards, x.shape[0], seq_axis)
-    elif _sees_live_rows_only(cell, batch, refusal):
-        y, finals = _on_live_rows(stepper, batch, states, backwards, seq_axis)
+def run_as_written(loop: Loop, batch: Batch, states: list[Tensor], refusal: Refusal) -> Results:
+    x, stepper = batch.xs[0], _Stepper(loop, batch, refusal)
+    if batch.lengths is None or not x.shape[0] or not x.shape[1]:
+        finals, ys = _on_all_rows(stepper, batch._replace(lengths=None), states, x.shape[0])
+    elif _sees_live_rows_only(loop, batch, refusal):
+        finals, ys = _on_live_rows(stepper, batch, states)
     else:
         steps = batch.longest() if batch.has_known_lengths and _may_wait(batch, refusal) else x.shape[0]
-        y, finals = _on_all_rows(stepper, batch, states, backwards, steps, seq_axis)
-    stepper.check(states, packed(layout, finals))
-    return [y.to(first.dtype), *[new.to(old.dtype) for new, old in zip(finals, states, strict=True)]]
+        finals, ys = _on_all_rows(stepper, batch, states, steps)
+    stepper.check(states, trees.unflatten(loop.of_carry, finals))
+    pairs = enumerate(zip(finals, states, strict=True))
+    return Results([new if k in loop.numbers else new.to(old.dtype) for k, (new, old) in pairs], ys, stepper.layout)
 
 
 def _may_wait(batch: Batch, refusal: Refusal) -> bool:
@@ -123,96 +157,137 @@ def _may_wait(batch: Batch, refusal: Refusal) -> bool:
     return batch.lengths is None or batch.lengths.is_cpu or not may_see_padding(refusal)
 
 
-def _sees_live_rows_only(cell: Any, batch: Batch, refusal: Refusal) -> bool:
+def _sees_live_rows_only(loop: Loop, batch: Batch, refusal: Refusal) -> bool:
     """Otherwise padded rows compute on copies of the longest row, and their results are dropped."""
-    mixes = refusal.mixes_rows or (refusal.mixes_rows is None and _has_batch_norm(cell))
+    mixes = refusal.mixes_rows or (refusal.mixes_rows is None and _has_batch_norm(loop.target))
     if not batch.has_known_lengths:
         if mixes:
             raise ArgumentError(
-                "Recurrent: the cell works across the rows of the batch, so it must be given only the rows that have "
+                f"{loop.name}: the step works across the rows of the batch, so it must be given only the rows that have "
                 "not ended, which cannot be done while lengths are traced; call eval() first, or leave out lengths"
             )
         return False
     holds_rows = refusal.holds_rows
     if holds_rows is None:
-        holds_rows = not mixes and _holds_rows(cell, batch.x.shape[1])
+        holds_rows = not mixes and _holds_rows(loop.target, batch.xs[0].shape[1])
     if holds_rows and mixes and batch.lengths is not None and batch.lengths.min() < batch.lengths.max():
         raise ArgumentError(
-            "Recurrent: the cell works across the rows of the batch, so it must be given only the rows that have not "
+            f"{loop.name}: the step works across the rows of the batch, so it must be given only the rows that have not "
             "ended, but it also reads a tensor with an entry for every row; pass that tensor as a further state"
         )
     return not holds_rows and _may_wait(batch, refusal)
 
 
-def _has_batch_norm(cell: Any) -> bool:
-    return any(isinstance(part, torch.nn.modules.batchnorm._BatchNorm) and part.training for part in cell.modules())
+def _has_batch_norm(target: Any) -> bool:
+    return any(isinstance(part, torch.nn.modules.batchnorm._BatchNorm) and part.training for part in modules_of(target))
 
 
-def _holds_rows(cell: Any, rows: int) -> bool:
-    """A guess, for a cell that Dynamo could not follow. The first test is the quick one."""
-    held = [item for part in cell.modules() for item in (*vars(part).values(), *part.buffers(False))]
-    held += [entry for item in held if type(item) in (list, tuple) for entry in item[:1]]
-    may_hold = any(type(item) is Tensor and rows in item.shape[:-1] for item in held)
-    return may_hold and Survey(cell, (), reads_data=False).reads_rows(rows)
+def _holds_rows(target: Any, rows: int) -> bool:
+    """A guess, for a step that Dynamo could not follow. The first test, for a module, is the quick one."""
+    if isinstance(target, torch.nn.Module):
+        held = [item for part in target.modules() for item in (*vars(part).values(), *part.buffers(False))]
+        held += [entry for item in held if type(item) in (list, tuple) for entry in item[:1]]
+        if not any(type(item) is Tensor and rows in item.shape[:-1] for item in held):
+            return False
+    return Survey(target, (), reads_data=False).reads_rows(rows)
 
 
 class _Stepper:
-    """Runs steps as the plain loop does. A cell that writes to its arguments is given copies."""
+    """Runs steps as the plain loop does. A step that writes to its arguments is given copies."""
 
-    def __init__(self, cell: Any, layout: type | None) -> None:
-        self.cell, self.layout = cell, layout
-        self.outputs: list[Tensor] = []
+    def __init__(self, loop: Loop, batch: Batch, refusal: Refusal) -> None:
+        self.loop, self.batch, self.refusal = loop, batch, refusal
+        self.outputs: list[Any] = []
+        self.layout: Any = None
         self.copies = True
 
-    def run(self, xs: Sequence[Tensor], states: Sequence[Tensor]) -> list[Tensor]:
-        cell, layout, outputs = self.cell, self.layout, self.outputs
-        state = packed(layout, states)
-        for x in xs:
-            state = self._on_copies(x, state) if self.copies else cell(x, state)
-            if layout is None:
-                outputs.append(state)
-            else:
-                outputs.append(state[0])
-                state = state if type(state) is layout else packed(layout, state)
-        return [state] if layout is None else list(state)
+    def slices(self, columns: Sequence[Sequence[Tensor]]) -> Sequence[Any]:
+        """The `x` of each step, from the steps of each sequence."""
+        return trees.zipped(self.loop.of_xs, iter(columns), len(columns[0]))
 
-    def _on_copies(self, x: Tensor, state: Any) -> Any:
-        given = [x, state] if self.layout is None else [x, *state]
+    def run(self, xs: Sequence[Any], states: Sequence[Tensor]) -> list[Tensor]:
+        step, outputs = self.loop.step, self.outputs
+        carry = trees.unflatten(self.loop.of_carry, states)
+        for x in xs:
+            carry, y = self._on_copies(carry, x, states) if self.copies else step(carry, x)
+            outputs.append(y)
+        return self._states_in(carry, states)
+
+    def _states_in(self, carry: Any, before: Sequence[Tensor]) -> list[Tensor]:
+        found: list[Any] = []
+        if not trees.flatten_like(self.loop.of_carry, carry, found):
+            self.check(before, carry)
+            raise ShapeError(f"{self.loop.name}: the step must return a {self.loop.root} like the one that it is given")
+        return as_states(found, before)
+
+    def _on_copies(self, carry: Any, x: Any, before: Sequence[Tensor]) -> Any:
+        loop, given = self.loop, self._states_in(carry, before)
+        trees.flatten(x, given)
         is_first = not self.outputs and not torch.compiler.is_dynamo_compiling()
         learns = is_first and modes.is_eager(given)
         # A tensor that inference mode made has no version.
         with torch.inference_mode(False) if learns and torch.is_inference_mode_enabled() else _NOTHING:
-            x, *states = given = [(t.detach() if learns and not torch.is_grad_enabled() else t).clone() for t in given]
-        new = self.cell(x, packed(self.layout, states))
+            given = [(t.detach() if learns and not torch.is_grad_enabled() else t).clone() for t in given]
+        states, slices = given[: len(before)], given[len(before) :]
+        result = loop.step(trees.unflatten(loop.of_carry, states), trees.unflatten(loop.of_xs, slices))
         if is_first:
-            self.check(states, new)
+            self.check(states, as_pair(loop.name, "(carry, y)", result)[0])
         if learns:
             self.copies = any(tensor._version for tensor in given)
-        return new
+        return result
 
-    def check(self, states: Sequence[Tensor], new: Any) -> None:
-        """Raise unless the cell has returned states like those that it was given."""
+    def check(self, states: Sequence[Tensor], carry: Any) -> None:
+        """Raise unless the step has returned states like those that it was given."""
         if torch.compiler.is_dynamo_compiling():
             return
+        loop, found = self.loop, list[Any]()
         with modes.unseen_by_jit() if modes.in_jit_trace() else _NOTHING:
-            found = [new] if self.layout is None else list(new) if isinstance(new, tuple | list) else []
-            types = [(t.shape, t.dtype) if isinstance(t, Tensor) else None for t in found]
-            if types == [(t.shape, t.dtype) for t in states]:
-                return
-            if modes.is_autocasting(states[0].device) and None not in types and len(found) == len(states):
-                new = packed(self.layout, [a.to(b.dtype) for a, b in zip(found, states, strict=True)])
-            Carried.of("Recurrent", "hx", packed(self.layout, states), ()).following(states, new)
+            if trees.flatten_like(loop.of_carry, carry, found) and all(
+                isinstance(t, (Tensor, *NUMBERS)) for t in found
+            ):
+                found = as_states(found, states)
+                states = [found[k] if k in loop.numbers else old for k, old in enumerate(states)]
+                if [(t.shape, t.dtype) for t in found] == [(t.shape, t.dtype) for t in states]:
+                    return
+                if modes.is_autocasting(states[0].device):
+                    carry = trees.unflatten(loop.of_carry, [a.to(b.dtype) for a, b in zip(found, states, strict=True)])
+            Carried.of(loop.name, loop.root, trees.unflatten(loop.of_carry, states), ()).following(states, carry)
+
+    def columns(self, states: Sequence[Tensor]) -> tuple[list[Tensor], list[list[Tensor]]]:
+        """For each output, a tensor of its type, and its value at each step that was run, in the order of time."""
+        loop, like, examples = self.loop, self.batch.xs[0], []
+        first = self.outputs[0] if self.outputs else loop.outputs_without_steps(self.batch.xs, states, self.refusal)
+        self.layout = trees.flatten(first, examples)
+        for y in examples:
+            if not isinstance(y, (Tensor, *NUMBERS)):
+                raise DTypeError(f"{loop.name}: y must hold tensors and numbers, got {type(y).__name__}")
+        columns = trees.unzipped(self.layout, self.outputs[::-1] if loop.backwards else self.outputs)
+        return [as_output(y, like) for y in examples], [
+            list(column) if isinstance(y, Tensor) else [as_output(each, like) for each in column]
+            for y, column in zip(examples, columns, strict=True)
+        ]
+
+    def require_rows(self, results: Sequence[Tensor], rows: int) -> None:
+        for result in results:
+            if not result.dim() or (not modes.in_jit_trace() and result.shape[0] != rows):
+                rule = "with lengths or resets, each carry and y must have the rows as its first axis"
+                raise ShapeError(f"{self.loop.name}: {rule}, but for {rows} rows the step gives {list(result.shape)}")
 
 
 def _on_all_rows(
-    stepper: _Stepper, batch: Batch, states: list[Tensor], backwards: bool, steps: int, seq_axis: int
-) -> tuple[Tensor, list[Tensor]]:
+    stepper: _Stepper, batch: Batch, states: list[Tensor], steps: int
+) -> tuple[list[Tensor], list[Tensor]]:
     """The first `steps` steps, by the rules of `ops.recurrent.stepping.Batch`."""
-    x, real, order = batch.x, None if batch.lengths is None else batch.real(), -1 if backwards else 1
+    sequences, real, backwards = batch.xs, None if batch.lengths is None else batch.real(), stepper.loop.backwards
+    order, dim = -1 if backwards else 1, stepper.loop.dim
+
+    def borrowed(mask: Tensor, x: Tensor, first: Tensor) -> Tensor:
+        return _select(mask, x, _select(real[0], first, None).index_select(0, lender))  # type: ignore[index]
+
     if real is not None:
         lender = real.sum(0).argmax(0, keepdim=True)
-        x = _select(real, x, _select(real[0], x[0], None).index_select(0, lender))
-    xs = x.unbind()
+        sequences = [borrowed(real, x, x[0]) for x in sequences]
+    xs = stepper.slices([x.unbind() for x in sequences])
     if real is None and batch.resets is None:
         states = stepper.run(xs[::order], states)
     else:
@@ -221,45 +296,64 @@ def _on_all_rows(
             if batch.resets is not None and t + backwards < len(xs):
                 given = without_rows(batch.resets[t + backwards], given)
             if real is not None:
-                given = [
-                    _select(real[t], state, _select(real[0], state, None).index_select(0, lender)) for state in given
-                ]
+                given = [borrowed(real[t], state, state) if state.dim() else state for state in given]
             new = stepper.run(xs[t : t + 1], given)
+            if stepper.loop.numbers:
+                stepper.require_rows(new, sequences[0].shape[1])
             states = new if real is None else [_select(real[t], a, b) for a, b in zip(new, states, strict=True)]
-    outputs = stepper.outputs[::order]
-    y = torch.stack(outputs + [torch.zeros_like(states[0])] * (len(xs) - len(outputs)), seq_axis)
-    return y if real is None else _select(real.transpose(0, seq_axis), y, None), states
+    examples, columns = stepper.columns(states)
+    if real is not None or batch.resets is not None:
+        stepper.require_rows(examples, sequences[0].shape[1])
+    ys = []
+    for example, column in zip(examples, columns, strict=True):
+        column += [torch.zeros_like(example)] * (len(xs) - len(column)) if len(column) < len(xs) else []
+        y = torch.stack(column, dim) if column else example.unsqueeze(dim).narrow(dim, 0, 0).clone()
+        if real is not None:
+            y = torch.where(
+                real.reshape(*real.shape, *[1] * (y.dim() - 2)).movedim(0, dim), y, y.new_zeros(())
+            ).contiguous()
+        ys.append(y)
+    return states, ys
 
 
-def _on_live_rows(
-    stepper: _Stepper, batch: Batch, states: list[Tensor], backwards: bool, seq_axis: int
-) -> tuple[Tensor, list[Tensor]]:
+def _on_live_rows(stepper: _Stepper, batch: Batch, states: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """Each step is given the rows that reach it, in their order, and a step that no row reaches is not run."""
     assert batch.lengths is not None
-    (steps, rows), device, order = batch.x.shape[:2], batch.x.device, -1 if backwards else 1
+    (steps, rows), device, backwards = batch.xs[0].shape[:2], batch.xs[0].device, stepper.loop.backwards
     real = np.arange(steps)[:, None] < np.array(batch.lengths.tolist())
     counts = [count for count in real.sum(1).tolist() if count]
     at_step, at_row = (torch.as_tensor(positions, device=device) for positions in real.nonzero())
-    xs, lives = torch.split(batch.x[at_step, at_row], counts), torch.split(at_row, counts)
-    has_batch_norm = 1 in counts and _has_batch_norm(stepper.cell)
+    xs = stepper.slices([torch.split(x[at_step, at_row], counts) for x in batch.xs])
+    lives, has_batch_norm = torch.split(at_row, counts), 1 in counts and _has_batch_norm(stepper.loop.target)
     # The steps of a span have the same rows, and only its first may have resets.
     key = counts.__getitem__ if batch.resets is None else None
-    for _, group in itertools.groupby(range(len(counts))[::order], key):
+    for _, group in itertools.groupby(range(len(counts))[:: -1 if backwards else 1], key):
         span = list(group)
         live = None if counts[span[0]] == rows else lives[span[0]]
         given = states
         if batch.resets is not None and span[0] + backwards < steps:
             given = without_rows(batch.resets[span[0] + backwards], given)
+        if live is not None:
+            given = [state.index_select(0, live) if state.dim() else state for state in given]
         with _LoneRow() if has_batch_norm and counts[span[0]] == 1 < rows else _NOTHING:
-            new = stepper.run(
-                [xs[t] for t in span], given if live is None else [t.index_select(0, live) for t in given]
-            )
+            new = stepper.run([xs[t] for t in span], given)
+        if stepper.loop.numbers:
+            stepper.require_rows(new, counts[span[0]])
+            states = [
+                a if a.dim() else a.to(b.dtype).expand(rows, *b.shape[1:]) for a, b in zip(states, new, strict=True)
+            ]
         states = (
             new if live is None else [a.index_copy(0, live, b.to(a.dtype)) for a, b in zip(states, new, strict=True)]
         )
-    outputs = torch.cat(stepper.outputs[::order]) if counts else states[0][:0]
-    sizes, positions = ((rows, steps), (at_row, at_step)) if seq_axis else ((steps, rows), (at_step, at_row))
-    return outputs.new_zeros(*sizes, *outputs.shape[1:]).index_put(positions, outputs), states
+    examples, columns = stepper.columns(states)
+    stepper.require_rows(examples, counts[-1 if backwards else 0] if counts else rows)
+    ys = []
+    for example, column in zip(examples, columns, strict=True):
+        shape = [rows, *example.shape[1:]]
+        shape.insert(stepper.loop.dim % (len(shape) + 1), steps)
+        ys.append(example.new_zeros(shape))
+        ys[-1].movedim(stepper.loop.dim, 0).index_put_((at_step, at_row), torch.cat(column) if column else example[:0])
+    return states, ys
 
 
 class _LoneRow(TorchFunctionMode):
@@ -273,8 +367,8 @@ class _LoneRow(TorchFunctionMode):
 
 
 def without_rows(marks: Tensor, states: list[Tensor]) -> list[Tensor]:
-    """The states with zeros in the marked rows."""
-    return [_select(~marks, state, None) for state in states]
+    """The states with zeros in the marked rows. One without axes was given as the number 0."""
+    return [_select(~marks, state, None) if state.dim() else state for state in states]
 
 
 def _select(mask: Tensor, chosen: Tensor, other: Tensor | None) -> Tensor:

@@ -32,6 +32,7 @@ _PLACES = {
     "assert_on_device": "torch:_assert_async",
     "DispatchKey": "torch._C:DispatchKey",
     "excluding_key": "torch._C:_SetExcludeDispatchKeyGuard",
+    "set_grad_enabled": "torch._C:_set_grad_enabled",
     "set_jit_state": "torch._C:_set_tracing_state",
     "forcing_keys": "torch._C:_ForceDispatchKeyGuard",
     "included_keys": "torch._C:_dispatch_tls_local_include_set",
@@ -83,6 +84,7 @@ _PLACES = {
     "wrap_fx_proxy": "torch._dynamo.variables.builder:wrap_fx_proxy",
     # Guards and symbolic numbers.
     "AttrSource": "torch._dynamo.source:AttrSource",
+    "DimDynamic": "torch.fx.experimental.symbolic_shapes:DimDynamic",
     "GetItemSource": "torch._dynamo.source:GetItemSource",
     "ItemSource": "torch._dynamo.source:CallMethodItemSource",
     "TypeSource": "torch._dynamo.source:TypeSource",

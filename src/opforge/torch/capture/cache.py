@@ -1,20 +1,22 @@
 """Finding the outcome for a step among those whose guards hold, and deciding when to trace it again."""
 
 import contextvars
+import functools
 import importlib
 import os
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from types import CodeType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from opforge.arrays.torch import internals
-from opforge.torch.capture.outcomes import Captured, Refusal, Signature
+from opforge.torch.capture.outcomes import SIZES_SOURCE, Captured, Refusal, Signature
 from opforge.transforms.refusals import Unfusable
 
 if TYPE_CHECKING:
@@ -44,11 +46,16 @@ class _Site:
         self.traces, self.rests_until = 0, 0.0
         self.failure: Refusal | None = None
 
+    def note(self, changes: Mapping[str, Any]) -> None:
+        for name, change in changes.items():
+            known = self.changing.get(name)
+            self.changing[name] = change | known if isinstance(change, set) and isinstance(known, set) else change
+
     def put_first(self, guarded: "Guarded") -> None:
         self.kept = (guarded, *[other for other in self.kept if other is not guarded])[:_KEPT]
 
 
-# By the `id` of a target or of a class, until it is collected.
+# By the `id` of a module, a class or a code object, until it is collected.
 _sites: dict[int, dict[Signature, _Site]] = {}
 
 
@@ -65,41 +72,66 @@ def _site_of(owner: Any, signature: Signature) -> _Site:
     return site
 
 
+def kind_of(target: Any) -> CodeType | type:
+    """What outlives a step that is made anew for each call: the code of a function, or the class of an object."""
+    while type(target) is not FunctionType:
+        if type(target) not in (MethodType, functools.partial):
+            return type(target)
+        target = target.__func__ if type(target) is MethodType else target.func
+    return target.__code__
+
+
+def owner_of(target: Any) -> Any:
+    """What the outcomes and the warnings for a target are kept under."""
+    return target if isinstance(target, torch.nn.Module) else kind_of(target)
+
+
+def callees_of(target: Any) -> tuple[int, ...]:
+    """The kinds of the functions and modules that a closure holds."""
+    try:
+        held = [cell.cell_contents for cell in getattr(target, "__closure__", None) or ()]
+    except ValueError:
+        # One of its variables has not been assigned yet.
+        return ()
+    return tuple([id(kind_of(item)) for item in held if callable(item)])
+
+
 def signatures_of(owner: Any) -> list[Signature]:
     """Those that a target, or any target of a class, has been called with, the latest first."""
     return list(_sites.get(id(owner), ()))[::-1]
 
 
-def known(target: Any, signature: Signature, rows: int) -> tuple["Guarded", Captured | Refusal] | None:
-    """The outcome of an earlier trace, of this target or of another of its class, if its guards hold."""
-    site = _site_of(target, signature)
+def known(target: Any, signature: Signature, sizes: Sequence[int]) -> tuple["Guarded", Captured | Refusal] | None:
+    """The outcome of an earlier trace, of this target or of another of its kind, if its guards hold."""
+    site = _site_of(owner := owner_of(target), signature)
     for position, guarded in enumerate(site.kept):
-        if (outcome := guarded.outcome_for(target, rows)) is not None:
+        if (outcome := guarded.outcome_for(target, sizes)) is not None:
             if position:
                 site.put_first(guarded)
             return guarded, outcome
-    for guarded in _site_of(type(target), signature).kept:
-        if (outcome := guarded.outcome_for(target, rows)) is not None:
+    for guarded in _site_of(type(target), signature).kept if owner is target else ():
+        if (outcome := guarded.outcome_for(target, sizes)) is not None:
             site.put_first(guarded)
             return guarded, outcome
     return None
 
 
-def traced(target: Any, signature: Signature, rows: int) -> tuple["Guarded | None", Captured | Refusal]:
+def traced(target: Any, signature: Signature, sizes: Sequence[int]) -> tuple["Guarded | None", Captured | Refusal]:
     """The outcome of a new trace, which is kept."""
-    site, shared = _site_of(target, signature), _site_of(type(target), signature)
+    site, shared = _site_of(owner_of(target), signature), _site_of(kind_of(target), signature)
+    names = {"target": target, "sizes": sizes}
     if site.failure is not None:
         return None, site.failure
     if site.traces >= _FREE_TRACES and time.monotonic() < site.rests_until:
         return None, Refusal(_KEEPS_CHANGING)
     if site.kept:
-        site.changing |= site.kept[0].changes(target)
+        site.note(site.kept[0].changes(names))
     elif shared.kept:
         # An int that differs between two objects is more likely a size than a schedule.
-        shared.changing |= {name: old for name, old in shared.kept[0].changes(target).items() if type(old) is float}
-        site.changing |= shared.changing
+        shared.note({name: old for name, old in shared.kept[0].changes(names).items() if type(old) is float})
+        site.note(shared.changing)
     try:
-        guarded = trace(target, signature, rows, site)
+        guarded = trace(target, signature, sizes, site)
     except Exception as error:
         site.failure = _without_dynamo(error)
         return None, site.failure
@@ -111,19 +143,21 @@ def traced(target: Any, signature: Signature, rows: int) -> tuple["Guarded | Non
     if type(guarded.outcome) is not Refusal:
         shared.put_first(guarded)
     # The guards fail at once if another thread has changed the target meanwhile.
-    return guarded, guarded.outcome_for(target, rows) or Refusal(None)
+    return guarded, guarded.outcome_for(target, sizes) or Refusal(None)
 
 
-def once(target: Any, signature: Signature, rows: Any) -> Captured | Refusal:
-    """The outcome of a trace that is not kept. The caller's tracer gets what it assumes of the rows."""
-    example = internals.hint_of(rows)
+def once(target: Any, signature: Signature, sizes: Sequence[Any]) -> Captured | Refusal:
+    """The outcome of a trace that is not kept. The caller's tracer gets what it assumes of symbolic sizes."""
+    names = {"target": target, "sizes": sizes}
     try:
-        guarded = trace(target, signature, example)
+        guarded = trace(target, signature, sizes)
     except Exception as error:
         return _without_dynamo(error)
-    for symbol, condition in guarded.conditions:
-        bool(eval(condition, internals.sympy_globals, {symbol: rows}))
-    return guarded.unchecked({"target": target, "rows": rows})
+    for sources, condition in guarded.conditions:
+        values = {symbol: guarded.value(source, names) for symbol, source in sources.items()}
+        if all(value is not ... for value in values.values()):
+            bool(eval(condition, internals.sympy_globals, values))
+    return guarded.unchecked(names)
 
 
 def _without_dynamo(error: Exception) -> Refusal:
@@ -132,16 +166,18 @@ def _without_dynamo(error: Exception) -> Refusal:
     return Refusal(Unfusable(cause, "upgrade opforge, or use an earlier PyTorch"))
 
 
-def trace(target: Any, signature: Signature, rows: int, site: _Site | None = None) -> "Guarded":
+def trace(target: Any, signature: Signature, sizes: Sequence[Any], site: _Site | None = None) -> "Guarded":
     """Without a site, the outcome has no guards."""
     internals.set_up_absent_cuda()
     if _TRACING not in sys.modules or _importing.locked():
         with _importing:
             _in_clean_thread(importlib.import_module, _TRACING)
     capture, start = sys.modules[_TRACING].capture, time.monotonic()
+    symbolic = {f"{SIZES_SOURCE}[{place}]": None for place, size in enumerate(sizes) if not isinstance(size, int)}
+    changing, examples = site.changing if site else symbolic, tuple(map(internals.hint_of, sizes))
     # The modes of `torch.export` are not kept per thread.
     with internals.compile_lock, internals.without_dispatch_modes():
-        guarded: Guarded = _in_clean_thread(capture, target, signature, rows, site.changing if site else {}, bool(site))
+        guarded: Guarded = _in_clean_thread(capture, target, signature, examples, changing, bool(site))
     if site is not None:
         site.traces, site.rests_until = site.traces + 1, start + (time.monotonic() - start) / _SHARE_OF_TIME
     return guarded

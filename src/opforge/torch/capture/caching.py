@@ -23,7 +23,7 @@ class Nodes(NamedTuple):
 
     inputs: Sequence[Node]
     body: Sequence[Node]
-    states: Sequence[Node]
+    results: Sequence[Node]
 
 
 def only_fills_a_cache(first: Nodes, second: Nodes, steps: tuple[Step, Step], effects: Effects) -> bool:
@@ -71,4 +71,4 @@ def _work(nodes: Nodes, numbers: dict[Any, int]) -> list[Any]:
             names[node] = str(example_of(node)) if is_number else numbers.setdefault(spelled(node), len(numbers))
         return names[node]
 
-    return [*[spelled(node) for node in nodes.body if node in varying], *map(name, nodes.states)]
+    return [*[spelled(node) for node in nodes.body if node in varying], *map(name, nodes.results)]

@@ -1,10 +1,10 @@
-"""A second line of defence: a new cell beside one real step, in values and gradients.
+"""A second line of defence: a new translation beside one real step, in values and gradients.
 
 It finds what Dynamo sees otherwise than Python does, such as the contents of an `lru_cache`, and a wrong translation.
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,23 +23,31 @@ _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-2}
 
 
 def difference(
-    step: Callable[..., Sequence[Tensor]], captured: Captured, x: Tensor, states: Sequence[Tensor]
+    step: Callable[..., Any], captured: Captured, given: Sequence[Tensor], sizes: Mapping[str, Any]
 ) -> Unfusable | None:
-    """Why the two differ, if they do. The step has been proved to have no effect that running it again would add to."""
-    tolerance = _TOLERANCES.get(x.dtype)
-    if tolerance is None or any(state.dtype != x.dtype for state in states):
-        # Half precision is computed in float32, and so differs.
-        return None
-    if x.is_cuda and torch.cuda.is_current_stream_capturing():
-        return None
+    """Why the two differ, if they do. `given` are the inputs of a first step, and `sizes` the named ones.
+
+    The step has been proved to have no effect that running it again would add to. If it fails on data that it is really
+    given, that error is raised.
+    """
     translation, generator = captured.translation, torch.Generator().manual_seed(0)
+    floats = [ref.dtype for ref in (*translation.step.inputs, *translation.step.outputs) if ref.dtype.is_floating_point]
+    # Half precision is computed in float32, and draws are not PyTorch's, so both differ.
+    if translation.draws or not _TOLERANCES.keys() >= {
+        *floats,
+        *[x.dtype for x in captured.leaves if x.is_floating_point()],
+    }:
+        return None
+    if given[0].is_cuda and torch.cuda.is_current_stream_capturing():
+        return None
 
     def noise(like: Tensor) -> Tensor:
         return torch.rand(like.shape, generator=generator, dtype=like.dtype, device="cpu").to(like.device)
 
-    def by_cell(x: Tensor, *states: Tensor) -> Sequence[Tensor]:
-        joined, *weights = translation.hoisted.operands(x[None], translation.weights_from(captured.found, x, len(x)), 0)
-        return replay(translation.hoisted.cell.graph, [joined[0], *states, *weights], _without_kernels)[1:]
+    def really(data: Callable[[Tensor], Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        inputs = [data(t).requires_grad_(modes.wants_gradient([t])) if t.is_floating_point() else t for t in given]
+        states, outputs, _ = step(*[tensor.clone() for tensor in inputs])
+        return inputs, [*states, *outputs]
 
     def gradients_of(results: Sequence[Tensor]) -> list[Tensor]:
         wanted = [tensor for tensor in inputs if tensor.requires_grad]
@@ -48,22 +56,36 @@ def difference(
             return list(map(torch.zeros_like, wanted))
         return list(torch.autograd.grad(losses, wanted, retain_graph=True, materialize_grads=True))
 
-    # The data is not the caller's, which may be padding or all zeros.
-    with internals.without_autocast(), modes.uncounted(x):
-        inputs = [noise(t).requires_grad_(modes.wants_gradient([t])) for t in (x, *states)]
-        seeds = list(map(noise, states))
+    with internals.without_autocast(), modes.uncounted(given[0]):
         try:
-            expected = list(step(*[tensor.clone() for tensor in inputs]))
+            # The caller's data may be padding or all zeros. But a random matrix may be all but singular.
+            inputs, expected = really(Tensor.detach if translation.has_factorisations else noise)
         except Exception as error:
-            return Unfusable(f"a real step fails where its trace does not ({error})", "mend that error")
-        found = list(by_cell(*inputs))
+            if translation.hoisted is not None:
+                return Unfusable(f"a real step fails where its trace does not ({error})", "mend that error")
+            inputs, expected = really(Tensor.detach)
+        seeds = [noise(y) if y.is_floating_point() else y for y in expected]
+        found = _translated_step(captured, inputs, sizes)
         # PyTorch has no gradient for a few operators.
         with contextlib.suppress(RuntimeError):
             expected, found = expected + gradients_of(expected), found + gradients_of(found)
+    tolerance = max([_TOLERANCES[dtype] for dtype in floats], default=0)
     if all(_is_close(have.detach(), want.detach(), tolerance) for have, want in zip(found, expected, strict=True)):
         return None
     remedy = "keep what it reads in attributes, and not in a cache such as functools.lru_cache"
     return Unfusable("a real step gives other results than its trace", remedy)
+
+
+def _translated_step(captured: Captured, inputs: Sequence[Tensor], sizes: Mapping[str, Any]) -> list[Tensor]:
+    translation, count = captured.translation, captured.translation.step.sequences
+    xs, states = inputs[:count], inputs[count:]
+    weights = translation.weights_from(captured.found, xs[0], sizes)
+    if translation.body is not None:
+        return replay(translation.body.graph, [*states, *xs, *weights], _without_kernels)
+    assert translation.hoisted is not None
+    joined, *weights = translation.hoisted.operands(xs[0][None], weights, 0)
+    y, *states = replay(translation.hoisted.cell.graph, [joined[0], *states, *weights], _without_kernels)
+    return [*states, y]
 
 
 def _without_kernels(op: Operator, inputs: Sequence[Any], attrs: Attrs) -> Any:
@@ -72,6 +94,8 @@ def _without_kernels(op: Operator, inputs: Sequence[Any], attrs: Attrs) -> Any:
 
 
 def _is_close(found: Any, expected: Any, tolerance: float) -> bool:
+    if not expected.is_floating_point():
+        found, expected, tolerance = found.double(), expected.double(), 0
     scale = max(1.0, float(expected.nan_to_num(0, 0, 0).abs().max())) if expected.numel() else 1.0
     differs = ((found - expected).abs() > tolerance * scale) & expected.isfinite()
     return bool(differs.sum() <= max(2, _SHARE_OF_ENTRIES * expected.numel()))

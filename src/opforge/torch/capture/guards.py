@@ -10,12 +10,10 @@ import torch
 from torch import Tensor
 
 from opforge.arrays.torch import internals
-from opforge.torch.capture.outcomes import Captured, Refusal
+from opforge.torch.capture.outcomes import SIZES_SOURCE, Captured, Refusal
 from opforge.torch.capture.proof import Proof
 from opforge.transforms.refusals import MOVE_OUT, Unfusable
 
-# Dynamo names a value by a Python expression, its source, in which `L` holds the arguments of the trace.
-ROWS_SOURCE = "L['rows']"
 _STEADY = (bool, str, type(None), Tensor)
 
 
@@ -28,7 +26,7 @@ class Guarded:
     def __init__(self) -> None:
         self.outcome: Proof | Refusal
         self.seen: dict[str, Any] = {}
-        self.conditions: list[tuple[str, str]] = []
+        self.conditions: list[tuple[dict[str, str], str]] = []
         self.is_compared = False
         self.check: Callable[[Any], bool] = _never
         self.scope: dict[str, Any] = {}
@@ -37,9 +35,9 @@ class Guarded:
         self.keys = internals.included_keys(), internals.excluded_keys()
         self.watched: list[Any] = []
 
-    def outcome_for(self, target: Any, rows: int) -> Captured | Refusal | None:
+    def outcome_for(self, target: Any, sizes: Sequence[int]) -> Captured | Refusal | None:
         """None unless the guards hold."""
-        names = {"target": target, "rows": rows}
+        names = {"target": target, "sizes": sizes}
         with internals.forcing_keys(*self.keys):
             return self.unchecked(names) if self.check(names) else None
 
@@ -47,16 +45,24 @@ class Guarded:
         outcome = self.outcome
         if isinstance(outcome, Refusal):
             return outcome
-        return Captured(outcome.translation, self.find(names), outcome.assigns)
+        return Captured(outcome.translation, self.find(names), outcome.layout, outcome.assigns)
 
-    def changes(self, target: Any) -> dict[str, Any]:
-        """Those of `seen` that now have another value of the same type."""
-        now = {name: _summary(self._value(name, target)) for name in self.seen}
-        return {name: old for name, old in self.seen.items() if type(now[name]) is type(old) and now[name] != old}
+    def changes(self, names: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of `seen` that now differ: the old value of a number, or the set of a tensor's axes that differ."""
+        found = {}
+        for name, old in self.seen.items():
+            new = _summary(self.value(name, names))
+            if type(new) is not type(old) or new == old:
+                continue
+            if type(old) is not torch.Size:
+                found[name] = old
+            elif len(old) == len(new):
+                found[name] = {axis for axis, size in enumerate(old) if size != new[axis]}
+        return found
 
-    def _value(self, name: str, target: Any) -> Any:
+    def value(self, name: str, names: Mapping[str, Any]) -> Any:
         try:
-            return eval(name, self.scope, {"L": {"target": target}})
+            return eval(name, self.scope, {"L": names})
         except Exception:
             return ...
 
@@ -77,30 +83,37 @@ def finder(found: Proof, output: Any, scope: dict[str, Any]) -> Any:
     return eval(f"lambda L: ({''.join(f'{source.name},' for source in sources)})", scope)
 
 
-def conditions_on_rows(output: Any) -> list[tuple[str, str]]:
-    """What the step assumed of the number of rows: the name of its symbol, and a Python expression."""
-    env = output.shape_env
-    symbols = [symbol for symbol, sources in env.var_to_sources.items() if sources and sources[0].name == ROWS_SOURCE]
-    guards = [guard.expr for guard in env.guards if symbols and guard.expr.free_symbols == {symbols[0]}]
-    return [(str(symbols[0]), internals.PythonPrinter().doprint(guard)) for guard in guards]
+def conditions_on_sizes(output: Any) -> list[tuple[dict[str, str], str]]:
+    """What the step assumed of symbolic sizes: the source of each symbol, and a Python expression in the symbols."""
+    sources = {symbol: found[0].name for symbol, found in output.shape_env.var_to_sources.items() if found}
+    guards = [guard.expr for guard in output.shape_env.guards if guard.expr.free_symbols <= sources.keys()]
+    printed = internals.PythonPrinter().doprint
+    return [({str(symbol): sources[symbol] for symbol in guard.free_symbols}, printed(guard)) for guard in guards]
 
 
-def add_guards(guarded: Guarded, code: Any, output: Any, target: Any, rows: int) -> None:
-    """The signature stands for the guards on all but the target, the rows and globals."""
+def add_guards(guarded: Guarded, code: Any, output: Any, names: Mapping[str, Any], is_mistake: bool) -> None:
+    """The signature stands for the guards on all but the target, the sizes and globals.
+
+    A step that `is_mistake` has an error of its own, such as shapes that do not match, which any change may mend.
+    """
     outcome, reference = guarded.outcome, weakref.ref(guarded)
     # A step that counts its calls would fail its own guards every time, and be traced again in vain. So a refusal that
     # may come from an effect is loose: it keeps no guards on numbers and containers.
     is_loose = isinstance(outcome, Refusal) and outcome.has_effects is not False and not outcome.settles
-    values = {guard.name: guarded._value(guard.name, target) for guard in output.guards if guard.name}
+    is_loose &= not is_mistake
+    values = {guard.name: guarded.value(guard.name, names) for guard in output.guards if guard.name}
 
     def is_needed(guard: Any) -> bool:
         if not guard.name:
             return guard.create_fn_name() == "SHAPE_ENV" and not is_loose
-        if "L[" in guard.name and "L['target']" not in guard.name and ROWS_SOURCE not in guard.name:
+        if "_validate_args" in guard.name and "L[" not in guard.name:
+            # `substitutes` has switched it off for the trace.
+            return False
+        if "L[" in guard.name and "L['target']" not in guard.name and SIZES_SOURCE not in guard.name:
             return False
         value = values[guard.name]
-        is_steady = isinstance(value, _STEADY) or callable(value) or guard.name.endswith(("_hooks", ROWS_SOURCE))
-        return is_steady or not is_loose
+        is_steady = isinstance(value, _STEADY) or callable(value) or guard.name.endswith("_hooks")
+        return is_steady or SIZES_SOURCE in guard.name or not is_loose
 
     def forget(_: Any) -> None:
         if (alive := reference()) is not None:
@@ -124,12 +137,12 @@ def add_guards(guarded: Guarded, code: Any, output: Any, target: Any, rows: int)
 
     def is_as_traced() -> bool:
         is_refused = isinstance(outcome, Refusal)
-        return is_refused or all(_is_as_read(guarded._value(name, target), variable) for name, variable in read.items())
+        return is_refused or all(_is_as_read(guarded.value(name, names), variable) for name, variable in read.items())
 
     # Guards hold the values of the moment when they are built. Another thread may have changed one since it was traced.
     try:
         check = _checker(Manager, code, output, guarded.scope)
-        if is_as_traced() and check({"target": target, "rows": rows}) and is_as_traced():
+        if is_as_traced() and check(names) and is_as_traced():
             guarded.check = check
     except Exception as error:
         if isinstance(outcome, Proof) and is_as_traced() and "same frame" not in str(error):

@@ -5,7 +5,7 @@ effect, and this time the refusal is known beforehand.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch._dynamo.comptime import comptime
 from opforge.arrays.torch import internals, modes
 from opforge.torch.capture import proof
 from opforge.torch.capture.lowering import example_of
-from opforge.torch.capture.outcomes import Captured, Refusal
+from opforge.torch.capture.outcomes import Captured, Purpose, Refusal
 from opforge.torch.capture.proof import Proof, Prover
 from opforge.torch.capture.translation import Translation
 from opforge.transforms.refusals import Unfusable
@@ -27,27 +27,30 @@ reasons: list[Unfusable | None] = []
 _TENSORS = (Tensor, tuple, list, type(None))
 
 
-def capture(step: Callable[..., Sequence[Any]], examples: Callable[[], tuple[list[Tensor], list[Tensor]]]) -> Any:
+def capture(
+    step: Callable[..., Any], examples: Callable[[], tuple[list[Tensor], list[Tensor]]], purpose: tuple[Any, ...]
+) -> Any:
     """As for `proof.follow`. The outcome holds a position in `translations` or `reasons` in place of the item."""
     answer: list[Any] = []
-    comptime(_open)
+    comptime(_recall)
     if answer:
         return Refusal(*answer)
     sequences, states = examples()
-    if modes.is_autocasting(states[0].device):
+    comptime(_open)
+    if modes.is_autocasting(sequences[0].device):
         # A fused step is computed in the dtype of its states.
-        with torch.autocast(states[0].device.type, enabled=False):
-            proof.follow(step, sequences, states)
+        with torch.autocast(sequences[0].device.type, enabled=False):
+            layout = proof.follow(step, sequences, states)
     else:
-        proof.follow(step, sequences, states)
+        layout = proof.follow(step, sequences, states)
     comptime(_close)
-    return Captured(answer[0], answer[1:])
+    return Captured(answer[0], answer[1:], layout)
 
 
 class _Prover(Prover):
-    def __init__(self, output: Any, number: int) -> None:
-        super().__init__(output, internals.in_any_autocast())
-        self.number, self.earlier = number, set(output.graph.nodes)
+    def __init__(self, output: Any, purpose: Purpose, sequences: int) -> None:
+        super().__init__(output, purpose, sequences, internals.in_any_autocast())
+        self.number, self.earlier = vars(output)["opforge_loops"], vars(output).pop("opforge_earlier")
 
 
 def _refusals() -> dict[int, Refusal]:
@@ -56,14 +59,22 @@ def _refusals() -> dict[int, Refusal]:
     return found
 
 
-def _open(context: Any) -> None:
+def _recall(context: Any) -> None:
     output = proof.translator_of(context).output
     number = vars(output)["opforge_loops"] = vars(output).get("opforge_loops", -1) + 1
     if (refusal := _refusals().get(number)) is not None:
         reasons.append(refusal.reason)
         _answer(context, map(internals.ConstantVariable.create, (len(reasons) - 1, *refusal[1:])))
     else:
-        proof.provers(context).append(_Prover(output, number))
+        vars(output)["opforge_earlier"] = set(output.graph.nodes)
+
+
+def _open(context: Any) -> None:
+    purpose, sequences = (
+        Purpose(*proof.local(context, "purpose").as_python_constant()),
+        proof.local(context, "sequences"),
+    )
+    proof.provers(context).append(_Prover(proof.translator_of(context).output, purpose, len(sequences.items)))
 
 
 def _close(context: Any) -> None:

@@ -5,7 +5,7 @@ runs. `make_fx` would do the same, but it replaces `torch.nn.Module.__call__` fo
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -13,36 +13,45 @@ from torch import Tensor
 from torch.fx import Node
 
 from opforge.arrays.torch import internals, modes
-from opforge.core import dims
-from opforge.ops.recurrent.custom import ROWS
-from opforge.torch.capture.step import Call, Ref, Step
+from opforge.torch.capture.naming import SYMBOLIC, Freedom, Names
+from opforge.torch.capture.step import AUTOGRAD_FUNCTION, Backward, Call, Step
 from opforge.transforms.refusals import USE_WHERE, WITH_DETACH, Unfusable, unknown_operator, users_place
 
 _CPU = torch.device("cpu")
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_SIZE_ARGUMENT = re.compile(r"SymInt\S* (\w+)")
+_RESHAPING = ("squeeze_", "t_", "transpose_", "unsqueeze_")
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 
 
 class Lowered(NamedTuple):
-    """`leaves` and `symbols` say where those of the step come from. `obstacle` is what the calls do not show."""
+    """`leaves` and `symbols` say where those of the step come from. `obstacle` is what the calls do not show.
+
+    The step holds the present value of each symbolic number in `fixed`, so a proof must `guard` those.
+    """
 
     step: Step
     leaves: tuple[Node, ...]
     symbols: tuple[Any, ...]
     obstacle: Unfusable | None
+    fixed: tuple[Any, ...]
+
+    def guard(self) -> None:
+        for number in self.fixed:
+            number.node.pytype(number)
 
 
 class Lowering:
-    """The calls of one step, with sizes as Dynamo has them. `finish` fixes all but the number of rows."""
+    """The calls of one step, with sizes as Dynamo has them. `output` is the graph that Dynamo is filling."""
 
-    def __init__(self, fake_mode: Any, inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
-        self._shape_env, self._is_training = fake_mode.shape_env, torch.is_grad_enabled()
+    def __init__(
+        self, output: Any, inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node], sequences: int
+    ) -> None:
+        self._shape_env, self._is_training = output.shape_env, torch.is_grad_enabled()
+        self._sequences, self._modules = sequences, output.nn_modules
         self._values: dict[Node, Any] = {}
         self._leaves: list[Node] = []
         self._obstacle: Unfusable | None = None
         self._log = _Log()
-        with modes.unwatched(), fake_mode, internals.python_dispatcher():
+        with modes.unwatched(), output.fake_mode, internals.python_dispatcher():
             self._inputs = [_stand_in(example_of(node), True) for node in inputs]
             self._values |= zip(inputs, self._inputs, strict=True)
             for node in nodes:
@@ -51,22 +60,24 @@ class Lowering:
             if not torch.is_grad_enabled():
                 self._note(Unfusable("it switches gradients off", "use torch.no_grad() as a context"), nodes[-1])
 
-    def finish(self, fixes_numbers: bool = False) -> Lowered:
+    def finish(self, numbers: Sequence[int], freedom: Freedom = Freedom()) -> Lowered:  # noqa: B008
+        """The states at the positions in `numbers` take their sizes from the other tensors."""
+        given = [x for position, x in enumerate(self._inputs) if position - self._sequences not in numbers]
+        tensors = [self._values[node] for node in self._leaves]
+        fixed: Mapping[Any, Any] = {}
         while True:
-            rows = _expression(self._inputs[0].shape[0])
-            names = _Names(rows, self._log.aliases, fixes_numbers)
-            inputs = tuple(map(names.describe, self._inputs))
-            leaves = tuple([names.describe(self._values[node]) for node in self._leaves])
-            calls = tuple(map(names.call, self._log.calls))
-            outputs = tuple(map(names.describe, self._outputs))
-            # Fixing another size may have fixed the rows too.
-            if rows == _expression(self._inputs[0].shape[0]):
+            names = Names(self._shape_env, [*given, *tensors], self._log.aliases, freedom, fixed)
+            inputs, leaves = names.describe(self._inputs), names.describe(tensors)
+            calls, outputs = tuple(map(names.call, self._log.calls)), names.describe(self._outputs)
+            # A size that had to be fixed may have been named before.
+            if len(names.fixed) == len(fixed):
                 break
+            fixed = names.fixed
         literals = tuple([(names.describe(data), data) for data in self._log.literals])
         symbols = tuple(sorted({symbol for value in names.numbers for symbol in value.free_symbols}, key=str))
-        numbers = tuple([(ref, internals.PythonPrinter().doprint(value)) for value, ref in names.numbers.items()])
-        step = Step(inputs, leaves, literals, numbers, tuple(map(str, symbols)), calls, outputs)
-        return Lowered(step, tuple(self._leaves), symbols, self._obstacle)
+        texts = tuple([(ref, internals.PythonPrinter().doprint(value)) for value, ref in names.numbers.items()])
+        step = Step(inputs, leaves, literals, texts, tuple(map(str, symbols)), calls, outputs, self._sequences)
+        return Lowered(step, tuple(self._leaves), symbols, self._obstacle, tuple(fixed.values()))
 
     def _value(self, node: Node) -> Any:
         if node not in self._values:
@@ -80,7 +91,7 @@ class Lowering:
 
     def _take(self, node: Node) -> None:
         example, name = example_of(node), getattr(node.target, "__name__", str(node.target))
-        if isinstance(example, _SYMBOLIC):
+        if isinstance(example, SYMBOLIC):
             if internals.has_free_unbacked_symbols(example):
                 self._note(Unfusable("it reads a number out of a tensor", "keep the number in a tensor"), node)
             self._values[node] = example
@@ -89,23 +100,73 @@ class Lowering:
             return
         arguments, keywords = torch.fx.node.map_arg((node.args, node.kwargs), self._value)
         self._values[node] = None
+        # PyTorch 2.11 makes an autograd function of a hook.
+        is_hook = "register_hook" in (node.meta.get("stack_trace") or "")
         if name == "_set_grad_enabled":
             # Without a gradient around the loop, the step's own switches make no difference.
             torch.set_grad_enabled(bool(arguments[0]) or not self._is_training)
         elif name in ("_enter_autocast", "_exit_autocast"):
             if name == "_enter_autocast" and (*arguments, True)[2]:
                 self._note(Unfusable("it switches autocast on", "switch it on around the layer"), node)
+        elif name == "autograd_function_apply" and not is_hook:
+            self._values[node] = self._apply_function(node, arguments[2:], keywords)
         elif isinstance(node.target, internals.HigherOrderOperator) or "hook" in name:
-            # PyTorch 2.11 makes an autograd function of a hook.
-            self._note(_opaque("hook" if "register_hook" in node.meta.get("stack_trace", "") else name), node)
+            self._note(_opaque("hook" if is_hook else name), node)
             self._values[node] = _stand_ins(example)
         else:
             self._run(node, name, *torch.fx.node.map_aggregate((arguments, keywords), _on_cpu))
+
+    def _apply_function(self, node: Node, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        """Dynamo has made a graph of each pass. The forward one also returns what the backward one reads."""
+        forward, backward = (self._modules[cast(Node, graph).target].graph for graph in node.args[:2])
+        if options.get("dirty_idx"):
+            self._note(Unfusable("its autograd function changes an input", "return a new tensor from it"), node)
+        with torch.no_grad():
+            found, saved = self._inline(forward, inputs)
+        outputs = [found] if isinstance(found, Tensor) else list(found)
+        flowing = [
+            position
+            for position, y in enumerate(outputs)
+            if isinstance(y, Tensor) and y.is_floating_point() and position not in options["non_differentiable_idx"]
+        ]
+        cotangents = {position: _stand_in(outputs[position], True) for position in flowing}
+        calls, self._log.calls = self._log.calls, []
+        with torch.enable_grad():
+            with self._log:
+                given = [
+                    cotangents[k] if k in cotangents else torch.zeros_like(y) if isinstance(y, Tensor) else None
+                    for k, y in enumerate(outputs)
+                ]
+            pairs = zip(inputs, self._inline(backward, [*given, *saved]), strict=True)
+            wanted = [(x, g) for x, g in pairs if g is not None and x.is_floating_point()]
+            with self._log:
+                gradients = tuple([g.sum_to_size(x.shape).to(x.dtype) for x, g in wanted])
+        rule = Backward(cast(Any, tuple(cotangents.values())), tuple(self._log.calls), cast(Any, gradients))
+        self._log.calls = calls
+        if torch.is_grad_enabled() and flowing and wanted:
+            arguments = [outputs[position] for position in flowing], [x for x, _ in wanted]
+            for position in flowing:
+                outputs[position] = _stand_in(outputs[position], True)
+            results = cast(Any, tuple([outputs[position] for position in flowing]))
+            calls.append(Call(AUTOGRAD_FUNCTION, arguments, (), results, True, None, place_of_node(node), rule))
+        return outputs[0] if isinstance(found, Tensor) else outputs
+
+    def _inline(self, graph: torch.fx.Graph, inputs: Sequence[Any]) -> Any:
+        self._values |= zip(graph.find_nodes(op="placeholder"), inputs, strict=True)
+        for node in graph.nodes:
+            if node.op not in ("placeholder", "output") and node.target is not internals.set_grad_enabled:
+                self._take(node)
+        return torch.fx.node.map_arg(graph.output_node().args[0], self._value)
 
     def _run(self, node: Node, name: str, arguments: Any, keywords: Any) -> None:
         operands = _tensors((arguments, keywords))
         before = [tensor.requires_grad for tensor in operands]
         self._log.origin, self._log.place = node.target, place_of_node(node)
+        if node.target is torch.nn.functional.one_hot:
+            # On fake tensors it is a comparison, which has lost the check of the indices.
+            result = self._values[node] = torch.nn.functional.one_hot(*arguments, **keywords)
+            self._log.add(torch.ops.aten.one_hot.default, (operands[0], result.shape[-1]), {}, result)
+            return
         with self._log:
             if node.op == "call_method":
                 moves = name in ("cpu", "cuda")
@@ -129,8 +190,6 @@ def place_of_node(node: Node) -> str:
 
 
 def _opaque(name: str) -> Unfusable:
-    if "autograd_function" in name:
-        return Unfusable("it calls an autograd function of its own", WITH_DETACH)
     if "hook" in name:
         return Unfusable("it registers a hook on a tensor", WITH_DETACH)
     return Unfusable(f"it uses {name}", USE_WHERE) if name == "cond" else unknown_operator(name)
@@ -160,10 +219,6 @@ def _on_cpu(item: Any) -> Any:
     return _CPU if is_device else item
 
 
-def _expression(value: Any) -> Any:
-    return value.node.expr if isinstance(value, _SYMBOLIC) else value
-
-
 class _Log(internals.DispatchMode):  # type: ignore[misc]
     """Each call that reaches the dispatcher, with its fake tensors in place of references."""
 
@@ -177,6 +232,8 @@ class _Log(internals.DispatchMode):  # type: ignore[misc]
         self.place = ""
 
     def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function.overloadpacket.__name__ in _RESHAPING and (maker := self._maker_of(arguments[0])) is not None:
+            return self._reshape_in_place(function, maker, *arguments)
         result = function(*arguments, **(keywords or {}))
         is_detach = function is torch.ops.aten.detach.default
         if is_detach and not arguments[0].requires_grad and not re.search("detach|data", str(self.origin)):
@@ -185,56 +242,22 @@ class _Log(internals.DispatchMode):  # type: ignore[misc]
         elif _tensors(result) or (result is None and function.namespace != "profiler"):
             if function is torch.ops.aten.lift_fresh.default and type(arguments[0]) is Tensor:
                 self.literals.append(arguments[0])
-            named, results = tuple((keywords or {}).items()), cast(Any, tuple(_tensors(result)))
-            self.calls.append(
-                Call(function, arguments, named, results, torch.is_grad_enabled(), self.origin, self.place)
-            )
+            self.add(function, arguments, keywords or {}, result)
         return result
 
+    def add(self, function: Any, arguments: Any, keywords: Mapping[str, Any], result: Any) -> None:
+        named, results = tuple(keywords.items()), cast(Any, tuple(_tensors(result)))
+        self.calls.append(Call(function, arguments, named, results, torch.is_grad_enabled(), self.origin, self.place))
 
-class _Names:
-    """References for fake tensors and symbolic numbers. Fixing a size adds a guard to Dynamo's."""
+    def _maker_of(self, x: Tensor) -> Call | None:
+        """The last call, if it has just made `x`, so that no other call knows its old shape."""
+        last = self.calls[-1] if self.calls else None
+        return last if last and not last.is_in_place and len(last.results) == 1 and last.results[0] is x else None
 
-    def __init__(self, rows: Any, aliases: dict[int, tuple[Tensor, Tensor]], fixes_numbers: bool) -> None:
-        self.rows, self.aliases, self.fixes_numbers = rows, aliases, fixes_numbers
-        self.tensors: dict[int, Ref] = {}
-        self.numbers: dict[Any, Ref] = {}
-
-    def call(self, call: Call) -> Call:
-        schema = call.function._schema.arguments
-        # The index of `select` may change between loops without changing a shape.
-        sized = () if call.name == "select" else _SIZE_ARGUMENT.findall(str(call.function._schema))
-        arguments = [self.describe(item, a.name in sized) for a, item in zip(schema, call.arguments, strict=False)]
-        keywords = [(name, self.describe(item, name in sized)) for name, item in call.keywords]
-        return call._replace(arguments=tuple(arguments), keywords=tuple(keywords), results=self.describe(call.results))
-
-    def describe(self, item: Any, is_size: bool = False) -> Any:
-        if isinstance(item, Tensor):
-            while id(item) in self.aliases:
-                item = self.aliases[id(item)][1]
-            if id(item) not in self.tensors:
-                self.tensors[id(item)] = self._new(self.describe(item.shape, True), item.dtype)
-            return self.tensors[id(item)]
-        if isinstance(item, list | tuple):
-            return tuple([self.describe(part, is_size) for part in item])
-        if not isinstance(item, _SYMBOLIC):
-            return item
-        return self._size(item) if is_size else self._number(item)
-
-    def _size(self, size: Any) -> dims.Size:
-        if getattr(self.rows, "free_symbols", None):
-            for power in (1, 2):
-                if (factor := _expression(size) / self.rows**power).is_Integer:
-                    return dims.product([int(factor), *[dims.symbol(ROWS)] * power])
-        return int(size)
-
-    def _number(self, number: Any) -> Any:
-        value = _expression(number)
-        if self.fixes_numbers or isinstance(number, torch.SymBool) or not value.free_symbols:
-            return number.node.pytype(number)
-        if value not in self.numbers:
-            self.numbers[value] = self._new((), torch.int64 if isinstance(number, torch.SymInt) else torch.float64)
-        return self.numbers[value]
-
-    def _new(self, shape: tuple[dims.Size, ...], dtype: torch.dtype) -> Ref:
-        return Ref(len(self.tensors) + len(self.numbers), shape, dtype)
+    def _reshape_in_place(self, function: Any, maker: Call, x: Tensor, *arguments: Any) -> Tensor:
+        """As a product with a vector does. It is noted as a view of a tensor that keeps the old shape."""
+        before: Any = x.detach()
+        self.calls[-1] = maker._replace(results=(before,))
+        view = getattr(getattr(torch.ops.aten, function.overloadpacket.__name__[:-1]), function._overloadname)
+        self.add(view, (before, *arguments), {}, function(x, *arguments))
+        return x

@@ -10,18 +10,37 @@ from opforge.transforms.refusals import Unfusable
 if TYPE_CHECKING:
     from opforge.torch.capture.translation import Translation
 
+# Dynamo names a value by a Python expression, its source, in which `L` holds the arguments of the trace.
+SIZES_SOURCE = "L['sizes']"
 
-class Signature(NamedTuple):
-    """All that a step is called with, but for its target and the number of rows.
 
-    `adapter(target, layout)` gives the step as a function of flat tensors: one step of each of the `sequences`, then
-    the states. `inputs` has the shape of one row of each, its dtype, its device, and whether it wants a gradient.
+class Purpose(NamedTuple):
+    """What a step is captured for: a flat `Cell`, the body of a general loop, or whichever suits it.
+
+    If it `has_rows`, they are the first axis of each input, and one must not affect another. The states at the
+    positions in `numbers` were given as Python numbers. They have no axes, until the step gives them its own type.
     """
 
-    adapter: Callable[[Any, Any], Callable[..., Sequence[Any]]]
+    as_cell: bool
+    as_body: bool
+    has_rows: bool
+    numbers: tuple[int, ...] = ()
+
+
+class Signature(NamedTuple):
+    """All that a step is called with, but for its target and the sizes that may change without a new signature.
+
+    `adapter(target, layout)` gives the step as a function of flat tensors: one step of each of the `sequences`, then
+    the states. It returns the next states, the outputs, and the layout of the outputs. `inputs` has the shape of each
+    input, its dtype, its device, and whether it wants a gradient. A shape leaves out the rows, which are the first of
+    those sizes, and has None for each of the others.
+    """
+
+    adapter: Callable[[Any, Any], Callable[..., Any]]
     layout: Any
+    purpose: Purpose
     sequences: int
-    inputs: tuple[tuple[Sequence[int], torch.dtype, torch.device, bool], ...]
+    inputs: tuple[tuple[Sequence[int | None], torch.dtype, torch.device, bool], ...]
     has_gradient: bool
     is_inference: bool
     default_dtype: torch.dtype
@@ -29,16 +48,20 @@ class Signature(NamedTuple):
     is_autocasting: bool = False
     # Dynamo has no guard on these.
     global_hooks: tuple[int, ...] = ()
+    # Closures of one code object are told apart by what they call.
+    callees: tuple[int, ...] = ()
 
 
 class Captured(NamedTuple):
     """A step that may be fused. `found` holds this loop's leaves, then the values of its symbols.
 
-    One that `assigns` sets attributes to the same values at every step, so it must also really run, once.
+    One that `assigns` sets attributes to the same values at every step, so it must also really run, once. `layout`
+    is that of its outputs.
     """
 
     translation: "Translation"
     found: Sequence[Any]
+    layout: Any
     assigns: bool = False
 
     @property

@@ -7,7 +7,7 @@ import logging
 import random
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -16,8 +16,8 @@ from torch._dynamo.comptime import comptime
 
 from opforge.arrays.torch import internals
 from opforge.torch.capture import proof, substitutes
-from opforge.torch.capture.guards import ROWS_SOURCE, Guarded, add_guards, conditions_on_rows, finder
-from opforge.torch.capture.outcomes import Refusal, Signature
+from opforge.torch.capture.guards import Guarded, add_guards, conditions_on_sizes, finder
+from opforge.torch.capture.outcomes import SIZES_SOURCE, Refusal, Signature
 from opforge.torch.capture.proof import Proof, Prover
 from opforge.transforms.refusals import AS_A_STATE, DRAW_BEFORE, MOVE_OUT, USE_WHERE, Unfusable, users_place
 
@@ -43,11 +43,17 @@ _SETTINGS = {
 _traces = itertools.count()
 
 
-def _traced(adapter: Any, target: Any, layout: Any, scalars: Any, shapes: Any, count: int, rows: int, job: Any) -> None:
+def _traced(
+    adapter: Any, target: Any, layout: Any, scalars: Any, shapes: Any, count: int, sizes: Any, job: Any
+) -> None:
     comptime(_open)
-    if rows > 1:
-        torch._check(rows > 1)  # type: ignore[no-untyped-call]
-    inputs = [scalar.expand(rows, *shape).contiguous() for scalar, shape in zip(scalars, shapes, strict=True)]
+    for size in sizes:
+        if size > 1:
+            torch._check(size > 1)  # type: ignore[no-untyped-call]
+    inputs = [
+        scalar.expand([size if place is None else sizes[place] for size, place in shape]).contiguous()
+        for scalar, shape in zip(scalars, shapes, strict=True)
+    ]
     proof.follow(adapter(target, layout), inputs[:count], inputs[count:])
     comptime(_close)
 
@@ -57,17 +63,17 @@ class _Done(Exception):
 
 
 class _Job:
-    def __init__(self, changing: Mapping[str, Any], is_autocasting: bool) -> None:
-        self.changing, self.is_autocasting = changing, is_autocasting
+    def __init__(self, changing: Mapping[str, Any], signature: Signature) -> None:
+        self.changing, self.signature = changing, signature
         self.prover: Prover | None = None
 
 
 def _open(context: Any) -> None:
     translator = proof.translator_of(context)
     job, output = translator.f_locals["job"], translator.output
-    job.prover = Prover(output, job.is_autocasting)
+    job.prover = Prover(output, job.signature.purpose, job.signature.sequences, job.signature.is_autocasting)
     proof.provers(context).append(job.prover)
-    substitutes.install(output)
+    substitutes.install(output, job.changing)
     # The guards are built once the trace has ended, from what this would clear.
     output.cleanup = lambda: None
     # A float becomes data once Dynamo has met it with two values.
@@ -80,23 +86,30 @@ def _close(context: Any) -> None:
     raise _Done
 
 
-def capture(target: Any, signature: Signature, rows: int, changing: Mapping[str, Any], keep: bool) -> Guarded:
+def capture(
+    target: Any, signature: Signature, sizes: Sequence[int], changing: Mapping[str, Any], keep: bool
+) -> Guarded:
     """Trace the step. The numbers and sizes in `changing` become data. Without `keep`, no guards are built.
 
     It needs a thread that no mode, transform or tracer is watching, and the caller must hold Dynamo's lock.
     """
-    job, guarded_rows = _Job(changing, signature.is_autocasting), [ROWS_SOURCE] * (rows > 1)
-    dynamic = ",".join([f"{re.escape(name)}$" for name in (*guarded_rows, *changing) if "," not in name])
+    # Rows are expected to change. A size of 0 or 1 is never a symbol, since it broadcasts otherwise.
+    places = {f"{SIZES_SOURCE}[{place}]": size for place, size in enumerate(sizes)}
+    expected = {*changing, *list(places)[: signature.purpose.has_rows]}
+    dynamic = ",".join(
+        [f"{re.escape(name)}$" for name in sorted(expected) if "," not in name and places.get(name, 2) > 1]
+    )
+    job, is_mistake = _Job(changing, signature), False
     # Dynamo remembers by the name of a function which sizes it has seen change.
     code = _traced.__code__.replace(co_name=f"step_{next(_traces)}")
     with _like_the_caller(signature), _for_dynamo(dynamic):
         guarded, state = Guarded(), random.getstate()
         scalars = [
-            torch.zeros(1, dtype=dtype, device=device, requires_grad=wants_gradient)
+            torch.zeros((), dtype=dtype, device=device, requires_grad=wants_gradient)
             for _, dtype, device, wants_gradient in signature.inputs
         ]
-        shapes = tuple([tuple(shape) for shape, *_ in signature.inputs])
-        values = (signature.adapter, target, signature.layout, scalars, shapes, signature.sequences, rows, job)
+        shapes = _shapes(signature)
+        values = (signature.adapter, target, signature.layout, scalars, shapes, signature.sequences, sizes, job)
         names, scope = dict(zip(code.co_varnames, values, strict=False)), dict(globals())
         try:
             with internals.function_modes_for_dynamo, substitutes.in_effect():
@@ -105,6 +118,7 @@ def capture(target: Any, signature: Signature, rows: int, changing: Mapping[str,
             if job.prover is None:
                 raise
             guarded.outcome = job.prover.outcome or _refusal(error, job.prover)
+            is_mistake = type(error).__name__ == "TorchRuntimeError" and not job.prover.has_seen_effects
         assert job.prover is not None
         output = job.prover.output
         if output.random_calls:
@@ -116,11 +130,21 @@ def capture(target: Any, signature: Signature, rows: int, changing: Mapping[str,
         if isinstance(found := guarded.outcome, Proof):
             guarded.find = finder(found, output, guarded.scope)
             guarded.outcome = found._replace(leaves=(), symbols=())
-        guarded.conditions = conditions_on_rows(output)
+        guarded.conditions = conditions_on_sizes(output)
         if keep:
-            add_guards(guarded, code, output, target, rows)
+            add_guards(guarded, code, output, {"target": target, "sizes": sizes}, is_mistake)
         type(output).cleanup(output)
     return guarded
+
+
+def _shapes(signature: Signature) -> list[list[tuple[int | None, int | None]]]:
+    """For each axis of each input, either its size or the place of its size among those that may change."""
+    purpose, shapes = signature.purpose, []
+    places = itertools.count(purpose.has_rows)
+    for position, (shape, *_) in enumerate(signature.inputs):
+        has_rows = purpose.has_rows and position - signature.sequences not in purpose.numbers
+        shapes.append([*[(None, 0)] * has_rows, *[(size, next(places) if size is None else None) for size in shape]])
+    return shapes
 
 
 @contextlib.contextmanager

@@ -21,8 +21,10 @@ from opforge.torch.capture.caching import Nodes, only_fills_a_cache
 from opforge.torch.capture.effects import Effects
 from opforge.torch.capture.lowering import Lowered, Lowering, example_of
 from opforge.torch.capture.missing_guards import add_missing_guards, users_code
-from opforge.torch.capture.outcomes import Refusal
-from opforge.torch.capture.translation import Translation, check, translate
+from opforge.torch.capture.naming import Freedom
+from opforge.torch.capture.outcomes import Purpose, Refusal
+from opforge.torch.capture.step import Step
+from opforge.torch.capture.translation import Translation, check, suits_a_cell, translate
 from opforge.transforms.refusals import AS_A_STATE, Unfusable
 
 # A first step that differs, and one to compare with.
@@ -39,12 +41,13 @@ class Proof(NamedTuple):
     translation: Translation
     leaves: tuple[Node, ...]
     symbols: tuple[Any, ...]
+    layout: Any
     assigns: bool
     fills: bool = False
 
 
-def follow(step: Callable[..., Sequence[Any]], sequences: list[Tensor], states: list[Tensor]) -> None:
-    """Code for Dynamo to trace. `step(*sequences, *states)` returns the next states, and its caller has a `Prover`.
+def follow(step: Callable[..., Any], sequences: list[Tensor], states: list[Tensor]) -> Any:
+    """Code for Dynamo to trace. `step` is flat, as a `Signature` describes, and the caller has a `Prover`.
 
     Nothing here may reach the real results: the tensors are examples, and whatever is computed from them is dropped.
     """
@@ -52,8 +55,9 @@ def follow(step: Callable[..., Sequence[Any]], sequences: list[Tensor], states: 
     while not done:
         inputs = [tensor.clone() for tensor in (*sequences, *states)]
         comptime(_begin)
-        states = list(step(*inputs))
+        states, outputs, layout = step(*inputs)  # noqa: RUF059
         comptime(_end)
+    return layout
 
 
 def _begin(context: Any) -> None:
@@ -61,7 +65,8 @@ def _begin(context: Any) -> None:
 
 
 def _end(context: Any) -> None:
-    if provers(context)[-1].end(local(context, "states").items):
+    states, outputs = (local(context, name).items for name in ("states", "outputs"))
+    if provers(context)[-1].end(states, outputs, local(context, "layout").as_python_constant()):
         local(context, "done").items.append(internals.ConstantVariable.create(True))
 
 
@@ -86,23 +91,26 @@ class _Seen(NamedTuple):
     lowering: Lowering
     effects: Effects
     gradients: tuple[list[bool], list[bool]]
+    layout: Any
 
 
 class Prover:
     """Judges the steps that `follow` shows it, until it has an `outcome`."""
 
-    def __init__(self, output: Any, is_autocasting: bool) -> None:
-        self.output, self.is_autocasting = output, is_autocasting
+    def __init__(self, output: Any, purpose: Purpose, sequences: int, is_autocasting: bool) -> None:
+        self.output, self.purpose, self.sequences, self.is_autocasting = output, purpose, sequences, is_autocasting
         self.outcome: Proof | Refusal | None = None
         self.effects = Effects()
         self._seen: list[_Seen] = []
+        # Steps that gave a Python number its type.
+        self._widening: list[_Seen] = []
         self._watch = contextlib.ExitStack()
         # The trace may end in the middle of a step.
         output.add_cleanup_hook(self._watch.close)
 
     @property
     def has_seen_effects(self) -> bool:
-        return bool(self.effects) or any(seen.effects for seen in self._seen)
+        return bool(self.effects) or any(seen.effects for seen in (*self._widening, *self._seen))
 
     def begin(self, inputs: Sequence[Any]) -> None:
         self._inputs = [variable.as_proxy().node for variable in inputs]
@@ -110,56 +118,68 @@ class Prover:
         self._before = set(self.output.graph.nodes)
         self.effects = self._watch.enter_context(effects.watching(self.output))
 
-    def end(self, results: Sequence[Any]) -> bool:
+    def end(self, states: Sequence[Any], outputs: Sequence[Any], layout: Any) -> bool:
         self._watch.close()
-        count = len(results)
-        if not count or not all(map(_has_type_of, results, self._inputs[-count:])):
+        count, given = len(states), self._inputs[self.sequences :]
+        is_whole = count == len(given) and all(variable.is_tensor() for variable in (*states, *outputs))
+        changed = {k for k in range(count) if not _has_type_of(states[k], given[k])} if is_whole else {-1}
+        if not changed <= set(self.purpose.numbers) or len(self._widening) > count:
             self.outcome = Refusal(Unfusable("it returns other states than it was given", "keep their types"))
             return True
         nodes = [node for node in self.output.graph.nodes if node not in self._before and node.op != "placeholder"]
         stored = [store.value for store in self.effects.stores if store.value.is_tensor()]
-        outputs = [variable.as_proxy().node for variable in (*results, *stored)]
-        gradients = self._wants_gradient[-count:], [example_of(node).requires_grad for node in outputs[:count]]
-        lowering = Lowering(self.output.fake_mode, self._inputs, nodes, outputs)
-        self._seen.append(_Seen(Nodes(self._inputs, nodes, outputs[:count]), lowering, self.effects, gradients))
-        self.outcome = self._judge(count)
+        results = [variable.as_proxy().node for variable in (*states, *outputs, *stored)]
+        gradients = self._wants_gradient[self.sequences :], [example_of(node).requires_grad for node in results[:count]]
+        lowering = Lowering(self.output, self._inputs, nodes, results, self.sequences)
+        own = Nodes(self._inputs, nodes, results[: count + len(outputs)])
+        (self._widening if changed else self._seen).append(_Seen(own, lowering, self.effects, gradients, layout))
+        self.outcome = None if changed else self._judge(count, count + len(outputs))
         if isinstance(self.outcome, Proof):
             add_missing_guards(self.output)
         return self.outcome is not None
 
-    def _judge(self, states: int) -> Proof | Refusal | None:
+    def _judge(self, states: int, results: int) -> Proof | Refusal | None:
         """None where another step has to be seen."""
         seen, last = self._seen, self._seen[-1]
-        steps = [each.lowering.finish() for each in seen]
+        steps = [each.lowering.finish(self.purpose.numbers) for each in seen]
         if len(seen) == 1 and last.effects:
             return None
         try:
-            _check_alone(steps[-1], last.effects, states)
+            _check_alone(steps[-1], last.effects, results)
             if self.is_autocasting and any("is_autocast_enabled" in code.co_names for code in users_code(self.output)):
                 # It is followed with autocast off, since a fused step is computed in the dtype of its states.
                 raise Unfusable("it asks whether autocast is on", "switch autocast off around the layer")
-            repeats = len(seen) > 1 and _are_alike(steps[-2], steps[-1], seen[-2].effects, last.effects)
+            repeats = len(seen) > 1 and _are_alike(steps[-2], steps[-1], seen[-2], last)
             if last.gradients[0] != last.gradients[1] or (last.effects and not repeats):
                 # The need for a gradient may pass to one more state at each step. Assignments must repeat at once.
                 if len(seen) < (states if not last.effects or repeats else 1) + _SPARE_STEPS:
                     return None
                 raise last.effects.stores[-1].reason if last.effects else _GRADIENTS_VARY
-            lowered, translation = _translated(last.lowering, steps[-1], states)
+            lowered, translation = _translated(last.lowering, steps[-1], results, self.purpose)
         except Unfusable as reason:
             return self._refusal(reason, steps)
-        alike = [
-            _are_alike(step, steps[-1], each.effects, last.effects) for step, each in zip(steps, seen, strict=True)
-        ]
+        widening = [each.lowering.finish(self.purpose.numbers) for each in self._widening]
+        pairs = zip(widening, self._widening, strict=True)
+        if not all(_only_broadcasts(step, steps[-1], each, last) for step, each in pairs):
+            remedy = "pass tensors of the shapes that the step returns"
+            return self._refusal(Unfusable("a number in its carry changes its shape", remedy), steps, settles=True)
+        for each in (*widening, *steps, lowered):
+            each.guard()
+        alike = [_are_alike(step, steps[-1], each, last) for step, each in zip(steps, seen, strict=True)]
         if all(alike):
-            return Proof(translation, lowered.leaves, lowered.symbols, bool(last.effects))
+            return Proof(translation, lowered.leaves, lowered.symbols, last.layout, bool(last.effects))
         both, may_fill = (steps[0].step, steps[-1].step), all(alike[1:]) and not steps[0].obstacle
         if may_fill and only_fills_a_cache(seen[0].nodes, last.nodes, both, seen[0].effects):
-            return Proof(translation, lowered.leaves, lowered.symbols, assigns=True, fills=True)
+            return Proof(translation, lowered.leaves, lowered.symbols, last.layout, assigns=True, fills=True)
         first = [*seen[0].effects.others, *[store.reason for store in seen[0].effects.stores], _GRADIENTS_VARY][0]
         differs = Unfusable("its first step differs from the others", "fill its caches before the loop", first.place)
-        return self._refusal(differs, steps)._replace(settles=True)
+        return self._refusal(differs, steps, settles=True)
 
-    def _refusal(self, reason: Unfusable, steps: Sequence[Lowered]) -> Refusal:
+    def _refusal(self, reason: Unfusable, steps: Sequence[Lowered], settles: bool = False) -> Refusal:
+        writes = any(not lowered.step.written().keys().isdisjoint(lowered.step.leaves) for lowered in steps)
+        has_effects = self.has_seen_effects or writes
+        if not self.purpose.has_rows:
+            return Refusal(reason.at(""), False, False, has_effects, settles)
         rows, crossing = steps[-1].step.inputs[0].shape[0], steps[-1].step.across_rows()
         # A parameter may have a size in common with the batch by chance.
         shapes = [
@@ -169,32 +189,49 @@ class Prover:
             if not isinstance(example_of(node), torch.nn.Parameter)
         ]
         holds_rows = any(rows in shape if isinstance(rows, Dim) else shape[:1] == (rows,) for shape in shapes)
-        writes = any(not lowered.step.written().keys().isdisjoint(lowered.step.leaves) for lowered in steps)
         reason = reason.at(crossing.place if crossing else "")
-        return Refusal(reason, crossing is not None, holds_rows, self.has_seen_effects or writes)
+        return Refusal(reason, crossing is not None, holds_rows, has_effects, settles)
 
 
 _GRADIENTS_VARY = Unfusable("its states keep changing in whether they need a gradient", AS_A_STATE)
 
 
-def _translated(lowering: Lowering, lowered: Lowered, states: int) -> tuple[Lowered, Translation]:
-    try:
-        return lowered, translate(lowered.step._replace(outputs=lowered.step.outputs[:states]))
-    except Unfusable:
-        if not lowered.step.numbers:
-            raise
-    # Some numbers cannot be data, such as the order of a norm.
-    return _translated(lowering, lowering.finish(fixes_numbers=True), states)
+def _translated(lowering: Lowering, free: Lowered, results: int, purpose: Purpose) -> tuple[Lowered, Translation]:
+    """The first form that takes the step, with the fewest sizes and numbers fixed.
+
+    Some sizes cannot be symbols, such as the order of a matrix, and some numbers cannot be data, such as that of a norm.
+    """
+    cells = [(True, Freedom(others=False, numbers=numbers)) for numbers in (True, False)] * purpose.as_cell
+    sizes = [(True, True), (True, False)] + [(False, False)] * (not purpose.has_rows)
+    bodies = [(False, Freedom(*own, numbers)) for numbers in (True, False) for own in sizes] * purpose.as_body
+    tried: list[tuple[bool, Step]] = []
+    reasons: dict[bool, Unfusable] = {}
+    unwieldy = None
+    for as_cell, freedom in cells + bodies if cells and suits_a_cell(free.step) else bodies + cells:
+        lowered = lowering.finish(purpose.numbers, freedom)
+        step = lowered.step._replace(outputs=lowered.step.outputs[:results])
+        if (as_cell and unwieldy) or any(form == as_cell and step.is_like(other) for form, other in tried):
+            continue
+        tried.append((as_cell, step))
+        try:
+            translation = translate(step, purpose, as_cell)
+        except Unfusable as reason:
+            reasons[as_cell] = reason.at("")
+            continue
+        if not (as_cell and bodies and translation.kernel_objection):
+            return lowered, translation
+        unwieldy = lowered, translation
+    if unwieldy is None:
+        raise reasons.get(False) or reasons[True]
+    return unwieldy
 
 
 def _has_type_of(variable: Any, node: Node) -> bool:
-    if not variable.is_tensor():
-        return False
     new, old = example_of(variable.as_proxy().node), example_of(node)
     return bool((new.dtype, new.device, new.dim()) == (old.dtype, old.device, old.dim()) and new.shape == old.shape)
 
 
-def _check_alone(lowered: Lowered, changes: Effects, states: int) -> None:
+def _check_alone(lowered: Lowered, changes: Effects, results: int) -> None:
     """Raise `Unfusable` for what no later step could make up for."""
     step = lowered.step
     for reason in filter(None, (*changes.others, lowered.obstacle)):
@@ -202,19 +239,35 @@ def _check_alone(lowered: Lowered, changes: Effects, states: int) -> None:
     if changes.lost_track:
         raise Unfusable("it calls a function whose effects cannot be followed", "call that function directly")
     check(step)
-    varying = step.depending_on([*step.inputs, *step.written()])
-    for store, ref in zip([s for s in changes.stores if s.value.is_tensor()], step.outputs[states:], strict=True):
+    varying = step.varying()
+    for store, ref in zip([s for s in changes.stores if s.value.is_tensor()], step.outputs[results:], strict=True):
         if ref in varying:
             raise store.reason
 
 
-def _are_alike(a: Lowered, b: Lowered, of_a: Effects, of_b: Effects) -> bool:
+def _are_alike(a: Lowered, b: Lowered, seen_a: _Seen, seen_b: _Seen) -> bool:
     def stores(changes: Effects) -> list[Any]:
         values = [
             None if store.value.is_tensor() else repr(store.value.as_python_constant()) for store in changes.stores
         ]
         return [(id(store.owner), store.name, value) for store, value in zip(changes.stores, values, strict=True)]
 
-    if of_a.others or of_a.lost_track or a.obstacle or a.leaves != b.leaves:
+    of_a, of_b = seen_a.effects, seen_b.effects
+    if of_a.others or of_a.lost_track or a.obstacle or a.leaves != b.leaves or seen_a.layout != seen_b.layout:
         return False
     return stores(of_a) == stores(of_b) and a.step.is_like(b.step)
+
+
+def _only_broadcasts(early: Lowered, late: Lowered, seen_early: _Seen, seen_late: _Seen) -> bool:
+    """Whether a step that was given a number does what a later one would do with a tensor that is filled with it."""
+    if len(early.step.calls) != len(late.step.calls) or len(early.step.inputs) != len(late.step.inputs):
+        return False
+    pairs = list(zip(early.step.inputs, late.step.inputs, strict=True))
+    for a, b in zip(early.step.calls, late.step.calls, strict=True):
+        is_same = [ref.shape for ref in a.operands] == [ref.shape for ref in b.operands]
+        if len(a.results) != len(b.results) or not (is_same or torch.Tag.pointwise in a.function.tags):
+            return False
+        pairs += zip(a.results, b.results, strict=True)
+    if not all(torch.can_cast(a.dtype, b.dtype) for a, b in pairs):
+        return False
+    return _are_alike(early._replace(step=early.step.with_refs(dict(pairs))), late, seen_early, seen_late)

@@ -1,6 +1,7 @@
 """One step of a loop as a list of ATen calls."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,20 +13,44 @@ from opforge.ops.recurrent.custom import ROWS
 
 # These take an axis, but only move data along it.
 _MOVES = ("cat", "stack")
+# It stands in a call for a `torch.autograd.Function`, and has what a `Call` reads of an operator.
+AUTOGRAD_FUNCTION = SimpleNamespace(
+    namespace="aten",
+    overloadpacket=SimpleNamespace(__name__="an autograd function"),
+    tags=(),
+    is_view=False,
+    _schema=SimpleNamespace(is_mutable=False, arguments=()),
+)
 
 
 class Ref(NamedTuple):
-    """A tensor or a Python number in a step. A size may be a multiple of the symbol `ROWS`."""
+    """A tensor or a Python number in a step. A size may be a polynomial in the step's `named_sizes`."""
 
     number: int
     shape: tuple[Size, ...]
     dtype: torch.dtype
 
 
+class Backward(NamedTuple):
+    """The backward pass of an autograd function: a cotangent for each output, and a gradient for each input."""
+
+    cotangents: tuple[Ref, ...]
+    calls: tuple["Call", ...]
+    gradients: tuple[Ref, ...]
+
+    @property
+    def residuals(self) -> tuple[Ref, ...]:
+        """What it reads of the forward pass."""
+        read = [*[ref for call in self.calls for ref in call.operands], *self.gradients]
+        own = {*self.cotangents, *[ref for call in self.calls if not call.is_in_place for ref in call.results]}
+        return tuple(dict.fromkeys([ref for ref in read if ref not in own]))
+
+
 class Call(NamedTuple):
     """Lists among the arguments are held as tuples. A call that is in place has its first argument as its result.
 
-    `origin` is the function that the step called, and `place` is the user's file and line.
+    `origin` is the function that the step called, and `place` is the user's file and line. The arguments of a call
+    with a `backward` are the outputs of the function's forward calls, its inputs, and the residuals.
     """
 
     function: Any
@@ -35,6 +60,7 @@ class Call(NamedTuple):
     has_gradient: bool
     origin: Any
     place: str
+    backward: Backward | None = None
 
     @property
     def name(self) -> str:
@@ -59,6 +85,11 @@ class Call(NamedTuple):
         return hides_it or (bool(self.function.is_view) and self.name != "lift_fresh")
 
     @property
+    def is_draw(self) -> bool:
+        is_plain_attention = "scaled_dot_product" in self.name and not self.argument("dropout_p")
+        return torch.Tag.nondeterministic_seeded in self.function.tags and not is_plain_attention
+
+    @property
     def uses_batch_statistics(self) -> bool:
         return "batch_norm" in self.name and bool(self.argument("training"))
 
@@ -68,9 +99,9 @@ class Call(NamedTuple):
         return dict([*zip(names, self.arguments, strict=False), *self.keywords]).get(name)
 
     def bound(
-        self, value_of: Callable[[Ref], Any], device: Any = None, rows: Any = None
+        self, value_of: Callable[[Ref], Any], device: Any = None, sizes: Mapping[str, Any] | None = None
     ) -> tuple[list[Any], dict[str, Any]]:
-        """The arguments and keywords, with `value_of` each reference, and with this device and number of rows."""
+        """The arguments and keywords, with `value_of` each reference, and with this device and these named sizes."""
 
         def bind(item: Any) -> Any:
             kind = type(item)
@@ -78,16 +109,31 @@ class Call(NamedTuple):
                 return value_of(item)
             if kind is tuple:
                 return [bind(part) for part in item]
-            if kind is Dim and rows is not None:
-                return dims.substitute(item, {ROWS: rows})
+            if kind is Dim and sizes is not None:
+                return dims.substitute(item, sizes)
             return device if kind is torch.device else item
 
         return [bind(item) for item in self.arguments], {name: bind(item) for name, item in self.keywords}
 
-    def repeat(self, value_of: Callable[[Ref], Any], device: Any, rows: Any) -> Sequence[Tensor]:
+    def bound_by_name(self, value_of: Callable[[Ref, str], Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments and keywords, with `value_of` each reference and the name of the argument that holds it."""
+
+        def bind(item: Any, name: str) -> Any:
+            if type(item) is Ref:
+                return value_of(item, name)
+            return [bind(part, name) for part in item] if type(item) is tuple else item
+
+        pairs = zip(self.arguments, self.function._schema.arguments, strict=False)
+        return [bind(item, own.name) for item, own in pairs], {name: bind(item, name) for name, item in self.keywords}
+
+    def repeat(self, value_of: Callable[[Ref], Any], device: Any, sizes: Mapping[str, Any]) -> Sequence[Tensor]:
         """The results of making the call again."""
-        arguments, keywords = self.bound(value_of, device, rows)
-        result: Tensor | Sequence[Tensor] = self.function(*arguments, **keywords)
+        arguments, keywords = self.bound(value_of, device, sizes)
+        if self.has_gradient:
+            result: Tensor | Sequence[Tensor] = self.function(*arguments, **keywords)
+        else:
+            with torch.no_grad():
+                result = self.function(*arguments, **keywords)
         return [result] if isinstance(result, Tensor) else result or ()
 
 
@@ -96,6 +142,7 @@ class Step(NamedTuple):
 
     `leaves` are the tensors that the step reads from elsewhere, such as parameters. `literals` are those that it makes
     with `torch.tensor`. `numbers` are Python expressions in `symbols`, which name numbers that change between loops.
+    The inputs are one step of each of the `sequences`, then the states. The outputs start with the next states.
     """
 
     inputs: tuple[Ref, ...]
@@ -105,6 +152,29 @@ class Step(NamedTuple):
     symbols: tuple[str, ...]
     calls: tuple[Call, ...]
     outputs: tuple[Ref, ...]
+    sequences: int
+
+    @property
+    def states(self) -> tuple[Ref, ...]:
+        return self.inputs[self.sequences :]
+
+    @property
+    def draws(self) -> list[Call]:
+        return [call for call in self.calls if call.is_draw]
+
+    def named_sizes(self, skipped: Sequence[Ref] = ()) -> dict[str, tuple[int, int]]:
+        """For each symbol in a shape, the position of an input or a leaf that has it as a size, and the axis."""
+        return {
+            size.name: (position, axis)
+            for position, ref in reversed(list(enumerate((*self.inputs, *self.leaves))))
+            for axis, size in enumerate(ref.shape)
+            if isinstance(size, Dim) and size.name and ref not in skipped
+        }
+
+    def varying(self) -> set[Ref]:
+        """What may differ from step to step."""
+        drawn = [ref for call in self.draws for ref in call.results]
+        return self.depending_on([*self.inputs, *self.written(), *drawn])
 
     def is_like(self, other: "Step") -> bool:
         def essence(step: Step) -> Any:
@@ -112,6 +182,17 @@ class Step(NamedTuple):
             return step._replace(calls=(), literals=()), calls, [repr(data.tolist()) for _, data in step.literals]
 
         return bool(essence(self) == essence(other))
+
+    def with_refs(self, others: Mapping[Ref, Ref]) -> "Step":
+        def swapped(item: Any) -> Any:
+            if type(item) is Ref:
+                return others.get(item, item)
+            if type(item) in (Step, Call, Backward):
+                return item._make(map(swapped, item))
+            return tuple(map(swapped, item)) if type(item) is tuple else item
+
+        step: Step = swapped(self)
+        return step
 
     def depending_on(self, roots: Iterable[Ref]) -> set[Ref]:
         found = set(roots)
@@ -129,11 +210,11 @@ class Step(NamedTuple):
         return {roots.get(ref, ref): call for call in self.calls if call.is_in_place for ref in call.results}
 
     def across_rows(self) -> Call | None:
-        """A call through which one row of the batch may affect another."""
-        rows, varying = self.inputs[0].shape[0], self.depending_on([*self.inputs, *self.written()])
+        """A call through which one row of the batch may affect another. Rows are the first axis of each input."""
+        rows, varying = self.inputs[0].shape[0], self.varying()
 
         def is_rows(size: Size) -> bool:
-            return isinstance(size, Dim) if isinstance(rows, Dim) else size == rows
+            return ROWS in dims.symbols_of(size) if isinstance(rows, Dim) else size == rows
 
         for call in self.calls:
             first = next((ref for ref in call.operands if ref in varying and any(map(is_rows, ref.shape))), None)

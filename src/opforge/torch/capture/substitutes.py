@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -27,17 +27,20 @@ _SYMBOLIC_MATH: dict[Any, Any] = {
 }
 
 
-def install(output: Any) -> None:
-    """Change the graph that Dynamo is about to fill, and no other."""
+def install(output: Any, changing: Mapping[str, Any]) -> None:
+    """Change the graph that Dynamo is about to fill, and no other. `changing` is as for `own_trace.capture`."""
     from_tensor, create_proxy = output.fake_mode.from_tensor, output.create_proxy
 
     def from_plain_tensor(tensor: torch.Tensor, **options: Any) -> Any:
-        """The wrappers of `torch.func` belong to the caller's thread."""
-        if internals.is_wrapped(tensor):
-            like = torch.empty((), dtype=tensor.dtype, device=tensor.device, requires_grad=tensor.requires_grad)
-            tensor = like.expand(tensor.shape).contiguous().detach().requires_grad_(tensor.requires_grad)
-            options["symbolic_context"] = None
-            options["static_shapes"] = True
+        context = options.get("symbolic_context")
+        if (axes := changing.get(getattr(options.get("source"), "name", ""))) and context is not None:
+            # Dynamo would make every axis a symbol.
+            for axis in set(range(tensor.dim())) - axes:
+                context.dynamic_sizes[axis], context.constraint_sizes[axis] = internals.DimDynamic.STATIC, None
+        # The wrappers of `torch.func` belong to the caller's thread, and the sizes of a fake tensor to its tracer.
+        if internals.is_wrapped(tensor) or any(isinstance(size, torch.SymInt) for size in tensor.shape):
+            shape = list(map(internals.hint_of, tensor.shape))
+            tensor = torch.empty(shape, dtype=tensor.dtype, device=tensor.device, requires_grad=tensor.requires_grad)
         return from_tensor(tensor, **options)
 
     def create_symbolic_proxy(kind: str, target: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -109,6 +112,8 @@ def in_effect() -> Iterator[None]:
         mock.patch.object(internals.VariableBuilder, "_wrap", wrap_plainly),
         mock.patch.object(internals.NumpyVariable, "call_function", call_numpy),
         mock.patch.object(internals.WrapperVariable, "call_function", call_wrapped),
+        # As under `torch.compile`, since these checks branch on the data.
+        mock.patch.object(torch.distributions.Distribution, "_validate_args", False),
         internals.dynamo_config.patch(ignore_logging_functions=trackers),
     ):
         yield

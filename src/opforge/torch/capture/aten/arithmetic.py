@@ -1,22 +1,19 @@
-"""ATen's operators in ours, with PyTorch's values and gradients, at kinks too. Arguments are as in ATen's schemas."""
+"""Elementwise operators, products and moves."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from opforge import ops
 from opforge.arrays.torch import modes
-from opforge.compiler.staged.hoisting import BY_ROWS
 from opforge.core import dims
 from opforge.core.types import Tensor
-from opforge.transforms.refusals import Unfusable, unknown_operator
-
-Rule = Callable[..., Any]
-Dims = Sequence[int] | None
+from opforge.ops.reshape import with_shape
+from opforge.torch.capture.aten.common import Rule, required
+from opforge.transforms.refusals import unknown_operator
 
 
 def _scaled(x: Any, factor: Any) -> Any:
@@ -26,11 +23,49 @@ def _scaled(x: Any, factor: Any) -> Any:
 def _divide(a: Tensor, b: Any, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
         return a / b
-    return a // b if rounding_mode == "floor" else _truncate(a / b)
+    if rounding_mode == "floor":
+        return _dividing(ops.floor_divide)(a, b)
+    return _truncate(a / b) if a.dtype.kind == "f" else (a - _dividing(_fmod)(a, b)) // b
+
+
+def _dividing(function: Rule) -> Rule:
+    """PyTorch raises an error where an integer is divided by 0."""
+
+    def rule(a: Any, b: Any) -> Tensor:
+        result = function(a, b)
+        if result.dtype.kind == "f" or (isinstance(b, int) and b):
+            return result
+        return required(result, ops.broadcast_to(b, result.shape) != 0, "it divides an integer by zero")
+
+    return rule
 
 
 def _truncate(x: Tensor) -> Tensor:
-    return ops.where(x < 0, ops.ceil(x), ops.floor(x))
+    return ops.where(x < 0, ops.ceil(x), ops.floor(x)) if x.dtype.kind == "f" else x
+
+
+def _round(x: Tensor, decimals: int = 0) -> Tensor:
+    return ops.round(x * 10.0**decimals) / 10.0**decimals if decimals else ops.round(x)
+
+
+def _times_log(function: Rule) -> Rule:
+    return lambda a, b: ops.where(ops.logical_and(ops.equal(a, 0), ops.equal(b, b)), 0, ops.multiply(a, function(b)))
+
+
+def _ignoring_nan(is_chosen: Rule) -> Rule:
+    return lambda a, b: ops.where(ops.logical_or(b != b, is_chosen(a, b)), a, b)
+
+
+def _hypot(a: Tensor, b: Tensor) -> Tensor:
+    """Scaled, so that the squares do not overflow."""
+    largest = ops.stop_gradient(ops.maximum(ops.abs(a), ops.abs(b)))
+    scale = ops.where(ops.logical_and(largest > 0, largest < math.inf), largest, 1)
+    is_infinite = ops.logical_or(ops.abs(a) == math.inf, ops.abs(b) == math.inf)
+    return ops.where(is_infinite, math.inf, scale * ops.sqrt(ops.square(a / scale) + ops.square(b / scale)))
+
+
+def add_exponentials(a: Tensor, b: Tensor) -> Tensor:
+    return ops.maximum(a, b) + ops.softplus(-ops.abs(ops.where(a == b, 0, a - b)))
 
 
 def _fmod(a: Tensor, b: Any) -> Tensor:
@@ -72,7 +107,7 @@ def _clamp_by_tensors(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
 
 def _passing(x: Tensor, min: Any, max: Any, shared: Tensor) -> Tensor:
     """`_within`, which also passes on a bound that is NaN."""
-    return ops.where(ops.isnan(shared), shared, _within(x, min, max))
+    return ops.where(ops.isnan(shared), shared, _within(x, min, max)) if x.dtype.kind == "f" else shared
 
 
 def _lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
@@ -90,7 +125,7 @@ def _power(x: Any, exponent: Any) -> Tensor:
 
 
 def _sign(x: Tensor) -> Tensor:
-    return ops.where(ops.isnan(x), 0, ops.sign(x))
+    return ops.where(ops.isnan(x), 0, ops.sign(x)) if x.dtype.kind == "f" else ops.sign(x)
 
 
 def _logical(function: Rule) -> Rule:
@@ -121,14 +156,6 @@ def _fill(x: Tensor, value: Any) -> Tensor:
     return ops.broadcast_to(value, x.shape)
 
 
-def _assign_where(x: Tensor, indices: Sequence[Any], value: Tensor, accumulate: bool = False) -> Tensor:
-    """`x[mask] = number`."""
-    mask = indices[0]
-    if len(indices) != 1 or mask.dtype.kind != "b" or mask.shape != x.shape or value.ndim or accumulate:
-        raise Unfusable("it assigns through an index", "pick units with slices and where")
-    return ops.where(mask, value, x)
-
-
 def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     return _scaled(ops.where(x > 0, x, _scaled(ops.expm1(_scaled(ops.where(x > 0, 0, x), input_scale)), alpha)), scale)
 
@@ -148,94 +175,15 @@ def _glu(x: Tensor, dim: int = -1) -> Tensor:
     return value * ops.sigmoid(gate)
 
 
-def _axes(dim: Dims) -> tuple[int, ...] | None:
-    return tuple(dim) if dim else None
-
-
-def _reduction(function: Rule) -> Rule:
-    return lambda x, dim=None, keepdim=False, dtype=None: function(x, _axes(dim), keepdims=keepdim)
-
-
-def _extreme(function: Rule) -> Rule:
-    """Along an axis, the first of several ties gets the whole gradient. The indices are not translated."""
-
-    def rule(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-        if dim is None:
-            return function(x)
-        count = x.shape[dim]
-        places = np.arange(count, dtype=x.dtype).reshape(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
-        is_extreme = ops.logical_or(x == function(x, dim, keepdims=True), ops.isnan(x))
-        first = ops.min(ops.where(is_extreme, places, count), dim, keepdims=True)
-        return ops.sum(ops.where(first == places, x, 0), dim, keepdims=keepdim), None
-
-    return rule
-
-
-def _variance(x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
-    mean = ops.mean(x, _axes(dim), keepdims=True)
-    squares = ops.sum(ops.square(x - mean), _axes(dim), keepdims=keepdim)
-    count = dims.product([x.shape[axis] for axis in _axes(dim) or range(x.ndim)])
-    if not isinstance(count, int):
-        raise Unfusable("its variance works across the rows of the batch", BY_ROWS)
-    freedom = max(count - (1 if correction is None else correction), 0)
-    return squares * (1 / freedom if freedom else math.nan), ops.reshape(mean, squares.shape, allowzero=True)
-
-
-def _root(x: Tensor) -> Tensor:
-    """A square root whose gradient at 0 is 0, as in PyTorch's norms."""
-    return ops.where(x == 0, 0, ops.sqrt(ops.where(x == 0, 1, x)))
-
-
-def _deviation(variance: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
-    return _root(variance), mean
-
-
-def _norm(x: Tensor, order: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
-    if order not in (1, 2, math.inf):
-        raise unknown_operator(f"a norm of order {order}")
-    if order == 2:
-        return _root(ops.sum(x * x, _axes(dim), keepdims=keepdim))
-    return (ops.sum if order == 1 else ops.max)(ops.abs(x), _axes(dim), keepdims=keepdim)
-
-
-def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
-    top = ops.max(x, tuple(dim), keepdims=True)
-    top = ops.where(ops.abs(top) == math.inf, 0, top)
-    total = ops.log(ops.sum(ops.exp(x - top), tuple(dim), keepdims=True)) + top
-    return total if keepdim else ops.squeeze(total, tuple(dim))
-
-
-def _affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    x = x if weight is None else x * weight
-    return x if bias is None else x + bias
-
-
-def _layer_norm(x: Tensor, shape: Sequence[int], weight: Tensor, bias: Tensor, epsilon: float) -> Any:
-    return ops.layer_norm(x, weight, bias, axis=-len(shape), epsilon=epsilon), None, None
-
-
-def _group_norm(x: Tensor, weight: Tensor, bias: Tensor, *sizes: Any) -> Any:
-    rows, channels, _, groups, epsilon = sizes
-    if x.ndim != 2:
-        raise unknown_operator("group_norm on a tensor that is not a matrix")
-    grouped = ops.layer_norm(x.reshape(rows, groups, channels // groups), epsilon=epsilon)
-    return _affine(grouped.reshape(x.shape), weight, bias), None, None
-
-
-def _batch_norm(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *settings: Any) -> Any:
-    epsilon = settings[-1]
-    if x.ndim != 2:
-        raise unknown_operator("batch_norm on a tensor that is not a matrix")
-    return _affine((x - mean) * (1 / ops.sqrt(variance + epsilon)), weight, bias), None, None
-
-
 def _add_product(start: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
     return _scaled(a @ b, alpha) + _scaled(start, beta) if beta else _scaled(a @ b, alpha)
 
 
 def _roll(x: Tensor, shifts: Sequence[int], axes: Sequence[int] = ()) -> Tensor:
-    if not axes or not all(isinstance(x.shape[axis], int) for axis in axes):
-        raise Unfusable("it rolls a tensor across the rows of the batch", BY_ROWS)
+    if not axes:
+        return with_shape(_roll(with_shape(x, (dims.product(x.shape),)), shifts, [0]), x.shape)
+    if not all(isinstance(x.shape[axis], int) for axis in axes):
+        raise unknown_operator("roll across the rows of the batch, or along another axis whose size changes")
     for shift, axis in zip(shifts, axes, strict=True):
         cut = -shift % max(x.shape[axis], 1)
         x = ops.concat([ops.slice(x, cut, None, axis=axis), ops.slice(x, 0, cut, axis=axis)], axis)
@@ -261,25 +209,24 @@ def _repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
 
 
 _SAME_NAME = """
-    abs atanh ceil cos cosh erf exp expm1 floor floor_divide log log10 log1p log2 maximum minimum relu remainder
-    round sigmoid silu sin sinh sqrt tan tanh
+    abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor
+    ceil cos cosh erf exp expm1 floor log log10 log1p log2 maximum minimum relu sigmoid silu sin sinh sqrt tan tanh
 """
 
-# Their tensor arguments are first cast to the dtype of the result. A rule for an overload comes before the others.
-ARITHMETIC: dict[str, Rule] = {
+RULES: dict[str, Rule] = {
     **{name: getattr(ops, name) for name in _SAME_NAME.split()},
-    "_log_softmax": lambda x, dim, half_to_float: ops.log_softmax(x, dim),
-    "_native_batch_norm_legit_no_training": _batch_norm,
+    "__lshift__": ops.bitwise_left_shift,
+    "__rshift__": ops.bitwise_right_shift,
     "_prelu_kernel": lambda x, slope: ops.leaky_relu(x, slope=slope),
-    "_softmax": lambda x, dim, half_to_float: ops.softmax(x, dim),
     "_to_copy": lambda x, **options: x,
     "add": lambda a, b, alpha=1: ops.add(a, _scaled(b, alpha)),
     "addcdiv": lambda x, a, b, value=1: x + _scaled(a / b, value),
     "addcmul": lambda x, a, b, value=1: x + _scaled(a * b, value),
     "addmm": _add_product,
-    "amax": _reduction(ops.max),
-    "amin": _reduction(ops.min),
+    "addmv": _add_product,
+    "addr": lambda x, a, b, **factors: _add_product(x, a[:, None], b[None], **factors),
     "baddbmm": _add_product,
+    "bitwise_not": ops.bitwise_invert,
     "bmm": ops.matmul,
     "cat": lambda parts, dim=0: ops.concat(parts, dim),
     "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
@@ -292,12 +239,17 @@ ARITHMETIC: dict[str, Rule] = {
     "clone": lambda x, memory_format=None: x,
     "constant_pad_nd": _pad,
     "copy": lambda x, source, non_blocking=False: ops.broadcast_to(source, x.shape),
+    "deg2rad": lambda x: x * (math.pi / 180),
     "div": _divide,
+    "dot": ops.matmul,
     "elu": _elu,
     "exp2": lambda x: ops.pow(2.0, x),
     "fill": _fill,
     "flip": lambda x, axes: ops.reverse(x, tuple(axes)),
-    "fmod": _fmod,
+    "floor_divide": _dividing(ops.floor_divide),
+    "fmax": _ignoring_nan(ops.greater_equal),
+    "fmin": _ignoring_nan(ops.less_equal),
+    "fmod": _dividing(_fmod),
     "frac": lambda x: x - _truncate(x),
     "gelu": _gelu,
     "glu": _glu,
@@ -306,28 +258,27 @@ ARITHMETIC: dict[str, Rule] = {
     "hardswish": lambda x: x * _hardtanh(x / 6 + 0.5, 0, 1),
     "hardtanh": _hardtanh,
     "heaviside": lambda x, at_zero: ops.where(x == 0, at_zero, ops.astype(x > 0, x.dtype)),
+    "hypot": _hypot,
     "leaky_relu": lambda x, slope=0.01: ops.leaky_relu(x, slope=slope),
     "lerp": _lerp,
-    "linalg_vector_norm": _norm,
+    "lift_fresh": lambda x: x,
     "log_sigmoid_forward": lambda x: (-ops.softplus(-x), None),
-    "logaddexp": lambda a, b: ops.maximum(a, b) + ops.softplus(-ops.abs(ops.where(a == b, 0, a - b))),
+    "logaddexp": add_exponentials,
     "logit": _logit,
-    "logsumexp": _logsumexp,
-    "max": _extreme(ops.max),
-    "mean": _reduction(ops.mean),
-    "min": _extreme(ops.min),
+    "masked_fill": lambda x, mask, value: ops.where(mask, value, x),
     "mish": lambda x: x * ops.tanh(ops.softplus(x)),
     "mm": ops.matmul,
     "mul": ops.multiply,
     "mv": ops.matmul,
     "nan_to_num": _nan_to_num,
-    "native_group_norm": _group_norm,
-    "native_layer_norm": _layer_norm,
     "neg": ops.negative,
     "pow": _power,
+    "rad2deg": lambda x: x * (180 / math.pi),
     "reciprocal": lambda x: 1 / x,
+    "remainder": _dividing(ops.remainder),
     "repeat": _repeat,
     "roll": _roll,
+    "round": _round,
     "rsqrt": lambda x: 1 / ops.sqrt(x),
     "rsub": lambda a, b, alpha=1: ops.subtract(b, _scaled(a, alpha)),
     "sgn": _sign,
@@ -335,41 +286,34 @@ ARITHMETIC: dict[str, Rule] = {
     "softplus": _softplus,
     "softshrink": lambda x, bound=0.5: _shrink(x, bound, bound),
     "stack": lambda parts, dim=0: ops.stack(parts, dim),
-    "std": lambda *arguments, **keywords: _root(_variance(*arguments, **keywords)[0]),
-    "std_mean": lambda *arguments, **keywords: _deviation(*_variance(*arguments, **keywords)),
     "sub": lambda a, b, alpha=1: ops.subtract(a, _scaled(b, alpha)),
-    "sum": _reduction(ops.sum),
     "threshold": lambda x, threshold, value: ops.where(x <= threshold, value, x),
     "trunc": _truncate,
-    "var": lambda *arguments, **keywords: _variance(*arguments, **keywords)[0],
-    "var_mean": _variance,
+    "where": ops.where,
+    "xlogy": _times_log(ops.log),
     "zero": lambda x: ops.zeros_like(x),
 }
 
-_COMPARISONS = {
-    "eq": "equal",
-    "ne": "not_equal",
-    "lt": "less",
-    "le": "less_equal",
-    "gt": "greater",
-    "ge": "greater_equal",
+
+COMPARISONS: dict[str, Rule] = {
+    "eq": ops.equal,
+    "ne": ops.not_equal,
+    "lt": ops.less,
+    "le": ops.less_equal,
+    "gt": ops.greater,
+    "ge": ops.greater_equal,
 }
 
-# These take masks, or give them. Their floating-point arguments are first cast to the dtype of the step.
-LOGIC: dict[str, Rule] = {
-    **{name: getattr(ops, ours) for name, ours in _COMPARISONS.items()},
-    **{f"bitwise_{name}": getattr(ops, f"logical_{name}") for name in ("and", "or", "xor", "not")},
+UNCAST: dict[str, Rule] = {
     **{f"logical_{name}": _logical(getattr(ops, f"logical_{name}")) for name in ("and", "or", "xor", "not")},
-    "index_put": _assign_where,
     "isinf": lambda x: ops.abs(x) == math.inf,
-    "isnan": ops.isnan,
-    "masked_fill": lambda x, mask, value: ops.where(mask, value, x),
-    "where": ops.where,
+    "isnan": lambda x: ops.isnan(x) if x.dtype.kind == "f" else x != x,
 }
 
 # The number that each fills its result with. None stands for its last argument.
 FACTORIES: dict[str, float | None] = {
     **dict.fromkeys(("empty", "empty_like", "new_empty", "new_zeros", "zeros", "zeros_like"), 0),
+    **dict.fromkeys(("empty_permuted", "empty_strided", "new_empty_strided"), 0),
     **dict.fromkeys(("new_ones", "ones", "ones_like"), 1),
     **dict.fromkeys(("full", "full_like", "new_full", "scalar_tensor"), None),
 }

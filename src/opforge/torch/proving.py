@@ -1,0 +1,107 @@
+"""Finding out whether a step may be fused, outside `torch.compile`."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from opforge.arrays.torch import internals, modes
+from opforge.core import first_use
+from opforge.torch.capture import cache
+from opforge.torch.capture.comparison import difference
+from opforge.torch.capture.outcomes import Captured, Purpose, Refusal, Signature
+from opforge.torch.forms import modules_of
+from opforge.transforms.refusals import Unfusable
+
+_hook_tables = operator.attrgetter(
+    "_global_backward_hooks", "_global_backward_pre_hooks", "_global_forward_hooks", "_global_forward_pre_hooks"
+)
+_WATCHED = Unfusable("a mode or a kind of tensor of your own must see every call", "run the loop without it")
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class Request(NamedTuple):
+    """A call of a loop, in the terms of a `Signature`. `tensors` are the sequences and the states, whole.
+
+    `shapes` has the signature's shape for each, and `first_step` gives their first step, or None if they are empty.
+    """
+
+    target: Any
+    adapter: Callable[[Any, Any], Callable[..., Any]]
+    layout: Any
+    purpose: Purpose
+    sequences: int
+    tensors: Sequence[Tensor]
+    shapes: Sequence[Sequence[Any]]
+    sizes: tuple[Any, ...]
+    first_step: Callable[[], Sequence[Tensor] | None]
+    callees: tuple[int, ...] = ()
+
+
+def outcome_of(request: Request) -> Captured | Refusal:
+    """`torch.jit.trace` must not be watching."""
+    tensors = request.tensors
+    if modes.is_eager(tensors) and not internals.in_function_mode():
+        return _guarded_outcome(request, None)
+    watchers = [*internals.function_modes(), *internals.dispatch_modes(), *tensors]
+    if any(type(watcher).__module__.partition(".")[0] != "torch" for watcher in watchers):
+        return Refusal(_WATCHED)
+    device = None if (default := torch.get_default_device()).type == "cpu" else default
+    if all(type(t) in _PLAIN for t in tensors) and not torch.compiler.is_exporting():
+        outcome = _guarded_outcome(request, device)
+    else:
+        # Fake tensors serve once, so their outcome needs no guards.
+        shapes = [tuple([size if size is None else int(size) for size in shape]) for shape in request.shapes]
+        outcome = cache.once(request.target, _signature(request._replace(shapes=shapes), device), request.sizes)
+    if type(outcome) is Captured and outcome.translation.body is not None and modes.needs_own_operators(tensors):
+        # A body would be taken apart into PyTorch's calls, without the rules that it has for gradients.
+        return Refusal(None, mixes_rows=False, holds_rows=True, has_effects=outcome.assigns)
+    return outcome
+
+
+def _signature(request: Request, device: torch.device | None) -> Signature:
+    wants, pairs = torch.is_grad_enabled(), zip(request.shapes, request.tensors, strict=True)
+    inputs = tuple([(shape, t.dtype, t.device, wants and t.requires_grad) for shape, t in pairs])
+    settings = wants, torch.is_inference_mode_enabled(), torch.get_default_dtype(), device, internals.in_any_autocast()
+    return Signature(*request[1:5], inputs, *settings, _global_hooks(), request.callees)
+
+
+def _global_hooks() -> tuple[int, ...]:
+    if not any(tables := _hook_tables(torch.nn.modules.module)):
+        return ()
+    return tuple([key for table in tables for key, hook in table.items() if not modes.tracks_modules(hook)])
+
+
+def _guarded_outcome(request: Request, device: torch.device | None) -> Captured | Refusal:
+    target, signature, sizes = request.target, _signature(request, device), request.sizes
+    found = cache.known(target, signature, sizes)
+    if found is None and _is_lazy(target):
+        return Refusal(None, settles=True)
+    try:
+        guarded, outcome = found or first_use.run("capturing a step", cache.traced, target, signature, sizes)
+    except first_use.Unfinished:
+        return Refusal(None)
+    if guarded is None or guarded.is_compared or type(outcome) is not Captured:
+        return outcome
+    if not modes.is_eager((*request.tensors, *outcome.leaves)) or (given := request.first_step()) is None:
+        return outcome
+    named = outcome.translation.sizes_from([tensor.shape for tensor in given], outcome.leaves)
+    try:
+        reason = difference(request.adapter(target, request.layout), outcome, given, named)
+    except Exception:
+        # The plain loop raises it too, unless it came from padding. A later call is compared instead.
+        return Refusal(None, mixes_rows=False, holds_rows=True, has_effects=outcome.assigns)
+    if guarded.outcome_for(target, sizes) is None:
+        # Another thread has changed the target meanwhile.
+        return Refusal(None)
+    guarded.is_compared = True
+    if reason is not None:
+        guarded.outcome = outcome = Refusal(reason)
+    return outcome
+
+
+def _is_lazy(target: Any) -> bool:
+    return any(isinstance(part, LazyModuleMixin) and hasattr(part, "_initialize_hook") for part in modules_of(target))
