@@ -290,6 +290,16 @@ class Builder:
         self._head.append(f"%v{self._count} = alloca {type}, align 64")
         return Register(self, f"%v{self._count}", "ptr")
 
+    def zeroed(self, size: int) -> Register:
+        """`local` bytes that may be accessed in pieces of any widths.
+
+        Without the fill, LLVM 22's SROA joins two stores ahead of the second's value, which is not valid IR.
+        """
+        address = self.local(f"[{size} x i8]")
+        self.declarations.add("declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
+        self.line(f"call void @llvm.memset.p0.i64({address.typed}, i8 0, i64 {size}, i1 false)")
+        return address
+
     def variable(self, initial: Register) -> "Variable":
         return Variable(initial)
 

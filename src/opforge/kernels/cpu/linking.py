@@ -145,6 +145,8 @@ def optimised_ir(text: str, processor: Processor) -> llvm.ModuleRef:
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2)))
+    # The code generator would abort the process on IR that is not valid.
+    module.verify()
     return module
 
 

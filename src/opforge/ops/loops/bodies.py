@@ -63,6 +63,7 @@ class LoopBody(Subgraph):
 
     @functools.cached_property
     def saved_products(self) -> tuple[Value, ...]:
+        """The products with weights that the backward pass reads and does not compute again."""
         states, slices, _ = self.grouped(self.graph.inputs)
         varying = descendants(self.graph, [*states, *slices])
         limit = _SAVED_SHARE * (self._streamed_bytes + (0 if self.replays else usual_bytes(states)))
@@ -71,6 +72,7 @@ class LoopBody(Subgraph):
             for node in self.graph.nodes
             if node.op == "matmul"
             and node.outputs[0] in varying
+            and any(x not in varying and x.ndim == 2 for x in node.inputs)
             and usual_size(known_shape("time_loop", node.inputs[0])[-1]) >= _SAVED_DEPTH
             and usual_bytes(node.outputs) <= limit
         )

@@ -51,7 +51,7 @@ class Batch:
         if self.real is None:
             return x
         first = ops.sum(ops.slice(x, 0, 1), 0, dtype=dtype_of(x)) if self._borrows(x) else None
-        return _select(self.real, x, self._filler(first))
+        return select(self.real, x, self._filler(first))
 
     def run(
         self, step: FlatStep, sequences: Sequence[Tensor], states: States, backwards: bool, loop: Loop | None = None
@@ -78,14 +78,14 @@ class Batch:
         def masked(states: Sequence[Tensor], inputs: Sequence[Tensor]) -> tuple[States, list[Tensor]]:
             real, given = inputs[len(sequences)] if self.real is not None else None, tuple(states)
             if marks is not None:
-                given = tuple([_select(ops.logical_not(inputs[-1]), state, None) for state in given])
+                given = tuple([select(ops.logical_not(inputs[-1]), state, None) for state in given])
             if real is not None:
-                given = tuple([_select(real, state, self._filler(state)) for state in given])
+                given = tuple([select(real, state, self._filler(state)) for state in given])
             ys, new = step(inputs[: len(sequences)], given)
             if real is None:
                 return tuple(new), list(ys)
-            kept = tuple([_select(real, a, b) for a, b in zip(new, states, strict=True)])
-            return kept, [_select(real, y, None) for y in ys]
+            kept = tuple([select(real, a, b) for a, b in zip(new, states, strict=True)])
+            return kept, [select(real, y, None) for y in ys]
 
         # Without rows, one step shows the types and keeps the results attached to their gradients.
         no_rows = type(self.rows) is int and type(self.steps) is int and self.rows == 0 < self.steps
@@ -105,7 +105,7 @@ class Batch:
         """The lender's row. It is found by a sum, since there may be no row to take."""
         if rows is None or not self._borrows(rows):
             return None
-        return ops.sum(_select(self.lender, rows, None), 0, keepdims=True, dtype=dtype_of(rows))
+        return ops.sum(select(self.lender, rows, None), 0, keepdims=True, dtype=dtype_of(rows))
 
 
 def by_steps(op: str, cell: Cell, operands: Named, *, seq_axis: int, reverse: bool, borrowing: bool) -> States:
@@ -131,7 +131,7 @@ def by_steps(op: str, cell: Cell, operands: Named, *, seq_axis: int, reverse: bo
     return ops.concat(outputs, -1), *map(ops.stack, finals)
 
 
-def _select(mask: Tensor, chosen: Tensor, other: Tensor | None) -> Tensor:
+def select(mask: Tensor, chosen: Tensor, other: Tensor | None) -> Tensor:
     """`where` for a mask over the leading axes. None stands for zeros."""
     trailing = range(len(mask.shape), len(known_shape("recurrent", chosen)))
     other = scalar("recurrent", 0, dtype_of(chosen), chosen) if other is None else other

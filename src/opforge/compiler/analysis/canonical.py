@@ -1,0 +1,196 @@
+"""A step in the few operators that the later stages know.
+
+    y = softmax(x, 1)      ->      e = exp(x - stop_gradient(max(x, 1)));  y = e / sum(e, 1)
+
+Equal calls are merged, axes are counted from the front, and a product's operands are matrices. Elementwise operators
+stay whole, so that each keeps its own gradient rule.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opforge import ops
+from opforge.compiler.llvm.functions import ELEMENTWISE
+from opforge.core import dims, dtypes
+from opforge.core.dispatch import apply
+from opforge.core.graph import Graph, Value
+from opforge.core.operator import Attrs, Gradient, Operator, Trait, exact_key
+from opforge.core.replay import rebuild, replay
+from opforge.core.subgraphs import Subgraph, nodes_for
+from opforge.core.tracing import Trace
+from opforge.core.types import Shape, Tensor, TensorType, known_shape, printable
+from opforge.ops.annotating import WITH_GRADIENT
+from opforge.ops.reshape import with_shape
+from opforge.transforms.refusals import Unfusable, unknown_operator
+
+# Compiling takes about a second for each 300 operations of a step that trains.
+MAX_OPERATIONS = 5000
+
+Axes = tuple[int, ...]
+
+
+def _never_runs(*arrays: Any, **attrs: Any) -> Any:
+    raise AssertionError("only the compiler reads this operator")
+
+
+# The number of elements along some axes. Unlike a number in the graph, it follows a size that is left open.
+COUNT = Operator(
+    "count",
+    lambda x, axes: TensorType(x.dtype, ()),
+    _never_runs,
+    gradient=Gradient(lambda back, axes: [None], (), ()),
+    costly=True,
+)
+# Zeros in the lanes that only fill a tile. Our gradient rules are linear and keep zeros there; a user's may not.
+FILLED_AS_ZERO = Operator("filled_as_zero", lambda x: x, _never_runs, costly=True)
+
+POINTWISE = frozenset({*ELEMENTWISE, "astype", "checked", "filled_as_zero", "identity", "stop_gradient"})
+REDUCTIONS = frozenset({"max", "min", "prod", "sum"})
+# Each works along its attribute `axis`, and leaves the other axes as they are.
+ALONG_AXIS = frozenset({"concat", "cumulative_sum", "slice"})
+# They read no tensor, so the host computes them.
+FROM_SIZES = frozenset({"arange", "from_dims"})
+_OTHERS = ("broadcast_to", "count", "matmul", "pad", "reshape", "reverse", "scatter_add", "take", "transpose")
+CORE = frozenset({*POINTWISE, *REDUCTIONS, *ALONG_AXIS, *FROM_SIZES, *_OTHERS, "with_gradient"})
+_DTYPES = (*dtypes.BOOL, *dtypes.INTEGER, "float32", "float64")
+
+
+def canonical(graph: Graph, types: Sequence[TensorType] | None = None) -> Graph:
+    """Raises `Unfusable`. `types` replace those of the inputs."""
+    _check_size(graph)
+    rebuilt = rebuild(graph, _Rewriter(), types)
+    outputs = [_source(y) for y in rebuilt.outputs]
+    result = Graph(rebuilt.inputs, outputs, nodes_for(rebuilt, outputs), (), rebuilt.sources)
+    _check_size(result)
+    known = {name for name, (value, _) in result.sources.items() if value.producer is None}
+    for value in (*result.inputs, *[y for node in result.nodes for y in node.outputs]):
+        if value.shape is None or not dims.symbols_of(value.shape) <= known:
+            raise Unfusable("one of its shapes depends on the data", "keep the shape fixed, and mask with where")
+        if dtypes.name_of(value.dtype) not in _DTYPES:
+            raise Unfusable(f"it computes in {value.dtype}", "use float32, float64, integers and bools")
+    return result
+
+
+def _check_size(graph: Graph) -> None:
+    if len(graph.nodes) > MAX_OPERATIONS:
+        cause = f"it has {len(graph.nodes)} operations, and the limit is {MAX_OPERATIONS}"
+        raise Unfusable(cause, "split it into several loops, or replace an inner loop by an axis")
+
+
+def _source(y: Value) -> Value:
+    return y.producer.inputs[0] if y.producer is not None and y.producer.op == "identity" else y
+
+
+class _Rewriter:
+    def __init__(self) -> None:
+        self.known: dict[Any, Any] = {}
+
+    def __call__(self, op: Operator, inputs: Sequence[Value], attrs: Attrs) -> Any:
+        key = op, tuple(map(id, inputs)), exact_key(tuple(attrs.items()))
+        if key not in self.known:
+            self.known[key] = inputs, self._rewritten(op, inputs, attrs)
+        return self.known[key][1]
+
+    def _rewritten(self, op: Operator, inputs: Sequence[Value], attrs: Attrs) -> Any:
+        name = op.key
+        if any(x.shape is None for x in inputs):
+            raise Unfusable("the rank of one of its values is not known", "give the model's inputs a shape")
+        if Trait.RANDOM in op.traits:
+            raise Unfusable(
+                "it draws random numbers without a key", "draw before the loop, and pass them as a sequence"
+            )
+        if name == "with_gradient":
+            return apply(WITH_GRADIENT, inputs, {**attrs, "backward": _guarded(attrs["backward"])})
+        attrs = _from_the_front(name, inputs, attrs)
+        if name == "reshape":
+            return with_shape(inputs[0], op.output_types([inputs[0].type], attrs)[0].shape or ())
+        if name in _FORMULAS and not (name == "matmul" and 1 not in [x.ndim for x in inputs]):
+            return self._expanded(op, _FORMULAS[name], inputs, attrs)
+        if name in CORE:
+            return Trace.active().record(op, inputs, attrs)
+        # A user's operator may have a gradient that its decomposition lacks.
+        if op.decompose is None or op.costly or (op.gradient is not None and not op.built_in):
+            raise unknown_operator(printable(op.label))
+        return self._expanded(op, op.decompose, inputs, attrs)
+
+    def _expanded(self, op: Operator, formula: Callable[..., Any], inputs: Sequence[Value], attrs: Attrs) -> Any:
+        with Trace(parent=Trace.active()) as trace:
+            result = formula(*map(trace.lift, inputs), **attrs)
+            if result is NotImplemented:
+                raise unknown_operator(printable(op.label))
+            graph = trace.finish(op.unpack(result))
+        return op.pack(replay(graph, list(trace.captured), self, traced=True))
+
+
+def _from_the_front(name: str, inputs: Sequence[Value], attrs: Attrs) -> Attrs:
+    rank = inputs[0].ndim or 0 if inputs else 0
+    if name in (*REDUCTIONS, "mean", "argmax", "argmin", "reverse", "transpose"):
+        axes = range(rank) if attrs["axes"] is None else [axis % rank for axis in attrs["axes"]]
+        return {**attrs, "axes": tuple(axes)}
+    return {**attrs, "axis": attrs["axis"] % rank} if name in (*ALONG_AXIS, "take", "scatter_add") else attrs
+
+
+def _guarded(backward: Subgraph) -> Subgraph:
+    def rewrite(op: Operator, inputs: Sequence[Value], attrs: Attrs) -> Any:
+        sums = op.key in ("matmul", "sum") and not any(map(_is_guarded, inputs))
+        return apply(op, list(map(FILLED_AS_ZERO, inputs)) if sums else inputs, attrs)
+
+    graph = canonical(backward.graph)
+    with Trace() as trace:
+        results = replay(graph, [trace.input(x.name, x.type) for x in graph.inputs], rewrite, traced=True)
+        return Subgraph(trace.finish([y if _is_guarded(y) else FILLED_AS_ZERO(y) for y in results]))
+
+
+def _is_guarded(x: Value) -> bool:
+    return x.producer is not None and x.producer.operator is FILLED_AS_ZERO
+
+
+def _shifted(x: Tensor, axis: int) -> Tensor:
+    return x - ops.max(ops.stop_gradient(x), axis, keepdims=True) if x.shape[axis] != 0 else x
+
+
+def _softmax(x: Tensor, *, axis: int) -> Tensor:
+    powers = ops.exp(_shifted(x, axis))
+    return powers * (1 / ops.sum(powers, axis, keepdims=True))
+
+
+def _log_softmax(x: Tensor, *, axis: int) -> Tensor:
+    shifted = _shifted(x, axis)
+    return shifted - ops.log(ops.sum(ops.exp(shifted), axis, keepdims=True))
+
+
+def _layer_norm(x: Tensor, *, axis: int, epsilon: float) -> Tensor:
+    axes = tuple(range(axis % x.ndim, x.ndim))
+    centred = x - ops.mean(x, axes, keepdims=True)
+    return centred * (1 / ops.sqrt(ops.mean(centred * centred, axes, keepdims=True) + epsilon))
+
+
+def _first_extreme(extreme: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def formula(x: Tensor, *, axes: Axes, keepdims: bool) -> Tensor:
+        (axis,), x = axes, ops.stop_gradient(x)
+        found = x == extreme(x, axis, keepdims=True)
+        found = found | ops.isnan(x) if x.dtype.kind == "f" else found
+        shape: Shape = (x.shape[axis], *[1] * (x.ndim - 1 - axis))
+        positions = with_shape(ops.astype(ops.arange(x.shape[axis], like=x), "int32"), shape)
+        first = ops.min(ops.where(found, positions, np.iinfo(np.int32).max), axis, keepdims=keepdims)
+        return ops.astype(first, "int64")
+
+    return formula
+
+
+def _product_with_vector(a: Tensor, b: Tensor) -> Tensor:
+    y = ops.matmul(a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None])
+    return ops.squeeze(y, [axis for axis, x in ((-2, a), (-1, b)) if len(known_shape("matmul", x)) == 1])
+
+
+_FORMULAS: dict[str, Callable[..., Tensor]] = {
+    "argmax": _first_extreme(ops.max),
+    "argmin": _first_extreme(ops.min),
+    "layer_norm": _layer_norm,
+    "log_softmax": _log_softmax,
+    "matmul": _product_with_vector,
+    "mean": lambda x, axes, keepdims: ops.sum(x, axes, keepdims=keepdims) / COUNT(x, axes=axes),
+    "softmax": _softmax,
+}

@@ -1,0 +1,185 @@
+"""The one routine that copies between a caller's arrays, of any strides, and the buffers of a tile.
+
+All kernels share it, so they hold no stride of the caller's and need no code for a tile that is not full. It is called
+with a move, the buffer, and the kernel's cursor. Both records are int64 words, and strides are in bytes.
+"""
+
+import enum
+import functools
+from collections.abc import Callable
+
+from opforge.compiler.llvm.builder import Builder, Operand, Register, module_text
+
+MOST_TILED_AXES, MOST_DIMS = 4, 12
+
+
+class Mode(enum.IntEnum):
+    """Lanes past the last row repeat the first, so that they compute nothing that a real row does not."""
+
+    LOAD = 0
+    # Such lanes get zeros. So do all tiles but the first along an axis that the array lacks.
+    LOAD_COTANGENT = 1
+    # Only by the first tile along each axis that the array lacks.
+    STORE = 2
+    # The first such tile stores, and the others add.
+    STORE_OR_ADD = 3
+    ADD = 4
+
+
+class Move(enum.IntEnum):
+    """`DIMS` holds a count, the array's stride and the buffer's for each of `RANK` dims, which are at least two.
+
+    The counts of `STEP_DIM` and `LANE_DIM`, which may be -1, come from the cursor. `LACKS` has a bit for each tiled
+    axis that the array lacks.
+    """
+
+    ARRAY, OFFSET, ITEMSIZE, MODE, LACKS, RANK, STEP_DIM, LANE_DIM = range(8)
+    # One stride for each word of the cursor from `PART` on.
+    STRIDES = 8
+    DIMS = STRIDES + 3 + MOST_TILED_AXES
+    WORDS = DIMS + 3 * MOST_DIMS
+
+
+class Cursor(enum.IntEnum):
+    ARRAYS, STEPS, REAL_LANES, PART, FIRST_STEP, CHUNK, TILE = range(7)
+    WORDS = TILE + MOST_TILED_AXES
+
+
+# What a plane does: the dtype that it moves, and whether it adds. Its number is the item size, plus 16 if it adds.
+_PLANES = {1: "int8", 2: "int16", 4: "float32", 8: "float64", 20: "float32", 24: "float64"}
+_ADDS = 16
+
+
+def word(builder: Builder, record: Register, position: Operand) -> Register:
+    return builder.load(builder.at(record, position, "int64"), "int64")
+
+
+def set_word(builder: Builder, record: Register, position: Operand, value: Operand) -> None:
+    builder.store(builder.at(record, position, "int64"), value)
+
+
+@functools.cache
+def mover() -> str:
+    declarations: set[str] = set()
+    planes = [_plane(number, declarations) for number in _PLANES]
+    return module_text([*planes, _walk(declarations), _work(declarations)], declarations)
+
+
+def _work(declarations: set[str]) -> str:
+    b = Builder("work", ["ptr", "int64", "int64"], declarations)
+    move, buffer, cursor = b.parameters[0], *[x.converted("inttoptr", "ptr") for x in b.parameters[1:]]
+    field = functools.partial(word, b, move)
+    array = word(b, word(b, cursor, Cursor.ARRAYS).converted("inttoptr", "ptr"), field(Move.ARRAY))
+    array += field(Move.OFFSET)
+    for position in range(Cursor.WORDS - Cursor.PART):
+        array += field(Move.STRIDES + position) * word(b, cursor, Cursor.PART + position)
+    later = b.number(0, "int64")
+    for axis in range(MOST_TILED_AXES):
+        later |= (field(Move.LACKS) >> axis & 1) * word(b, cursor, Cursor.TILE + axis)
+    mode, rank, itemsize, lane_dim = map(field, (Move.MODE, Move.RANK, Move.ITEMSIZE, Move.LANE_DIM))
+    is_first, loads = later.equals(0), mode <= Mode.LOAD_COTANGENT
+    real_lanes, steps, step_dim = (
+        word(b, cursor, Cursor.REAL_LANES),
+        word(b, cursor, Cursor.STEPS),
+        field(Move.STEP_DIM),
+    )
+    dims, zero = b.local(f"[{3 * MOST_DIMS} x i64]"), b.local("i64")
+    b.store(zero, 0)
+
+    def walk(to: Register, source: Register, plane: Register, fills: bool) -> None:
+        """With `fills` it covers all lanes, from the first lane or from the one zero."""
+        with b.loop(0, rank) as dim:
+            count, outside, inside = (field(dim * 3 + (Move.DIMS + k)) for k in range(3))
+            count = b.select(dim.equals(step_dim), steps, count)
+            if fills:
+                outside = b.select(dim.equals(lane_dim) | mode.equals(Mode.LOAD_COTANGENT), 0, outside)
+            else:
+                count = b.select(dim.equals(lane_dim), real_lanes, count)
+            for k, value in enumerate((count, b.select(loads, inside, outside), b.select(loads, outside, inside))):
+                set_word(b, dims, dim * 3 + k, value)
+        b.run("walk", to, source, dims, rank, plane)
+
+    array = array.converted("inttoptr", "ptr")
+    is_cotangent, is_full = mode.equals(Mode.LOAD_COTANGENT), b.variable(b.number(True, "bool"))
+    with b.when(lane_dim >= 0):
+        is_full.value = field(lane_dim * 3 + Move.DIMS).equals(real_lanes)
+    with b.when(loads & (~is_full.value | (is_cotangent & ~is_first))):
+        walk(buffer, b.select(is_cotangent, zero, array), itemsize, fills=True)
+    with b.when(is_first | ~(is_cotangent | mode.equals(Mode.STORE))):
+        adds = mode.equals(Mode.ADD) | (mode.equals(Mode.STORE_OR_ADD) & ~is_first)
+        plane = b.select(adds, itemsize + _ADDS, itemsize)
+        walk(b.select(loads, buffer, array), b.select(loads, array, buffer), plane, fills=False)
+    return b.finish()
+
+
+def _walk(declarations: set[str]) -> str:
+    b = Builder("walk", ["ptr", "ptr", "ptr", "int64", "int64"], declarations)
+    to, source, dims, rank, plane = b.parameters
+    with b.when(rank > 2), b.loop(0, word(b, dims, 0)) as i:
+        inner = b.at(dims, 3, "int64")
+        b.run("walk", b.at(to, i * word(b, dims, 1)), b.at(source, i * word(b, dims, 2)), inner, rank - 1, plane)
+    for number in _PLANES:
+        with b.when(rank.equals(2) & plane.equals(number)):
+            b.run(f"plane{number}", to, source, dims)
+    return b.finish()
+
+
+def _plane(number: int, declarations: set[str]) -> str:
+    """Rows that are contiguous on both sides move as vectors, and a transposition in blocks of 4 by 8 or 4 by 4."""
+    b = Builder(f"plane{number}", ["ptr", "ptr", "ptr"], declarations)
+    (to, source, dims), dtype, size = b.parameters, _PLANES[number], number % _ADDS
+    rows, to_row, from_row, columns, to_column, from_column = (word(b, dims, k) for k in range(6))
+
+    def get(i: Operand, j: Operand, lanes: int) -> Register:
+        return b.load(b.at(source, from_row * i + from_column * j), dtype, lanes)
+
+    def put(i: Operand, j: Operand, value: Register) -> None:
+        at = b.at(to, to_row * i + to_column * j)
+        b.store(at, b.load(at, dtype, value.lanes) + value if number > _ADDS else value)
+
+    def along_rows(lanes: int, value: Callable[[Register, Register], Register]) -> None:
+        with b.loop(0, rows) as i, b.loop(0, columns & -lanes, lanes) as j:
+            put(i, j, value(i, j))
+        whole_rows.value, whole_columns.value = rows, columns & -lanes
+
+    def block(i: Register, j: Register, width: int) -> None:
+        lines = [get(i, j + k, 4) for k in range(width)]
+        lines = [x.shuffled(range(8), y) for x, y in zip(lines, lines[4:], strict=False)] or lines
+        for k, line in enumerate(_transposed(lines)):
+            put(i + k, j, line)
+
+    whole_rows, whole_columns = b.variable(b.number(0, "int64")), b.variable(b.number(0, "int64"))
+    is_dense, lanes = to_column.equals(size), 32 // size if size > 2 else 8
+    with b.when(is_dense & from_column.equals(size)):
+        along_rows(lanes, lambda i, j: get(i, j, lanes))
+    with b.when(is_dense & from_column.equals(0)):
+        along_rows(lanes, lambda i, j: get(i, 0, 1).spread(lanes))
+    if size > 2:
+        with b.when(is_dense & from_row.equals(size) & ((from_column > size) | (from_column < 0))):
+            # The inner loop follows the lines of the side whose strides are long, which is the caller's.
+            with b.when(from_column > to_row), b.loop(0, columns & -8, 8) as j, b.loop(0, rows & -4, 4) as i:
+                block(i, j, 8)
+            with b.when(from_column <= to_row), b.loop(0, rows & -4, 4) as i, b.loop(0, columns & -8, 8) as j:
+                block(i, j, 8)
+            with b.when((columns & 4) > 0), b.loop(0, rows & -4, 4) as i:
+                block(i, columns & -8, 4)
+            whole_rows.value, whole_columns.value = rows & -4, columns & -4
+    # What is left of each row, then the other rows. The longer side is the inner loop.
+    for first_row, last_row, first in ((0, whole_rows.value, whole_columns.value), (whole_rows.value, rows, 0)):
+        is_wide = columns - first > last_row - first_row
+        with b.when(is_wide), b.loop(first_row, last_row) as i, b.loop(first, columns) as j:
+            put(i, j, get(i, j, 1))
+        with b.when(~is_wide), b.loop(first, columns) as j, b.loop(first_row, last_row) as i:
+            put(i, j, get(i, j, 1))
+    return b.finish()
+
+
+def _transposed(lines: list[Register]) -> list[Register]:
+    """Each group of four lanes of four vectors, transposed."""
+    lanes = lines[0].lanes
+
+    def mixed(a: Register, b: Register, order: tuple[int, ...]) -> Register:
+        return a.shuffled([group + at % 4 + at // 4 * lanes for group in range(0, lanes, 4) for at in order], b)
+
+    low, high = ([mixed(lines[k], lines[k + 1], order) for k in (0, 2)] for order in ((0, 4, 1, 5), (2, 6, 3, 7)))
+    return [mixed(a, b, order) for a, b in (low, high) for order in ((0, 1, 4, 5), (2, 3, 6, 7))]

@@ -1,0 +1,301 @@
+"""A loop nest in LLVM IR, with its blocking's vectors and unrolling, and its sums in registers."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from opforge.compiler.ir.nodes import Apply, Buffer, Element, Expression, Index, Number, Position, Statement, axes_of
+from opforge.compiler.ir.tensors import neutral
+from opforge.compiler.llvm.builder import Builder, Operand, Register, Variable
+from opforge.compiler.llvm.functions import ELEMENTWISE
+from opforge.compiler.schedule.blocking import Blocking, rotations
+from opforge.compiler.schedule.fusion import Nest
+from opforge.core import dims
+from opforge.core.dims import Size
+
+
+@dataclass
+class Scope:
+    """What a nest refers to. `outer` holds the axes of the loops around it."""
+
+    builder: Builder
+    addresses: dict[Buffer, Register]
+    symbols: dict[str, Register]
+    outer: dict[str, Register]
+
+    def size(self, size: Size) -> Any:
+        """An int or a register. No quotient in a size has a negative part, so C's division will do."""
+        if isinstance(size, int):
+            return size
+
+        def unless_one(a: Operand, b: Operand) -> Register:
+            return self.builder.select(self.builder.alike(a)[0].equals(1), b, a)
+
+        larger = functools.partial(self.builder.intrinsic, "smax")
+        return dims.evaluate(size, self.symbols.__getitem__, larger, unless_one)
+
+
+class _Piece(NamedTuple):
+    """`width` indices of an axis, from `offset` after its loop's counter."""
+
+    offset: int
+    width: int = 1
+
+
+class _Span(NamedTuple):
+    """What one pass through the body covers of an axis."""
+
+    counter: Register | None
+    pieces: list[_Piece]
+
+
+Point = Mapping[str, _Piece]
+Block = Mapping[str, _Span]
+
+
+def write_nest(scope: Scope, nest: Nest, blocking: Blocking) -> None:
+    _NestWriter(scope, nest, blocking).run()
+
+
+class _NestWriter:
+    def __init__(self, scope: Scope, nest: Nest, blocking: Blocking) -> None:
+        self.scope, self.builder, self.nest, self.blocking = scope, scope.builder, nest, blocking
+        self.sizes, order = dict(nest.axes), blocking.order
+        self.loops = {a for a, size in nest.axes if not isinstance(size, int) or size > blocking.stride(a)}
+        # A sum stays in registers through the innermost loops that it reduces.
+        self.depths = {
+            s: len(order) - len(list(itertools.takewhile(s.reduced.__contains__, order[::-1])))
+            for s in nest.statements
+            if s.reduced
+        }
+        self.sums: dict[Statement, dict[Any, dict[int, list[Variable]]]] = {}
+        self.axes_of: Callable[[Expression], list[str]] = functools.cache(
+            lambda x: sorted(axes_of(x) & self.sizes.keys())
+        )
+        self._forget({})
+
+    def run(self) -> None:
+        for statement in self.depths:
+            if not statement.continues and self._is_interrupted(statement):
+                self._clear(statement)
+        self._descend(0, {})
+
+    def _is_interrupted(self, statement: Statement) -> bool:
+        """Whether a sum passes through memory between its terms."""
+        return any(
+            axis in statement.reduced and axis in self.loops for axis in self.blocking.order[: self.depths[statement]]
+        )
+
+    def _clear(self, statement: Statement) -> None:
+        assert statement.combine is not None
+        axes = tuple([axis for axis in self.nest.axes if axis[0] not in statement.reduced])
+        clearing = Statement(statement.target, neutral(statement.combine, statement.target.dtype), axes)
+        order = tuple([axis for axis in self.blocking.order if axis not in statement.reduced])
+        write_nest(self.scope, Nest(self.nest.phase, axes, [clearing]), self.blocking._replace(order=order))
+
+    def _descend(self, depth: int, block: Block) -> None:
+        opened = [statement for statement, own in self.depths.items() if own == depth]
+        for statement in opened:
+            self._open(statement, block)
+        if depth < len(self.blocking.order):
+            for span in self._spans(axis := self.blocking.order[depth]):
+                self._descend(depth + 1, {**block, axis: span})
+        else:
+            self._body(block)
+        self._forget(block)
+        for statement in opened:
+            self._close(statement)
+
+    def _spans(self, axis: str) -> Iterator[_Span]:
+        """Whole blocks in a loop, then what remains."""
+        stride, width = self.blocking.stride(axis), self.blocking.width if axis == self.blocking.vector else 1
+
+        def pieces(first: int, stop: int) -> list[_Piece]:
+            return [_Piece(offset, min(width, stop - offset)) for offset in range(first, stop, width)]
+
+        size = self.scope.size(self.sizes[axis])
+        if isinstance(size, int):
+            done = size - size % stride if size >= 2 * stride else 0
+            if done:
+                with self.builder.loop(0, done, stride) as counter:
+                    yield _Span(counter, pieces(0, stride))
+            yield from (_Span(None, pieces(at, min(at + stride, size))) for at in range(done, size, stride))
+            return
+        first: Operand = 0
+        for step in dict.fromkeys((stride, width, 1)):
+            stop = size - size % step if step > 1 else size
+            with self.builder.loop(first, stop, step) as counter:
+                yield _Span(counter, pieces(0, step))
+            first = stop
+
+    def _forget(self, block: Block) -> None:
+        self.block, self.known, self.bases = block, dict[Any, Register](), dict[Any, Register]()
+
+    def _points(self, axes: list[str], block: Block) -> list[Point]:
+        return [dict(zip(axes, own, strict=True)) for own in itertools.product(*[block[axis].pieces for axis in axes])]
+
+    def _body(self, block: Block) -> None:
+        self._forget(block)
+        for point in self._points([axis for axis, _ in self.nest.axes], block):
+            width = self._width(point)
+            for statement in self.nest.statements:
+                value, target = self._value(statement.value, point).spread(width), statement.target
+                if statement.reduced:
+                    turns = self.sums[statement][self._key(target, point)][width]
+                    turns.append(turns.pop(0))
+                    turns[0].value = self._combined(statement, turns[0].value, value)
+                    continue
+                value = self._combined(statement, self._load(target, point), value) if statement.combine else value
+                self.known[self._key(target, point)] = value
+                if target.buffer not in self.nest.private:
+                    self._store(target, point, value)
+
+    def _width(self, point: Point) -> int:
+        return point.get(self.blocking.vector or "", _Piece(0)).width
+
+    def _combined(self, statement: Statement, a: Register, b: Register) -> Register:
+        assert statement.combine is not None
+        return ELEMENTWISE[statement.combine](*self.builder.alike(a, b))
+
+    def _open(self, statement: Statement, block: Block) -> None:
+        assert statement.combine is not None
+        target, (vector, width, unrolls, order, _) = statement.target, self.blocking
+        points, first = self._points(self.axes_of(target), block), neutral(statement.combine, target.dtype)
+        terms = functools.reduce(int.__mul__, [unrolls[axis] for axis in statement.reduced])
+        turns = (
+            rotations(len(points), terms)
+            if self.loops.intersection(order[self.depths[statement] :]) or terms > 8
+            else 1
+        )
+        self.sums[statement] = {}
+        for point in points:
+            widths = {self._width(point): turns}
+            if vector in statement.reduced:
+                size = self.sizes[vector]
+                widths = {(size % width or width) if isinstance(size, int) else 1: 1, width: turns}
+            self.sums[statement][self._key(target, point)] = {
+                lanes: [
+                    self.builder.variable(self.builder.number(first.value, first.dtype, lanes)) for _ in range(count)
+                ]
+                for lanes, count in widths.items()
+            }
+
+    def _close(self, statement: Statement) -> None:
+        target, combine = statement.target, functools.partial(self._combined, statement)
+        points = self._points(self.axes_of(target), self.block)
+        found = [
+            [functools.reduce(combine, [turn.value for turn in turns]) for turns in own.values()]
+            for own in self.sums.pop(statement).values()
+        ]
+        results = [(point, totals[0]) for point, totals in zip(points, found, strict=True)]
+        if self.blocking.vector in statement.reduced:
+            results = list(self._across_lanes(target, points, found, combine))
+        for point, total in results:
+            if statement.continues or self._is_interrupted(statement):
+                total = combine(self._load(target, point, total.lanes), total)
+            self._store(target, point, total)
+
+    def _across_lanes(
+        self, target: Element, points: list[Point], found: list[list[Register]], combine: Callable[..., Register]
+    ) -> Iterator[tuple[Point, Register]]:
+        """Four sums at a time share their shuffles, and their store if they lie side by side."""
+        for at in range(0, len(points), 4):
+            own = points[at : at + 4]
+            totals = [_sums_of_lanes(vectors, combine) for vectors in zip(*found[at : at + 4], strict=True)]
+            total = functools.reduce(combine, totals)
+            offsets = [self._offset(target.at, point) for point in own]
+            if all(offset - offsets[0] == position for position, offset in enumerate(offsets)):
+                yield own[0], total
+            else:
+                yield from ((point, total.lane(position)) for position, point in enumerate(own))
+
+    def _key(self, expression: Expression, point: Point) -> Any:
+        return expression, *[point[axis] for axis in self.axes_of(expression)]
+
+    def _value(self, expression: Expression, point: Point) -> Register:
+        """A scalar unless the expression varies along the vector."""
+        if isinstance(expression, Number):
+            return self.builder.number(expression.value, expression.dtype)
+        if (key := self._key(expression, point)) not in self.known:
+            self.known[key] = self._computed(expression, point)
+        return self.known[key]
+
+    def _computed(self, expression: Apply | Element | Position, point: Point) -> Register:
+        if isinstance(expression, Element):
+            return self._load(expression, point)
+        if isinstance(expression, Position):
+            own = self._each_lane(point) if expression.at.stride(self.blocking.vector or "") != 0 else [point]
+            offsets = [self.scope.size(self._offset(expression.at, one)) for one in own]
+            return self.builder.vector(offsets, "int64") + self._counted(expression.at)
+        operands = [self._value(operand, point) for operand in expression.operands]
+        if expression.op == "astype":
+            return operands[0].astype(expression.dtype)
+        lanes = max(operand.lanes for operand in operands)
+        return ELEMENTWISE[expression.op](*[operand.spread(lanes) for operand in operands])
+
+    def _each_lane(self, point: Point) -> list[Point]:
+        vector = self.blocking.vector
+        assert vector is not None
+        return [{**point, vector: _Piece(point[vector].offset + lane)} for lane in range(point[vector].width)]
+
+    def _is_scattered(self, element: Element, point: Point) -> bool:
+        vector = self.blocking.vector or ""
+        is_shifted = element.shift is not None and vector in self.axes_of(element.shift)
+        return self._width(point) > 1 and (is_shifted or element.at.stride(vector) not in (0, 1))
+
+    def _load(self, element: Element, point: Point, lanes: int = 1) -> Register:
+        if self._is_scattered(element, point):
+            return self.builder.vector([self._load(element, one) for one in self._each_lane(point)], element.dtype)
+        lanes = self._width(point) if element.at.stride(self.blocking.vector or "") != 0 else lanes
+        return self.builder.load(self._address(element, point), element.dtype, lanes)
+
+    def _store(self, element: Element, point: Point, value: Register) -> None:
+        if not self._is_scattered(element, point):
+            return self.builder.store(self._address(element, point), value)
+        for lane, one in enumerate(self._each_lane(point)):
+            self.builder.store(self._address(element, one), value.lane(lane))
+        return None
+
+    def _address(self, element: Element, point: Point) -> Register:
+        builder, key = self.builder, (element.buffer, element.at.terms)
+        if key not in self.bases:
+            self.bases[key] = builder.at(self.scope.addresses[element.buffer], self._counted(element.at), element.dtype)
+        base = self.bases[key]
+        base = base if element.shift is None else builder.at(base, self._value(element.shift, point), element.dtype)
+        return builder.at(base, self.scope.size(self._offset(element.at, point)), element.dtype)
+
+    def _counted(self, index: Index) -> Operand:
+        """The part of an index that the loops' counters give."""
+        counters = self.scope.outer | {axis: span.counter for axis, span in self.block.items()}
+        terms = [counter * self.scope.size(stride) for axis, stride in index.terms if (counter := counters[axis])]
+        return functools.reduce(Register.__add__, terms) if terms else 0
+
+    def _offset(self, index: Index, point: Point) -> Size:
+        return sum([point[axis].offset * stride for axis, stride in index.terms if axis in point], index.constant)
+
+
+def _sums_of_lanes(vectors: tuple[Register, ...], combine: Callable[..., Register]) -> Register:
+    """A lane for each of up to four vectors. The shuffles stay within groups of four lanes, as x86's quick ones do."""
+    builder, lanes = vectors[0].builder, vectors[0].lanes
+    if lanes % 4 or len(vectors) == 1:
+        return builder.vector([_halved(vector, 1, combine) for vector in vectors], vectors[0].dtype)
+
+    def paired(a: Register, b: Register) -> Register:
+        evens = [side + group + at for group in range(0, lanes, 4) for side in (0, lanes) for at in (0, 2)]
+        return combine(a.shuffled(evens, b), a.shuffled([lane + 1 for lane in evens], b))
+
+    a, b, c, d = (*vectors, *vectors)[:4]
+    first = paired(a, b)
+    total = _halved(paired(first, paired(c, d) if len(vectors) > 2 else first), 4, combine)
+    return total if len(vectors) == 4 else total.shuffled(range(len(vectors)))
+
+
+def _halved(vector: Register, lanes: int, combine: Callable[..., Register]) -> Register:
+    """The vector's consecutive groups of so many lanes, combined."""
+    if vector.lanes == lanes:
+        return vector
+    half = vector.lanes // (2 * lanes) * lanes
+    total = _halved(combine(vector.shuffled(range(half)), vector.shuffled(range(half, 2 * half))), lanes, combine)
+    return total if 2 * half == vector.lanes else combine(total, vector.shuffled(range(2 * half, vector.lanes)))

@@ -1,0 +1,117 @@
+"""A resident schedule as one function: the loops over tiles, chunks and steps, around its nests and moves."""
+
+import enum
+
+from opforge.compiler.ir.nodes import CHUNK, REAL_LANES, STEP, STEPS, Phase
+from opforge.compiler.llvm.builder import Builder, Register, module_text
+from opforge.compiler.llvm.moves import MOST_TILED_AXES, Cursor, Move, set_word, word
+from opforge.compiler.llvm.nests import Scope, write_nest
+from opforge.compiler.schedule.resident import Schedule
+from opforge.compiler.schedule.tiling import open_symbol
+
+
+class Table(enum.IntEnum):
+    """The kernel's first array. A move for each transfer follows from `MOVES` on, and then the open sizes.
+
+    Its second array is the workspace, and then come those that the moves name. A part takes whole groups of tiles.
+    """
+
+    STEPS, CHUNK, GROUPS, GROUP_TILES, PART_BYTES, MOVER, LANE_AXIS, TILES = range(8)
+    MOVES = TILES + MOST_TILED_AXES
+
+
+# More open sizes than a step is likely to have. Those that no nest uses are never read.
+_OPEN_SIZES = 64
+
+
+def kernel_text(schedule: Schedule) -> str:
+    return _KernelWriter(schedule).text()
+
+
+class _Symbols(dict[str, Register]):
+    """An open size is read where it is used. So the text is the same whether the graph had symbols or numbers."""
+
+    def __init__(self, builder: Builder, sizes: Register) -> None:
+        self.builder, self.sizes = builder, sizes
+
+    def __missing__(self, name: str) -> Register:
+        position = next(position for position in range(_OPEN_SIZES) if open_symbol(position).name == name)
+        address = self.builder.at(self.sizes, position, "int64")
+        return self.builder.assign(f"load i64, {address.typed}, !invariant.load !{{}}", "int64")
+
+
+class _KernelWriter:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, self.declarations = schedule, set[str]()
+        b = self.builder = Builder("work", ["ptr", "int64", "int64"], self.declarations)
+        arrays, part, _ = b.parameters
+        self.table, self.cursor = b.load(arrays, "ptr"), b.local(f"[{Cursor.WORDS} x i64]")
+        sizes = b.at(self.table, Table.MOVES + Move.WORDS * len(schedule.program.transfers), "int64")
+        self.scope = Scope(b, {}, _Symbols(b, sizes), {})
+        self.scope.symbols[str(CHUNK)] = self._entry(Table.CHUNK)
+        workspace = b.at(b.load(b.at(arrays, 1, "ptr"), "ptr"), part * self._entry(Table.PART_BYTES))
+        self.scope.addresses |= {own: b.at(workspace, self.scope.size(at)) for own, at in schedule.offsets.items()}
+        self.scope.addresses |= {own: b.zeroed(int(own.nbytes)) for own in schedule.stack}
+        for position in range(Cursor.WORDS):
+            set_word(b, self.cursor, position, 0)
+        set_word(b, self.cursor, Cursor.ARRAYS, arrays)
+        set_word(b, self.cursor, Cursor.PART, part)
+        b.store(workspace, b.number(0, "int32"))
+
+    def text(self) -> str:
+        b, (_, part, parts) = self.builder, self.builder.parameters
+        self._phase(Phase.ONCE)
+        first, stop = ((self._entry(Table.GROUPS) * at + parts - 1) // parts for at in (part, part + 1))
+        with b.loop(first * self._entry(Table.GROUP_TILES), stop * self._entry(Table.GROUP_TILES)) as tile:
+            self._go_to(tile)
+            self._phase(Phase.START)
+            self._chunks()
+            self._phase(Phase.END)
+        return module_text([b.finish()], self.declarations)
+
+    def _entry(self, position: int) -> Register:
+        return word(self.builder, self.table, position)
+
+    def _go_to(self, tile: Register) -> None:
+        b, tiling = self.builder, self.schedule.tiling
+        for position, axis in reversed(list(enumerate(tiling.axes))):
+            count = self._entry(Table.TILES + position)
+            tile, at = tile // count, tile % count
+            set_word(b, self.cursor, Cursor.TILE + position, at)
+            if axis is tiling.lanes:
+                real = b.intrinsic("smin", self._entry(Table.LANE_AXIS) - at * tiling.width, tiling.width)
+                self.scope.symbols[str(REAL_LANES)] = real
+                set_word(b, self.cursor, Cursor.REAL_LANES, real)
+
+    def _chunks(self) -> None:
+        b, descends = self.builder, self.schedule.descends
+        goes_back = descends != self.schedule.sweep.is_backward
+        total, chunk = self._entry(Table.STEPS), self.scope.symbols[str(CHUNK)]
+        count = (total + chunk - 1) // chunk
+        with b.loop(0, count) as done:
+            number = count - 1 - done if goes_back else done
+            steps = self.scope.symbols[str(STEPS)] = b.intrinsic("smin", total - number * chunk, chunk)
+            for field, value in ((Cursor.CHUNK, number), (Cursor.FIRST_STEP, number * chunk), (Cursor.STEPS, steps)):
+                set_word(b, self.cursor, field, value)
+            self._phase(Phase.BEFORE)
+            for phase, is_reversed in ((Phase.REPLAY, descends), (Phase.STEP, goes_back)):
+                with b.loop(0, steps) as step:
+                    self.scope.outer = {STEP: steps - 1 - step if is_reversed else step}
+                    self._phase(phase)
+            self.scope.outer = {}
+            self._phase(Phase.AFTER)
+
+    def _phase(self, phase: Phase) -> None:
+        self._moves(phase, is_input=True)
+        for nest, blocking in self.schedule.nests:
+            if nest.phase is phase:
+                write_nest(self.scope, nest, blocking)
+        self._moves(phase, is_input=False)
+
+    def _moves(self, phase: Phase, is_input: bool) -> None:
+        b = self.builder
+        for position, (port, buffer, own, slot) in enumerate(self.schedule.program.transfers):
+            if own is phase and port.role.is_input == is_input:
+                move = b.at(self.table, Table.MOVES + Move.WORDS * position, "int64")
+                start = b.at(self.scope.addresses[buffer], self.scope.size(slot * buffer.pitch), buffer.dtype)
+                b.run(self._entry(Table.MOVER).converted("inttoptr", "ptr"), move, start, self.cursor)

@@ -1,0 +1,1 @@
+"""How a sweep runs, held as data: its tiles, its loop nests and their blocking, and its memory."""

@@ -1,0 +1,109 @@
+"""When each statement runs: work moves out of the loop over steps wherever that pays.
+
+    for each step: { a = x @ w;  h = tanh(a + h @ u) }
+ -> BEFORE: a[step] = x[step] @ w;   STEP: h = tanh(a[step] + h @ u)
+
+What depends on constants alone runs before all steps. A product that needs no state runs on a whole chunk, where it
+reuses its weights. A buffer that passes from one phase of a chunk to another gets a slot for each step.
+"""
+
+from dataclasses import replace
+
+from opforge.compiler.ir.nodes import (
+    CHUNK,
+    REAL_LANES,
+    STEP,
+    STEPS,
+    Apply,
+    Buffer,
+    Element,
+    Index,
+    Phase,
+    Position,
+    Statement,
+    TileProgram,
+    axes_of,
+    parts,
+)
+from opforge.core import dims
+from opforge.ops.loops.bodies import usual_size
+
+_IN_CHUNK = (Phase.BEFORE, Phase.REPLAY, Phase.STEP, Phase.AFTER)
+# A product of fewer multiplications for each step is as quick inside the step.
+_LARGE_PRODUCT = 1024
+
+
+def with_phases(program: TileProgram, ready: dict[Buffer, Phase]) -> TileProgram:
+    """`ready` is the phase from which each buffer that no statement computes in order can be read."""
+    statements = _needed(program)
+    phases = _earliest(statements, program.fault, dict(ready))
+    _move_back(statements, phases)
+    written = {
+        s.target.buffer: phases[s] for s in statements if s.phase is None and s.target.buffer is not program.fault
+    }
+    for statement in statements:
+        for load in (statement.target, *statement.loads):
+            phase = written.get(load.buffer)
+            if phase is Phase.BEFORE or (phase in _IN_CHUNK and phase is not phases[statement]):
+                load.buffer.slots = CHUNK
+    ordered = sorted(statements, key=phases.__getitem__)
+    return replace(program, statements=[_with_steps(statement, phases[statement]) for statement in ordered])
+
+
+def is_product(statement: Statement) -> bool:
+    """Whether it sums products of two operands, each of which serves several results."""
+    value, count = statement.value, usual_size(dims.product([size for _, size in statement.axes]))
+    if not (statement.reduced and isinstance(value, Apply) and value.op == "multiply" and count >= _LARGE_PRODUCT):
+        return False
+    kept = {axis for axis, _ in statement.axes} - statement.reduced
+    return all(kept - axes_of(operand) for operand in value.operands)
+
+
+def _needed(program: TileProgram) -> list[Statement]:
+    needed = {program.fault, *[transfer.buffer for transfer in program.transfers if not transfer.port.role.is_input]}
+    count = -1
+    while count < (count := len(needed)):
+        for statement in reversed(program.statements):
+            if statement.target.buffer in needed:
+                needed.update(load.buffer for load in statement.loads)
+    return [statement for statement in program.statements if statement.target.buffer in needed]
+
+
+def _earliest(statements: list[Statement], fault: Buffer, ready: dict[Buffer, Phase]) -> dict[Statement, Phase]:
+    """All statements that write one buffer share a phase."""
+    own = {}
+    for statement in statements:
+        buffer, positions = statement.target.buffer, [x for x in parts(statement.value) if isinstance(x, Position)]
+        floor = Phase.START if any(x.at.constant == REAL_LANES for x in positions) else Phase.ONCE
+        own[statement] = max([floor, *[ready[load.buffer] for load in statement.loads if load.buffer is not buffer]])
+        if statement.phase is None:
+            ready[buffer] = max(ready.get(buffer, Phase.ONCE), own[statement])
+    return {s: s.phase or (own[s] if s.target.buffer is fault else ready[s.target.buffer]) for s in statements}
+
+
+def _move_back(statements: list[Statement], phases: dict[Statement, Phase]) -> None:
+    """Of what needs no state, only products and their operands stay before the steps. Then find what replay needs."""
+    hoisted, replayed = set[Buffer](), set[Buffer]()
+    for statement in reversed(statements):
+        buffer, loads = statement.target.buffer, [load.buffer for load in statement.loads]
+        if phases[statement] is Phase.BEFORE:
+            if buffer in hoisted or is_product(_with_steps(statement, Phase.BEFORE, assumed=True)):
+                hoisted.update(loads)
+                continue
+            phases[statement] = Phase.STEP
+        if phases[statement] is Phase.REPLAY or (statement.phase is None and buffer in replayed):
+            phases[statement] = min(phases[statement], Phase.REPLAY)
+            replayed.update(loads)
+
+
+def _with_steps(statement: Statement, phase: Phase, assumed: bool = False) -> Statement:
+    """With the step in each index that has slots. `assumed` takes it that the target has them."""
+
+    def stepped(x: Element | Position) -> Element | Position:
+        if isinstance(x, Element) and (x.buffer.slots is not None or (assumed and x.buffer is statement.target.buffer)):
+            return x._replace(at=x.at.plus(Index.along(STEP, x.buffer.pitch)))
+        return x
+
+    target, value = statement.reindexed(stepped)
+    axes = ((STEP, STEPS), *statement.axes) if phase in (Phase.BEFORE, Phase.AFTER) else statement.axes
+    return replace(statement, target=target, value=value, axes=axes, phase=phase)
