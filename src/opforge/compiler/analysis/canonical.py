@@ -23,6 +23,7 @@ from opforge.core.tracing import Trace
 from opforge.core.types import Shape, Tensor, TensorType, known_shape, printable
 from opforge.ops.annotating import WITH_GRADIENT
 from opforge.ops.reshape import with_shape
+from opforge.ops.slicing import SLICE
 from opforge.transforms.refusals import Unfusable, unknown_operator
 
 # Compiling takes about a second for each 300 operations of a step that trains.
@@ -106,6 +107,14 @@ class _Rewriter:
         attrs = _from_the_front(name, inputs, attrs)
         if name == "reshape":
             return with_shape(inputs[0], op.output_types([inputs[0].type], attrs)[0].shape or ())
+        if name == "take" and inputs[1].constant is not None and (run := _as_run(*inputs, attrs["axis"])):
+            taken = self(
+                SLICE, inputs[:1], {"start": run.start, "stop": run.stop, "step": run.step, "axis": attrs["axis"]}
+            )
+            return with_shape(taken, op.output_types([x.type for x in inputs], attrs)[0].shape or ())
+        if name in ("slice", "concat") and len(inputs) == 1 and attrs.get("step", 1) == 1:
+            is_whole = op.output_types([inputs[0].type], attrs)[0] == inputs[0].type
+            return inputs[0] if is_whole else apply(op, inputs, attrs)
         if name in _FORMULAS and not (name == "matmul" and 1 not in [x.ndim for x in inputs]):
             return self._expanded(op, _FORMULAS[name], inputs, attrs)
         if name in CORE:
@@ -130,6 +139,16 @@ def _from_the_front(name: str, inputs: Sequence[Value], attrs: Attrs) -> Attrs:
         axes = range(rank) if attrs["axes"] is None else [axis % rank for axis in attrs["axes"]]
         return {**attrs, "axes": tuple(axes)}
     return {**attrs, "axis": attrs["axis"] % rank} if name in (*ALONG_AXIS, "take", "scatter_add") else attrs
+
+
+def _as_run(table: Value, indices: Value, axis: int) -> range | None:
+    """Constant indices as a slice, if they are evenly spaced and inside the table."""
+    size, data = (table.shape or ())[axis], indices.constant
+    if not isinstance(size, int) or data is None or not data.size or not -size <= data.min() <= data.max() < size:
+        return None
+    found = [int(index) % size for index in data.flat]
+    run = range(found[0], found[-1] + 1, max(found[1] - found[0], 1) if len(found) > 1 else 1)
+    return run if list(run) == found else None
 
 
 def _guarded(backward: Subgraph) -> Subgraph:

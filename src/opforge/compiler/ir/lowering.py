@@ -14,6 +14,7 @@ from typing import Any
 from opforge.compiler.analysis.canonical import POINTWISE, REDUCTIONS
 from opforge.compiler.ir.nodes import (
     CHUNK,
+    SMALL_BUFFER,
     STEPS,
     Apply,
     Buffer,
@@ -44,8 +45,6 @@ from opforge.core.dtypes import name_of
 from opforge.core.graph import Node, Value
 from opforge.ops.loops.bodies import usual_size
 
-# A buffer of up to this many elements may live in registers.
-SMALL_BUFFER = 256
 # A sum over steps passes through these.
 _AFTER_SUMS = frozenset(
     {"add", "broadcast_to", "concat", "negative", "pad", "reshape", "slice", "subtract", "transpose"}

@@ -22,6 +22,9 @@ LANE, STEP = "lane", "step"
 # The most steps in a chunk, the steps in this one, and the lanes that hold real entries.
 CHUNK, STEPS, REAL_LANES = map(dims.symbol, ("chunk", "steps", "real_lanes"))
 
+# A buffer of up to this many elements may live in registers.
+SMALL_BUFFER = 256
+
 Axes: TypeAlias = tuple[tuple[str, Size], ...]
 
 

@@ -157,6 +157,10 @@ class Register:
             name = ("sext" if self.is_signed else "zext") if grows else "trunc"
         return self.converted(name, dtype)
 
+    def opaque(self) -> "Register":
+        """The same scalar, of which LLVM knows nothing."""
+        return self.builder.assign(f'call {self.type} asm "", "=r,0"({self.typed}) memory(none)', self.dtype)
+
     def view(self, dtype: str) -> "Register":
         """The same bits as another dtype of this width."""
         return self.converted("bitcast", dtype)
@@ -196,11 +200,11 @@ Operand: TypeAlias = Register | Number
 class Builder:
     """One function that returns nothing. `declarations` is shared by the functions of a module."""
 
-    def __init__(self, name: str, parameters: Sequence[str], declarations: set[str], qualifiers: str = "") -> None:
+    def __init__(self, name: str, parameters: Sequence[str], declarations: set[str], attributes: str = "") -> None:
         self.parameters = [Register(self, f"%p{position}", dtype) for position, dtype in enumerate(parameters)]
         self.declarations = declarations
         signature = ", ".join(parameter.typed for parameter in self.parameters)
-        self._head = [f"define {qualifiers} void @{name}({signature}) nounwind noinline {{"]
+        self._head = [f"define void @{name}({signature}) nounwind noinline {attributes} {{"]
         self._lines: list[str] = []
         self._count = 0
 

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable
 
 from opforge.compiler.llvm.builder import Builder, Operand, Register, module_text
+from opforge.compiler.llvm.shuffles import transposed
 
 MOST_TILED_AXES, MOST_DIMS = 4, 12
 
@@ -143,9 +144,7 @@ def _plane(number: int, declarations: set[str]) -> str:
         whole_rows.value, whole_columns.value = rows, columns & -lanes
 
     def block(i: Register, j: Register, width: int) -> None:
-        lines = [get(i, j + k, 4) for k in range(width)]
-        lines = [x.shuffled(range(8), y) for x, y in zip(lines, lines[4:], strict=False)] or lines
-        for k, line in enumerate(_transposed(lines)):
+        for k, line in enumerate(transposed([get(i, j + k, 4) for k in range(width)])):
             put(i + k, j, line)
 
     whole_rows, whole_columns = b.variable(b.number(0, "int64")), b.variable(b.number(0, "int64"))
@@ -172,14 +171,3 @@ def _plane(number: int, declarations: set[str]) -> str:
         with b.when(~is_wide), b.loop(first, columns) as j, b.loop(first_row, last_row) as i:
             put(i, j, get(i, j, 1))
     return b.finish()
-
-
-def _transposed(lines: list[Register]) -> list[Register]:
-    """Each group of four lanes of four vectors, transposed."""
-    lanes = lines[0].lanes
-
-    def mixed(a: Register, b: Register, order: tuple[int, ...]) -> Register:
-        return a.shuffled([group + at % 4 + at // 4 * lanes for group in range(0, lanes, 4) for at in order], b)
-
-    low, high = ([mixed(lines[k], lines[k + 1], order) for k in (0, 2)] for order in ((0, 4, 1, 5), (2, 6, 3, 7)))
-    return [mixed(a, b, order) for a, b in (low, high) for order in ((0, 1, 4, 5), (2, 3, 6, 7))]

@@ -10,7 +10,8 @@ from opforge.compiler.ir.nodes import Apply, Buffer, Element, Expression, Index,
 from opforge.compiler.ir.tensors import neutral
 from opforge.compiler.llvm.builder import Builder, Operand, Register, Variable
 from opforge.compiler.llvm.functions import ELEMENTWISE
-from opforge.compiler.schedule.blocking import Blocking, rotations
+from opforge.compiler.llvm.shuffles import sums_of_lanes, transposed
+from opforge.compiler.schedule.blocking import Blocking, rotations, transposing_axis
 from opforge.compiler.schedule.fusion import Nest
 from opforge.core import dims
 from opforge.core.dims import Size
@@ -75,6 +76,12 @@ class _NestWriter:
             lambda x: sorted(axes_of(x) & self.sizes.keys())
         )
         self._forget({})
+        self.starts = {
+            x.buffer: self.builder.at(scope.addresses[x.buffer], self._counted(x.at, scope.outer), x.dtype)
+            for statement in nest.statements
+            for x in (statement.target, *statement.loads)
+            if x.buffer not in nest.private
+        }
 
     def run(self) -> None:
         for statement in self.depths:
@@ -203,7 +210,7 @@ class _NestWriter:
         """Four sums at a time share their shuffles, and their store if they lie side by side."""
         for at in range(0, len(points), 4):
             own = points[at : at + 4]
-            totals = [_sums_of_lanes(vectors, combine) for vectors in zip(*found[at : at + 4], strict=True)]
+            totals = [sums_of_lanes(vectors, combine) for vectors in zip(*found[at : at + 4], strict=True)]
             total = functools.reduce(combine, totals)
             offsets = [self._offset(target.at, point) for point in own]
             if all(offset - offsets[0] == position for position, offset in enumerate(offsets)):
@@ -247,9 +254,25 @@ class _NestWriter:
 
     def _load(self, element: Element, point: Point, lanes: int = 1) -> Register:
         if self._is_scattered(element, point):
+            if (turned := self._transposed_load(element, point)) is not None:
+                return turned
             return self.builder.vector([self._load(element, one) for one in self._each_lane(point)], element.dtype)
         lanes = self._width(point) if element.at.stride(self.blocking.vector or "") != 0 else lanes
         return self.builder.load(self._address(element, point), element.dtype, lanes)
+
+    def _transposed_load(self, element: Element, point: Point) -> Register | None:
+        """Where the body also covers the four elements beside each lane's, all are loaded at once and transposed."""
+        axis, width = transposing_axis(element, self.nest), self._width(point)
+        if axis is None or axis not in point or width % 4:
+            return None
+        pieces = self.block[axis].pieces
+        beside = pieces[pieces.index(point[axis]) // 4 * 4 :][:4]
+        if len(beside) < 4:
+            return None
+        rows = [self._address(element, one) for one in self._each_lane({**point, axis: beside[0]})]
+        lines = transposed([self.builder.load(row, element.dtype, 4) for row in rows])
+        self.known |= {self._key(element, {**point, axis: own}): line for own, line in zip(beside, lines, strict=True)}
+        return lines[beside.index(point[axis])]
 
     def _store(self, element: Element, point: Point, value: Register) -> None:
         if not self._is_scattered(element, point):
@@ -261,41 +284,16 @@ class _NestWriter:
     def _address(self, element: Element, point: Point) -> Register:
         builder, key = self.builder, (element.buffer, element.at.terms)
         if key not in self.bases:
-            self.bases[key] = builder.at(self.scope.addresses[element.buffer], self._counted(element.at), element.dtype)
+            self.bases[key] = builder.at(self.starts[element.buffer], self._counted(element.at), element.dtype)
         base = self.bases[key]
         base = base if element.shift is None else builder.at(base, self._value(element.shift, point), element.dtype)
         return builder.at(base, self.scope.size(self._offset(element.at, point)), element.dtype)
 
-    def _counted(self, index: Index) -> Operand:
-        """The part of an index that the loops' counters give."""
-        counters = self.scope.outer | {axis: span.counter for axis, span in self.block.items()}
-        terms = [counter * self.scope.size(stride) for axis, stride in index.terms if (counter := counters[axis])]
+    def _counted(self, index: Index, outer: Mapping[str, Register] | None = None) -> Operand:
+        """The part of an index that the counters of the nest's loops give, or else the `outer` ones."""
+        counters = {axis: span.counter for axis, span in self.block.items()} if outer is None else outer
+        terms = [counter * self.scope.size(stride) for axis, stride in index.terms if (counter := counters.get(axis))]
         return functools.reduce(Register.__add__, terms) if terms else 0
 
     def _offset(self, index: Index, point: Point) -> Size:
         return sum([point[axis].offset * stride for axis, stride in index.terms if axis in point], index.constant)
-
-
-def _sums_of_lanes(vectors: tuple[Register, ...], combine: Callable[..., Register]) -> Register:
-    """A lane for each of up to four vectors. The shuffles stay within groups of four lanes, as x86's quick ones do."""
-    builder, lanes = vectors[0].builder, vectors[0].lanes
-    if lanes % 4 or len(vectors) == 1:
-        return builder.vector([_halved(vector, 1, combine) for vector in vectors], vectors[0].dtype)
-
-    def paired(a: Register, b: Register) -> Register:
-        evens = [side + group + at for group in range(0, lanes, 4) for side in (0, lanes) for at in (0, 2)]
-        return combine(a.shuffled(evens, b), a.shuffled([lane + 1 for lane in evens], b))
-
-    a, b, c, d = (*vectors, *vectors)[:4]
-    first = paired(a, b)
-    total = _halved(paired(first, paired(c, d) if len(vectors) > 2 else first), 4, combine)
-    return total if len(vectors) == 4 else total.shuffled(range(len(vectors)))
-
-
-def _halved(vector: Register, lanes: int, combine: Callable[..., Register]) -> Register:
-    """The vector's consecutive groups of so many lanes, combined."""
-    if vector.lanes == lanes:
-        return vector
-    half = vector.lanes // (2 * lanes) * lanes
-    total = _halved(combine(vector.shuffled(range(half)), vector.shuffled(range(half, 2 * half))), lanes, combine)
-    return total if 2 * half == vector.lanes else combine(total, vector.shuffled(range(2 * half, vector.lanes)))

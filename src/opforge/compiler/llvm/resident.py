@@ -20,6 +20,9 @@ class Table(enum.IntEnum):
     MOVES = TILES + MOST_TILED_AXES
 
 
+# Some processors' own tuning schedules each block a second time, which takes a third of the compile time and gains
+# nothing on a core that reorders instructions anyway.
+_ATTRIBUTES = '"tune-cpu"="generic"'
 # More open sizes than a step is likely to have. Those that no nest uses are never read.
 _OPEN_SIZES = 64
 
@@ -43,7 +46,7 @@ class _Symbols(dict[str, Register]):
 class _KernelWriter:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self.declarations = schedule, set[str]()
-        b = self.builder = Builder("work", ["ptr", "int64", "int64"], self.declarations)
+        b = self.builder = Builder("work", ["ptr", "int64", "int64"], self.declarations, _ATTRIBUTES)
         arrays, part, _ = b.parameters
         self.table, self.cursor = b.load(arrays, "ptr"), b.local(f"[{Cursor.WORDS} x i64]")
         sizes = b.at(self.table, Table.MOVES + Move.WORDS * len(schedule.program.transfers), "int64")
@@ -63,7 +66,7 @@ class _KernelWriter:
         self._phase(Phase.ONCE)
         first, stop = ((self._entry(Table.GROUPS) * at + parts - 1) // parts for at in (part, part + 1))
         with b.loop(first * self._entry(Table.GROUP_TILES), stop * self._entry(Table.GROUP_TILES)) as tile:
-            self._go_to(tile)
+            self._go_to(tile.opaque())
             self._phase(Phase.START)
             self._chunks()
             self._phase(Phase.END)
@@ -89,14 +92,15 @@ class _KernelWriter:
         total, chunk = self._entry(Table.STEPS), self.scope.symbols[str(CHUNK)]
         count = (total + chunk - 1) // chunk
         with b.loop(0, count) as done:
-            number = count - 1 - done if goes_back else done
+            number = (count - 1 - done if goes_back else done).opaque()
             steps = self.scope.symbols[str(STEPS)] = b.intrinsic("smin", total - number * chunk, chunk)
             for field, value in ((Cursor.CHUNK, number), (Cursor.FIRST_STEP, number * chunk), (Cursor.STEPS, steps)):
                 set_word(b, self.cursor, field, value)
             self._phase(Phase.BEFORE)
             for phase, is_reversed in ((Phase.REPLAY, descends), (Phase.STEP, goes_back)):
                 with b.loop(0, steps) as step:
-                    self.scope.outer = {STEP: steps - 1 - step if is_reversed else step}
+                    # LLVM would spend seconds on a pointer for each buffer, and have no registers for them.
+                    self.scope.outer = {STEP: (steps - 1 - step if is_reversed else step).opaque()}
                     self._phase(phase)
             self.scope.outer = {}
             self._phase(Phase.AFTER)

@@ -8,16 +8,20 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from opforge.compiler.ir.nodes import Apply, Element, axes_of, parts
+from opforge.compiler.ir.nodes import SMALL_BUFFER, Apply, Element, Expression, Phase, axes_of, parts
 from opforge.compiler.llvm.functions import COSTS
 from opforge.compiler.schedule.fusion import Nest
 from opforge.ops.loops.bodies import usual_size
 
-# A nest of up to this many instructions has no loops, and so its small buffers live in registers.
-_STRAIGHT = 256
+# The most instructions in a nest that has no loops, so that its small buffers live in registers, and in a loop's body.
+_STRAIGHT, _BODY = 192, 160
 _FACTORS = (1, 2, 3, 4, 6, 8, 12)
 # In cycles: an addition's result, and adding up the lanes of a vector.
 _LATENCY, _ACROSS_LANES = 4, 3
+# A buffer past the first size comes from the second cache, at so many bytes in a cycle.
+_NEAR_BYTES, _FAR_BYTES_PER_CYCLE = 32 << 10, 12
+# What a longer body costs in compile time, as a share of the cycles for each instruction.
+_LENGTH_COST, _RARE_LENGTH_COST = 0.001, 0.01
 
 
 class Machine(NamedTuple):
@@ -44,38 +48,63 @@ class Blocking(NamedTuple):
 def blocking(nest: Nest, machine: Machine) -> Blocking:
     first = nest.statements[0]
     fixed = {first.serial, *(axes_of(first.target.shift) if first.target.shift else ())}
-    options = [_Model(nest, machine, axis).best() for axis, _ in nest.axes[::-1] if axis not in fixed]
-    return min([*options, _Model(nest, machine, None).best()], key=lambda option: option.cycles)
+    found = {x: axes_of(x) for s in nest.statements for x in (*parts(s.value), s.target)}
+    options = [
+        _Model(nest, found, machine, axis)
+        for axis in (*[axis for axis, _ in nest.axes[::-1] if axis not in fixed], None)
+    ]
+    floor = min(option.at_least for option in options)
+    best = min([option.best() for option in options if option.at_least < 3 * floor], key=lambda own: own.cycles)
+    sizes = [
+        usual_size(x.nbytes)
+        for x in {x.buffer for x in found if isinstance(x, Element) and not x.shift}
+        if x.slots is None
+    ]
+    return best._replace(cycles=max(best.cycles, sum(n for n in sizes if n > _NEAR_BYTES) / _FAR_BYTES_PER_CYCLE))
+
+
+def transposing_axis(element: Element, nest: Nest) -> str | None:
+    """The axis along which an element that a vector would have to gather lies side by side."""
+    is_free = element.shift is None and element.buffer.itemsize >= 4
+    is_free &= all(statement.target.buffer is not element.buffer for statement in nest.statements)
+    return next((axis for axis, _ in nest.axes if element.at.stride(axis) == 1), None) if is_free else None
 
 
 class _Model:
     """Instructions are counted by the axes that they depend on, since unrolling any other axis reuses their results."""
 
-    def __init__(self, nest: Nest, machine: Machine, vector: str | None) -> None:
+    def __init__(
+        self, nest: Nest, found: dict[Expression, frozenset[str]], machine: Machine, vector: str | None
+    ) -> None:
         self.nest, self.machine, self.vector = nest, machine, vector
         self.sizes = {axis: usual_size(size) for axis, size in nest.axes}
         self.known = {axis for axis, size in nest.axes if isinstance(size, int)}
-        found = list(dict.fromkeys(x for s in nest.statements for x in (*parts(s.value), s.target)))
-        itemsize = max([{"float64": 8}.get(x.dtype, 4) for x in found])
-        self.width = min(machine.vector_bytes // itemsize, self.sizes[vector]) if vector else 1
-        if vector not in self.known and vector:
-            self.width = machine.vector_bytes // itemsize
-        self.arithmetic, self.loads, self.stores = (Counter[frozenset[str]]() for _ in range(3))
-        self.sums = [(axes_of(s.target), s.reduced) for s in nest.statements if s.reduced]
+        lanes = machine.vector_bytes // (8 if any(x.dtype == "float64" for x in found) else 4)
+        self.width = 1 if vector is None else min(lanes, self.sizes[vector]) if vector in self.known else lanes
+        self.arithmetic, self.loads, self.stores = (dict[frozenset[str], float]() for _ in range(3))
+        # Gathers that four indices of another axis would turn into a transposition.
+        self.transposable: list[tuple[frozenset[str], str]] = []
+        self.sums = Counter((found[s.target], s.reduced) for s in nest.statements if s.reduced)
         targets = {s.target: s for s in nest.statements}
-        for x in found:
+        for x, axes in found.items():
             if isinstance(x, Apply):
-                self.arithmetic[axes_of(x)] += COSTS.get(x.op, 1)  # type: ignore[assignment]
+                # A product and the sum that takes it are one instruction.
+                cost = 0.5 if x.op in ("add", "subtract", "multiply") and not self.sums else COSTS.get(x.op, 1)
+                self.arithmetic[axes] = self.arithmetic.get(axes, 0) + cost
             elif isinstance(x, Element) and x.buffer not in nest.private and not (x in targets and targets[x].reduced):
-                (self.stores if x in targets else self.loads)[axes_of(x)] += self._accesses(x)
-
-    def _accesses(self, x: Element) -> int:
-        is_scattered = x.at.stride(self.vector or "") not in (0, 1) or (x.shift and self.vector in axes_of(x.shift))
-        return 2 * self.width if is_scattered else 1
+                is_scattered = x.at.stride(vector or "") not in (0, 1) or (x.shift and vector in axes_of(x.shift))
+                if is_scattered and self.width % 4 == 0 and (beside := transposing_axis(x, nest)):
+                    self.transposable.append((axes, beside))
+                else:
+                    counts = self.stores if x in targets else self.loads
+                    counts[axes] = counts.get(axes, 0) + (2 * self.width if is_scattered else 1)
+        self.whole = {axis: math.ceil(size / self._width(axis)) for axis, size in self.sizes.items()}
+        self.is_small = all(usual_size(x.buffer.size) <= SMALL_BUFFER for x in targets)
+        self.at_least = max(self._instructions(self.whole), 1)
 
     def best(self) -> Blocking:
-        whole = {axis: math.ceil(size / self._width(axis)) for axis, size in self.sizes.items()}
-        if len(self.known) == len(whole) and self._instructions(whole) <= _STRAIGHT:
+        whole = self.whole
+        if len(self.known) == len(whole) and self.at_least <= (_STRAIGHT if self.is_small else _STRAIGHT // 8):
             return self._with(whole)
         # Without a sum to keep in registers, only the innermost axes gain from unrolling.
         free = sorted(whole, key=lambda axis: (axis != self.vector, -list(whole).index(axis)))[: 4 if self.sums else 2]
@@ -88,40 +117,49 @@ class _Model:
             for chosen in itertools.product(*factors)
             if math.prod(chosen) <= self.machine.registers
         ]
-        options = [own for own in options if self._instructions(own) <= _STRAIGHT] or options[:1]
+        options = [own for own in options if self._instructions(own) <= _BODY] or options[:1]
         return min(map(self._with, options), key=lambda option: option.cycles)
 
     def _width(self, axis: str) -> int:
         return self.width if axis == self.vector else 1
 
-    def _count(self, instructions: Counter[frozenset[str]], unrolls: dict[str, int]) -> float:
-        return sum(count * _copies(axes, unrolls) for axes, count in instructions.items())
+    def _count(self, instructions: dict[frozenset[str], float], unrolls: dict[str, int]) -> float:
+        return sum([count * _copies(axes, unrolls) for axes, count in instructions.items()])
+
+    def _loads(self, unrolls: dict[str, int]) -> float:
+        turned = [(2 * self.width if unrolls[by] % 4 else 3) * _copies(axes, unrolls) for axes, by in self.transposable]
+        return self._count(self.loads, unrolls) + sum(turned)
 
     def _instructions(self, unrolls: dict[str, int]) -> float:
-        return self._count(self.arithmetic + self.stores, unrolls) or math.prod(unrolls.values())
+        arithmetic = self._count(self.arithmetic, unrolls) or math.prod(unrolls.values())
+        return arithmetic + self._count(self.stores, unrolls) + self._loads(unrolls) / 2
 
     def _with(self, unrolls: dict[str, int]) -> Blocking:
         passes = {axis: size / (unrolls[axis] * self._width(axis)) for axis, size in self.sizes.items()}
         loops = [axis for axis in passes if axis not in self.known or passes[axis] > 1]
-        loops.sort(key=lambda axis: sum(axis in reduced for _, reduced in self.sums))
-        ragged = [axis for axis in loops if axis not in self.known or passes[axis] % 1]
-        # A remainder runs less well than a full block, and makes the code longer.
+        loops.sort(key=lambda axis: sum(count for (_, reduced), count in self.sums.items() if axis in reduced))
+        # A remainder runs less well than a full block, and is a further copy of the body.
+        copies = math.prod(
+            1.5 for a in loops if (passes[a] % 1 if a in self.known else unrolls[a] * self._width(a) > 1)
+        )
         passes = {axis: max((count + math.ceil(count)) / 2, 1) for axis, count in passes.items()}
-        stores, loads = self._count(self.stores, unrolls), self._count(self.loads, unrolls)
+        stores, loads = self._count(self.stores, unrolls), self._loads(unrolls)
         body = max(self._count(self.arithmetic, unrolls) / 2, (loads + stores) / 2, stores) + (loads + stores) / 16
         held, finishing = 0, 0.0
-        for kept, reduced in self.sums:
+        for (kept, reduced), statements in self.sums.items():
             inner = list(itertools.takewhile(reduced.__contains__, loops[::-1]))
-            count = _copies(kept, unrolls)
-            held += count if inner else 0
+            count, terms = _copies(kept, unrolls), _copies(reduced, unrolls)
+            held += statements * count * rotations(count, terms) if inner else 0
             times = math.prod(passes[axis] for axis in loops if axis not in inner)
-            finishing += times * count * (1 + _ACROSS_LANES * (self.vector in reduced))
-            terms = _copies(reduced, unrolls)
+            shared = 0.5 if count % 4 == 0 else 1
+            finishing += statements * times * count * (1 + _ACROSS_LANES * shared * (self.vector in reduced))
             body = max(body, terms * _LATENCY / rotations(count, terms)) if inner else body
         reused = [_copies(axes, unrolls) for axes in self.loads if _copies(axes, unrolls) < math.prod(unrolls.values())]
         spilled = max(held + min(reused, default=0) + 1 - self.machine.registers, 0)
         cycles = (body + spilled + 0.5 * bool(loops)) * math.prod(passes[axis] for axis in loops) + finishing
-        cycles *= 1 + 0.02 * len(ragged) + 0.0003 * self._instructions(unrolls) * bool(loops)
+        is_rare = self.nest.phase in (Phase.ONCE, Phase.START, Phase.END)
+        length = copies * (self._instructions(unrolls) + 10) * bool(loops)
+        cycles *= 1 + length * (_RARE_LENGTH_COST if is_rare else _LENGTH_COST)
         order = (*[axis for axis in unrolls if axis not in loops], *loops)
         return Blocking(self.vector, self.width, unrolls, order, cycles)
 

@@ -4,8 +4,8 @@ import functools
 from collections import defaultdict
 from dataclasses import dataclass
 
-from opforge.compiler.ir.lowering import SMALL_BUFFER, lower
-from opforge.compiler.ir.nodes import CHUNK, Buffer, Phase, TileProgram
+from opforge.compiler.ir.lowering import lower
+from opforge.compiler.ir.nodes import CHUNK, SMALL_BUFFER, Buffer, Phase, TileProgram
 from opforge.compiler.ir.verifying import verify_nests, verify_program
 from opforge.compiler.schedule.blocking import Blocking, Machine, blocking
 from opforge.compiler.schedule.fusion import Nest, fused
@@ -33,13 +33,16 @@ class Schedule:
     offsets: dict[Buffer, Size]
     workspace: Size
 
-    @functools.cached_property
-    def cycles(self) -> float:
-        """An estimate for one step of one tile."""
+    def cycles(self, steps: int) -> float:
+        """An estimate for one tile."""
+        per_tile = sum(own.cycles for nest, own in self.nests if nest.phase in (Phase.START, Phase.END))
+        per_tile += sum(
+            usual_size(t.buffer.size) / 4 for t in self.program.transfers if t.phase in (Phase.START, Phase.END)
+        )
         per_chunk = sum(own.cycles for nest, own in self.nests if nest.phase in (Phase.BEFORE, Phase.AFTER))
         per_step = sum(own.cycles for nest, own in self.nests if nest.phase in (Phase.REPLAY, Phase.STEP))
         moved = sum(usual_size(t.buffer.size) for t in self.program.transfers if t.buffer.slots is CHUNK)
-        return per_step + per_chunk / usual_size(CHUNK) + moved / 4
+        return per_tile + steps * (per_step + per_chunk / usual_size(CHUNK) + moved / 4)
 
 
 @functools.lru_cache(maxsize=128)

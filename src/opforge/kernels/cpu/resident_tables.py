@@ -101,7 +101,7 @@ class _Sharing:
     def __init__(self, schedule: Schedule, symbols: Mapping[str, int], steps: int, threads: int) -> None:
         self.schedule, self.symbols, tiling = schedule, symbols, schedule.tiling
         self.tiles = [-(-self.size(axis) // (tiling.width if axis is tiling.lanes else 1)) for axis in tiling.axes]
-        total = math.prod(self.tiles) * steps * schedule.cycles
+        total = math.prod(self.tiles) * schedule.cycles(steps)
         self.parts = max(min(threads, math.prod(self.tiles), int(total / _CYCLES_PER_PART)), 1)
         for self.split in range(len(self.tiles) + 1):  # noqa: B020
             groups = math.prod(self.tiles[: self.split])
@@ -119,9 +119,10 @@ def _chunk(schedule: Schedule, sizes: Mapping[str, int], steps: int) -> int:
     step_bytes = max(sum(dims.substitute(buffer.size, sizes) * buffer.itemsize for buffer in stepped), 1)
     # A sum over a chunk's steps is stored once for each chunk.
     shortest = 64 if any(nest.phase is Phase.AFTER for nest, _ in schedule.nests) else 32
-    longest = min(max(_CHUNK_BYTES // step_bytes, shortest), 512, _MOST_CHUNK_BYTES // step_bytes)
-    even = math.ceil(steps / math.ceil(steps / max(longest, 16)))
-    return int(-(-even // 16) * 16) if longest >= 8 else max(longest, 2)
+    most = _MOST_CHUNK_BYTES * (8 if shortest > 32 else 1)
+    longest = min(max(_CHUNK_BYTES // step_bytes, shortest), 512, most // step_bytes)
+    even = math.ceil(steps / math.ceil(steps / max(longest, 4)))
+    return int(-(-even // 4) * 4)
 
 
 def _move(transfer: Transfer, layout: Layout, sharing: _Sharing, sizes: Mapping[str, int]) -> list[int]:
