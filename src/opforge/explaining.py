@@ -8,6 +8,7 @@ from opforge.core import dtypes, first_use
 from opforge.core.errors import ArgumentError, DTypeError
 from opforge.core.kinds import as_tensor, dtype_of
 from opforge.core.types import Tensor
+from opforge.ops.loops import LoopBody
 
 _TARGETS = ("cpu", "triton")
 
@@ -35,12 +36,17 @@ def explain_cell(
             raise DTypeError(f"explain_cell: a module must be an opforge.torch.Recurrent, got {type(cell).__name__}")
         if weights is not None or seq_axis is not None:
             raise ArgumentError("explain_cell: a layer has its own weights and seq_axis, so pass neither")
-        cells = first_use.module("opforge.torch.cell_layer").cells_of(cell, x, state)
+        cells = first_use.module("opforge.torch.cell_layer").cells_of(cell, x, state, target == "cpu")
     else:
         cells = [cell_of(cell, x, state, () if weights is None else weights, 1 if seq_axis is None else seq_axis)]
     dtype, listing = dtype_of(as_tensor(x)), first_use.module("opforge.compiler.listing").listing
     dot = dtypes.name_of(dtype) if dtypes.is_half(dtype) else "tf32x3"
+
+    def text(own: Any, directions: int) -> str:
+        if isinstance(own, LoopBody):
+            return str(first_use.module("opforge.compiler.loops").explain(own))
+        return str(listing(own, target, dot, directions))
+
     if len(set(cells)) == 1:
-        return str(listing(cells[0], target, dot, len(cells)))
-    first, second = (listing(own, target, dot, 1) for own in cells)
-    return f"=== cell\n\n{first}\n\n=== reverse_cell\n\n{second}"
+        return text(cells[0], len(cells))
+    return f"=== cell\n\n{text(cells[0], 1)}\n\n=== reverse_cell\n\n{text(cells[1], 1)}"

@@ -12,6 +12,7 @@ from torch.nn import functional as f
 
 import opforge as of
 from opforge.core.replay import replay
+from opforge.ops.recurrent.custom import ROWS
 from opforge.torch import Recurrent, fusing
 from opforge.torch.capture import aten, proof
 
@@ -25,21 +26,91 @@ def assigned(a, b):
     return a
 
 
+def whole(a):
+    return a.nan_to_num(0, 50, -50).clamp(-50, 50).mul(4).long()
+
+
+def places(a, count=3):
+    return whole(a) % count
+
+
+def squares(a, b):
+    """Regular matrices, most of whose pivots lie off the diagonal."""
+    return a.nan_to_num().tanh()[:, :, None] * b.nan_to_num().cos()[:, None] + 4 * torch.eye(3).roll(1, 0)
+
+
+def positive(a, b):
+    return squares(a, b) @ squares(a, b).mT + WEIGHT.triu(1)
+
+
+def written(*indices, accumulate=False):
+    def function(a, b):
+        rows, x = torch.arange(len(a)), a[:, :, None] * b[:, None]
+        given = [{"rows": rows, "one": places(a)[:, 0], "other": places(b)[:, 1]}.get(index) for index in indices]
+        values = b[:, 0] if len(given) == 3 and all(index is not None for index in given) else b
+        return torch.ops.aten.index_put(x, given, values, accumulate).cumsum(2).sum(1)
+
+    return function
+
+
+def through_views(a, b):
+    x = a[:, :, None] * b[:, None]
+    x.mT[:, 0] = b
+    x[:, ::2, 1] += a[:, 1:]
+    x[:, 1][a > 0] = 2
+    return x.sum(1)
+
+
+def without_gradient(a, b):
+    a = a.clone()
+    with torch.no_grad():
+        scale, first = a.tanh().mul_(2), b[:, :1]
+        a.clamp_(-1, 1)
+    return a * scale + first * b
+
+
+class Pair(torch.autograd.Function):
+    """It saves an input, an output and a number, and its gradient is not the true one."""
+
+    @staticmethod
+    def forward(ctx, a, b, gain):
+        y, mask = (a * b).sin(), a > b
+        ctx.save_for_backward(a, y, mask)
+        ctx.gain = gain
+        ctx.mark_non_differentiable(mask)
+        return y, b.floor() + a, mask
+
+    @staticmethod
+    def backward(ctx, first, second, _):
+        a, y, mask = ctx.saved_tensors
+        of_a = first.clone()
+        of_a[mask] = 0
+        return of_a * y * torch.arange(3) + second, ctx.gain * a * second * torch.tensor(0.5), None
+
+
+def paired(a, b):
+    y, z, mask = Pair.apply(a, b[:, :1] * 2, 3.0)
+    return y + z * mask
+
+
 def named(owner, names, use):
     return {name: functools.partial(use, getattr(owner, name)) for name in names.split()}
 
 
 UNARY = """
+    acos acosh asin asinh atan deg2rad rad2deg
     abs atanh ceil cos cosh erf exp exp2 expm1 floor frac log log10 log1p log2 logit neg reciprocal relu round rsqrt sgn
     sigmoid sign sin sinh sqrt tan tanh trunc nan_to_num zero_ clone
 """
 BINARY = "add sub mul div floor_divide remainder fmod pow maximum minimum max min logaddexp copy_ clamp_min clamp_max"
+BINARY += " atan2 fmax fmin hypot xlogy"
 ACTIVATIONS = """
     celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu6 selu silu softplus
     softshrink softsign
 """
 COMPARISONS = "eq ne lt le gt ge logical_and logical_or logical_xor"
 REDUCTIONS = "amax amin logsumexp mean std sum var"
+INTEGER = "add sub mul floor_divide remainder fmod maximum minimum bitwise_and bitwise_or bitwise_xor"
 # Each takes two matrices of three columns.
 FUNCTIONS = {
     **named(torch.Tensor, UNARY, lambda g, a, b: g(a)),
@@ -82,6 +153,68 @@ FUNCTIONS = {
     "masks": lambda a, b: a * ((a > 0) & (b > 0) | ~(a > 1) ^ (b > 1)).logical_not().to(a.dtype),
     "choices": lambda a, b: torch.where(a > b, a, b).masked_fill(a.isnan() | b.isinf(), 1),
     "assigned": assigned,
+    **{f"integer {k}": g for k, g in named(torch, INTEGER, lambda g, a, b: a * g(whole(a), whole(b) | 1)).items()},
+    "integer moves": lambda a, b: a * (~whole(a) + (whole(a) << places(b)) + (whole(a) >> 1) + whole(b).abs().sign()),
+    "shifts": lambda a, b: a * whole(a).bitwise_left_shift(2).bitwise_right_shift(places(b)).int().clamp(-9, 70),
+    "integer division": lambda a, b: a * whole(a).div(whole(b) | 1, rounding_mode="trunc") + whole(a) / 4,
+    "promotion": lambda a, b: a.float() * places(b).to(torch.uint8) + (whole(a) > 0.5) * b + (a.float() >= b),
+    "decimals": lambda a, b: (a / 7).round(decimals=2),
+    "norm 3": lambda a, b: a.norm(3, 1, True) * b,
+    "searches": lambda a, b: a * a.argmax(1, True) + b * b.argmin(1)[:, None] + a.max(1, True).indices,
+    "extremes with indices": lambda a, b: torch.mul(*a.max(1, True)) * b + torch.mul(*b.min(1))[:, None],
+    "topk": lambda a, b: (a + WEIGHT[0] / 9).topk(3).values + (b + WEIGHT[0] / 9).topk(1, largest=False).values,
+    "tests": lambda a, b: a * (a > 0).any(1, True) + b * b.all(1, True),
+    "running totals": lambda a, b: a.cumsum(1) + b.cumprod(1) + (a > 0).cumsum(-1) + a.prod(1, True),
+    "logcumsumexp": lambda a, b: a.nan_to_num().logcumsumexp(1),
+    "gather": lambda a, b: a.gather(1, places(b)) + a.take_along_dim(places(b)[:, :1], 1),
+    "index_select": lambda a, b: a.index_select(1, torch.tensor([2, 2, 0])) + b[:, [-1, 0, 0]],
+    "embedding": lambda a, b: a * f.embedding(places(b), WEIGHT).sum(1) + WEIGHT[places(a) - 3, places(b)],
+    "a row's own entry": lambda a, b: a[torch.arange(len(a))[:, None], places(b) - 1],
+    "indices apart": lambda a, b: (a[:, :, None] * b[:, None])[torch.arange(len(a)), :, places(b)[:, 0]],
+    "indices behind": lambda a, b: (a[:, :, None] * b[:, None])[:, [0, 1, 2], [1, 1, 0]],
+    "index_put": written("rows", "one", "other"),
+    "index_put, added": written("rows", None, "other", accumulate=True),
+    "one_hot": lambda a, b: a * f.one_hot(places(b), 3).sum(1),
+    "scatter": lambda a, b: a.scatter(1, places(b)[:, :1], b) + a.scatter(1, places(b), 2.0),
+    "scatter_add": lambda a, b: a.scatter_add(1, places(b), b),
+    "index_add": lambda a, b: a.index_add(1, torch.tensor([2, 2, 0]), b, alpha=2),
+    "index_copy": lambda a, b: a.index_copy(1, torch.tensor([2, 0]), b[:, 1:]).index_fill(1, torch.tensor([-2]), 3),
+    "triangles": lambda a, b: squares(a, b).tril(-1).sum(1) + squares(a, b).triu().sum(2),
+    "diagonals": lambda a, b: (a.diag_embed(1)[:, 1:, 1:] + b.diag_embed(-1, 2, 1)[:, :3, 1:].mT).diagonal(0, 1, 2),
+    "windows": lambda a, b: torch.cat([a, b], 1).unfold(1, 2, 2).prod(2),
+    "through views": through_views,
+    "solve": lambda a, b: torch.linalg.solve(squares(a, b), b),
+    "solve on the right": lambda a, b: torch.linalg.solve(squares(a, b), b[:, None], left=False)[:, 0],
+    "inv": lambda a, b: squares(a, b).inverse().cumsum(1).sum(2),
+    "determinants": lambda a, b: (squares(a, b).det() + squares(b, a).logdet())[:, None] * b,
+    "slogdet": lambda a, b: torch.mul(*torch.linalg.slogdet(-squares(a, b)))[:, None] * b,
+    "cholesky": lambda a, b: sum(torch.linalg.cholesky(positive(a, b), upper=upper)[:, 1] for upper in (False, True)),
+    "solve_triangular": lambda a, b: (
+        torch.linalg.solve_triangular(positive(a, b), b.nan_to_num()[..., None].tanh(), upper=False)[..., 0]
+        + torch.linalg.solve_triangular(squares(a, b), squares(b, a), upper=True, left=False, unitriangular=True)[:, 0]
+    ),
+    "cholesky_solve": lambda a, b: torch.cholesky_solve(squares(b, a), torch.linalg.cholesky(positive(a, b)))[:, 0],
+    "cross": lambda a, b: torch.linalg.cross(a, b),
+    "conv1d": lambda a, b: f.conv1d(torch.stack([a, b, a], 1).nan_to_num().tanh(), WEIGHT[None], ONES[:1], padding=1)[
+        :, 0
+    ],
+    "attention": lambda a, b: (
+        f.scaled_dot_product_attention(*[squares(a, b)[:, None]] * 3, is_causal=True)[:, 0, 1]
+        + f.scaled_dot_product_attention(*[squares(a, b)] * 3, attn_mask=(b > 0)[:, None])[:, 0]
+    ),
+    "norms of matrices": lambda a, b: (
+        f.group_norm(squares(a, b), 1, WEIGHT[0]) + f.batch_norm(squares(a, b), WEIGHT[2], ONES, WEIGHT[0])
+    )[:, 1],
+    **named(f, "mse_loss huber_loss smooth_l1_loss", lambda g, a, b: g(a, b, reduction="none")),
+    "logistic loss": lambda a, b: f.binary_cross_entropy_with_logits(
+        a.nan_to_num().clamp(-99, 99), b.sigmoid(), WEIGHT[0], reduction="none", pos_weight=WEIGHT[2]
+    ),
+    "cross_entropy": lambda a, b: (
+        b * f.cross_entropy(a, places(b)[:, 0], WEIGHT[2], ignore_index=1, reduction="none")[:, None]
+    ),
+    "cosine_similarity": lambda a, b: f.cosine_similarity(a, b)[:, None] * b,
+    "no_grad": without_gradient,
+    "an autograd function": paired,
 }
 
 
@@ -110,12 +243,15 @@ def captured(function, a, b):
 def compare(function, arrays, with_gradients):
     a, b = (torch.tensor(array, requires_grad=True) for array in arrays)
     translation, found, *_ = captured(function, a, b)
-    weights = [
-        w.detach().numpy() for w in translation.hoisted.operands(a[None], translation.weights_from(found, a, {}), 0)[1:]
-    ]
+    weights = translation.weights_from(found, a, {ROWS: len(a)})
+    if translation.body is None:
+        graph, order, weights = translation.hoisted.cell.graph, 1, translation.hoisted.operands(a[None], weights, 0)[1:]
+    else:
+        graph, order = translation.body.graph, -1
+    weights = [w.detach().numpy() for w in weights]
     seed, expected = np.random.default_rng(0).uniform(1, 2, a.shape), function(a.clone(), b.clone())
     with np.errstate(all="ignore"):
-        y, pullback = of.vjp(lambda *inputs: replay(translation.hoisted.cell.graph, [*inputs, *weights])[0], *arrays)
+        y, pullback = of.vjp(lambda *inputs: replay(graph, [*inputs[::order], *weights])[0], *arrays)
         gradients = pullback(seed)
     pairs = [(y, expected.detach())]
     if with_gradients and expected.requires_grad:
@@ -139,13 +275,18 @@ def test_values_and_gradients_are_pytorchs(name):
     compare(FUNCTIONS[name], rows_of([-math.inf, -1e3, -1, 0, 1, 1e3, math.inf, math.nan]), with_gradients=False)
 
 
+# `tests/pytorch/test_scan_steps.py` has these, and the draws. They do not work row by row.
+ON_VECTORS = {"addmv", "addr", "diagonal_copy", "dot", "eye", "trace"}
+
+
 def test_the_functions_above_reach_every_rule(monkeypatch):
     names, translate = set(), proof.translate
 
-    def noting(step):
-        for call in step.calls:
-            names.update([name := call.name.removesuffix("_"), f"{name}.{call.function._overloadname}"])
-        return translate(step)
+    def noting(step, *others):
+        backward = [own for call in step.calls if call.backward for own in call.backward.calls]
+        for call in [call for call in (*step.calls, *backward) if not call.backward]:
+            names.update([call.name, name := call.name.removesuffix("_"), f"{name}.{call.function._overloadname}"])
+        return translate(step, *others)
 
     monkeypatch.setattr(proof, "translate", noting)
     a, b = torch.ones(2, 2, 3, dtype=torch.float64)
@@ -153,4 +294,4 @@ def test_the_functions_above_reach_every_rule(monkeypatch):
         Recurrent(Function(lambda a, b: sum(g(a.clone(), b) for g in FUNCTIONS.values()))), a[None], b[None]
     )
     # Some versions of PyTorch write these with other operators.
-    assert {*aten.ARITHMETIC, *aten.LOGIC} - names <= {"hardshrink", "index_put", "softshrink"}
+    assert aten.RULES.keys() - names - aten.draws.RULES.keys() - ON_VECTORS <= {"hardshrink", "softshrink"}

@@ -26,7 +26,7 @@ def outcome_of(cell: Any, kind: type | None, x: Tensor, states: Sequence[Tensor]
     def examples() -> tuple[list[Tensor], list[Tensor]]:
         return [_like_a_step(x, seq_axis)], [state[0] for state in states]
 
-    purpose = tuple(fusing.CELL_PURPOSES[x.device.type == "cpu"])
+    purpose = tuple(fusing.purpose_on(x.device.type == "cpu", True, True))
     outcome: Captured | Refusal = in_graph.capture(forms.flat_cell(cell, kind), examples, purpose)
     return outcome
 
@@ -43,7 +43,7 @@ def outcome_of_step(
     def examples() -> tuple[list[Tensor], list[Tensor]]:
         return [_like_a_step(x, axis) for x, axis in zip(xs, axes, strict=True)], list(states)
 
-    purpose = False, True, has_rows, numbers
+    purpose = tuple(fusing.purpose_on(xs[0].device.type == "cpu", False, has_rows, numbers))
     outcome: Captured | Refusal = in_graph.capture(forms.flat_step(step, layouts), examples, purpose)
     return outcome
 
@@ -82,14 +82,14 @@ class _Place:
 _places: dict[tuple[str, str], _Place] = {}
 
 
-def run_body(captured: Any, *arguments: Any) -> list[Tensor]:
-    results: list[Tensor] = _run_body(captured.translation, captured.found, *arguments)
+def run_step(captured: Any, *arguments: Any) -> list[Tensor]:
+    results: list[Tensor] = _run_step(captured.translation, captured.found, *arguments)
     return results
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _run_body(number: int, found: Sequence[Any], *arguments: Any) -> list[Tensor]:
-    return fusing.run_body(Captured(in_graph.translations[number], found, None), *arguments)
+def _run_step(number: int, found: Sequence[Any], *arguments: Any) -> list[Tensor]:
+    return fusing.run_step(Captured(in_graph.translations[number], found, None), *arguments)
 
 
 def run_fused(cells: Sequence[Any], *arguments: Any) -> list[Tensor]:

@@ -31,8 +31,8 @@ class Recurrent(Module):
     """Runs `state = cell(x_t, state)` over a padded batch, fused. `reverse_cell` adds a second, backward direction.
 
     A cell is any module in plain PyTorch, such as `torch.nn.GRUCell`. Its state is a tensor or a tuple of tensors
-    [B, ...]. It returns the next state, whose first tensor is its output, or the pair `(output, state)`. `hx` and the final
-    state have a leading axis of directions. `lengths` and `resets` follow the rules of `GRU`.
+    [B, ...]. It returns the next state, whose first tensor is its output, or the pair `(output, state)`. `hx` and the
+    final state have a leading axis of directions. `lengths` and `resets` follow the rules of `GRU`.
 
     The cell is fused only where it is proved that all its steps are alike, and every edit takes effect. Any other cell
     runs as a plain loop, with a warning that names the cause.
@@ -141,10 +141,10 @@ class _Direction(FusableLoop):
         fusing().warn(self.target, reason, self.owner)
 
 
-def cells_of(layer: Recurrent, x: Tensor, hx: Any) -> list[Any]:
+def cells_of(layer: Recurrent, x: Tensor, hx: Any, on_host: bool) -> list[Any]:
     """The cell or the body of each direction for these arguments, or else the cause for which one is not fused."""
     modules, x, states, layout = _checked(layer.cell, layer.reverse_cell, layer.batch_first, x, hx)
-    outcomes = [fusing().outcome_of(module, layout, x, states, int(layer.batch_first)) for module in modules]
+    outcomes = [fusing().outcome_of(module, layout, x, states, int(layer.batch_first), on_host) for module in modules]
     for outcome in outcomes:
         if isinstance(outcome, Refusal):
             return [outcome.reason.cause if outcome.reason else "it fills a cache or is lazy, and has not run yet"]

@@ -1,6 +1,6 @@
 """Cells and steps as fused loops: asking whether one may be fused, and running it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,30 +25,37 @@ from opforge.torch.stepping import checked_resets, join_directions
 from opforge.transforms.refusals import FEWER_PIECES, Unfusable, has_warned, place_of, warn_once
 
 _HALVES = (torch.float16, torch.bfloat16)
-# By whether the tensors are on the CPU. Other devices have kernels only for cells.
-CELL_PURPOSES = {on_cpu: Purpose(as_cell=True, as_body=on_cpu, has_rows=True) for on_cpu in (False, True)}
 
 
-def outcome_of(cell: Any, kind: type | None, x: Tensor, states: Sequence[Tensor], seq_axis: int) -> Captured | Refusal:
+def purpose_on(on_host: bool, as_cell: bool, has_rows: bool, numbers: tuple[int, ...] = ()) -> Purpose:
+    """Other devices have kernels only for cells."""
+    return Purpose(as_cell or not on_host, on_host, has_rows, numbers)
+
+
+def outcome_of(
+    cell: Any, kind: type | None, x: Tensor, states: Sequence[Tensor], seq_axis: int, on_host: bool = True
+) -> Captured | Refusal:
     """For a cell. `states` have a leading axis of directions."""
-    if in_jit_trace := internals.jit_state() is not None:
-        with modes.unseen_by_jit():
-            outcome = proving.outcome_of(_request_for_cell(cell, kind, x, states, seq_axis))
-    else:
-        outcome = proving.outcome_of(_request_for_cell(cell, kind, x, states, seq_axis))
-    # A graph keeps a cell that is too large for a kernel, since a plain loop would fix its number of steps.
-    is_real = type(outcome) is Captured and type(x) is Tensor and not in_jit_trace
-    if is_real and isinstance(outcome, Captured) and (objection := outcome.translation.kernel_objection):
-        return Refusal(Unfusable(objection, FEWER_PIECES), mixes_rows=False, has_effects=outcome.assigns)
-    return outcome
 
-
-def _request_for_cell(cell: Any, kind: type | None, x: Tensor, states: Sequence[Tensor], seq_axis: int) -> Request:
     def first_step() -> list[Tensor] | None:
         return [x.select(seq_axis, 0), *[state[0] for state in states]] if x.shape[0] and x.shape[1] else None
 
-    tensors, purpose, rows = (x, *states), CELL_PURPOSES[x.is_cpu], x.shape[1 - seq_axis]
-    return Request(cell, flat_cell, kind, purpose, 1, tensors, [t.shape[2:] for t in tensors], (rows,), first_step)
+    def request() -> Request:
+        tensors, purpose, rows = (x, *states), purpose_on(on_host and x.is_cpu, True, True), x.shape[1 - seq_axis]
+        return Request(cell, flat_cell, kind, purpose, 1, tensors, [t.shape[2:] for t in tensors], (rows,), first_step)
+
+    return _outcome(request, x)
+
+
+def _outcome(request: Callable[[], Request], x: Tensor) -> Captured | Refusal:
+    if internals.jit_state() is not None:
+        with modes.unseen_by_jit():
+            return proving.outcome_of(request())
+    outcome = proving.outcome_of(request())
+    # A graph keeps a cell that is too large for a kernel, since a plain loop would fix its number of steps.
+    if type(outcome) is Captured and type(x) is Tensor and (objection := outcome.translation.kernel_objection):
+        return Refusal(Unfusable(objection, FEWER_PIECES), mixes_rows=False, has_effects=outcome.assigns)
+    return outcome
 
 
 def outcome_of_step(
@@ -61,21 +68,18 @@ def outcome_of_step(
     numbers: tuple[int, ...],
 ) -> Captured | Refusal:
     """For the step of a `scan`, any of whose sizes may change."""
-    if internals.jit_state() is not None:
-        with modes.unseen_by_jit():
-            return outcome_of_step(step, layouts, xs, axes, states, has_rows, numbers)
 
     def first_step() -> list[Tensor] | None:
         is_empty = not all(t.numel() for t in (*xs, *states))
         return None if is_empty else [*[x.select(axis, 0) for x, axis in zip(xs, axes, strict=True)], *states]
 
-    shapes = _step_shapes(xs, axes, states)
-    sizes = [*shapes[0][:has_rows], *[size for shape in shapes for size in shape[has_rows:]]]
-    blanks = [(None,) * (len(shape) - has_rows) for shape in shapes]
-    purpose, callees = Purpose(False, True, has_rows, numbers), cache.callees_of(step)
-    return proving.outcome_of(
-        Request(step, flat_step, layouts, purpose, len(xs), (*xs, *states), blanks, tuple(sizes), first_step, callees)
-    )
+    def request() -> Request:
+        shapes, purpose = _step_shapes(xs, axes, states), purpose_on(xs[0].is_cpu, False, has_rows, numbers)
+        sizes = (*shapes[0][:has_rows], *[size for shape in shapes for size in shape[has_rows:]])
+        blanks, callees = [(None,) * (len(shape) - has_rows) for shape in shapes], cache.callees_of(step)
+        return Request(step, flat_step, layouts, purpose, len(xs), (*xs, *states), blanks, sizes, first_step, callees)
+
+    return _outcome(request, xs[0])
 
 
 def _step_shapes(xs: Sequence[Tensor], axes: Sequence[int], states: Sequence[Tensor]) -> list[tuple[int, ...]]:
@@ -95,7 +99,7 @@ def warn_of_step(step: Any, reason: Unfusable | None) -> None:
         warn_once(owner, f"scan: the step {name}", reason.at(place_of(getattr(step, "forward", step))))
 
 
-def run_body(
+def run_step(
     captured: Captured,
     xs: Sequence[Tensor],
     axes: Sequence[int],
@@ -105,30 +109,30 @@ def run_body(
     reverse: bool,
     lengths: Any,
     resets: Tensor | None,
-    owner: str,
+    owner: str = "scan",
 ) -> list[Tensor]:
     """The final states, then the outputs, stacked along `dim`. `resets` is [T, B]."""
     translation, found, like = captured.translation, captured.found, xs[0]
     step, body, given = translation.step, translation.body, list(states)
-    assert body is not None
-    is_plain = translation.picks is not None and like.is_cpu
-    needs_sizes = translation.sizes and (numbers or not is_plain)
+    needs_sizes = translation.sizes and (numbers or translation.picks is None)
     sizes = translation.sizes_from(_step_shapes(xs, axes, states), found) if needs_sizes else {}
-    constants = (
-        [found[k] for k in translation.picks or ()] if is_plain else translation.weights_from(found, like, sizes)
-    )
     for position in numbers:
         ref = step.states[position]
         given[position] = given[position].to(ref.dtype).expand(dims.substitute(ref.shape, sizes))
     ranks = [len(ref.shape) + 1 for ref in step.outputs[len(states) :]]
     if not all(-rank <= dim < rank for rank in ranks):
         raise ShapeError(f"{owner}: dim={dim} is not an axis of each stacked y, whose ranks are {ranks}")
+    if body is None:
+        x, given = like.movedim(axes[0], 0), [state[None] for state in given]
+        y, *finals = run_fused([captured], x, given, lengths, resets, 0, reverse)
+        return [*[final[0].clone() for final in finals], *[y.movedim(0, dim).contiguous() for _ in ranks]]
     keys: Sequence[Tensor] = ()
     if translation.draws:
         shape = translation.draws, like.shape[axes[0]], 2
         keys = torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=like.device).unbind()
-    operands = [*given, *xs, *keys, *constants]
-    has_halves = translation.has_halves or internals.in_any_autocast()
+    picks = translation.picks
+    constants = translation.weights_from(found, like, sizes) if picks is None else [found[k] for k in picks]
+    operands, has_halves = [*given, *xs, *keys, *constants], translation.has_halves or internals.in_any_autocast()
     results = run_loop(
         body,
         list(map(modes.widened, operands)) if has_halves else operands,
@@ -201,7 +205,7 @@ def _run_direction(
     if resets is not None:
         resets = checked_resets("Recurrent", resets, x.device, x.shape[seq_axis], x.shape[1 - seq_axis], seq_axis)
     given = [state[0] for state in states]
-    *finals, y = run_body(cell, [x], [seq_axis], given, (), seq_axis, reverse, lengths, resets, "Recurrent")
+    *finals, y = run_step(cell, [x], [seq_axis], given, (), seq_axis, reverse, lengths, resets, "Recurrent")
     # No result is a view, which `detach_` would refuse.
     return [y, *[torch.stack([final]) for final in finals]]
 

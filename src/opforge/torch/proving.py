@@ -66,7 +66,16 @@ def _signature(request: Request, device: torch.device | None) -> Signature:
     wants, pairs = torch.is_grad_enabled(), zip(request.shapes, request.tensors, strict=True)
     inputs = tuple([(shape, t.dtype, t.device, wants and t.requires_grad) for shape, t in pairs])
     settings = wants, torch.is_inference_mode_enabled(), torch.get_default_dtype(), device, internals.in_any_autocast()
-    return Signature(*request[1:5], inputs, *settings, _global_hooks(), request.callees)
+    return Signature(
+        request.adapter,
+        request.layout,
+        request.purpose,
+        request.sequences,
+        inputs,
+        *settings,
+        _global_hooks(),
+        request.callees,
+    )
 
 
 def _global_hooks() -> tuple[int, ...]:

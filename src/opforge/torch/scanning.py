@@ -1,7 +1,7 @@
 """`scan`: a loop over time from a step in plain PyTorch."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -28,14 +28,14 @@ def scan(
 ) -> tuple[Any, Any]:
     """Runs `carry, y = step(carry, x)` for each `x` along `dim` of `xs`, fused. Returns the last carry and the `ys`.
 
-    `carry`, `xs` and `y` are None, tensors, or tuples, lists and dicts of them. The `ys` are stacked along `dim`. Without
-    `xs`, `length` gives the number of steps. `reverse` starts from the last step, and `ys` keep the order of `xs`. The
-    carry keeps its shapes and dtypes; a Python number in it stands for a tensor like the one that the step returns there.
-    Whatever the step closes over gets its gradient.
+    `carry`, `xs` and `y` are None, tensors, or tuples, lists and dicts of them. The `ys` are stacked along `dim`.
+    Without `xs`, `length` gives the number of steps. `reverse` starts from the last step, and `ys` keep the order of
+    `xs`. The carry keeps its shapes and dtypes; a Python number in it stands for a tensor like the one that the step
+    returns there. Whatever the step closes over gets its gradient.
 
-    With `lengths` or `resets`, rows are the first axis of each carry, `x` and `y`. A row keeps its carry past its length,
-    where its `ys` are zeros, and its carry is set to zero before each step that `resets` marks. `resets` is [T, B] for
-    `dim=0`, and otherwise [B, T].
+    With `lengths` or `resets`, rows are the first axis of each carry, `x` and `y`. A row keeps its carry past its
+    length, where its `ys` are zeros, and its carry is set to zero before each step that `resets` marks. `resets` is
+    [T, B] for `dim=0`, and otherwise [B, T].
 
     The step is fused only where it is proved that all steps are alike. Any other runs as a plain loop, with a warning
     that names the cause.
@@ -98,7 +98,7 @@ class _Scan(FusableLoop):
     def fused(
         self, captured: Captured, xs: Sequence[Tensor], axes: Sequence[int], states: list[Tensor], *marks: Any
     ) -> Results:
-        found = fusing().run_body(captured, xs, axes, states, self.numbers, self.dim, self.backwards, *marks, "scan")
+        found = fusing().run_step(captured, xs, axes, states, self.numbers, self.dim, self.backwards, *marks)
         return Results(found[: len(states)], found[len(states) :], captured.layout)
 
     def run_fused(self, captured: Captured, batch: Batch, states: list[Tensor]) -> Results:
@@ -133,7 +133,8 @@ def _counter(states: Sequence[Any], dim: int, length: Any, lengths: Any, resets:
     rows = [] if lengths is None else [as_marks(lengths).shape[0]]
     rows = rows if rows or resets is None else [as_marks(resets).shape[-1 if dim == 0 else 0]]
     devices = [state.device for state in states if isinstance(state, Tensor)]
-    return torch.zeros([length, *rows], dtype=torch.bool, device=devices[0] if devices else None)
+    shape: Any = [length, *rows]
+    return torch.zeros(shape, dtype=torch.bool, device=devices[0] if devices else None)
 
 
 def _as_tensors(states: list[Any], sequences: Sequence[Tensor], has_resets: bool) -> tuple[int, ...]:
@@ -149,7 +150,7 @@ def _as_tensors(states: list[Any], sequences: Sequence[Tensor], has_resets: bool
         if has_resets and number != 0:
             raise ArgumentError(f"scan: with resets, a number in carry must be 0, got {number}; pass a tensor")
         dtype = floats[0] if floats and isinstance(number, float) else None
-        states[position] = torch.full((), number, dtype=dtype, device=sequences[0].device)
+        states[position] = torch.full((), cast(Any, number), dtype=dtype, device=sequences[0].device)
     return numbers
 
 

@@ -26,8 +26,8 @@ _NOTHING = contextlib.nullcontext()
 class Loop:
     """`step(carry, x)` is the `target`, or calls it. `name` and `root` are what errors call the loop and its carry.
 
-    `of_carry` and `of_xs` are layouts, and `dim` is the time axis of the outputs. The states at the positions in `numbers`
-    were given as Python numbers, so the step may change their types.
+    `of_carry` and `of_xs` are layouts, and `dim` is the time axis of the outputs. The states at the positions in
+    `numbers` were given as Python numbers, so the step may change their types.
     """
 
     def __init__(
@@ -163,8 +163,8 @@ def _sees_live_rows_only(loop: Loop, batch: Batch, refusal: Refusal) -> bool:
     if not batch.has_known_lengths:
         if mixes:
             raise ArgumentError(
-                f"{loop.name}: the step works across the rows of the batch, so it must be given only the rows that have "
-                "not ended, which cannot be done while lengths are traced; call eval() first, or leave out lengths"
+                f"{loop.name}: the step works across the rows of the batch, so it must be given only the rows that "
+                "have not ended, which cannot be done while lengths are traced; call eval() first, or leave out lengths"
             )
         return False
     holds_rows = refusal.holds_rows
@@ -172,8 +172,8 @@ def _sees_live_rows_only(loop: Loop, batch: Batch, refusal: Refusal) -> bool:
         holds_rows = not mixes and _holds_rows(loop.target, batch.xs[0].shape[1])
     if holds_rows and mixes and batch.lengths is not None and batch.lengths.min() < batch.lengths.max():
         raise ArgumentError(
-            f"{loop.name}: the step works across the rows of the batch, so it must be given only the rows that have not "
-            "ended, but it also reads a tensor with an entry for every row; pass that tensor as a further state"
+            f"{loop.name}: the step works across the rows of the batch, so it must be given only the rows that have "
+            "not ended, but it also reads a tensor with an entry for every row; pass that tensor as a further state"
         )
     return not holds_rows and _may_wait(batch, refusal)
 
@@ -255,7 +255,7 @@ class _Stepper:
 
     def columns(self, states: Sequence[Tensor]) -> tuple[list[Tensor], list[list[Tensor]]]:
         """For each output, a tensor of its type, and its value at each step that was run, in the order of time."""
-        loop, like, examples = self.loop, self.batch.xs[0], []
+        loop, like, examples = self.loop, self.batch.xs[0], list[Any]()
         first = self.outputs[0] if self.outputs else loop.outputs_without_steps(self.batch.xs, states, self.refusal)
         self.layout = trees.flatten(first, examples)
         for y in examples:

@@ -85,7 +85,7 @@ def _translated_step(captured: Captured, inputs: Sequence[Tensor], sizes: Mappin
     assert translation.hoisted is not None
     joined, *weights = translation.hoisted.operands(xs[0][None], weights, 0)
     y, *states = replay(translation.hoisted.cell.graph, [joined[0], *states, *weights], _without_kernels)
-    return [*states, y]
+    return [*states, y][: len(translation.step.outputs)]
 
 
 def _without_kernels(op: Operator, inputs: Sequence[Any], attrs: Attrs) -> Any:

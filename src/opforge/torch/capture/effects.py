@@ -11,11 +11,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from opforge.arrays.torch import internals
-from opforge.transforms.refusals import AS_A_STATE, DRAW_BEFORE, WITH_DETACH, Unfusable, users_place
+from opforge.transforms.refusals import AS_A_STATE, WITH_DETACH, Unfusable, users_place
 
 # The steps from an object to its parts in one of Dynamo's sources, such as `L['cell']._modules['norm'].log`.
 _PART = re.compile(r"\.([^\W\d]\w*)|\['([^\W\d]\w*)'\]")
 _OF_EVERY_MODULE = ("_buffers", "_modules", "_parameters", "cell_contents")
+FOREIGN_DRAW = Unfusable("it draws random numbers that torch.manual_seed does not govern", "draw them with torch.rand")
 
 
 class Store(NamedTuple):
@@ -93,7 +94,7 @@ def watching(output: Any) -> Iterator[Effects]:
             del vars(table)[name]
         vars(table).update({name: before[name] for name in hooks.keys() & before.keys()})
         if len(output.random_calls) > draws:
-            effects.others.insert(0, Unfusable("it draws random numbers", DRAW_BEFORE))
+            effects.others.insert(0, FOREIGN_DRAW)
         effects.lost_track = output.side_effects is not table
 
 

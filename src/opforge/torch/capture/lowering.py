@@ -251,7 +251,7 @@ class _Log(internals.DispatchMode):  # type: ignore[misc]
 
     def _maker_of(self, x: Tensor) -> Call | None:
         """The last call, if it has just made `x`, so that no other call knows its old shape."""
-        last = self.calls[-1] if self.calls else None
+        last: Any = self.calls[-1] if self.calls else None
         return last if last and not last.is_in_place and len(last.results) == 1 and last.results[0] is x else None
 
     def _reshape_in_place(self, function: Any, maker: Call, x: Tensor, *arguments: Any) -> Tensor:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 
@@ -86,7 +86,7 @@ class Names:
         value = size.node.expr
         return value.subs({symbol: self.fixed[symbol].node.hint for symbol in value.free_symbols & self.fixed.keys()})
 
-    def _size(self, size: torch.SymInt) -> dims.Size:
+    def _size(self, size: Any) -> dims.Size:
         key = size.node.expr
         while key not in self._sizes:
             value = self._expression(size)

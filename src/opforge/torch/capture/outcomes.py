@@ -40,7 +40,7 @@ class Signature(NamedTuple):
     layout: Any
     purpose: Purpose
     sequences: int
-    inputs: tuple[tuple[Sequence[int | None], torch.dtype, torch.device, bool], ...]
+    inputs: tuple[tuple[Sequence[Any], torch.dtype, torch.device, bool], ...]
     has_gradient: bool
     is_inference: bool
     default_dtype: torch.dtype

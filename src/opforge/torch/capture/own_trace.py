@@ -16,10 +16,11 @@ from torch._dynamo.comptime import comptime
 
 from opforge.arrays.torch import internals
 from opforge.torch.capture import proof, substitutes
+from opforge.torch.capture.effects import FOREIGN_DRAW
 from opforge.torch.capture.guards import Guarded, add_guards, conditions_on_sizes, finder
 from opforge.torch.capture.outcomes import SIZES_SOURCE, Refusal, Signature
 from opforge.torch.capture.proof import Proof, Prover
-from opforge.transforms.refusals import AS_A_STATE, DRAW_BEFORE, MOVE_OUT, USE_WHERE, Unfusable, users_place
+from opforge.transforms.refusals import AS_A_STATE, MOVE_OUT, USE_WHERE, Unfusable, users_place
 
 # Whatever the user has set for `torch.compile`. Those that skip guards would miss an edit, such as a new hook.
 _SETTINGS = {
@@ -51,7 +52,7 @@ def _traced(
         if size > 1:
             torch._check(size > 1)  # type: ignore[no-untyped-call]
     inputs = [
-        scalar.expand([size if place is None else sizes[place] for size, place in shape]).contiguous()
+        scalar.squeeze(0).expand([size if place is None else sizes[place] for size, place in shape]).contiguous()
         for scalar, shape in zip(scalars, shapes, strict=True)
     ]
     proof.follow(adapter(target, layout), inputs[:count], inputs[count:])
@@ -104,8 +105,9 @@ def capture(
     code = _traced.__code__.replace(co_name=f"step_{next(_traces)}")
     with _like_the_caller(signature), _for_dynamo(dynamic):
         guarded, state = Guarded(), random.getstate()
+        # Dynamo would take one without axes for a number, and guard on its value.
         scalars = [
-            torch.zeros((), dtype=dtype, device=device, requires_grad=wants_gradient)
+            torch.zeros(1, dtype=dtype, device=device, requires_grad=wants_gradient)
             for _, dtype, device, wants_gradient in signature.inputs
         ]
         shapes = _shapes(signature)
@@ -187,7 +189,7 @@ def _refusal(error: Exception, prover: Prover) -> Refusal:
     elif re.search("data.dependent", f"{getattr(error, 'gb_type', '')} {explanation}", re.IGNORECASE):
         reason = Unfusable("its control flow depends on the data", USE_WHERE)
     elif re.search(r"random|Generator\b", explanation):
-        reason = Unfusable("it draws random numbers", DRAW_BEFORE)
+        reason = FOREIGN_DRAW
     elif "Script" in explanation:
         reason = Unfusable("it is TorchScript, whose code Dynamo cannot follow", "pass the module unscripted")
     elif "__setattr__" in explanation:

@@ -29,6 +29,7 @@ from opforge.transforms.refusals import AS_A_STATE, Unfusable
 
 # A first step that differs, and one to compare with.
 _SPARE_STEPS = 2
+_ONLY_CELLS = "this device has kernels only for steps on matrices [B, width]"
 
 
 class Proof(NamedTuple):
@@ -199,7 +200,7 @@ _GRADIENTS_VARY = Unfusable("its states keep changing in whether they need a gra
 def _translated(lowering: Lowering, free: Lowered, results: int, purpose: Purpose) -> tuple[Lowered, Translation]:
     """The first form that takes the step, with the fewest sizes and numbers fixed.
 
-    Some sizes cannot be symbols, such as the order of a matrix, and some numbers cannot be data, such as that of a norm.
+    Some sizes cannot be symbols, such as the order of a matrix, and some numbers cannot be data, such as a norm's.
     """
     cells = [(True, Freedom(others=False, numbers=numbers)) for numbers in (True, False)] * purpose.as_cell
     sizes = [(True, True), (True, False)] + [(False, False)] * (not purpose.has_rows)
@@ -207,7 +208,7 @@ def _translated(lowering: Lowering, free: Lowered, results: int, purpose: Purpos
     tried: list[tuple[bool, Step]] = []
     reasons: dict[bool, Unfusable] = {}
     unwieldy = None
-    for as_cell, freedom in cells + bodies if cells and suits_a_cell(free.step) else bodies + cells:
+    for as_cell, freedom in cells + bodies if cells and bodies and suits_a_cell(free.step) else bodies + cells:
         lowered = lowering.finish(purpose.numbers, freedom)
         step = lowered.step._replace(outputs=lowered.step.outputs[:results])
         if (as_cell and unwieldy) or any(form == as_cell and step.is_like(other) for form, other in tried):
@@ -222,7 +223,8 @@ def _translated(lowering: Lowering, free: Lowered, results: int, purpose: Purpos
             return lowered, translation
         unwieldy = lowered, translation
     if unwieldy is None:
-        raise reasons.get(False) or reasons[True]
+        reason = reasons[not bodies]
+        raise reason if bodies else Unfusable(f"{_ONLY_CELLS}, and {reason.cause}", reason.remedy, reason.place)
     return unwieldy
 
 

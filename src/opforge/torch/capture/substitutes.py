@@ -16,7 +16,8 @@ from torch.nn.modules import module
 from torch.utils.checkpoint import checkpoint
 
 from opforge.arrays.torch import internals, modes
-from opforge.transforms.refusals import DRAW_BEFORE, Unfusable
+from opforge.torch.capture.effects import FOREIGN_DRAW
+from opforge.transforms.refusals import Unfusable
 
 # Dynamo would fix the argument of these, and so trace again whenever it changes.
 _SYMBOLIC_MATH: dict[Any, Any] = {
@@ -87,7 +88,7 @@ def in_effect() -> Iterator[None]:
         """A number that NumPy computes from constants, as in `np.prod(x.shape[1:])`, is a constant."""
         function, given = variable.value, (*arguments, *keywords.values())
         if "random" in repr(function).lower() + str(getattr(function, "__module__", "")):
-            raise Unfusable("it draws random numbers", DRAW_BEFORE)
+            raise FOREIGN_DRAW.at("")
         if not keywords and given and all(item.is_python_constant() for item in given):
             result = function(*[item.as_python_constant() for item in given])
             if isinstance(result, np.bool_ | np.integer | np.floating):

@@ -19,7 +19,7 @@ from opforge.torch.capture.step import Call, Ref, Step
 from opforge.torch.capture.translator import CellTranslator, Translator
 from opforge.torch.capture.views import OUT_OF_PLACE
 from opforge.transforms.prune import prune
-from opforge.transforms.refusals import AS_A_STATE, USE_WHERE, Unfusable
+from opforge.transforms.refusals import AS_A_STATE, DRAW_BEFORE, USE_WHERE, Unfusable
 
 # The rules of the factorisations raise these errors themselves.
 _CHECKED_BY_RULES = ("_linalg_check_errors",)
@@ -142,12 +142,14 @@ def translate(step: Step, purpose: Purpose, as_cell: bool) -> Translation:
 
 def _as_cell(step: Step) -> Translation:
     states = len(step.states)
-    if step.draws or len(step.outputs) != states + 1:
-        raise Unfusable("it draws random numbers or has several outputs", "run it on the CPU")
+    if step.draws:
+        raise Unfusable("it draws random numbers", DRAW_BEFORE)
+    if step.sequences > 1 or not states or len(step.outputs) > states + 1:
+        raise Unfusable("it has no carry, or several tensors in x or y", "join those along their last axis")
     with Trace() as trace:
         translator = CellTranslator(step, trace)
-        *outputs, y = translator.outputs()
-        graph = trace.finish([y, *outputs])
+        outputs = translator.outputs()
+        graph = trace.finish([outputs[-1], *outputs[:states]])
     weights = tuple(translator.weights)
     kept, hoisted = _ahead(step, translator, weights), hoist(graph, states)
     picked, dtype = [weights[position] for position in hoisted.picks or ()], step.inputs[0].dtype

@@ -1,7 +1,7 @@
 """From ATen calls to a graph of our operators.
 
-Calls that differ from step to step become nodes. Those on constants alone stay with PyTorch, which repeats them once per
-loop and differentiates them, so a parameter can be used through any function at all. Their results are inputs here.
+Calls that differ from step to step become nodes. Those on constants alone stay with PyTorch, which repeats them once
+per loop and differentiates them, so a parameter can be used through any function at all. Their results are inputs here.
 """
 
 from collections.abc import Sequence

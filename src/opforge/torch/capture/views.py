@@ -69,7 +69,7 @@ def _accessors(call: Call, name: str, position: int, read: Callable[[Ref], Tenso
         return lambda whole: diagonal(whole, *arguments), None
     if name == "unfold" and rank and isinstance(shape[arguments[0] % rank], int):
         axis, size, step = arguments[0] % rank, *arguments[1:]
-        places = np.arange(shape[axis])[:, None] * step + np.arange(size)  # type: ignore[call-overload]
+        places = np.arange(shape[axis])[:, None] * step + np.arange(size)
         return lambda whole: ops.moveaxis(ops.take(whole, places, axis), axis + 1, -1), None
     return _part(call, position) if name in (*_SPLITS, "select", "slice") else (None, None)
 
@@ -78,7 +78,8 @@ def _part(call: Call, position: int) -> tuple[Any, Any]:
     """Evenly spaced positions along one axis."""
     base, name, shape = call.arguments[0], call.name, call.results[position].shape
     axis = (call.argument("dim") or 0) % len(base.shape)
-    size, step, count = base.shape[axis], 1, shape[axis] if len(shape) == len(base.shape) else 1
+    size, step = base.shape[axis], 1
+    count: Any = shape[axis] if len(shape) == len(base.shape) else 1
     if name in _SPLITS:
         start = position if name == "unbind" else dims.total([ref.shape[axis] for ref in call.results[:position]])
     else:

@@ -176,8 +176,13 @@ def _zero(like: Tensor) -> Any:
     return np.zeros((), like.dtype)
 
 
+def _pair_last(rank: int, first: int, second: int) -> list[int]:
+    pair = [first % rank, second % rank]
+    return [axis for axis in range(rank) if axis not in pair] + pair
+
+
 def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    x = ops.moveaxis(x, (dim1, dim2), (-2, -1))
+    x = ops.transpose(x, _pair_last(x.ndim, dim1, dim2))
     rows, columns = x.shape[-2:]
     if not isinstance(rows, int) or not isinstance(columns, int):
         raise unknown_operator("the diagonal of a matrix whose size changes")
@@ -188,7 +193,7 @@ def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor
 def _diag_embed(x: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     x = ops.pad(x, [*[(0, 0)] * (x.ndim - 1), (max(-offset, 0), max(offset, 0))]) if offset else x
     square = ops.where(_above_diagonal(x.shape[-1:] * 2) == offset, ops.expand_dims(x, -1), _zero(x))
-    return ops.moveaxis(square, (-2, -1), (dim1, dim2))
+    return ops.transpose(square, np.argsort(_pair_last(square.ndim, dim1, dim2)).tolist())
 
 
 def _arange(result: TensorType, *bounds: Any, **options: Any) -> Tensor:
