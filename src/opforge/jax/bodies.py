@@ -66,7 +66,7 @@ def translate(step: Program, states: int, sequences: int, *, trains: bool, has_l
         raise Unfusable("the rule of a custom derivative closes over a traced array", "pass it as an argument")
     body = LoopBody(graphs[0], states, sequences)
     require_fusable(body, has_lengths=has_lengths)
-    return Translated(body, program._replace(equations=program.live_equations()), closed)
+    return Translated(body, program.pruned(), closed)
 
 
 def _input(trace: Trace, name: str, aval: Any) -> Any:

@@ -1,7 +1,9 @@
 """A jaxpr as a function of flat arrays, in one form for all of JAX's versions."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
 
 import jax
 from jax.extend import source_info_util
@@ -11,7 +13,8 @@ from opforge.core.types import Tensor
 from opforge.transforms.refusals import is_of_library, users_place
 
 
-class Program(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Program:
     """What the jaxpr closes over comes last among the inputs."""
 
     inputs: Sequence[Any]
@@ -38,13 +41,14 @@ class Program(NamedTuple):
             arrays.update(zip(equation.outvars, bind(equation, list(map(read, equation.invars))), strict=True))
         return list(map(read, self.outputs))
 
-    def live_equations(self) -> list[Any]:
+    def pruned(self) -> Self:
+        """Without the equations that no output needs."""
         needed, live = {atom for atom in self.outputs if not isinstance(atom, Literal)}, []
         for equation in reversed(self.equations):
             if not needed.isdisjoint(equation.outvars):
                 live.append(equation)
                 needed.update(atom for atom in equation.invars if not isinstance(atom, Literal))
-        return live[::-1]
+        return replace(self, equations=live[::-1])
 
 
 def bind(equation: Any, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -70,7 +74,7 @@ def avals_of(atoms: Sequence[Any]) -> list[Any]:
 
 
 def is_key(aval: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key))
+    return bool(jax.numpy.issubdtype(aval.dtype, jax.dtypes.prng_key))
 
 
 def place_of_equation(equation: Any) -> str:
@@ -78,7 +82,11 @@ def place_of_equation(equation: Any) -> str:
     return users_place([(frame.file_name, frame.line_num) for frame in reversed(frames)])
 
 
-def library_function(jaxpr: Any) -> str | None:
-    """The name of the function that gave this jaxpr, if it is a library's. A user's may have the same name."""
+def library_function(equation: Any) -> str:
+    """The file and name of the library's function that the equation calls, as "numpy/linalg.py:inv". Else nothing."""
+    jaxpr = equation.params.get("call_jaxpr", equation.params.get("jaxpr"))
+    if equation.primitive.name not in ("jit", "custom_jvp_call", "custom_vjp_call"):
+        return ""
     info = getattr(jaxpr, "jaxpr", jaxpr).debug_info
-    return str(info.func_name) if is_of_library(info.func_filename or "") else None
+    file = info.func_filename or ""
+    return f"{'/'.join(Path(file).parts[-2:])}:{info.func_name}" if is_of_library(file) else ""

@@ -140,6 +140,7 @@ class _Traced(NamedTuple):
 
 def _trace(step: Any, carry: Any, xs: Any, length: Any) -> _Traced | None:
     """None for arguments that `lax.scan` refuses, and for those that are not arrays."""
+    layout: Any
     (states, layout), (sequences, xs_layout) = jax.tree.flatten(carry), jax.tree.flatten(xs)
     try:
         counts = {x.shape[0] for x in sequences}

@@ -69,13 +69,12 @@ class Translator:
         def read(atom: Any) -> Any:
             return self._closed(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
 
-        for equation in program.live_equations():
+        for equation in program.pruned().equations:
             try:
                 results = self._equation(equation, list(map(read, equation.invars)))
             except Unfusable as reason:
                 # JAX keeps the jaxpr of a library's function, with the place of whichever call came first.
-                inner = equation.params.get("jaxpr") if equation.primitive.name == "jit" else None
-                place = "" if inner is not None and library_function(inner) else reason.place
+                place = "" if library_function(equation) else reason.place
                 raise Unfusable(reason.cause, reason.remedy, place or place_of_equation(equation)) from None
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(read, program.outputs))
@@ -93,8 +92,8 @@ class Translator:
     def _equation(self, equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
         name, params = equation.primitive.name, equation.params
         site = Site(params, avals_of(equation.invars), avals_of(equation.outvars), self._trains)
-        function = library_function(params.get("call_jaxpr") or params["jaxpr"]) if name in ("jit", *_CUSTOM) else None
-        is_solver = name == "jit" and function in products.FUNCTIONS and _is_numpy_linalg(params["jaxpr"])
+        function = library_function(equation)
+        is_solver = function in products.FUNCTIONS and name == "jit"
         if name in _CALLS and not is_solver:
             return self._call(params[_CALLS[name]], inputs)
         if all(isinstance(x, Constant) for x in inputs):
@@ -102,7 +101,7 @@ class Translator:
         self._equations += 1
         if self._equations > _MOST_EQUATIONS:
             raise Unfusable(f"it has over {_MOST_EQUATIONS} operations", "split it into several loops")
-        if is_solver and function:
+        if is_solver:
             return _apply(products.FUNCTIONS[function], site, inputs)
         if name == "custom_jvp_call" and (short := _activation(function, inputs)) is not None:
             return [short]
@@ -163,7 +162,7 @@ class Translator:
             parts = Translator(_as_literal, trains=False).run(backward[0], operands, backward[1])
             graph = trace.finish([whole(inside(g), site.inputs[p].shape) for g, p in zip(parts, moving, strict=True)])
         tied = with_gradient(
-            [trace_of(whole(inside(outputs[p]), site.outputs[p].shape)) for p in floats],
+            [Trace.active().lift(whole(inside(outputs[p]), site.outputs[p].shape)) for p in floats],
             [whole(inside(inputs[p]), site.inputs[p].shape) for p in moving],
             saved,
             Subgraph(graph),
@@ -228,10 +227,6 @@ def inside(x: Any) -> Any:
     return x.inside() if isinstance(x, Constant) else x
 
 
-def trace_of(x: Tensor) -> Tensor:
-    return Trace.active().lift(x)
-
-
 def _same(x: Any) -> Any:
     return x
 
@@ -240,17 +235,11 @@ def _is_known(x: Any) -> bool:
     return isinstance(x, Constant) and x.is_known
 
 
-def _is_numpy_linalg(jaxpr: Any) -> bool:
-    return bool(
-        getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_filename == jax.numpy.linalg.inv.__wrapped__.__code__.co_filename
-    )
-
-
-def _activation(function: str | None, inputs: Sequence[Any]) -> Tensor | None:
+def _activation(function: str, inputs: Sequence[Any]) -> Tensor | None:
     """Ours have the same gradients as these functions of JAX's, and are cheaper than their rules."""
-    if function == "relu" and len(inputs) == 1 and inputs[0].dtype.kind == "f":
+    if function == "nn/functions.py:relu" and len(inputs) == 1 and inputs[0].dtype.kind == "f":
         return ops.relu(inputs[0])
-    if function == "logaddexp" and _is_known(inputs[1]) and not inputs[1].inside().any():
+    if function == "lax/other.py:logaddexp" and _is_known(inputs[1]) and not inputs[1].inside().any():
         return ops.softplus(inputs[0])
     return None
 

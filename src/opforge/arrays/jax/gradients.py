@@ -136,7 +136,7 @@ def tangents_of(
 
 def is_float(x: Any) -> bool:
     """For an array or its type, which may be that of a random key."""
-    return bool(jax.dtypes.issubdtype(x.dtype, jnp.inexact))
+    return bool(jnp.issubdtype(x.dtype, jnp.inexact))
 
 
 def _kept(arrays: Tensors, read: tuple[int, ...] | None) -> list[Any]:

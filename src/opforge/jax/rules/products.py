@@ -88,8 +88,8 @@ RULES: dict[str, Rule] = {
 }
 # Functions of `jax.numpy.linalg`, which JAX builds on LAPACK's LU factorisation.
 FUNCTIONS: dict[str, Rule] = {
-    "solve": _solve,
-    "inv": lambda site, a: linalg.inverse(ops.astype(a, site.dtype))[0],
-    "det": lambda site, a: linalg.determinant(ops.astype(a, site.dtype)),
-    "slogdet": lambda site, a: linalg.slogdet(ops.astype(a, site.dtype)),
+    "numpy/linalg.py:solve": _solve,
+    "numpy/linalg.py:inv": lambda site, a: linalg.inverse(ops.astype(a, site.dtype))[0],
+    "numpy/linalg.py:det": lambda site, a: linalg.determinant(ops.astype(a, site.dtype)),
+    "numpy/linalg.py:slogdet": lambda site, a: linalg.slogdet(ops.astype(a, site.dtype)),
 }

@@ -7,10 +7,10 @@ Half precision is held as float32, and an array of random keys as a `Key`.
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import jax
 import numpy as np
 
 from opforge import ops
+from opforge.core.dims import Size
 from opforge.core.dtypes import DType, is_half
 from opforge.core.graph import Value
 from opforge.core.types import Array, Tensor
@@ -47,7 +47,7 @@ Rule: TypeAlias = Callable[..., Any]
 
 def held_dtype(aval: Any) -> DType:
     if is_key(aval):
-        if aval.dtype != jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32")).dtype:
+        if str(aval.dtype) != "key<fry>":
             raise Unfusable(f"it uses random keys of the type {aval.dtype}", "use JAX's default keys, threefry2x32")
         return np.dtype(np.uint32)
     dtype = aval.dtype
@@ -64,13 +64,13 @@ def known(x: Tensor) -> Array | None:
     return x.constant if isinstance(x, Value) else np.asarray(x)
 
 
-def whole(x: Tensor, shape: Sequence[int]) -> Tensor:
+def whole(x: Tensor, shape: Sequence[Size]) -> Tensor:
     if isinstance(x, Key):
         return Key(whole(x.high, shape), whole(x.low, shape))
     return x if tuple(x.shape) == tuple(shape) else ops.broadcast_to(x, tuple(shape))
 
 
-def shaped(x: Tensor, shape: Sequence[int]) -> Tensor:
+def shaped(x: Tensor, shape: Sequence[Size]) -> Tensor:
     return x if tuple(x.shape) == tuple(shape) else ops.reshape(x, tuple(shape))
 
 
