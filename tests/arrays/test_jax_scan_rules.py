@@ -49,7 +49,7 @@ def test_special_functions_keep_their_tails(dtype):
         lambda x: jnp.log(lax.erfc(9 * x)),
         lambda x: lax.erf_inv(jnp.tanh(4 * x)),
         lambda x: lax.lgamma(30 * x**3 + 0.37),
-        lambda x: lax.digamma(lax.stop_gradient(30 * x**3 + 0.37)),
+        lambda x: lax.digamma(30 * x**3 + 0.37),
     ]
     check(functions[:1] + functions[2:], np.linspace(-0.25, 1, 32).reshape(2, 16), dtype=dtype)
     ends = 1 - np.logspace(0, -7 if dtype == "float32" else -15, 15)

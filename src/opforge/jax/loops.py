@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import unmapped_aval
 
@@ -153,6 +152,5 @@ class Training:
         """`given` says which floating-point results have cotangents. The others are left out, not set to 0."""
         rest = iter(residuals)
         linear = jax.tree.unflatten(self.layout, [next(rest) if k is None else operands[k] for k in self.leaves])
-        zeros = map(jnp.zeros_like, picked(operands, self.moving))
-        gradients: Tensors = jax.vjp(lambda *tangents: picked(linear(*tangents), given), *zeros)[1](list(cotangents))
-        return gradients
+        transposed = jax.linear_transpose(lambda *ts: picked(linear(*ts), given), *picked(operands, self.moving))
+        return list(transposed(list(cotangents)))

@@ -66,7 +66,7 @@ def digamma(x: Tensor) -> Tensor:
     series = _horner(1 / (z * z), [b / (2 * n + 2) for n, b in enumerate(_BERNOULLI)]) / (z * z)
     steps = functools.reduce(ops.add, [1 / factor for factor in factors])
     y = ops.log(z) - 0.5 / z - series - ops.where(factors[0] < _STIRLING_FROM, steps, 0)
-    fraction = x - ops.round(x)
+    fraction = ops.where(x < 0.5, x - ops.round(x), 0.5)
     reflected = ops.where(fraction == 0, math.nan, y - math.pi / ops.tan(math.pi * fraction))
     return ops.where(x < 0.5, reflected, y)
 
