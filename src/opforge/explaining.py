@@ -10,7 +10,7 @@ from opforge.core.kinds import as_tensor, dtype_of
 from opforge.core.types import Tensor
 from opforge.ops.loops import LoopBody
 
-_TARGETS = ("cpu", "triton")
+_TARGETS = ("cpu", "llvm", "triton")
 
 
 def explain_cell(
@@ -19,8 +19,8 @@ def explain_cell(
     """The products and loops of a cell's forward and backward passes, then their source. Or why it is not fused.
 
     `cell` is a step function, with the other arguments of `recurrent`, or an `opforge.torch.Recurrent` layer, with its
-    input and `hx`. `target` is "cpu" or "triton", which needs neither a GPU nor Triton. Nothing is compiled. The text
-    is for reading, and its form may change.
+    input and `hx`. `target` is "cpu" for the loops in a plain form, "llvm" for their LLVM IR, or "triton", which needs
+    neither a GPU nor Triton. Nothing is compiled. The text is for reading, and its form may change.
 
     >>> import numpy as np
     >>> def step(x, h, weights):
@@ -30,7 +30,7 @@ def explain_cell(
     True
     """
     if target not in _TARGETS:
-        raise ArgumentError(f"explain_cell: target must be {' or '.join(map(repr, _TARGETS))}, got {target!r}")
+        raise ArgumentError(f"explain_cell: target must be 'cpu', 'llvm' or 'triton', got {target!r}")
     if "torch" in sys.modules and isinstance(cell, sys.modules["torch"].nn.Module):
         if not isinstance(cell, first_use.module("opforge.torch").Recurrent):
             raise DTypeError(f"explain_cell: a module must be an opforge.torch.Recurrent, got {type(cell).__name__}")
@@ -41,11 +41,12 @@ def explain_cell(
         cells = [cell_of(cell, x, state, () if weights is None else weights, 1 if seq_axis is None else seq_axis)]
     dtype, listing = dtype_of(as_tensor(x)), first_use.module("opforge.compiler.listing").listing
     dot = dtypes.name_of(dtype) if dtypes.is_half(dtype) else "tf32x3"
+    panel_bytes = first_use.module("opforge.kernels.cpu.processor").vector_unit().panel_bytes
 
     def text(own: Any, directions: int) -> str:
         if isinstance(own, LoopBody):
             return str(first_use.module("opforge.compiler.loops").explain(own))
-        return str(listing(own, target, dot, directions))
+        return str(listing(own, target, dot, directions, panel_bytes))
 
     if len(set(cells)) == 1:
         return text(cells[0], len(cells))

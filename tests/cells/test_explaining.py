@@ -9,7 +9,7 @@ from torch import nn
 
 import opforge as of
 from opforge import ops
-from opforge.kernels.cpu import launch
+from opforge.kernels.cpu import cache, launch
 from opforge.torch import Recurrent
 from tests.cells.checking import LENGTHS, applying, problem
 from tests.cells.modules import IndRNN, LayerNormLSTM
@@ -24,15 +24,20 @@ def step(x, h, w):
 @pytest.mark.parametrize("kind", ["function", "layer"])
 def test_the_source_is_what_is_compiled(kind):
     (layer, x, hx, _), before = problem(IndRNN), set(launch._kernels)
-    text = of.explain_cell(step, X, H, W) if kind == "function" else of.explain_cell(layer, x, hx)
+    text = of.explain_cell(*((step, X, H, W) if kind == "function" else (layer, x, hx)), target="llvm")
     assert set(launch._kernels) == before
     if kind == "function":
         y, pullback = of.vjp(lambda x: of.recurrent(step, x, None, H, W)[0], X)
         pullback(y)
     else:
         layer(x, hx, LENGTHS)[0].sum().backward()
-    shown = [part[part.index("def ") :].strip() for part in re.split(r"# \w+ source", text)[1:]]
-    assert len(shown) == 2 and set(shown) <= {key[1].strip() for key in launch._kernels if key[0] == "cell_loops.loops"}
+    shown = [part[part.index("define ") :].strip() for part in re.split(r"# \w+ source", text)[1:]]
+    assert len(shown) == 2 and set(shown) <= {key[1].strip() for key in launch._kernels if key[0] == cache.GENERATED}
+
+
+def test_a_loop_shows_its_numbers_then_its_units_then_its_reductions():
+    text = of.explain_cell(lambda x, h, w: (h, h * ops.sum(h * 0.3, 1, keepdims=True)), X, H)
+    assert re.search(r"s1 = vectors\[\d+\]\n    for j in range\(5\):\n(        .*\n)+    s3 = sum\(v2\)", text)
 
 
 def test_a_product_of_the_input_and_the_state_shows_as_two():
@@ -62,7 +67,7 @@ def test_a_cell_that_is_not_fused_gives_the_cause():
 def test_bad_calls():
     cell, x = nn.GRUCell(3, 5), torch.ones(4, 2, 3)
     for arguments, keywords, error, match in (
-        ((step, X, H, W), {"target": "gpu"}, of.ArgumentError, "target must be 'cpu' or 'triton'"),
+        ((step, X, H, W), {"target": "gpu"}, of.ArgumentError, "target must be 'cpu', 'llvm' or 'triton'"),
         ((step, X, H[:1], W), {}, of.ShapeError, "a row for each of the 2 rows"),
         ((cell, x), {}, of.DTypeError, "must be an opforge.torch.Recurrent, got GRUCell"),
         ((Recurrent(cell), x), {"seq_axis": 0}, of.ArgumentError, "pass neither"),

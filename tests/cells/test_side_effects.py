@@ -182,9 +182,10 @@ def test_other_cells_are_right_and_warn_once(function, cause):
     assert len(caught) == 1
 
 
-def test_a_cell_with_too_many_loops_is_named_in_the_warning():
+def test_a_cell_that_is_too_large_is_named_in_the_warning(monkeypatch):
+    monkeypatch.setattr("opforge.compiler.staged.blocks.MAX_BLOCKS", 100)
     layer, x, hx, _ = problem(applying(lambda z, h: z + h.flip(1)), hidden=70, directions=1)
-    with pytest.warns(UserWarning, match="the cell Applied .* loops, and the limit is 60"):
+    with pytest.warns(UserWarning, match="the cell Applied .* more than 100 operations"):
         assert_like_loop(layer, x, hx, LENGTHS, None)
 
 

@@ -266,8 +266,9 @@ def test_a_narrower_vector_unit():
         assert_like_loop(norm_lstm, lstm_arrays(19, 21), 2, resets=RESETS)
 
 
-def test_functions_without_a_kernel_of_their_own_are_fused():
+def test_the_rarer_functions_are_fused():
     functions = (ops.atanh, ops.cosh, ops.expm1, ops.log1p, ops.sinh, ops.tan, lambda x: ops.log2(ops.log10(x + 3)))
+    functions += (ops.asin, ops.acos, ops.atan, ops.asinh, lambda x: ops.acosh(x + 3), lambda x: ops.atan2(x, x - 2))
     x = np.concatenate([np.linspace(-0.99, 0.99, 50), np.geomspace(-1e-20, -0.1, 20)])[None, None]
 
     def apply_all(x):
@@ -313,10 +314,21 @@ def test_other_steps_are_right_and_warn_once(step, cause):
     assert_matches([y, last], [np.stack(outputs, 1), h])
 
 
-@pytest.mark.parametrize(("width", "cause"), [(64, "loops, and the limit is 60"), (4000, "more than 6000 operations")])
-def test_a_step_cut_into_too_many_pieces_is_still_right(width, cause):
-    x, h = values(2, 3, 2 * width), values(2, width, seed=1)
-    with pytest.warns(UserWarning, match=cause):
+def test_a_step_of_hundreds_of_loops_is_fused():
+    def step(x, h, weights):
+        return h, ops.tanh(h + x[:, ::2])
+
+    x, h = values(2, 3, 400), values(2, 200, seed=1)
+    assert "loop_199 " in of.explain_cell(step, x, h)
+    assert "the limit on a GPU is 60" in of.explain_cell(step, x, h, target="triton")
+    last, pullback = of.vjp(lambda x: of.recurrent(step, x, None, h, ())[1], x)
+    plain, plain_pullback = of.vjp(lambda x: step(x[:, 2], step(x[:, 1], step(x[:, 0], h, ())[1], ())[1], ())[1], x)
+    assert_matches([last, *pullback(h)], [plain, *plain_pullback(h)])
+
+
+def test_a_step_cut_into_too_many_pieces_is_still_right():
+    x, h = values(2, 3, 24000), values(2, 12000, seed=1)
+    with pytest.warns(UserWarning, match="more than 20000 operations"):
         _, last = of.recurrent(lambda x, h, w: (h, h + x[:, ::2]), x, None, h, ())
     np.testing.assert_allclose(last, h + x[..., ::2].sum(1), atol=1e-5)
 

@@ -5,8 +5,10 @@ import re
 import pytest
 import torch
 
+import opforge as of
 from opforge.compiler.triton.tiles import Card
 from tests.gpu.cells import problem, results_and_gradients
+from tests.kernels.every_function import apply_all
 
 pytestmark = pytest.mark.triton
 
@@ -66,6 +68,16 @@ def test_kernels_fit_the_card_and_use_tensor_cores(
         # A sine declares a small array of its own.
         declared = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", kernel.asm["ptx"])))
         assert usage["STACK"] <= -(-declared // 8) * 8 + 64 * tile.resident and usage["LOCAL"] == 0, usage
+
+
+def test_every_elementwise_operator_compiles(compiling_for, as_on_a_gpu, monkeypatch):
+    from opforge.kernels.gpu import cell_passes, cell_routes
+
+    compiled, x = compiling_for(80), torch.zeros(1, 2, 16, device=as_on_a_gpu)
+    monkeypatch.setattr(cell_passes, "card_of", lambda device: CARDS[80])
+    monkeypatch.setattr(cell_routes, "choose", lambda call, unfused, training: cell_routes.candidates(call)[0])
+    of.recurrent(lambda x, b, _: (apply_all(x, b), b), x, None, x[:, 0], ())
+    assert "run_steps" in [kernel.name for kernel in compiled]
 
 
 def test_rows_and_steps_are_no_reason_to_recompile(compile_cell):

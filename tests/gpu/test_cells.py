@@ -12,6 +12,7 @@ from opforge.compiler.triton.tiles import Card, Tile
 from opforge.core import plans
 from opforge.core.files import cache_file
 from tests.gpu.cells import BUILT_IN, OWN, assert_near, problem, results_and_gradients
+from tests.kernels.every_function import NAMES, apply_all, operands
 
 # The interpreter computes on masked rows with NumPy, which warns.
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore:.* encountered in :RuntimeWarning")]
@@ -96,6 +97,25 @@ def test_every_cell_and_tile(name, tile, card, pin):
     case = problem(name, LENGTHS, 3, 5, 21, seq_axis=int(tile is WHOLE), reverse=tile is SPLIT)
     assert_near(results_and_gradients(*case, card), results_and_gradients(*case))
     assert len(grids) == 2 or tile.stepwise
+
+
+def test_a_cell_takes_every_elementwise_operator(card, pin):
+    (a, b), grids = operands("float32"), pin(WHOLE._replace(units=256))
+    x, state = torch.tensor(a[None], device=card), torch.tensor(b, device=card)
+    y, _ = of.recurrent(lambda x, b, _: (apply_all(x, b), b), x, None, state, ())
+    with np.errstate(all="ignore"):
+        expected = apply_all(a, b).reshape(len(NAMES), -1)
+    assert grids
+    for name, have, want in zip(NAMES, y.cpu().numpy().reshape(expected.shape), expected, strict=True):
+        np.testing.assert_allclose(have, want, 2e-5, 1e-36, err_msg=name)
+
+
+def test_a_cell_of_too_many_loops_warns_and_runs_unfused(card, pin):
+    grids, x = pin(WHOLE), torch.randn(2, 3, 140, device=card)
+    with pytest.warns(UserWarning, match="the limit on a GPU is 60"):
+        _, last = of.recurrent(lambda x, h, _: (h, h + x[:, ::2]), x, None, torch.zeros(2, 70, device=card), ())
+    torch.testing.assert_close(last, x[..., ::2].sum(1))
+    assert not grids
 
 
 @needs_gpu

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opforge as of
-from opforge.compiler.llvm.staged import numba_source
+from opforge.compiler.llvm.staged import loops_source
 from opforge.compiler.staged.program import program_for
 from opforge.core.threads import using_threads
-from opforge.kernels.cpu import launch, memory, processor, warmup
+from opforge.kernels.cpu import cache, launch, memory, processor, warmup
 from opforge.ops.recurrent.built_in import GRU, LSTM, RNN
 from opforge.ops.sampling import values
 from opforge.testing import assert_matches
@@ -225,7 +225,7 @@ def test_warmup_lists_every_kernel_in_use():
     of.cross(np.zeros((9, 3), np.int32), np.zeros(3, np.int32))
     unit, listed = processor.vector_unit(), set(warmup.variants())
     # Other tests have left the loops of their own cells, which no warm-up can know.
-    for key in [key for key in launch._kernels if key[0] != "cell_loops.loops"]:
+    for key in [key for key in launch._kernels if key[0] != cache.GENERATED]:
         if key[0] == "cross.cross" or key[-1] in (unit, unit.register_bytes):
             assert key in listed
 
@@ -233,7 +233,7 @@ def test_warmup_lists_every_kernel_in_use():
 @pytest.mark.parametrize(("features", "hidden", "shown"), [(1, 1, 1), (7, 7, 7), (37, 100, 20), (200, 50, 25)])
 @pytest.mark.parametrize("biases", [(), ("b_ih",), ("b_ih", "b_hh")])
 def test_warmup_lists_the_loops_of_built_in_layers_at_any_size(features, hidden, shown, biases):
-    listed = {variant[1] for variant in warmup.variants() if variant[0] == "cell_loops.loops"}
+    listed = {variant[1] for variant in warmup.variants() if variant[0] == cache.GENERATED}
     for layer, gates, attrs, projection in [
         (RNN, 1, {"activation": "tanh"}, {}),
         (GRU, 3, {"reset_after": True}, {}),
@@ -250,4 +250,5 @@ def test_warmup_lists_the_loops_of_built_in_layers_at_any_size(features, hidden,
         shapes |= dict.fromkeys(biases, (1, width)) | projection
         operands = {name: of.TensorType("float32", shape) for name, shape in shapes.items()}
         program = program_for(layer.cell(operands, {"given": tuple(shapes), **attrs}))
-        assert {numba_source(program, backward).text for backward in (False, True)} <= listed
+        lanes = processor.vector_unit().panel_bytes // 4
+        assert {loops_source(program, backward, "float32", lanes).text for backward in (False, True)} <= listed

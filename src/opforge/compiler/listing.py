@@ -1,11 +1,12 @@
-"""A cell's stages and source as text for a person. The source comes from the calls that the drivers compile."""
+"""A cell's stages and source as text for a person. LLVM IR and Triton are the text that is compiled."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from opforge.compiler.llvm.staged import numba_source
-from opforge.compiler.staged.blocks import Matrix
+from opforge.compiler.llvm.staged import loops_source
+from opforge.compiler.staged.blocks import REDUCING, Block, Matrix, value_of
 from opforge.compiler.staged.memory import Spot
 from opforge.compiler.staged.program import OuterSum, Program, program_for
 from opforge.compiler.staged.stages import Loop, Product, Stage
@@ -14,28 +15,68 @@ from opforge.compiler.triton import source as triton_source
 from opforge.compiler.triton import tiles
 from opforge.ops.recurrent.cell import Cell
 
+_PASSES = ((False, "Forward"), (True, "Backward"))
 
-def listing(cell: Cell | str, target: str, dot: str, directions: int) -> str:
+
+def listing(cell: Cell | str, target: str, dot: str, directions: int, panel_bytes: int) -> str:
     """`cell` may be the reason why there is none. `dot` is as in `triton_source.steps_source`."""
     program = cell if isinstance(cell, str) else program_for(cell)
     if isinstance(cell, str) or isinstance(program, str):
         return f"Not fused: {program}"
     if target == "triton" and cell.graph.inputs[0].dtype != np.float32:
         return "Not fused: a GPU runs float64 step by step"
+    if target == "triton" and (reason := triton_source.too_large(program)):
+        return f"Not fused: {reason}"
     sections = list(_Stages(cell, program).sections())
-    sections += _numba(program) if target == "cpu" else _triton(program, dot, directions)
+    if target == "llvm":
+        sections += _llvm(program, cell.graph.inputs[0].dtype, panel_bytes)
+    else:
+        sections += _plain(program) if target == "cpu" else _triton(program, dot, directions)
     return "\n\n".join(section.rstrip() for section in sections)
 
 
-def _numba(program: Program) -> Iterator[str]:
-    for backward, title in ((False, "Forward"), (True, "Backward")):
-        text, tables = numba_source(program, backward)
-        yield "\n".join([f"# {title} source", *[f"# loop_{k}: n = {table}" for k, table in enumerate(tables)], text])
+def _plain(program: Program) -> Iterator[str]:
+    for backward, title in _PASSES:
+        loops = ["\n".join(_statements(program, loop, k)) for k, loop in enumerate(program.loops(backward))]
+        yield f"# {title} source\n" + "\n\n".join(loops)
+
+
+def _statements(program: Program, loop: Loop, number: int) -> Iterator[str]:
+    """A line for each block, in the order in which `llvm.staged` emits them."""
+    names = {block: f"{'v' if block.width else 's'}{position}" for position, block in enumerate(loop.blocks)}
+
+    def at(spot: Spot, block: Block) -> str:
+        return f"{spot.place.name.lower()}[{spot.offset}{' + j' if block.width else ''}]"
+
+    before, inside, after = list[str](), list[str](), list[str]()
+    for block, name in names.items():
+        lines = inside if block.width else before
+        if block in loop.loads:
+            lines.append(f"{name} = {at(loop.loads[block], block)}")
+        elif block.op == "number":
+            lines.append(
+                f"{name} = {at(program.numbers[block], block) if block in program.numbers else value_of(block)}"
+            )
+        else:
+            lines = after if block.op in REDUCING else lines
+            lines.append(f"{name} = {block.op}({', '.join(names[arg] for arg in block.args)})")
+        for store in loop.stores.get(block, ()):
+            lines.append("if training: " * store.only_training + f"{at(store.spot, block)} {'+' * store.adds}= {name}")
+    yield f"def loop_{number}(row):"
+    body = [*before, f"for j in range({loop.width}):", *[f"    {line}" for line in inside], *after]
+    yield from (f"    {line}" for line in body)
+
+
+def _llvm(program: Program, dtype: np.dtype[Any], panel_bytes: int) -> Iterator[str]:
+    for backward, title in _PASSES:
+        text, calls = loops_source(program, backward, dtype.name, panel_bytes // dtype.itemsize)
+        notes = [f"# loop_{k}: @loop{function} on {table}" for k, (function, table) in enumerate(calls)]
+        yield "\n".join([f"# {title} source", *notes, text])
 
 
 def _triton(program: Program, dot: str, directions: int) -> Iterator[str]:
     tile = tiles.candidates(program, tiles.Card(), directions, dot)[0]
-    for backward, title in ((False, "Forward"), (True, "Backward")):
+    for backward, title in _PASSES:
         source = triton_source.steps_source(program, tile, backward=backward, saving=not backward, dot=dot)
         yield f"# {title} source of the steps, for {tile}\n{source}"
         names = {loop: f"loop_{k}" for k, loop in enumerate(program.loops(backward))}

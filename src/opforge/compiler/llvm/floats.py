@@ -111,4 +111,5 @@ def unless(is_hard: Register, usual: Register, exact: Callable[..., Register], *
             addresses = [builder.at(place, lane, dtype) for place in places]
             builder.store(addresses[0], exact(*[builder.load(address, dtype) for address in addresses]))
         result.value = select(is_hard, builder.load(places[0], dtype, usual.lanes), usual)
-    return result.value
+    merged: Register = result.value
+    return merged

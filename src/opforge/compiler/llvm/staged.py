@@ -1,127 +1,147 @@
-"""How each target spells the operators, and a cell's loops as Numba source.
+"""The loops of one pass of a staged program, as a module of LLVM IR.
 
-The source holds only names and numbers of our own making, and no size.
+`work(frame, first, last)` runs the loop that the frame names, on the rows from `first` to `last`. A loop reads its
+width and offsets from a table, so the text holds no size, and loops that differ only in those are one function.
 """
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from opforge.compiler.staged.blocks import REDUCING, Block, value_of
-from opforge.compiler.staged.memory import Spot
+from opforge.compiler.llvm.builder import Builder, Register, module_text
+from opforge.compiler.llvm.functions import ELEMENTWISE
+from opforge.compiler.staged.blocks import PASSING, REDUCING, Block, value_of
+from opforge.compiler.staged.memory import FRAME_LOOP, FRAME_PLACES, FRAME_TABLE, FRAME_TRAINING, Place, Spot
 from opforge.compiler.staged.program import Program
 from opforge.compiler.staged.stages import Loop, Store
 
-_CALLED = """
-    ceil cos equal erf exp floor floor_divide less less_equal log maximum minimum not_equal remainder sigmoid sign sin
-    softplus sqrt tanh where
-"""
-# The functions are those of `cpu.source.elementwise`. `{}` stands for all arguments.
-NUMBA = {
-    **{name: name + "({})" for name in _CALLED.split()},
-    "abs": "absolute({0})",
-    "add": "{0} + {1}",
-    "divide": "{0} / {1}",
-    "greater": "less({1}, {0})",
-    "greater_equal": "less_equal({1}, {0})",
-    "isnan": "not_equal({0}, {0})",
-    "logical_and": "{0} * {1}",
-    "logical_not": "1.0 - {0}",
-    "logical_or": "maximum({0}, {1})",
-    "logical_xor": "not_equal({0}, {1})",
-    "multiply": "{0} * {1}",
-    "negative": "negative({0})",
-    "pow": "power({0}, {1})",
-    "relu": "at_least({0}, 0.0)",
-    "round": "nearest({0})",
-    "spread": "{0}",
-    "stop_gradient": "{0}",
-    "subtract": "{0} - {1}",
-    "with_gradient_of": "{0}",
-}
-# The functions that are not Triton's own are those of `gpu.cell_functions`.
-_RELATIONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
-TRITON = {
-    **NUMBA,
-    **{name: f"tl.{name}({{0}})" for name in ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "sin")},
-    **{name: f"truth({{0}} {relation} {{1}})" for name, relation in _RELATIONS.items()},
-    "isnan": "truth({0} != {0})",
-    "logical_xor": "truth({0} != {1})",
-    "negative": "-{0}",
-    "relu": "tl.where({0} < 0.0, 0.0, {0})",
-    "sqrt": "tl.sqrt_rn({0})",
-    "where": "tl.where({0} != 0.0, {1}, {2})",
-}
 # A reduction's value for no units, and how it takes in more.
-_REDUCTIONS = {"sum": ("0.0", "{0} + {1}"), "max": ("-inf", "maximum({0}, {1})")}
+_REDUCTIONS = {"sum": (0.0, ELEMENTWISE["add"]), "max": (-math.inf, ELEMENTWISE["maximum"])}
+_PARAMETERS = ("ptr", "int64", "int64")
 
 
 class Source(NamedTuple):
-    """`text` defines a function for each loop. Its table `n` holds a range of units, then the offsets in `tables`."""
+    """`calls` has, for each loop, the number of its function and its table: its width, then offsets."""
 
     text: str
-    tables: list[list[int]]
+    calls: list[tuple[int, list[int]]]
 
 
-def spelled(spellings: Mapping[str, str], block: Block, names: Mapping[Block, str]) -> str:
-    spelling, arguments = spellings[block.op], [names[arg] for arg in block.args]
-    return spelling.format(", ".join(arguments)) if "{}" in spelling else spelling.format(*arguments)
+def loops_source(program: Program, backward: bool, dtype: str, lanes: int) -> Source:
+    declarations, numbers, calls = set[str](), dict[str, int](), []
+    for loop in program.loops(backward):
+        writer = _Writer(Builder("loop", _PARAMETERS, declarations, "internal"), loop, program.numbers, dtype, lanes)
+        calls.append((numbers.setdefault(writer.function(), len(numbers)), writer.table))
+    functions = [text.replace("@loop(", f"@loop{number}(", 1) for text, number in numbers.items()]
+    entries = ", ".join(f"ptr @loop{number}" for number in numbers.values())
+    work = Builder("work", _PARAMETERS, declarations)
+    number = _word(work.parameters[0], FRAME_LOOP)
+    work.run(work.load(work.at(Register(work, "@loops", "ptr"), number, "ptr"), "ptr"), *work.parameters)
+    table = f"@loops = internal constant [{len(numbers)} x ptr] [{entries}]"
+    return Source(module_text([*functions, table, work.finish()], declarations), calls)
 
 
-def numba_source(program: Program, backward: bool) -> Source:
-    writers = [_NumbaLoop(loop, program.numbers) for loop in program.loops(backward)]
-    functions = ["\n".join(writer.lines(f"loop_{position}")) for position, writer in enumerate(writers)]
-    return Source("\n\n".join(functions) + "\n", [writer.table for writer in writers])
+def _word(table: Register, position: int, dtype: str = "int64") -> Register:
+    return table.builder.load(table.builder.at(table, position, "int64"), dtype)
 
 
-class _NumbaLoop:
-    """Numbers per row come first, then the loop over units, then the results of its reductions."""
+class _Writer:
+    """For each row: its numbers, then the loop over its units, then the results of its reductions.
 
-    def __init__(self, loop: Loop, numbers: Mapping[Block, Spot]) -> None:
-        self.loop, self.loads = loop, {**numbers, **loop.loads}
-        self.names = {block: f"{'v' if block.width else 's'}{position}" for position, block in enumerate(loop.blocks)}
-        self.table = [0, loop.width]
-        self.places: dict[str, int] = {}
+    Slots have room for whole vectors, so the last vector of a row runs past its width.
+    """
 
-    def lines(self, name: str) -> Iterator[str]:
-        before, inside, after = list[str](), list[str](), list[str]()
-        for block in self.loop.blocks:
-            own = self.names[block]
-            if block.op in REDUCING and block not in self.loads:
-                neutral, combine = _REDUCTIONS[block.op]
-                before.append(f"{own} = constant({neutral})")
-                inside.append(
-                    f"{own} = " + combine.format(own, f"within({self.names[block.args[0]]}, n[1] - j, {neutral})")
-                )
-                after += [f"{own} = {block.op}_of_lanes({own})", *self._stores(block)]
-            else:
-                (inside if block.width else before).extend([f"{own} = {self._value(block)}", *self._stores(block)])
-        yield f"def {name}(frame, n, first, last):"
-        yield "    for row in range(first, last):"
-        yield from (f"        {place} = line_of(frame, {number}, row)" for place, number in self.places.items())
-        yield from (f"        {line}" for line in before)
-        yield "        for j in range(n[0], n[1], lanes):"
-        yield from (f"            {line}" for line in inside)
-        yield from (f"        {line}" for line in after)
+    def __init__(self, builder: Builder, loop: Loop, numbers: Mapping[Block, Spot], dtype: str, lanes: int) -> None:
+        self.builder, self.loop, self.dtype, self.lanes = builder, loop, dtype, lanes
+        self.loads = {block: numbers[block] for block in loop.blocks if block in numbers} | loop.loads
+        self.table = [loop.width]
+        self.values: dict[Block, Register] = {}
+        self.lines: dict[Place, Register] = {}
+        frame = builder.parameters[0]
+        self.offsets, self.is_training = _word(frame, FRAME_TABLE, "ptr"), _word(frame, FRAME_TRAINING).astype("bool")
+        self.width = _word(self.offsets, 0)
 
-    def _value(self, block: Block) -> str:
+    def function(self) -> str:
+        builder, loop, (frame, first, last) = self.builder, self.loop, self.builder.parameters
+        spots = [*self.loads.values(), *[store.spot for stores in loop.stores.values() for store in stores]]
+        reductions = [block for block in loop.blocks if block.op in REDUCING and block not in self.loads]
+        with builder.loop(first, last) as row:
+            for place in sorted({spot.place for spot in spots}):
+                start, pitch = _word(frame, FRAME_PLACES + 2 * place, "ptr"), _word(frame, FRAME_PLACES + 2 * place + 1)
+                self.lines[place] = builder.at(start, row * pitch, self.dtype)
+            scalars = [block for block in loop.blocks if block.width is None and block not in reductions]
+            for block in scalars:
+                self._evaluate(block, 0)
+            for block in scalars:
+                self.values[block] = self._number(block).spread(self.lanes)
+            totals = {
+                b: builder.variable(builder.number(_REDUCTIONS[b.op][0], self.dtype, self.lanes)) for b in reductions
+            }
+            with builder.loop(0, self.width, self.lanes) as unit:
+                for block in loop.blocks:
+                    if block.width:
+                        self._evaluate(block, unit)
+                    elif block in totals:
+                        neutral, combine = _REDUCTIONS[block.op]
+                        term = builder.select(self._is_real(unit), self._number(block.args[0]), neutral)
+                        totals[block].value = combine(totals[block].value, term)
+            for block, total in totals.items():
+                self.values[block] = _across_lanes(block.op, total.value)
+                self._store_all(block, 0)
+        return builder.finish()
+
+    def _evaluate(self, block: Block, unit: Register | int) -> None:
         if block in self.loads:
-            return (
-                f"read({self._at(self.loads[block])}, j)" if block.width else f"read_one({self._at(self.loads[block])})"
-            )
-        return f"constant({value_of(block)!r})" if block.op == "number" else spelled(NUMBA, block, self.names)
+            value = self.builder.load(self._at(self.loads[block], unit), self.dtype, self.lanes if block.width else 1)
+        elif block.op == "number":
+            value = self.builder.number(value_of(block), self.dtype)
+        elif block.op in PASSING:
+            value = self.values[block.args[0]]
+        else:
+            truths = len(block.args) if block.op.startswith("logical_") else int(block.op == "where")
+            operands = [self.values[arg].astype("bool") for arg in block.args[:truths]]
+            value = ELEMENTWISE[block.op](*operands, *map(self._number, block.args[truths:]))
+        self.values[block] = value
+        self._store_all(block, unit)
 
-    def _stores(self, block: Block) -> Iterator[str]:
+    def _number(self, block: Block) -> Register:
+        """A block's value, with a bool as 0 or 1."""
+        value = self.values[block]
+        return value if value.is_float else self.builder.select(value, self.builder.number(1, self.dtype), 0)
+
+    def _store_all(self, block: Block, unit: Register | int) -> None:
         for store in self.loop.stores.get(block, ()):
-            yield ("if is_training(frame): " if store.only_training else "") + self._store(block, store)
+            if store.only_training:
+                with self.builder.when(self.is_training):
+                    self._store(store, self._number(block), unit)
+            else:
+                self._store(store, self._number(block), unit)
 
-    def _store(self, block: Block, store: Store) -> str:
-        at, value = self._at(store.spot), self.names[block]
-        if block.width is None:
-            return f"write_one({at}, {value})"
-        value = f"read({at}, j) + {value}" if store.adds else value
-        return f"{'write_exactly' if store.exact else 'write'}({at}, j, {value})"
+    def _store(self, store: Store, value: Register, unit: Register | int) -> None:
+        builder, at = self.builder, self._at(store.spot, unit)
+        if store.adds:
+            value = builder.load(at, self.dtype, self.lanes) + value
+        if store.exact:
+            stored = builder.variable(value)
+            with builder.when(self.width - unit < self.lanes, rarely=True):
+                stored.value = builder.select(self._is_real(unit), value, builder.load(at, self.dtype, self.lanes))
+            value = stored.value
+        builder.store(at, value)
 
-    def _at(self, spot: Spot) -> str:
-        self.places[spot.place.name.lower()] = int(spot.place)
+    def _is_real(self, unit: Register | int) -> Register:
+        """Which lanes lie within the width."""
+        left = self.builder.intrinsic("smin", self.width - unit, self.lanes)
+        return self.builder.vector(range(self.lanes), "int32") < left.astype("int32")
+
+    def _at(self, spot: Spot, unit: Register | int) -> Register:
+        """An offset is read where it is used: a loop has more of them than the processor has registers."""
+        builder = self.builder
         self.table.append(spot.offset)
-        return f"{spot.place.name.lower()}, n, {len(self.table) - 1}"
+        start = builder.at(self.lines[spot.place], unit, self.dtype)
+        return builder.at(start, _word(self.offsets, len(self.table) - 1), self.dtype)
+
+
+def _across_lanes(op: str, x: Register) -> Register:
+    while half := x.lanes // 2:
+        x = _REDUCTIONS[op][1](x.shuffled(range(half)), x.shuffled(range(half, 2 * half)))
+    return x

@@ -1,5 +1,6 @@
 """The backward pass of a cell, on blocks. Each elementwise operator brings its own gradient rule."""
 
+import bisect
 import functools
 import itertools
 from collections import defaultdict
@@ -118,9 +119,13 @@ class _Pull:
         """The parts of a cotangent, cut and added so that none overlap."""
         builder, parts = self.builder, self._parts[item]
         cuts = sorted({cut for first, part in parts for cut in (first, first + part.units)})
+        covering: list[list[tuple[int, Block]]] = [[] for _ in cuts]
+        for first, part in parts:
+            for position in range(bisect.bisect_left(cuts, first), bisect.bisect_left(cuts, first + part.units)):
+                covering[position].append((first, part))
         summed = []
-        for low, high in itertools.pairwise(cuts):
-            terms = [block for first, part in parts for block in builder.cut((part,), low - first, high - first)]
+        for (low, high), own in zip(itertools.pairwise(cuts), covering, strict=False):
+            terms = [block for first, part in own for block in builder.cut((part,), low - first, high - first)]
             if terms:
                 summed.append((low, functools.reduce(functools.partial(builder.compute, "add"), terms)))
         return summed

@@ -6,6 +6,7 @@ slices of its operands, down to views of buffers. Equal blocks are one object. B
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,9 +15,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from opforge.core.dtypes import DType
 
 # Slicing can multiply the operations of a cell, as `x[:, ::2]` does.
-MAX_BLOCKS = 6000
+MAX_BLOCKS = 20000
 # Other numbers reach the kernel as data, so that a new size or setting does not compile it again.
 LITERALS = (0.0, 1.0, -1.0, 2.0, 0.5)
+_LONG_ROW = 16
 
 
 class TooLarge(Exception):
@@ -93,6 +95,8 @@ class Block:
 Row: TypeAlias = tuple[Block, ...]
 Item: TypeAlias = Block | Buffer
 REDUCING = ("sum", "max")
+# These have the value of their first argument.
+PASSING = ("spread", "stop_gradient", "with_gradient_of")
 
 
 class Builder:
@@ -101,6 +105,7 @@ class Builder:
     def __init__(self) -> None:
         self.order: dict[Item, int] = {}
         self._made: dict[Any, Any] = {}
+        self._offsets: dict[int, tuple[Row, list[int]]] = {}
 
     def given(self, kind: Any, width: int, index: int = 0) -> Row:
         return self.whole(self._keep((kind, index), Buffer(kind, width, index)))
@@ -149,9 +154,13 @@ class Builder:
         return [[self.cut(row, first, last)[0] for row in rows] for first, last in itertools.pairwise(cuts)]
 
     def cut(self, row: Row, first: int, last: int) -> Row:
-        spans = zip(row, itertools.pairwise(offsets(row)), strict=True)
+        # A row of thousands of blocks is cut at each of them.
+        if len(row) > _LONG_ROW and id(row) not in self._offsets:
+            self._offsets[id(row)] = row, offsets(row)
+        starts = self._offsets[id(row)][1] if len(row) > _LONG_ROW else offsets(row)
+        met = range(max(bisect.bisect_right(starts, first) - 1, 0), min(bisect.bisect_left(starts, last), len(row)))
         return tuple(
-            [self._narrow(b, max(first, a) - a, min(last, z) - a) for b, (a, z) in spans if a < last and first < z]
+            [self._narrow(row[k], max(first - starts[k], 0), min(last, starts[k + 1]) - starts[k]) for k in met]
         )
 
     def reduce(self, op: str, block: Block) -> Block:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opforge import ops
-from opforge.compiler.staged.formulas import FORMULAS
+from opforge.compiler.llvm import functions
 from opforge.compiler.staged.interleaving import deinterleaved
 from opforge.compiler.staged.row_axis import MixesRows, rows_first
 from opforge.core import dims
@@ -26,15 +26,12 @@ from opforge.ops.recurrent.custom import ROWS
 from opforge.transforms.prune import prune
 from opforge.transforms.refusals import DRAW_BEFORE, Unfusable, unknown_operator
 
-# Compiling takes about a second for each 20 operations.
-MAX_OPERATIONS = 400
+# Compiling both passes takes about a second for each 600 operations.
+MAX_OPERATIONS = 2000
 
+# A cell holds no integers. Its casts are between its dtype and bool.
 ELEMENTWISE = frozenset(
-    """
-    abs add astype ceil cos divide equal erf exp floor floor_divide greater greater_equal identity isnan less less_equal
-    log logical_and logical_not logical_or logical_xor maximum minimum multiply negative not_equal pow relu remainder
-    round sigmoid sign sin softplus sqrt stop_gradient subtract tanh where
-    """.split()  # noqa: SIM905
+    [*[name for name in functions.ELEMENTWISE if "bitwise" not in name], "astype", "identity", "stop_gradient"]
 )
 MOVES = frozenset({"broadcast_to", "concat", "pad", "reshape", "reverse", "slice", "take", "transpose"})
 REDUCTIONS = frozenset({"max", "mean", "sum"})
@@ -126,9 +123,18 @@ def expanded(graph: Graph) -> Graph:
 def _expansion(op: Operator, inputs: Sequence[Tensor]) -> Any:
     if op.key == "matmul" and inputs[1].ndim == 1:
         return lambda a, b: ops.squeeze(ops.matmul(a, ops.expand_dims(b, 1)), -1)
-    if op.key in FORMULAS:
-        return FORMULAS[op.key]
+    if op.key == "min":
+        return lambda x, axes, keepdims: -ops.max(-x, axes, keepdims=keepdims)
+    if op.key == "layer_norm":
+        return _layer_norm
     return op.decompose if op.key in _TRANSPARENT or (op.gradient is None and op.key not in _FUSED) else None
+
+
+def _layer_norm(x: Tensor, *, axis: int, epsilon: float) -> Tensor:
+    """The decomposition, with one division per row in place of one per element."""
+    axes = tuple(range(axis % x.ndim, x.ndim))
+    centred = x - ops.mean(x, axes, keepdims=True)
+    return centred * (1 / ops.sqrt(ops.mean(centred * centred, axes, keepdims=True) + epsilon))
 
 
 def _broadcasting_late(op: Operator, inputs: Sequence[Tensor], attrs: Attrs) -> Any:

@@ -21,6 +21,11 @@ class Place(enum.IntEnum):
     SUMS = 6  # one line for all rows: the weights' gradients
 
 
+# The first words of a frame, which is what a CPU driver tells a loop: the loop's number, the address of its table,
+# and whether to save for training. From `FRAME_PLACES` on come each place's address and pitch.
+FRAME_LOOP, FRAME_TABLE, FRAME_TRAINING, FRAME_PLACES = range(4)
+
+
 class Use(NamedTuple):
     """A read of some columns, and the position of the stage that makes it."""
 

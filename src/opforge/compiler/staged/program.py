@@ -16,8 +16,6 @@ from opforge.ops.recurrent.cell import Cell
 
 # A reserve starts with this many elements, which say how it was written.
 RESERVE_HEADER = 32
-# Each loop takes a quarter of a second to compile. From 64 on, LLVM no longer drops Numba's error paths around them.
-MAX_LOOPS = 60
 _CACHE_LINE = 64
 # Tells the joins of `y` and of a state's copy from others of the same blocks. That of a next state has its position.
 _Y, _COPY = -2, -3
@@ -79,8 +77,10 @@ class Program(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def program_for(cell: Cell) -> Program | str:
     """The stages of a cell whose widths are known, or why it has none."""
+    builder = Builder()
     try:
-        return build_program(cell)
+        forward = lower(cell, builder)
+        return _Assembly(cell, builder, forward, derive(forward, builder)).program()
     except TooLarge as reason:
         return str(reason)
 
@@ -89,15 +89,6 @@ def reserve_size(cell: Cell, records: int) -> int:
     """The elements that training keeps for this many steps of rows."""
     program = program_for(cell)
     return 0 if isinstance(program, str) else RESERVE_HEADER + records * program.pitches[Place.RECORD]
-
-
-def build_program(cell: Cell) -> Program:
-    builder = Builder()
-    forward = lower(cell, builder)
-    program = _Assembly(cell, builder, forward, derive(forward, builder)).program()
-    if (count := max(len(program.loops(backward)) for backward in (False, True))) > MAX_LOOPS:
-        raise TooLarge(f"its slices and reductions cut it into {count} loops, and the limit is {MAX_LOOPS}")
-    return program
 
 
 class _Assembly:

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable, Set
 
-from opforge.compiler.staged.blocks import Block, Builder, Item
+from opforge.compiler.llvm.functions import COSTS
+from opforge.compiler.staged.blocks import PASSING, Block, Builder, Item
 
 # Rough cycles per vector. A saved value goes beyond the caches and back, while products hide part of the wait.
 _SAVING = 16
 _COSTS = {
-    **dict.fromkeys(("number", "spread", "stop_gradient", "with_gradient_of"), 0),
+    **{name: round(cost) for name, cost in COSTS.items() if cost >= _SAVING},
+    **dict.fromkeys(("number", *PASSING), 0),
     **dict.fromkeys(("divide", "sqrt"), 8),
     **dict.fromkeys(("exp", "sigmoid", "tanh"), 14),
-    **dict.fromkeys(("erf", "log", "softplus"), 30),
-    **dict.fromkeys(("cos", "floor_divide", "pow", "remainder", "sin"), 200),
 }
 
 

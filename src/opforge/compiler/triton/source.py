@@ -8,18 +8,28 @@ All of them are float32.
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from opforge.compiler.llvm.staged import TRITON, spelled
 from opforge.compiler.staged.blocks import REDUCING, Block, Matrix, value_of
 from opforge.compiler.staged.memory import ALIGNMENT, Slot, Spot, round_up
 from opforge.compiler.staged.program import Program
 from opforge.compiler.staged.stages import Loop, Product, Stage
 from opforge.compiler.triton import registers
 from opforge.compiler.triton.registers import BARRIER, PER_STEP, Code, Event, Load, Range, Store, indented
+from opforge.compiler.triton.spellings import SPELLINGS
 from opforge.compiler.triton.tiles import MAX_PARTS, Tile, chunk_tile, depth_blocks, side, step_segments
 
 TABLES = (*PER_STEP, "temporary", "states")
 _REDUCTIONS = {"sum": ("0.0", "{0} + {1}"), "max": ('float("-inf")', "maximum({0}, {1})")}
 _LEAST_DEPTH_AHEAD = 256
+# A pass is one kernel, in which Triton compiles every loop apart.
+_MOST_LOOPS = 60
+
+
+def too_large(program: Program) -> str | None:
+    """Why no Triton source is written for a program, if none is."""
+    count = max(len(program.loops(backward)) for backward in (False, True))
+    if count > _MOST_LOOPS:
+        return f"its slices and reductions cut it into {count} loops, and the limit on a GPU is {_MOST_LOOPS}"
+    return None
 
 
 class Tables:
@@ -311,6 +321,6 @@ class _Writer:
 
 def _computed(block: Block, names: dict[Block, str]) -> str:
     if block.op != "number":
-        return spelled(TRITON, block, names)
+        return SPELLINGS[block.op].format(*[names[arg] for arg in block.args])
     value = value_of(block)
     return f"tl.full((1, 1), {value if math.isfinite(value) else f'float({str(value)!r})'}, tl.float32)"

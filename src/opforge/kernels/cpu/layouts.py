@@ -173,12 +173,12 @@ class Script(NamedTuple):
     source_count: int
 
 
-# `compiler.staged.memory.Place`, repeated because compiled kernels are keyed by this file.
+# `compiler.staged.memory` has the places and a frame's first words. They are repeated because this file keys the cache.
 RECORD, SLOPES, TEMPORARY, STATE, NEXT, VECTORS, SUMS = range(7)
-# A frame is what one part knows, in words. First the loop to run and its table, whether to save, and a `Fetch`.
-FRAME_LOOP, FRAME_TABLE, FRAME_TRAINING, FRAME_FETCH = range(4)
-# Then each place's address and pitch.
-FRAME_PLACES = 7
+# A frame is what one part knows, in words: the loop to run, its table, whether to save, each place's address and pitch.
+FRAME_LOOP, FRAME_TABLE, FRAME_TRAINING, FRAME_PLACES = range(4)
+# Then a `Fetch`.
+FRAME_FETCH = 17
 # Its place in its crew.
 FRAME_MEMBER, FRAME_MEMBERS, FRAME_SHARE, FRAME_HOLDING, FRAME_PHASE = range(21, 26)
 FRAME_TICKETS, FRAME_STALLS, FRAME_YIELD = range(26, 29)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opforge.compiler.llvm.staged import numba_source
+from opforge.compiler.llvm.staged import loops_source
 from opforge.compiler.staged.blocks import Matrix
 from opforge.compiler.staged.memory import ALIGNMENT, Place, round_up
 from opforge.compiler.staged.program import RESERVE_HEADER, OuterSum, Program, Share, Span, program_for
@@ -16,6 +16,7 @@ from opforge.compiler.staged.stages import Loop, Product, Stage
 from opforge.core.threads import MAX_THREADS
 from opforge.core.types import Array
 from opforge.kernels.cpu import layouts, processor
+from opforge.kernels.cpu.cache import GENERATED
 from opforge.kernels.cpu.launch import kernel
 from opforge.kernels.cpu.layouts import GradientShare, Instruction, Packing, Script, WeightShape
 from opforge.kernels.cpu.memory import CORE_CACHE
@@ -69,8 +70,8 @@ class _Writer:
         self.packings: list[Packing] = []
         self.packed_size = round_up(program.pitches[Place.VECTORS], ALIGNMENT)
         self.spare_size = self.spare_pitch = 0
-        self.source = numba_source(program, options.backward)
-        self.tables = enumerate(self.source.tables)
+        self.source = loops_source(program, options.backward, dtype.name, self.lanes)
+        self.tables = iter(self.source.calls)
         self.outers = [stage for stage in program.behind if isinstance(stage, OuterSum) and stage.left is not None]
 
     def write(self) -> Script:
@@ -171,7 +172,7 @@ class _Writer:
         (number, table), stores = next(self.tables), list(itertools.chain(*loop.stores.values()))
         return Instruction(
             layouts.LOOP,
-            kernel("cell_loops.loops", self.source.text, self.dtype.name, self.unit).entry,
+            kernel(GENERATED, self.source.text).entry,
             # All rows add into one line of sums.
             most_shares=1 if any(store.adds for store in stores) else MAX_THREADS,
             a=number,

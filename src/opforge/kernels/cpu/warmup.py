@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from opforge.compiler.llvm.staged import numba_source
+from opforge.compiler.llvm.staged import loops_source
 from opforge.compiler.staged.program import program_for
 from opforge.core import dtypes
 from opforge.core.types import TensorType
@@ -13,7 +13,7 @@ from opforge.kernels.cpu.memory import CACHE_LINE
 from opforge.ops.recurrent.built_in import GRU, LSTM, RNN
 
 
-def _built_in_loops(element: str) -> set[str]:
+def _built_in_loops(element: str, lanes: int) -> set[str]:
     """Neither sizes nor biases change a cell's source."""
     options: list[Any] = [(RNN, {"activation": name}, ()) for name in ("tanh", "relu")]
     options += [(GRU, {"reset_after": after}, ()) for after in (True, False)]
@@ -25,7 +25,7 @@ def _built_in_loops(element: str) -> set[str]:
             layer.cell(dict.fromkeys(given, TensorType(element, (1, 2, 3))), {"given": given, **attrs})
         )
         assert not isinstance(program, str)
-        texts |= {numba_source(program, backward).text for backward in (False, True)}
+        texts |= {loops_source(program, backward, element, lanes).text for backward in (False, True)}
     return texts
 
 
@@ -38,8 +38,8 @@ def variants() -> Iterator[tuple[Any, ...]]:
         yield "products.packed", element, unit
         yield "products.by_rows", element, unit
         yield "products.by_columns", element, element, unit
-        for text in _built_in_loops(element):
-            yield "cell_loops.loops", text, element, unit
+        for text in _built_in_loops(element, unit.panel_bytes // dtypes.as_dtype(element).itemsize):
+            yield cache.GENERATED, text
     for element in viterbi.ELEMENTS:
         yield "viterbi.viterbi", element
     yield "products.by_columns", "float32", "int8", unit

@@ -1,11 +1,19 @@
 # mypy: disable-error-code="untyped-decorator"
-"""What a cell's emitted source calls, on float32 tiles. All keep NaN. A truth value is 0 or 1."""
+"""What a cell's emitted source calls, on float32 tiles. All keep NaN. A truth value is 0 or 1.
+
+These are formulas, because Triton's interpreter has no libdevice.
+"""
+
+import math
 
 import triton
 import triton.language as tl
 
 # Some seconds on a card. A wait gives up after that, so that no mistake can hang it.
 SPINS = tl.constexpr(5_000_000)
+LN2, PI = tl.constexpr(math.log(2)), tl.constexpr(math.pi)
+# Beyond this, 1 is nothing beside a square.
+LARGE = tl.constexpr(1e8)
 
 
 @triton.jit
@@ -97,5 +105,98 @@ def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def power(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     size = tl.where((b == 0.0) | (tl.abs(a) == 1.0), 1.0, tl.exp(b * tl.log(tl.abs(a))))
-    of_negative = tl.where(tl.floor(b) != b, float("nan"), tl.where(tl.floor(b * 0.5) * 2.0 == b, size, -size))
-    return tl.where(a < 0.0, of_negative, size)
+    of_whole = tl.where(tl.floor(b * 0.5) * 2.0 == b, size, with_sign(size, a))
+    return tl.where(tl.floor(b) == b, of_whole, tl.where((a < 0.0) & (a > float("-inf")), float("nan"), size))
+
+
+@triton.jit
+def with_sign(size: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return tl.where(x.to(tl.int32, bitcast=True) < 0, size * -1.0, size)
+
+
+@triton.jit
+def log2(x: tl.tensor) -> tl.tensor:
+    return tl.log(x) * 1.4426950408889634
+
+
+@triton.jit
+def log10(x: tl.tensor) -> tl.tensor:
+    return tl.log(x) * 0.4342944819032518
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    """The last term restores what adding 1 rounded away."""
+    total = x + 1.0
+    return tl.log(total) + tl.where(tl.abs(x) < 1.0, (x - (total - 1.0)) / total, 0.0)
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    half = tanh(x * 0.5)
+    return tl.where(tl.abs(x) < 1.0, 2.0 * half / (1.0 - half), tl.exp(x) - 1.0)
+
+
+@triton.jit
+def cosh(x: tl.tensor) -> tl.tensor:
+    """The exponential itself would overflow too soon."""
+    root = tl.exp(tl.abs(x) * 0.5)
+    half = 0.5 * root * root
+    return half + 0.25 / half
+
+
+@triton.jit
+def sinh(x: tl.tensor) -> tl.tensor:
+    return tanh(x) * cosh(x)
+
+
+@triton.jit
+def asinh(x: tl.tensor) -> tl.tensor:
+    size = tl.abs(x)
+    usual = log1p(size + x * x / (tl.sqrt_rn(x * x + 1.0) + 1.0))
+    return with_sign(tl.where(size > LARGE, tl.log(size) + LN2, usual), x)
+
+
+@triton.jit
+def acosh(x: tl.tensor) -> tl.tensor:
+    return tl.where(x > LARGE, tl.log(x) + LN2, log1p(x - 1.0 + tl.sqrt_rn(x - 1.0) * tl.sqrt_rn(x + 1.0)))
+
+
+@triton.jit
+def atanh(x: tl.tensor) -> tl.tensor:
+    size = tl.abs(x)
+    return with_sign(0.5 * log1p(2.0 * size / (1.0 - size)), x)
+
+
+@triton.jit
+def tan(x: tl.tensor) -> tl.tensor:
+    return tl.sin(x) / tl.cos(x)
+
+
+@triton.jit
+def atan2(y: tl.tensor, x: tl.tensor) -> tl.tensor:
+    rise, run = tl.abs(y), tl.abs(x)
+    # Two zeros, or two infinities, have no quotient.
+    ratio = tl.where(rise == run, truth(rise > 0.0), minimum(rise, run) / maximum(rise, run))
+    # Halving the angle leaves a tangent below 0.42, for which the series is short.
+    half = ratio / (tl.sqrt_rn(ratio * ratio + 1.0) + 1.0)
+    series = half * 0.0
+    for k in tl.static_range(8, -1, -1):
+        series = 2.0 / (2 * k + 1) - series * (half * half)
+    angle = tl.where(rise > run, PI / 2 - half * series, half * series)
+    return with_sign(tl.where(x.to(tl.int32, bitcast=True) < 0, PI - angle, angle), y)
+
+
+@triton.jit
+def atan(x: tl.tensor) -> tl.tensor:
+    return atan2(x, tl.full(x.shape, 1.0, tl.float32))
+
+
+@triton.jit
+def asin(x: tl.tensor) -> tl.tensor:
+    return atan2(x, tl.sqrt_rn((1.0 - x) * (1.0 + x)))
+
+
+@triton.jit
+def acos(x: tl.tensor) -> tl.tensor:
+    return atan2(tl.sqrt_rn((1.0 - x) * (1.0 + x)), x)

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from opforge.compiler.staged.program import program_for
+from opforge.compiler.triton.source import too_large
 from opforge.compiler.triton.tiles import Tile
 from opforge.core.operator import Attrs
 from opforge.kernels.gpu import cell_passes, cell_routes, launch
 from opforge.kernels.gpu.cell_passes import Call
 from opforge.ops.recurrent.layer import LayerOperator
 from opforge.ops.recurrent.signature import MARKS, named
+from opforge.transforms.refusals import FEWER_PIECES, Unfusable, warn_once
 
 # `unfused(inputs, attrs, portable)` gives a layer's results from calls that autograd follows.
 Unfused = Callable[[Sequence[Tensor], Attrs, bool], Sequence[Tensor]]
@@ -26,7 +28,11 @@ def route(
     if x.dtype != torch.float32 or 0 in x.shape or attrs.get("padded") or not launch.accepts(x):
         return None
     cell = op.layer.cell(operands, attrs)
-    if isinstance(program_for(cell), str) or any(0 in (value.shape or ()) for value in cell.graph.inputs):
+    program = program_for(cell)
+    if isinstance(program, str) or any(0 in (value.shape or ()) for value in cell.graph.inputs):
+        return None
+    if reason := too_large(program):
+        warn_once(cell, f"{op.label}: the step", Unfusable(reason, FEWER_PIECES))
         return None
     # As PyTorch would: its layers follow cuDNN's setting, and a loop over a cell that of its products.
     setting = torch.backends.cuda.matmul if "cell" in attrs else torch.backends.cudnn.rnn

@@ -10,7 +10,6 @@ from numba import types
 from opforge.kernels.cpu.launch import PYTHON_SYMBOLS
 from opforge.kernels.cpu.linking import link_entries
 from opforge.kernels.cpu.processor import Processor, host, target_machine
-from opforge.kernels.cpu.source.lanewise import C_FUNCTIONS
 
 
 def compile_kernel(name: str, variant: tuple[Any, ...]) -> bytes:
@@ -46,4 +45,4 @@ def optimised_module(name: str, variant: tuple[Any, ...], processor: Processor) 
 
 def _foreign_calls(module: llvm.ModuleRef) -> list[str]:
     declared = {f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")}
-    return sorted(declared - {*C_FUNCTIONS, *PYTHON_SYMBOLS})
+    return sorted(declared - set(PYTHON_SYMBOLS))

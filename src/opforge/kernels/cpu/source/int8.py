@@ -98,7 +98,7 @@ def quantizer(unit: VectorUnit, way: ByteProducts) -> Callable[..., None]:
     """
     lanes, top = unit.register_bytes // 4, 255.0 if way == "vnni" else 127.0
     as_vectors, as_bytes = view("float32", lanes), view("uint8")
-    largest, total, nearest = (lanewise.FUNCTIONS[name] for name in ("max_of_lanes", "sum_of_lanes", "nearest"))
+    largest, total, nearest = lanewise.max_of_lanes, lanewise.sum_of_lanes, lanewise.nearest
     has_outliers, leave_out = outliers.finder(lanes)
 
     @inline

@@ -28,7 +28,7 @@ class Finder(NamedTuple):
 
 
 def finder(lanes: int) -> Finder:
-    total, at_or_below = lanewise.FUNCTIONS["sum_of_lanes"], lanewise.FUNCTIONS["less_equal"]
+    total, at_or_below = lanewise.sum_of_lanes, lanewise.less_equal
 
     @inline
     def votes(x: Any, limit: Any) -> Any:
