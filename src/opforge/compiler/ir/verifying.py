@@ -59,7 +59,8 @@ def verify_nests(nests: Iterable[Nest]) -> None:
 
 def _is_alone(statement: Statement, statements: Sequence[Statement]) -> bool:
     target = statement.target
-    read = [load for other in statements for load in other.loads if load.buffer is target.buffer]
+    later = statements[statements.index(statement) + 1 :] if statement.serial is None else statements
+    read = [load for other in later for load in other.loads if load.buffer is target.buffer]
     # A replayed state is read from one slot and written to the next.
     return (
         target.buffer.slots == CHUNK + 1 or not read or (not statement.reduced and all(load == target for load in read))

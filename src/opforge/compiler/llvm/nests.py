@@ -122,19 +122,27 @@ class _NestWriter:
         def pieces(first: int, stop: int) -> list[_Piece]:
             return [_Piece(offset, min(width, stop - offset)) for offset in range(first, stop, width)]
 
+        def shown(counter: Register) -> Register:
+            """LLVM's search for the best pointers takes seconds in a deep nest, and pays only in the loop of a sum."""
+            return (
+                counter
+                if axis == self.blocking.order[-1] and len(self.nest.statements) == len(self.depths)
+                else counter.opaque()
+            )
+
         size = self.scope.size(self.sizes[axis])
         if isinstance(size, int):
             done = size - size % stride if size >= 2 * stride else 0
             if done:
                 with self.builder.loop(0, done, stride) as counter:
-                    yield _Span(counter, pieces(0, stride))
+                    yield _Span(shown(counter), pieces(0, stride))
             yield from (_Span(None, pieces(at, min(at + stride, size))) for at in range(done, size, stride))
             return
         first: Operand = 0
         for step in dict.fromkeys((stride, width, 1)):
             stop = size - size % step if step > 1 else size
             with self.builder.loop(first, stop, step) as counter:
-                yield _Span(counter, pieces(0, step))
+                yield _Span(shown(counter), pieces(0, step))
             first = stop
 
     def _forget(self, block: Block) -> None:
