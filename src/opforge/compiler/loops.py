@@ -1,26 +1,40 @@
 """What every front end calls: whether a step can be fused, and the loop over it on tensors of any library."""
 
 import functools
+import operator
 from collections.abc import Sequence
 
 from opforge.compiler.analysis.hoisting import hoisted
 from opforge.compiler.analysis.independence import independence
 from opforge.compiler.analysis.padding import masked
 from opforge.compiler.analysis.sinking import sunk
+from opforge.compiler.ir.printing import sweep_lines
+from opforge.compiler.listing import listing
 from opforge.compiler.llvm.moves import MOST_DIMS, MOST_TILED_AXES
-from opforge.compiler.schedule.tiling import Tiling
-from opforge.compiler.sweeps import forward_sweep
+from opforge.compiler.schedule.blocking import Machine
+from opforge.compiler.schedule.listing import schedule_lines, summary
+from opforge.compiler.schedule.resident import schedules
+from opforge.compiler.schedule.tiling import Tiling, fixed_symbols
+from opforge.compiler.staged.bodies import Staged, staged
+from opforge.compiler.sweeps import backward_sweep, forward_sweep
+from opforge.core.dims import symbol
+from opforge.core.errors import ShapeError
 from opforge.core.types import Tensor
 from opforge.ops.lengths import as_lengths, spoiled_with_gradient, unchecked_bad_rows
 from opforge.ops.loops import LoopBody, time_loop
+from opforge.ops.loops.bodies import usual_size
+from opforge.ops.loops.timed import reached_inputs
 from opforge.transforms.refusals import Unfusable
 
-# Past this many multiplications for each row and step, the library's own products are as quick, and use every thread.
-_LARGE_PRODUCTS = 1 << 20
-# They dominate a step where they outnumber its other operations by this much.
+# Multiplications for each row and step. From the first, a flat step gains from the staged schedule's packed weights and
+# from its threads within a step. From the second, the library's own products are as quick as the resident schedule's.
+_STAGED_PRODUCTS, _LARGE_PRODUCTS = 1 << 14, 1 << 20
+# Products dominate a step where they outnumber its other operations by this much.
 _DOMINATING = 16
 # A move also has dims for the steps and the lanes, and a tiled axis may cut a dim in two.
 MAX_RANK = MOST_DIMS - MOST_TILED_AXES - 2
+# A listing shows the schedule for 256-bit vectors, and is the same on every processor.
+_LISTED_MACHINE = Machine(vector_bytes=32, registers=16)
 
 
 def require_fusable(body: LoopBody, *, has_lengths: bool = False) -> None:
@@ -33,23 +47,55 @@ def require_fusable(body: LoopBody, *, has_lengths: bool = False) -> None:
 def _obstacle(body: LoopBody, has_lengths: bool) -> Unfusable | None:
     if any(len(x.shape or ()) > MAX_RANK for x in (*body.graph.inputs, *body.graph.outputs)):
         return Unfusable(f"it takes or returns a tensor of rank above {MAX_RANK}", "merge some of its axes")
-    moved = hoisted(body, not has_lengths)
-    body = body if moved is None else moved.body
     try:
-        sweep = forward_sweep(body, False, None)
+        if _as_cell(body) is None and _has_products(body, _LARGE_PRODUCTS):
+            return Unfusable("large products take nearly all of its time, so fusing gains nothing", "use smaller ones")
         if has_lengths:
-            masked(body, True, False)
+            masked(_after_hoisting(body, False), True, False)
     except Unfusable as reason:
         return reason.at("")
-    found = independence(sweep)
-    by_row = Tiling(() if found.rows is None else (found.rows,), None, 1, {}, ())
-    products, others = (
-        sum(by_row.work(n) for n in sweep.nodes if n.outputs[0] in sweep.varying and (n.op == "matmul") is is_product)
-        for is_product in (True, False)
-    )
-    if products > max(_LARGE_PRODUCTS, _DOMINATING * others):
-        return Unfusable("large products take nearly all of its time, so fusing would gain nothing", "use smaller ones")
     return None
+
+
+def _after_hoisting(body: LoopBody, may_look_up: bool) -> LoopBody:
+    moved = hoisted(body, may_look_up)
+    return body if moved is None else moved.body
+
+
+def _has_products(body: LoopBody, count: int) -> bool:
+    """Whether products dominate a step, with at least so many multiplications for each row. Raises `Unfusable`."""
+    sweep = forward_sweep(_after_hoisting(body, False), False, None)
+    rows = independence(sweep).rows
+    by_row, nodes = (
+        Tiling((rows,) if rows else (), None, 1, {}, ()),
+        [n for n in sweep.nodes if n.outputs[0] in sweep.varying],
+    )
+    products = sum(by_row.work(node) for node in nodes if node.op == "matmul")
+    return products > max(count, _DOMINATING * (sum(map(by_row.work, nodes)) - products))
+
+
+@functools.lru_cache(maxsize=256)
+def _as_cell(body: LoopBody) -> Staged | None:
+    return staged(body) if _has_products(body, _STAGED_PRODUCTS) else None
+
+
+def explain(body: LoopBody) -> str:
+    """Each stage of the body's forward and backward passes, for reading. Nothing is compiled."""
+    if (cell := _as_cell(body)) is not None:
+        return listing(cell.hoisted.cell, "cpu", "", 1)
+    body, sections = _after_hoisting(body, True), []
+    for own in (body,) if (parts := sunk(body)) is None else (parts.first, parts.second):
+        given, wanted = (tuple([x.dtype.kind == "f" for x in group]) for group in (own.graph.outputs, own.graph.inputs))
+        wanted = tuple(map(operator.and_, wanted, reached_inputs(own, given)))
+        sweeps = {"Forward": forward_sweep(own, False, None)}
+        sweeps |= {"Backward": backward_sweep(own, given, wanted, None)} if any(wanted) else {}
+        for title, sweep in sweeps.items():
+            fixed = tuple([(name, usual_size(symbol(name))) for name in fixed_symbols(sweep)])
+            sections.append([f"{title}, one step", *sweep_lines(sweep)])
+            sections += [
+                [f"{title}, {summary(s)}", *schedule_lines(s)] for s in schedules(sweep, fixed, False, _LISTED_MACHINE)
+            ]
+    return "\n\n".join("\n  ".join(lines) for lines in sections)
 
 
 def run_loop(
@@ -67,21 +113,24 @@ def run_loop(
     `lengths` is [B] and `resets` is [T, B]. With either, rows are the first axis of each state and output, and of each
     step of a sequence that has rows at all.
     """
+    lengths = as_lengths(owner, lengths)
+    if (cell := _as_cell(body)) is not None:
+        return cell.run(operands, axes, reverse, lengths, resets)
     if (moved := hoisted(body, lengths is None)) is not None:
         body, (operands, axes) = moved.body, moved.operands(operands, axes)
     if lengths is not None or resets is not None:
-        lengths, marked = as_lengths(owner, lengths), masked(body, lengths is not None, resets is not None)
+        try:
+            marked = masked(body, lengths is not None, resets is not None)
+        except Unfusable as reason:
+            raise ShapeError(f"{owner}: the step cannot take lengths or resets, because {reason.cause}") from None
         body, (operands, axes) = marked.body, marked.operands(owner, operands, axes, reverse, lengths, resets)
-    if lengths is None:
-        parts = sunk(body)
-        return (
-            time_loop(body, operands, axes=axes, reverse=reverse)
-            if parts is None
-            else parts.run(operands, axes, reverse)
-        )
+    if lengths is None and (parts := sunk(body)) is not None:
+        return parts.run(operands, axes, reverse)
     results = time_loop(body, operands, axes=axes, reverse=reverse)
-    bad = unchecked_bad_rows(lengths, operands[body.states].shape[axes[0]])
-    row_axes = [0] * body.states + [
-        axis % len(y.shape) == 0 for axis, y in zip(axes[body.sequences :], results[body.states :], strict=True)
+    bad = None if lengths is None else unchecked_bad_rows(lengths, operands[body.states].shape[axes[0]])
+    if bad is None:
+        return results
+    time_axes = [None] * body.states + list(axes[body.sequences :])
+    return [
+        spoiled_with_gradient(y, bad, int(t in (0, -len(y.shape)))) for y, t in zip(results, time_axes, strict=True)
     ]
-    return [spoiled_with_gradient(y, bad, int(axis)) for y, axis in zip(results, row_axes, strict=True)]
