@@ -30,7 +30,7 @@ class Source(NamedTuple):
 def loops_source(program: Program, backward: bool, dtype: str, lanes: int) -> Source:
     declarations, numbers, calls = set[str](), dict[str, int](), []
     for loop in program.loops(backward):
-        writer = _Writer(Builder("loop", _PARAMETERS, declarations, "internal"), loop, program.numbers, dtype, lanes)
+        writer = _Writer(Builder("loop", _PARAMETERS, declarations), loop, program.numbers, dtype, lanes)
         calls.append((numbers.setdefault(writer.function(), len(numbers)), writer.table))
     functions = [text.replace("@loop(", f"@loop{number}(", 1) for text, number in numbers.items()]
     entries = ", ".join(f"ptr @loop{number}" for number in numbers.values())
