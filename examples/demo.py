@@ -1,4 +1,4 @@
-"""Pad the lines of a text file into a batch, and time opforge's operators and a cell of our own beside NumPy."""
+"""Pad the lines of a text file into a batch, and time opforge's operators and two loops of our own beside NumPy."""
 
 import argparse
 import io
@@ -21,7 +21,7 @@ from opforge import ops
 MOST_LINES, MOST_CHARACTERS = 20_000, 200
 # Reading stops here even within a line, which can be as long as its file.
 MOST_READ = 16_000_000
-RECURRENT_ROWS, FEATURES, HIDDEN = 64, 64, 128
+RECURRENT_ROWS, FEATURES, HIDDEN, HEADS = 64, 64, 128, 2
 
 
 def read_lines(path: Path | None) -> list[str]:
@@ -86,6 +86,26 @@ def own_cell_in_a_loop(x: Any, lengths: Any, state: Any, weights: Any) -> Any:
     return np.stack(outputs, 1)
 
 
+def delta_rule(memory: Any, now: Any) -> tuple[Any, Any]:
+    """DeltaNet's step. Each row and head keeps a matrix, which learns to map `key` to `value`."""
+    key, value = now
+    surprise = value - (memory * key[..., None]).sum(-2)
+    memory = 0.95 * memory + 0.5 * key[..., None] * surprise[..., None, :]
+    return memory, (memory * value[..., None]).sum(-2)
+
+
+def delta_rule_in_a_loop(memory: Any, keys: Any, values: Any) -> Any:
+    outputs = []
+    for now in zip(keys, values, strict=True):
+        memory, y = delta_rule(memory, now)
+        outputs.append(y)
+    return np.stack(outputs)
+
+
+def delta_rule_as_a_scan(memory: Any, keys: Any, values: Any) -> Any:
+    return ops.scan(delta_rule, memory, (keys, values))[1]
+
+
 def microseconds(call: Callable[[], Any]) -> float:
     time.sleep(0.15)  # The other library's threads spin for a while after their last task.
     times: list[float] = []
@@ -108,6 +128,10 @@ def workloads(codes: Any, lengths: Any) -> dict[str, tuple[Any, Callable[[], Any
         for gates in (3, 4)
     )
     own = (np.zeros((len(x), HIDDEN), np.float32),) * 2, (lstm[0][0], lstm[1][0])
+    keys = x.swapaxes(0, 1).reshape(-1, len(x), HEADS, FEATURES // HEADS)
+    keys = keys / np.linalg.norm(keys, axis=-1, keepdims=True)
+    matrices = np.zeros((*keys.shape[1:], keys.shape[-1]), np.float32), keys, np.roll(keys, -1, 0)
+    fused = of.compile(of.trace(delta_rule_as_a_scan, *[of.TensorType(a.dtype, a.shape) for a in matrices]))
     return {
         "reverse_sequence": (
             codes,
@@ -131,6 +155,11 @@ def workloads(codes: Any, lengths: Any) -> dict[str, tuple[Any, Callable[[], Any
             x,
             lambda: of.recurrent(own_cell, x, n, *own)[0],
             lambda: own_cell_in_a_loop(x, n, *own),
+        ),
+        "matrix state: fused, and its loop": (
+            keys,
+            lambda: fused(*matrices)[0],
+            lambda: delta_rule_in_a_loop(*matrices),
         ),
     }
 

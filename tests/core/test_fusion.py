@@ -91,7 +91,7 @@ def test_the_layer_computes_what_the_loop_does(function, fixed):
         graph = of.trace(function, *[of.TensorType(x.dtype, x.shape) for x in inputs] if fixed else TYPES)
         fused = fuse_loops(graph)
         if not fixed or len(inputs[0]) > 1:
-            assert ("scan" in operators(fused)) == (function is across_rows)
+            assert ("time_loop" if function is across_rows else "recurrent") in operators(fused)
         # Decomposed, so that no kernel is compiled.
         assert_matches(NativeProgram(of.decompose(fused))(*inputs), NativeProgram(graph)(*inputs))
 

@@ -1,4 +1,4 @@
-"""Cells of a user's own, and resets, through `torch.onnx.export` with dynamic sizes."""
+"""Cells of a user's own, resets and `scan`, through `torch.onnx.export` with dynamic sizes."""
 
 import onnx
 import onnxruntime
@@ -7,7 +7,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import opforge as of
 import opforge.torch
+from benchmarks.loop_workloads import WORKLOADS
 
 
 class NormCell(torch.nn.Module):
@@ -71,3 +73,30 @@ def test_empty_axes_where_input_and_state_have_one_width(ragged, batch_first, tm
         arrays = {name: x.numpy() for name, x in tensors.items()}
         for results in (session.run(None, arrays), compiled(arrays).to_tuple()):
             assert_close(tuple(map(torch.from_numpy, results)), layer(**tensors))
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *arguments):
+        return self.function(*arguments)
+
+
+@pytest.mark.parametrize("name", ["delta_rule", "kalman", "crf", "advantages", "attention_decoder"])
+def test_an_exported_scan_is_right_at_other_sizes_and_fuses_again(name, tmp_path):
+    torch.manual_seed(0)
+    example, other, path = WORKLOADS[name](T=7, B=5), WORKLOADS[name](T=11, B=3), tmp_path / "model.onnx"
+    shapes = tuple(
+        {axis: torch.export.Dim.DYNAMIC for axis in range(a.ndim) if a.shape[axis] != b.shape[axis]}
+        for a, b in zip(example.arguments, other.arguments, strict=True)
+    )
+    arguments = tuple(x.detach() for x in example.arguments)
+    torch.onnx.export(Calling(other.scanned).eval(), arguments, path, dynamic_shapes=(shapes,), verbose=False)
+    session, program = onnxruntime.InferenceSession(path), of.compile(of.load(path))
+    operators = {node.op for node in program.graph.walk()}
+    assert "time_loop" in operators and "scan" not in operators
+    feed = {info.name: x.detach().numpy() for info, x in zip(session.get_inputs(), other.arguments, strict=True)}
+    for results in (session.run(None, feed), program(*feed.values())):
+        assert_close(list(map(torch.from_numpy, results)), other.infer(other.plain), atol=1e-5, rtol=1e-4)

@@ -121,8 +121,12 @@ def _polynomial(terms: tuple[Any, ...]) -> Size:
     )
 
 
+def _broadcast(*sizes: Size) -> Size:
+    return functools.reduce(dims.broadcast, sizes)
+
+
 _FACTORS: dict[str, Callable[..., Size]] = {
-    "broadcast": lambda *sizes: functools.reduce(dims.broadcast, sizes),
+    "broadcast": _broadcast,
     "floordiv": lambda size, divisor: size // divisor,
     "positive": lambda size: dims.maximum(size, 0),
     "symbol": dims.symbol,

@@ -1,0 +1,1 @@
+"""Recognising a `scan`, as exporters write it, as a loop that the compiler takes."""
