@@ -71,7 +71,7 @@ def test_a_lone_row_leaves_the_running_statistics_alone():
 
 
 def test_a_mask_for_each_row_keeps_all_rows():
-    layer, x, h = problem(lambda m, z: z.cumsum(1) * m.table)
+    layer, x, h = problem(lambda m, z: z.sort(1).values * m.table)
     y, _ = layer(x, h, LENGTHS)
     assert_close(y[:2, 2:, :4], layer(x[:2].nan_to_num(), h)[0][:, 2:, :4])
 

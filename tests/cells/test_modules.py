@@ -234,8 +234,8 @@ def test_compiles_whole_at_any_size(backend):
 
 def test_a_cell_that_is_not_fused_compiles_as_its_loop():
     torch.compiler.reset()
-    layer, x, hx, resets = problem(applying(lambda z, h: z.cumsum(1)), directions=1)
-    with pytest.warns(UserWarning, match="cumsum"):
+    layer, x, hx, resets = problem(applying(lambda z, h: z.sort(1).values), directions=1)
+    with pytest.warns(UserWarning, match="sort"):
         run = torch.compile(layer, backend="aot_eager", fullgraph=True)
         assert_like_loop(layer, x, hx, torch.tensor(LENGTHS), resets, run)
 
@@ -312,7 +312,7 @@ def test_empty_input(shape):
     [
         (lambda h, c: (h, c[:, :2]), of.ShapeError, r"changes hx\[1\] from float32\[2, 3\] to float32\[2, 2\]"),
         (lambda h, c: (h.double(), c), of.DTypeError, r"changes hx\[0\] from float32"),
-        (lambda h, c: (h, (h, c)), of.ShapeError, r"must return \['hx\[0\]', 'hx\[1\]'\]"),
+        (lambda h, c: (h, (h, c, c)), of.ShapeError, r"must return \['hx\[0\]', 'hx\[1\]'\]"),
     ],
 )
 def test_a_changed_state_is_named(function, error, match):

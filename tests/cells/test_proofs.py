@@ -202,7 +202,7 @@ REFUSED = {
     "rounds to torch.bfloat16": lambda m, z: torch.empty_like(z, dtype=torch.bfloat16).copy_(z).float(),
     "autograd|cannot be traced": lambda m, z: Clip.apply(z),
     "to change a tensor|cannot be traced|uses": binarised,
-    "linalg": lambda m, z: torch.linalg.inv(z.view(-1, 2, 2) + 9 * torch.eye(2)).flatten(1),
+    "linalg": lambda m, z: torch.linalg.matrix_exp(z.view(-1, 2, 2)).flatten(1),
     "lru_cache": lambda m, z: z * first_bias(m),
     "threading.local": lambda m, z: z * getattr(LOCAL, "gain", 1.0),
     "random numbers": lambda m, z: z * (np.random.rand() < 2),
@@ -265,9 +265,9 @@ def test_a_step_with_an_effect_is_right_when_compiled(with_lengths):
 
 def test_a_loop_with_lengths_compiles_for_a_second_number_of_steps():
     torch.compiler.reset()
-    layer, (x, h), lengths = Recurrent(Cell(lambda m, z: z.cumsum(1))), problem(), torch.tensor([3, 1, 2])
+    layer, (x, h), lengths = Recurrent(Cell(lambda m, z: z.sort(1).values)), problem(), torch.tensor([3, 1, 2])
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
-    with pytest.warns(UserWarning, match="cumsum"):
+    with pytest.warns(UserWarning, match="sort"):
         for steps in (3, 4):
             assert_close(compiled(x[:steps], h, lengths), layer(x[:steps], h, lengths))
 
@@ -319,7 +319,7 @@ def test_an_edit_by_another_thread_during_a_trace_is_kept_and_takes_effect(monke
         proof.translate,
     )
     with monkeypatch.context() as patch:
-        patch.setattr(proof, "translate", lambda step: layer.eval() and translate(step))
+        patch.setattr(proof, "translate", lambda *given: layer.eval() and translate(*given))
         layer(x, h)
     assert not layer.cell.training
     assert_close(layer(x, h)[0], plain_loop(layer.cell, x, h[0]))
@@ -398,6 +398,6 @@ def test_traces_outlive_the_thread_that_asked_for_the_first():
 
 def test_a_trace_leaves_other_threads_warnings_alone(monkeypatch):
     layer, (x, h), translate = Recurrent(Cell(lambda m, z: z * 0.35)), problem(), proof.translate
-    monkeypatch.setattr(proof, "translate", lambda step: warnings.warn("mine", stacklevel=1) or translate(step))
+    monkeypatch.setattr(proof, "translate", lambda *given: warnings.warn("mine", stacklevel=1) or translate(*given))
     with pytest.warns(UserWarning, match="mine"):
         layer(x, h)

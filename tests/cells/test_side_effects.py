@@ -105,9 +105,9 @@ def test_checkpointing_and_offloading_see_only_real_tensors():
     assert_like_loop(layer, x, h, LENGTHS, resets, functools.partial(checkpoint, layer, use_reentrant=False))
 
 
-def test_a_cell_that_stops_its_recording_is_exported_as_its_loop():
-    layer, x, h, _ = problem(applying(lambda z, h: functional.dropout(z, 1e-12)), directions=1)
-    with pytest.warns(UserWarning, match="random numbers"):
+def test_a_cell_that_is_not_fused_is_exported_as_its_loop():
+    layer, x, h, _ = problem(applying(lambda z, h: z.sort(1).values), directions=1)
+    with pytest.warns(UserWarning, match="sort"):
         assert_close(torch.export.export(layer, (x[:1], h[:, :1])).module()(x[:1], h[:, :1]), layer(x[:1], h[:, :1]))
 
 
@@ -161,17 +161,13 @@ def without_gradient(z, h):
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda z, h: z.cumsum(1), "cumsum"),
-        (lambda z, h: z[:, [1, 0, 2, 4, 3]], "it uses index"),
-        (lambda z, h: z[:, torch.arange(4, -1, -1)], "it uses index"),
+        (lambda z, h: z.sort(1).values, "sort"),
         (lambda z, h: z + (z * 2).detach_(), "detach_"),
         (lambda z, h: z.detach().mul_(2) + z, "writes through detach"),
         (lambda z, h: z * 2 if z.isfinite().all() else z, "control flow depends on the data"),
         (lambda z, h: z * (z.tolist()[0][0] * 0 + 1), "cannot be traced|reads a number out of a tensor"),
-        (lambda z, h: Surrogate.apply(z), "autograd function"),
         (with_hook, "hook on a tensor"),
-        (without_gradient, "no_grad"),
-        (lambda z, h: (z / h.norm(dim=1, keepdim=True)).cumsum(1), "cumsum"),
+        (lambda z, h: (z / h.norm(dim=1, keepdim=True)).sort(1).values, "sort"),
     ],
 )
 def test_other_cells_are_right_and_warn_once(function, cause):
@@ -182,16 +178,28 @@ def test_other_cells_are_right_and_warn_once(function, cause):
     assert len(caught) == 1
 
 
-def test_a_cell_that_is_too_large_is_named_in_the_warning(monkeypatch):
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda z, h: z[:, [1, 0, 2, 4, 3]].cumsum(1) + z[:, torch.arange(4, -1, -1)],
+        lambda z, h: Surrogate.apply(z) + without_gradient(z, h),
+    ],
+)
+def test_cells_that_are_not_flat_arithmetic_are_fused(function):
+    layer, x, hx, resets = problem(applying(function))
+    assert_like_loop(layer, x, hx, LENGTHS, resets)
+
+
+def test_a_cell_that_is_too_large_to_be_staged_is_fused_as_a_body(monkeypatch):
     monkeypatch.setattr("opforge.compiler.staged.blocks.MAX_BLOCKS", 100)
     layer, x, hx, _ = problem(applying(lambda z, h: z + h.flip(1)), hidden=70, directions=1)
-    with pytest.warns(UserWarning, match="the cell Applied .* more than 100 operations"):
-        assert_like_loop(layer, x, hx, LENGTHS, None)
+    assert_like_loop(layer, x, hx, LENGTHS, None)
+    assert "more than 100 operations" in of.explain_cell(layer, x, hx, target="triton")
 
 
 def test_the_plain_loop_keeps_the_rules_for_resets_and_directions():
-    layer, x, hx, resets = problem(applying(lambda z, h: z.cumsum(1)))
-    with pytest.warns(UserWarning, match="cumsum"):
+    layer, x, hx, resets = problem(applying(lambda z, h: z.sort(1).values))
+    with pytest.warns(UserWarning, match="sort"):
         assert_like_loop(layer, x, hx, LENGTHS, resets)
         with pytest.raises(of.LengthError, match="row 1"):
             layer(x, hx, [1, 7, 1, 1, 1])
@@ -208,7 +216,7 @@ class Counting(Applied):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (applying(lambda z, h: functional.dropout(z, 0.5)), "random numbers"),
+        (applying(lambda z, h: torch.poisson(z.abs()) + z), "poisson"),
         (applying(lambda z, h: z - z.mean(0)), "across the rows"),
         (lambda *sizes: LightGRU(*sizes).train(), "changes one of its|statistics of the batch"),
         (lambda *sizes: Counting(*sizes, lambda z, h: z), "changes its attribute 'count'"),

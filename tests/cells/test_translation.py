@@ -15,6 +15,7 @@ from opforge.core.replay import replay
 from opforge.ops.recurrent.custom import ROWS
 from opforge.torch import Recurrent, fusing
 from opforge.torch.capture import aten, proof
+from opforge.transforms.refusals import Unfusable
 
 POINTS = [-20, -3, -1, -0.5, 0, 0.25, 0.5, 0.75, 1, 3, 6, 20]
 WEIGHT = torch.linspace(-1, 1, 9, dtype=torch.float64).view(3, 3)
@@ -175,7 +176,7 @@ FUNCTIONS = {
     "index_put": written("rows", "one", "other"),
     "index_put, added": written("rows", None, "other", accumulate=True),
     "one_hot": lambda a, b: a * f.one_hot(places(b), 3).sum(1),
-    "scatter": lambda a, b: a.scatter(1, places(b)[:, :1], b) + a.scatter(1, places(b), 2.0),
+    "scatter": lambda a, b: a.scatter(1, places(b)[:, :1], b[:, :1]) + a.scatter(1, places(b), 2.0),
     "scatter_add": lambda a, b: a.scatter_add(1, places(b), b),
     "index_add": lambda a, b: a.index_add(1, torch.tensor([2, 2, 0]), b, alpha=2),
     "index_copy": lambda a, b: a.index_copy(1, torch.tensor([2, 0]), b[:, 1:]).index_fill(1, torch.tensor([-2]), 3),
@@ -184,7 +185,7 @@ FUNCTIONS = {
     "windows": lambda a, b: torch.cat([a, b], 1).unfold(1, 2, 2).prod(2),
     "through views": through_views,
     "solve": lambda a, b: torch.linalg.solve(squares(a, b), b),
-    "solve on the right": lambda a, b: torch.linalg.solve(squares(a, b), b[:, None], left=False)[:, 0],
+    "solve on the right": lambda a, b: torch.linalg.solve(squares(a, b), squares(b, a), left=False)[:, 0],
     "inv": lambda a, b: squares(a, b).inverse().cumsum(1).sum(2),
     "determinants": lambda a, b: (squares(a, b).det() + squares(b, a).logdet())[:, None] * b,
     "slogdet": lambda a, b: torch.mul(*torch.linalg.slogdet(-squares(a, b)))[:, None] * b,
@@ -280,18 +281,17 @@ ON_VECTORS = {"addmv", "addr", "diagonal_copy", "dot", "eye", "trace"}
 
 
 def test_the_functions_above_reach_every_rule(monkeypatch):
-    names, translate = set(), proof.translate
+    names = set()
 
     def noting(step, *others):
         backward = [own for call in step.calls if call.backward for own in call.backward.calls]
         for call in [call for call in (*step.calls, *backward) if not call.backward]:
             names.update([call.name, name := call.name.removesuffix("_"), f"{name}.{call.function._overloadname}"])
-        return translate(step, *others)
+        raise Unfusable("only its calls are needed", "")
 
     monkeypatch.setattr(proof, "translate", noting)
     a, b = torch.ones(2, 2, 3, dtype=torch.float64)
-    of.explain_cell(
-        Recurrent(Function(lambda a, b: sum(g(a.clone(), b) for g in FUNCTIONS.values()))), a[None], b[None]
-    )
+    everything = Function(lambda a, b: sum(g(a.clone(), b) for g in FUNCTIONS.values()))
+    fusing.outcome_of(everything, None, a[None].requires_grad_(), [b[None]], 0)
     # Some versions of PyTorch write these with other operators.
     assert aten.RULES.keys() - names - aten.draws.RULES.keys() - ON_VECTORS <= {"hardshrink", "softshrink"}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opforge.arrays.torch import modes
 from opforge.arrays.torch.dynamo import never_compile, traced_object
 from opforge.torch import cell_layer, forms, fusing, scanning
 from opforge.torch.capture import in_graph
@@ -26,7 +27,7 @@ def outcome_of(cell: Any, kind: type | None, x: Tensor, states: Sequence[Tensor]
     def examples() -> tuple[list[Tensor], list[Tensor]]:
         return [_like_a_step(x, seq_axis)], [state[0] for state in states]
 
-    purpose = tuple(fusing.purpose_on(x.device.type == "cpu", True, True))
+    purpose = tuple(fusing.purpose_on(modes.is_host(x.device), True, True))
     outcome: Captured | Refusal = in_graph.capture(forms.flat_cell(cell, kind), examples, purpose)
     return outcome
 
@@ -43,7 +44,7 @@ def outcome_of_step(
     def examples() -> tuple[list[Tensor], list[Tensor]]:
         return [_like_a_step(x, axis) for x, axis in zip(xs, axes, strict=True)], list(states)
 
-    purpose = tuple(fusing.purpose_on(xs[0].device.type == "cpu", False, has_rows, numbers))
+    purpose = tuple(fusing.purpose_on(modes.is_host(xs[0].device), False, has_rows, numbers))
     outcome: Captured | Refusal = in_graph.capture(forms.flat_step(step, layouts), examples, purpose)
     return outcome
 

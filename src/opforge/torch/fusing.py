@@ -41,7 +41,7 @@ def outcome_of(
         return [x.select(seq_axis, 0), *[state[0] for state in states]] if x.shape[0] and x.shape[1] else None
 
     def request() -> Request:
-        tensors, purpose, rows = (x, *states), purpose_on(on_host and x.is_cpu, True, True), x.shape[1 - seq_axis]
+        tensors, purpose, rows = (x, *states), purpose_on(on_host and modes.is_host(x.device), True, True), x.shape[1 - seq_axis]
         return Request(cell, flat_cell, kind, purpose, 1, tensors, [t.shape[2:] for t in tensors], (rows,), first_step)
 
     return _outcome(request, x)
@@ -74,7 +74,7 @@ def outcome_of_step(
         return None if is_empty else [*[x.select(axis, 0) for x, axis in zip(xs, axes, strict=True)], *states]
 
     def request() -> Request:
-        shapes, purpose = _step_shapes(xs, axes, states), purpose_on(xs[0].is_cpu, False, has_rows, numbers)
+        shapes, purpose = _step_shapes(xs, axes, states), purpose_on(modes.is_host(xs[0].device), False, has_rows, numbers)
         sizes = (*shapes[0][:has_rows], *[size for shape in shapes for size in shape[has_rows:]])
         blanks, callees = [(None,) * (len(shape) - has_rows) for shape in shapes], cache.callees_of(step)
         return Request(step, flat_step, layouts, purpose, len(xs), (*xs, *states), blanks, sizes, first_step, callees)
@@ -104,7 +104,6 @@ def run_step(
     xs: Sequence[Tensor],
     axes: Sequence[int],
     states: Sequence[Tensor],
-    numbers: Sequence[int],
     dim: int,
     reverse: bool,
     lengths: Any,
@@ -113,12 +112,10 @@ def run_step(
 ) -> list[Tensor]:
     """The final states, then the outputs, stacked along `dim`. `resets` is [T, B]."""
     translation, found, like = captured.translation, captured.found, xs[0]
-    step, body, given = translation.step, translation.body, list(states)
-    needs_sizes = translation.sizes and (numbers or translation.picks is None)
+    step, body = translation.step, translation.body
+    needs_sizes = translation.sizes and (translation.numbers or translation.picks is None)
     sizes = translation.sizes_from(_step_shapes(xs, axes, states), found) if needs_sizes else {}
-    for position in numbers:
-        ref = step.states[position]
-        given[position] = given[position].to(ref.dtype).expand(dims.substitute(ref.shape, sizes))
+    given = translation.typed(states, sizes)
     ranks = [len(ref.shape) + 1 for ref in step.outputs[len(states) :]]
     if not all(-rank <= dim < rank for rank in ranks):
         raise ShapeError(f"{owner}: dim={dim} is not an axis of each stacked y, whose ranks are {ranks}")
@@ -205,7 +202,7 @@ def _run_direction(
     if resets is not None:
         resets = checked_resets("Recurrent", resets, x.device, x.shape[seq_axis], x.shape[1 - seq_axis], seq_axis)
     given = [state[0] for state in states]
-    *finals, y = run_step(cell, [x], [seq_axis], given, (), seq_axis, reverse, lengths, resets, "Recurrent")
+    *finals, y = run_step(cell, [x], [seq_axis], given, seq_axis, reverse, lengths, resets, "Recurrent")
     # No result is a view, which `detach_` would refuse.
     return [y, *[torch.stack([final]) for final in finals]]
 

@@ -98,7 +98,7 @@ class _Scan(FusableLoop):
     def fused(
         self, captured: Captured, xs: Sequence[Tensor], axes: Sequence[int], states: list[Tensor], *marks: Any
     ) -> Results:
-        found = fusing().run_step(captured, xs, axes, states, self.numbers, self.dim, self.backwards, *marks)
+        found = fusing().run_step(captured, xs, axes, states, self.dim, self.backwards, *marks)
         return Results(found[: len(states)], found[len(states) :], captured.layout)
 
     def run_fused(self, captured: Captured, batch: Batch, states: list[Tensor]) -> Results:

@@ -65,7 +65,10 @@ def difference(
                 return Unfusable(f"a real step fails where its trace does not ({error})", "mend that error")
             inputs, expected = really(Tensor.detach)
         seeds = [noise(y) if y.is_floating_point() else y for y in expected]
-        found = _translated_step(captured, inputs, sizes)
+        try:
+            found = _translated_step(captured, inputs, sizes)
+        except Exception as error:
+            return Unfusable(f"its translation fails where a real step does not ({error})", "report this to opforge")
         # PyTorch has no gradient for a few operators.
         with contextlib.suppress(RuntimeError):
             expected, found = expected + gradients_of(expected), found + gradients_of(found)

@@ -10,6 +10,7 @@ from opforge.arrays.torch import internals
 from opforge.compiler.loops import require_fusable
 from opforge.compiler.staged.hoisting import BY_ROWS, Hoisted, hoist
 from opforge.compiler.staged.program import program_for
+from opforge.core import dims
 from opforge.core.errors import ShapeError
 from opforge.core.graph import Graph
 from opforge.core.tracing import Trace
@@ -30,7 +31,8 @@ class Translation(NamedTuple):
 
     These are the inputs of the cell's graph after the states, or the body's constants. Usually nothing is computed, and
     `picks` are the positions of the cell's own weights, or of the constants, among the leaves. After the step's own
-    sequences, a body has one of random keys for each of its `draws`. `sizes` are the step's `named_sizes`.
+    sequences, a body has one of random keys for each of its `draws`. `sizes` are the step's `named_sizes`, and
+    `numbers` are as in its `Purpose`.
     """
 
     hoisted: Hoisted | None
@@ -40,6 +42,7 @@ class Translation(NamedTuple):
     picks: tuple[int, ...] | None
     draws: int = 0
     sizes: tuple[tuple[str, tuple[int, int]], ...] = ()
+    numbers: tuple[int, ...] = ()
     has_factorisations: bool = False
     has_halves: bool = False
 
@@ -53,6 +56,14 @@ class Translation(NamedTuple):
         """The named sizes, given the shapes of the inputs of one step. `found` starts with the leaves."""
         count = len(shapes)
         return {name: (shapes[k] if k < count else found[k - count].shape)[axis] for name, (k, axis) in self.sizes}
+
+    def typed(self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, Any]) -> list[torch.Tensor]:
+        """The states, or all inputs, with those that were given as `numbers` in the types that the step gives them."""
+        found = list(inputs)
+        for position in self.numbers:
+            ref, place = self.step.states[position], position - len(self.step.states)
+            found[place] = found[place].to(ref.dtype).expand(dims.substitute(ref.shape, sizes))
+        return found
 
     def weights_from(
         self,
@@ -135,9 +146,11 @@ def suits_a_cell(step: Step) -> bool:
 def translate(step: Step, purpose: Purpose, as_cell: bool) -> Translation:
     """Raises `Unfusable`. The step has passed `check`."""
     try:
-        return _as_cell(step) if as_cell else _as_body(step, purpose)
+        translation = _as_cell(step) if as_cell else _as_body(step, purpose)
     except ShapeError as error:
         raise Unfusable(f"a size is unknown ({error})", "give the tensors of the step fixed sizes") from None
+    sizes = step.named_sizes([step.states[position] for position in purpose.numbers])
+    return translation._replace(sizes=tuple(sizes.items()), numbers=purpose.numbers)
 
 
 def _as_cell(step: Step) -> Translation:
@@ -156,7 +169,7 @@ def _as_cell(step: Step) -> Translation:
     is_plain = hoisted.picks is not None and not kept.calls and dtype.itemsize > 2
     is_plain &= all(ref in step.leaves and ref.dtype == dtype for ref in picked)
     picks = tuple(map(step.leaves.index, picked)) if is_plain else None
-    return Translation(hoisted, None, kept, weights, picks, sizes=tuple(step.named_sizes().items()))
+    return Translation(hoisted, None, kept, weights, picks)
 
 
 def _as_body(step: Step, purpose: Purpose) -> Translation:
@@ -177,9 +190,8 @@ def _as_body(step: Step, purpose: Purpose) -> Translation:
     require_fusable(body, has_lengths=purpose.has_rows)
     is_plain = not kept.calls and all(ref in step.leaves for ref in weights)
     picks = tuple(map(step.leaves.index, weights)) if is_plain else None
-    sizes = step.named_sizes([step.states[position] for position in purpose.numbers])
     factorises = any("linalg" in call.name and "norm" not in call.name for call in step.calls)
-    return Translation(None, body, kept, weights, picks, draws, tuple(sizes.items()), factorises, translator.has_halves)
+    return Translation(None, body, kept, weights, picks, draws, (), (), factorises, translator.has_halves)
 
 
 def _ahead(step: Step, translator: Translator, weights: Sequence[Ref]) -> Step:

@@ -48,8 +48,16 @@ def _round(x: Tensor, decimals: int = 0) -> Tensor:
     return ops.round(x * 10.0**decimals) / 10.0**decimals if decimals else ops.round(x)
 
 
-def _times_log(function: Rule) -> Rule:
-    return lambda a, b: ops.where(ops.logical_and(ops.equal(a, 0), ops.equal(b, b)), 0, ops.multiply(a, function(b)))
+def _xlogy(a: Any, b: Any) -> Tensor:
+    has_no_logarithm = ops.logical_or(ops.less_equal(b, 0), ops.equal(b, math.inf))
+    return ops.multiply(a, ops.log(ops.where(ops.logical_and(ops.equal(a, 0), has_no_logarithm), 1, b)))
+
+
+def _atan2(a: Tensor, b: Tensor) -> Tensor:
+    """Its gradient at the origin is 0."""
+    is_origin = ops.logical_and(a == 0, b == 0)
+    held = [ops.where(is_origin, ops.stop_gradient(x), x) for x in (a, b)]
+    return ops.atan2(*held)
 
 
 def _ignoring_nan(is_chosen: Rule) -> Rule:
@@ -209,7 +217,7 @@ def _repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
 
 
 _SAME_NAME = """
-    abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor
+    abs acos acosh asin asinh atan atanh bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor
     ceil cos cosh erf exp expm1 floor log log10 log1p log2 maximum minimum relu sigmoid silu sin sinh sqrt tan tanh
 """
 
@@ -225,6 +233,7 @@ RULES: dict[str, Rule] = {
     "addmm": _add_product,
     "addmv": _add_product,
     "addr": lambda x, a, b, **factors: _add_product(x, a[:, None], b[None], **factors),
+    "atan2": _atan2,
     "baddbmm": _add_product,
     "bitwise_not": ops.bitwise_invert,
     "bmm": ops.matmul,
@@ -290,7 +299,7 @@ RULES: dict[str, Rule] = {
     "threshold": lambda x, threshold, value: ops.where(x <= threshold, value, x),
     "trunc": _truncate,
     "where": ops.where,
-    "xlogy": _times_log(ops.log),
+    "xlogy": _xlogy,
     "zero": lambda x: ops.zeros_like(x),
 }
 

@@ -159,7 +159,8 @@ def _top_k(x: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: bool 
     places, scores = positions(x.shape, dim), ops.stop_gradient(x if largest else -x)
     # NaN counts as the largest number, and an element that has been taken as less than any other.
     finite = np.finfo(x.dtype)
-    scores = ops.where(ops.isnan(scores), math.inf if largest else finite.min, ops.clip(scores, finite.min, finite.max))
+    numbers = ops.clip(scores, np.nextafter(finite.min, 0), finite.max)
+    scores = ops.where(ops.isnan(scores), math.inf if largest else finite.min, numbers)
     found = []
     for _ in range(k):
         found.append(ops.argmax(scores, dim, keepdims=True))

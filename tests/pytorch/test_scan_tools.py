@@ -1,0 +1,174 @@
+"""`opforge.torch.scan` under PyTorch's compiler, exporter and transforms."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as f
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from opforge.torch import scan
+from tests.pytorch.scanning import assert_alike, plain_scan
+from tests.pytorch.test_scan_steps import Fire
+
+
+class Reader(nn.Module):
+    """A matrix state, a row's constant, a number as a carry, and an autograd function if it `fires`."""
+
+    def __init__(self, fires=True, use=None):
+        super().__init__()
+        self.keys, self.fires, self.use, self.scan = nn.Linear(3, 4), fires, use, scan
+
+    def forward(self, x, memory, **marks):
+        keys = self.keys(memory)
+
+        def step(carry, x):
+            query = self.keys(x) + carry["matrix"].sum(2)
+            read = torch.bmm(torch.bmm(keys, query[:, :, None]).softmax(1).mT, memory)
+            read = read + Fire.apply(read + x[:, None], 2.0) if self.fires else read
+            matrix = 0.5 * carry["matrix"] + query.tanh()[:, :, None] * (read if self.use is None else self.use(read))
+            return {"matrix": matrix, "total": carry["total"] + read.sum((1, 2))}, read[:, 0]
+
+        start = {"matrix": x.new_zeros(x.shape[0], 4, 3) + self.keys.weight, "total": 0.0}
+        carry, ys = self.scan(step, start, x, dim=1, **marks)
+        return ys, carry["total"]
+
+
+def plain(model):
+    twin = copy.copy(model)
+    twin.scan = plain_scan
+    return twin
+
+
+def inputs(rows=3, steps=5, places=6, dtype=torch.float32):
+    return [torch.randn(rows, size, 3, dtype=dtype, requires_grad=True) for size in (steps, places)]
+
+
+def assert_like_plain(run, model, *sizes):
+    given = inputs(*sizes)
+    assert_alike(run(*given), plain(model)(*given), [*given, *model.parameters()])
+
+
+def operators_in(graph):
+    return [node.args[0] for node in graph.nodes if "opforge" in str(node.target)]
+
+
+@pytest.mark.parametrize(("backend", "dynamic"), [("aot_eager", None), ("aot_eager", True), ("inductor", False)])
+def test_compiles_whole(backend, dynamic):
+    torch.compiler.reset()
+    model = Reader()
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic)
+    for sizes in [(3, 5, 6), (2, 7, 9)][: 1 + (dynamic is not False)]:
+        assert_like_plain(compiled, model, *sizes)
+    if dynamic is not False:
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert_like_plain(compiled, model, 5, 8, 7)
+
+
+@pytest.mark.parametrize("use", [None, lambda read: read.sort().values])
+def test_compiles_with_lengths_and_resets_whether_it_is_fused_or_not(use):
+    torch.compiler.reset()
+    model, given = Reader(use=use), inputs()
+    marks = {"lengths": torch.tensor([5, 0, 2]), "resets": torch.rand(3, 5) < 0.3, "reverse": True}
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    with pytest.warns(UserWarning, match="is not fused.*sort") if use else torch.enable_grad():
+        assert_alike(compiled(*given, **marks), model(*given, **marks), [*given, *model.parameters()])
+
+
+def test_compiled_draws_are_new_on_each_call():
+    torch.compiler.reset()
+
+    @functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+    def run(x):
+        return scan(lambda h, _: (h, f.dropout(h, 0.5)), x, None, length=20)[1]
+
+    x = torch.ones(100, requires_grad=True)
+    first, second = run(x), run(x)
+    assert abs(first.mean() - 1) < 0.12 and not torch.equal(first, second) and not torch.equal(first[0], first[1])
+    assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first.sum(0))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_exports_with_any_number_of_rows_steps_and_places(strict):
+    model, (rows, steps, places) = Reader(), [torch.export.Dim(name) for name in ("rows", "steps", "places")]
+    shapes = {0: rows, 1: steps}, {0: rows, 1: places}
+    program = torch.export.export(model, tuple(inputs(2, 5, 6)), dynamic_shapes=shapes, strict=strict)
+    assert operators_in(program.graph) == ["time_loop"]
+    for sizes in ((4, 9, 2), (1, 1, 1)):
+        given = inputs(*sizes)
+        assert_alike(program.module()(*given), plain(model)(*given), given)
+
+
+def test_exports_to_onnx():
+    onnxruntime, free = pytest.importorskip("onnxruntime"), dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
+    model, given = Reader().eval(), [x.detach() for x in inputs(4, 9, 2)]
+    program = torch.onnx.export(model, tuple(inputs(2, 5, 6)), dynamic_shapes=(free, free), verbose=False)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    found = session.run(None, {"x": given[0].numpy(), "memory": given[1].numpy()})
+    assert_close(tuple(map(torch.from_numpy, found)), plain(model)(*given), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing(use_reentrant):
+    model, given, found = Reader(), inputs(), []
+    for run in (functools.partial(checkpoint, model, use_reentrant=use_reentrant), plain(model)):
+        sum(y.sin().sum() for y in run(*given)).backward()
+        found.append([x.grad for x in (*given, *model.parameters())])
+        for x in (*given, *model.parameters()):
+            x.grad = None
+    assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+def test_autocast():
+    model, given = Reader(fires=False), inputs()
+    with torch.autocast("cpu", torch.bfloat16):
+        found = model(*given)
+    assert_close(found, plain(model)(*given), rtol=0.05, atol=0.05)
+    assert torch.autograd.grad(found[0].sum(), model.keys.weight)[0].isfinite().all()
+
+
+def test_second_derivatives():
+    model, given = Reader().double(), inputs(2, 3, 2, torch.float64)
+
+    def slopes(run):
+        return torch.autograd.grad(run(*given)[0].sin().sum(), given, create_graph=True)
+
+    assert_alike(slopes(model), slopes(plain(model)), [*given, *model.parameters()])
+
+
+def test_function_transforms():
+    model, (x, memory) = Reader(fires=False), [t.detach() for t in inputs()]
+
+    def results(run):
+        def loss(parameters, x):
+            return torch.func.functional_call(run, parameters, (x, memory))[0].sin().sum()
+
+        parameters, several = dict(run.named_parameters()), torch.stack([x, -x])
+        return [
+            torch.func.grad(loss, (0, 1))(parameters, x),
+            torch.func.vmap(torch.func.grad(loss), (None, 0))(parameters, several),
+            torch.func.vmap(run, (None, 0))(x, torch.stack([memory, 2 * memory])),
+            torch.func.jvp(run, (x, memory), (x.cos(), memory.cos())),
+            torch.func.jacrev(lambda memory: run(x, memory)[1])(memory),
+        ]
+
+    assert_close(results(model), results(plain(model)), rtol=1e-4, atol=1e-4)
+
+
+def test_forward_mode_ignores_no_grad_as_the_plain_loop_does():
+    def step(h, x):
+        with torch.no_grad():
+            scale = h.cumsum(0).cos()
+        return h * scale + x, h
+
+    x = torch.randn(4, 3)
+    assert_close(*[torch.func.jvp(lambda x, run=run: run(step, x[0], x), (x,), (x,)) for run in (scan, plain_scan)])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_torchscript_trace_takes_any_number_of_steps():
+    model, given = Reader(fires=False), inputs(3, 8)
+    assert_close(torch.jit.trace(model, inputs())(*given), plain(model)(*given), rtol=1e-4, atol=1e-5)
