@@ -78,6 +78,6 @@ if found != ('aarch64', '$1', '$3'):
 case ${1-} in
   fetch) fetch ;;
   neoverse-n1) run "$1" 0xd0c sdot tests/kernels --ignore tests/kernels/test_movement.py -k "not plain" "${@:2}" ;;
-  cortex-a72) run "$1" 0xd08 plain tests/kernels/test_{int8,movement}.py tests/test_registry.py "${@:2}" ;;
+  cortex-a72) run "$1" 0xd08 plain tests/kernels/test_{int8,movement}.py tests/test_registry.py tests/compiler/test_resident.py "${@:2}" ;;
   *) echo "usage: $0 fetch|neoverse-n1|cortex-a72" >&2 && exit 2 ;;
 esac

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 from opforge.core import dispatch, plans
-from opforge.kernels.cpu import processor, recurrent, recurrent_script, recurrent_sharing
+from opforge.kernels.cpu import processor, recurrent, recurrent_script, recurrent_sharing, resident
 
 PAGE = mmap.PAGESIZE
 PROT_NONE = 0
@@ -44,7 +44,7 @@ def guarded(x, at_end):
 def forget_plans():
     _choose.cache_clear()
     recurrent_script.compiled.cache_clear()
-    for cache in (dispatch._plans, plans._plans_into, recurrent._plans_into):
+    for cache in (dispatch._plans, plans._plans_into, recurrent._plans_into, resident._plans):
         cache.clear()
 
 

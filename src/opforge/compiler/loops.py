@@ -82,7 +82,7 @@ def _as_cell(body: LoopBody) -> Staged | None:
 def explain(body: LoopBody) -> str:
     """Each stage of the body's forward and backward passes, for reading. Nothing is compiled."""
     if (cell := _as_cell(body)) is not None:
-        return listing(cell.hoisted.cell, "cpu", "", 1)
+        return listing(cell.hoisted.cell, "cpu", "", 1, 2 * _LISTED_MACHINE.vector_bytes)
     body, sections = _after_hoisting(body, True), []
     for own in (body,) if (parts := sunk(body)) is None else (parts.first, parts.second):
         given, wanted = (tuple([x.dtype.kind == "f" for x in group]) for group in (own.graph.outputs, own.graph.inputs))

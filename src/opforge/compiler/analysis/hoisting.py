@@ -1,7 +1,7 @@
 """Work that moves before the loop because it would hide an axis inside, or would bring a whole table into each tile.
 
-    for x in xs: { u, b = split(x);  e = table[token];  w = exp(log_w) ... }
- -> us, bs = split(xs);  es = table[tokens];  w = exp(log_w);  for u, b, e in ...: { ... }
+    for x in xs: { u, b = split(x);  e = table[token];  w = softmax(v) ... }
+ -> us, bs = split(xs);  es = table[tokens];  w = softmax(v);  for u, b, e in ...: { ... }
 
 Other work that needs no state stays in the body. The schedule runs it on whole chunks.
 """
@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opforge import ops
+from opforge.compiler.analysis.canonical import POINTWISE
 from opforge.core import dims
 from opforge.core.dispatch import apply
 from opforge.core.graph import Graph, Node, Value
@@ -59,6 +60,18 @@ def _for_all_steps(node: Node, found: dict[Value, Tensor]) -> Sequence[Tensor]:
     return node.operator.unpack(apply(node.operator, [x], {**node.attrs, "axis": axis + 1}))
 
 
+def _is_wide_cut(node: Node) -> bool:
+    sizes = [(y.shape or ())[node.attrs["axis"]] for y in node.outputs] if node.op in ("slice", "split") else []
+    return any(usual_size(size) >= _WIDE_PIECE for size in sizes)
+
+
+def _suits_a_tile(node: Node) -> bool:
+    """Whether work on constants costs less in each tile than as a call of its own."""
+    is_cut = node.op in ("slice", "split") or (node.op == "take" and node.inputs[1].constant is not None)
+    stays = node.op in POINTWISE or node.op in _VIEWS or Trait.RANDOM in node.operator.traits
+    return stays or (is_cut and not _is_wide_cut(node))
+
+
 @functools.lru_cache(maxsize=256)
 def hoisted(body: LoopBody, may_look_up: bool) -> Hoisted | None:
     """None where nothing moves. Without `may_look_up` tables stay, since padding may hold any index."""
@@ -70,16 +83,12 @@ def hoisted(body: LoopBody, may_look_up: bool) -> Hoisted | None:
         if node.op == "take":
             table, indices = node.inputs
             return may_look_up and table in weights and indices in sequences and usual_bytes([table]) > _LARGE_TABLE
-        is_cut = node.op in ("slice", "split") and node.inputs[0] in sequences and not node.symbols
-        return is_cut and any(usual_size((y.shape or ())[node.attrs["axis"]]) >= _WIDE_PIECE for y in node.outputs)
+        return _is_wide_cut(node) and node.inputs[0] in sequences and not node.symbols
 
     nodes, from_weights = nodes_for(graph, graph.outputs), descendants(graph, constants)
     per_step = tuple(filter(moves, nodes))
     fixed = [
-        y
-        for node in nodes
-        for y in node.outputs
-        if y in from_weights and y not in varying and node.op not in _VIEWS and Trait.RANDOM not in node.operator.traits
+        y for node in nodes if not _suits_a_tile(node) for y in node.outputs if y in from_weights and y not in varying
     ]
     further = [y for node in per_step for y in node.outputs]
     read = {x for node in nodes_for(graph, graph.outputs, [*fixed, *further]) for x in node.inputs}

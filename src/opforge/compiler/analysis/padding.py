@@ -15,11 +15,12 @@ from typing import NamedTuple
 from opforge import ops
 from opforge.compiler.analysis.axes import Place, shape_of
 from opforge.compiler.analysis.independence import axis_at
-from opforge.compiler.sweeps import forward_sweep
+from opforge.compiler.sweeps import Sweep, forward_sweep
 from opforge.core import dims
 from opforge.core.conditions import require_equal
 from opforge.core.dims import Size
 from opforge.core.errors import DTypeError, ShapeError
+from opforge.core.graph import Value
 from opforge.core.kinds import dtype_of
 from opforge.core.replay import bind_sizes, replay
 from opforge.core.types import Tensor, TensorType, format_shape
@@ -93,10 +94,17 @@ def masked(body: LoopBody, has_lengths: bool, has_resets: bool) -> Masked:
             raise _MIXES_ROWS
         found = {i - (i > mask): axis.places[x] for i, x in operands.items() if x in axis.places and i != mask}
         places = {i: place for i, place in found.items() if body.states <= i < len(body.graph.inputs)}
-        if any(place != Place(0) for position, place in places.items() if position < mask):
-            raise _MIXES_ROWS
+        for position, x in [(i, x) for i, x in operands.items() if body.states <= i < mask]:
+            if places[position] != Place(0) if position in places else _hides_rows(sweep, x, rows):
+                raise _MIXES_ROWS
     own = [position - body.states for position in sorted(places) if position < body.states + body.sequences]
     return Masked(_with_masks(body, own, has_lengths, has_resets), body, places)
+
+
+def _hides_rows(sweep: Sweep, x: Value, rows: Size) -> bool:
+    """For a sequence whose first axis does not lead to the rows. A random key is two integers, read one by one."""
+    is_key = shape_of(x) == (2,) and x.dtype.kind in "iu" and axis_at(sweep, x, 0) is None
+    return shape_of(x)[:1] == (rows,) and not is_key
 
 
 def _rows_of(body: LoopBody) -> Size:

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
+from opforge.compiler.analysis.canonical import CORE
 from opforge.compiler.ir.nodes import CHUNK, STEP, Apply, Element, Phase, Position, Statement, TileProgram, parts
 from opforge.compiler.ir.printing import statement_text
 from opforge.compiler.schedule.fusion import Nest
+from opforge.compiler.sweeps import Role, Sweep, is_uniform
 from opforge.core import dims
 from opforge.core.dims import Size
+from opforge.core.graph import Value
 
 # Indices are checked with this value for every size that is left open.
 _TRIED_SIZE = 1009
@@ -19,6 +22,26 @@ class InvalidProgram(AssertionError):
 def _require(holds: bool, problem: str, statement: Statement) -> None:
     if not holds:
         raise InvalidProgram(f"{problem}: {statement_text(statement)}")
+
+
+def verify_sweep(sweep: Sweep) -> None:
+    """Every operator is a core one, every value is defined before its use, and each state keeps its dtype and rank."""
+    defined = {port.value for port in sweep.ports if port.role in (Role.CONSTANT, Role.READ)}
+    defined.update(state.value for state in sweep.states)
+
+    def require_defined(values: Iterable[Value]) -> None:
+        if missing := [x for x in values if x not in defined and not is_uniform(x)]:
+            raise InvalidProgram(f"{missing[0]} is not defined")
+
+    for node in sweep.nodes:
+        if node.op not in CORE:
+            raise InvalidProgram(f"{node.op} is no core operator")
+        require_defined(node.inputs)
+        defined.update(node.outputs)
+    require_defined([*[port.value for port in sweep.ports], *[state.following for state in sweep.states]])
+    for value, following, _ in sweep.states:
+        if (value.dtype, value.ndim) != (following.dtype, following.ndim):
+            raise InvalidProgram(f"the state {value} becomes {following}")
 
 
 def verify_program(program: TileProgram) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from opforge.compiler.ir.lowering import lower
 from opforge.compiler.ir.nodes import CHUNK, SMALL_BUFFER, Buffer, Phase, TileProgram
-from opforge.compiler.ir.verifying import verify_nests, verify_program
+from opforge.compiler.ir.verifying import verify_nests, verify_program, verify_sweep
 from opforge.compiler.schedule.blocking import Blocking, Machine, blocking
 from opforge.compiler.schedule.fusion import Nest, fused
 from opforge.compiler.schedule.phases import with_phases
@@ -48,6 +48,7 @@ class Schedule:
 @functools.lru_cache(maxsize=128)
 def schedules(sweep: Sweep, fixed: tuple[tuple[str, int], ...], descends: bool, machine: Machine) -> list[Schedule]:
     """One for each of the sweep's tilings."""
+    verify_sweep(sweep)
     return [schedule(sweep, tiling, descends, machine) for tiling in tilings(sweep, dict(fixed), machine.vector_bytes)]
 
 
