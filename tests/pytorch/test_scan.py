@@ -60,7 +60,9 @@ def test_the_axis_and_the_direction(through):
     h = normal(2, 3)
     for dim, reverse in ((0, True), (1, False), (2, True), (-1, False)):
         xs = [normal(4, 2, 3).detach().movedim(0, dim).requires_grad_() for _ in range(2)]
-        assert_like_loop(functools.partial(lambda scan, **given: scan(step, h, **given), xs=xs, dim=dim, reverse=reverse), h, *xs)
+        assert_like_loop(
+            functools.partial(lambda scan, **given: scan(step, h, **given), xs=xs, dim=dim, reverse=reverse), h, *xs
+        )
         assert all(y.is_contiguous() for y in scan(step, h, xs, dim=dim)[1])
 
 
@@ -108,14 +110,24 @@ def test_lengths_and_resets(through):
         own = memory[rows]
 
         def step(carry, x):
-            h = through(carry[0] * 0.5 + (own * x["v"][:, None]).softmax(1).sum(2, keepdim=True) * table[x["k"]][:, None])
+            h = through(
+                carry[0] * 0.5 + (own * x["v"][:, None]).softmax(1).sum(2, keepdim=True) * table[x["k"]][:, None]
+            )
             return (h, carry[1] + 1), (h.sum(1) / x["v"], carry[1])
 
         return step
 
     memory, table, v, k = normal(4, 2, 3), normal(6, 3), normal(5, 4, 3), torch.randint(6, (5, 4))
-    carry, resets, is_padding = (normal(4, 2, 3), torch.arange(4)), torch.rand(5, 4) < 0.3, torch.arange(5)[:, None] >= torch.tensor(LENGTHS)
-    for lengths, marks, reverse, dim in ((LENGTHS, None, False, 0), (LENGTHS, resets, True, 1), (None, resets, False, 1)):
+    carry, resets, is_padding = (
+        (normal(4, 2, 3), torch.arange(4)),
+        torch.rand(5, 4) < 0.3,
+        torch.arange(5)[:, None] >= torch.tensor(LENGTHS),
+    )
+    for lengths, marks, reverse, dim in (
+        (LENGTHS, None, False, 0),
+        (LENGTHS, resets, True, 1),
+        (None, resets, False, 1),
+    ):
         xs = {"v": v, "k": k} if lengths is None else {"v": v.masked_fill(is_padding[..., None], torch.nan), "k": k}
         expected = scan_by_rows(step_for, carry, xs, reverse=reverse, lengths=lengths, resets=marks)
         given = {name: x.transpose(0, dim) for name, x in xs.items()}
@@ -125,7 +137,10 @@ def test_lengths_and_resets(through):
         leaves = [memory, table, v, carry[0]]
         assert_close(*[[y.detach() for y in found] for found in ([y.transpose(0, dim) for y in ys], expected[1])])
         assert_close(final, expected[0])
-        gradients = [torch.autograd.grad(c[0].sin().sum() + y[0].sin().sum(), leaves, retain_graph=True) for c, y in ((final, ys), expected)]
+        gradients = [
+            torch.autograd.grad(c[0].sin().sum() + y[0].sin().sum(), leaves, retain_graph=True)
+            for c, y in ((final, ys), expected)
+        ]
         assert_close(*gradients)
 
 

@@ -1,7 +1,5 @@
 """Steps that people write, fused, against their plain loops. Then draws, and the errors that data causes."""
 
-import math
-
 import pytest
 import torch
 from torch import distributions, nn
@@ -52,7 +50,9 @@ def slstm_with_heads(new):
 def rwkv(new):
     def step(state, x):
         r, w, k, v, a = x
-        state = state * w.sigmoid()[:, :, None] - state @ a[..., None] @ (a / 4)[:, :, None] + v[..., None] @ k[:, :, None]
+        state = (
+            state * w.sigmoid()[:, :, None] - state @ a[..., None] @ (a / 4)[:, :, None] + v[..., None] @ k[:, :, None]
+        )
         return state, f.group_norm((state @ r[..., None]).view(B, 8), 2)
 
     return step, new(B, 2, 4, 4), [new(T, B, 2, 4) for _ in range(5)]
@@ -70,7 +70,7 @@ class Fire(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, slope):
-        return slope * ctx.width / (1 + (math.pi / 2 * ctx.width * ctx.saved_tensors[0]).square()), None
+        return slope * ctx.width / (1 + (1.5 * ctx.width * ctx.saved_tensors[0]).square()), None
 
 
 @example
@@ -162,7 +162,7 @@ def ring_buffer(new):
         line = line.index_copy(1, (t % 3)[None], x[:, None])
         return (line, t + 1), line.index_select(1, ((t + 2) % 3)[None])[:, 0] * (t & 1)
 
-    return step, (new(B, 3), 0), new(T, B)
+    return step, (new(B, 3), torch.tensor(0)), new(T, B)
 
 
 @example
@@ -284,7 +284,12 @@ def test_draws_have_the_plain_loops_distribution_and_are_independent():
         # Five standard deviations of a difference between two shares of 20,000.
         assert (shares[0] - shares[1]).abs().max() < 0.025, position
         own, other = have[..., 2].tanh(), found[position - 1][..., 2].tanh()
-        for a, b in ((own[1:], own[:-1]), (own[:, 1:], own[:, :-1]), (own, other), (own, again[position][..., 2].tanh())):
+        for a, b in (
+            (own[1:], own[:-1]),
+            (own[:, 1:], own[:, :-1]),
+            (own, other),
+            (own, again[position][..., 2].tanh()),
+        ):
             assert torch.corrcoef(torch.stack([a.flatten(), b.flatten()]))[0, 1].abs() < 0.04, position
 
 

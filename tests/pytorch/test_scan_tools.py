@@ -14,6 +14,9 @@ from opforge.torch import scan
 from tests.pytorch.scanning import assert_alike, plain_scan
 from tests.pytorch.test_scan_steps import Fire
 
+# Dynamo instantiates one itself.
+pytestmark = pytest.mark.filterwarnings("ignore:.*autograd.function.Function.> should not be instantiated")
+
 
 class Reader(nn.Module):
     """A matrix state, a row's constant, a number as a carry, and an autograd function if it `fires`."""

@@ -41,7 +41,11 @@ def outcome_of(
         return [x.select(seq_axis, 0), *[state[0] for state in states]] if x.shape[0] and x.shape[1] else None
 
     def request() -> Request:
-        tensors, purpose, rows = (x, *states), purpose_on(on_host and modes.is_host(x.device), True, True), x.shape[1 - seq_axis]
+        tensors, purpose, rows = (
+            (x, *states),
+            purpose_on(on_host and modes.is_host(x.device), True, True),
+            x.shape[1 - seq_axis],
+        )
         return Request(cell, flat_cell, kind, purpose, 1, tensors, [t.shape[2:] for t in tensors], (rows,), first_step)
 
     return _outcome(request, x)
@@ -74,7 +78,10 @@ def outcome_of_step(
         return None if is_empty else [*[x.select(axis, 0) for x, axis in zip(xs, axes, strict=True)], *states]
 
     def request() -> Request:
-        shapes, purpose = _step_shapes(xs, axes, states), purpose_on(modes.is_host(xs[0].device), False, has_rows, numbers)
+        shapes, purpose = (
+            _step_shapes(xs, axes, states),
+            purpose_on(modes.is_host(xs[0].device), False, has_rows, numbers),
+        )
         sizes = (*shapes[0][:has_rows], *[size for shape in shapes for size in shape[has_rows:]])
         blanks, callees = [(None,) * (len(shape) - has_rows) for shape in shapes], cache.callees_of(step)
         return Request(step, flat_step, layouts, purpose, len(xs), (*xs, *states), blanks, sizes, first_step, callees)

@@ -99,7 +99,9 @@ def _guarded_outcome(request: Request, device: torch.device | None) -> Captured 
         return outcome
     named = outcome.translation.sizes_from([tensor.shape for tensor in given], outcome.leaves)
     try:
-        reason = difference(request.adapter(target, request.layout), outcome, outcome.translation.typed(given, named), named)
+        reason = difference(
+            request.adapter(target, request.layout), outcome, outcome.translation.typed(given, named), named
+        )
     except Exception:
         # The plain loop raises it too, unless it came from padding. A later call is compared instead.
         return Refusal(None, mixes_rows=False, holds_rows=True, has_effects=outcome.assigns)

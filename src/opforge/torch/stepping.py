@@ -255,7 +255,8 @@ class _Stepper:
 
     def columns(self, states: Sequence[Tensor]) -> tuple[list[Tensor], list[list[Tensor]]]:
         """For each output, a tensor of its type, and its value at each step that was run, in the order of time."""
-        loop, like, examples = self.loop, self.batch.xs[0], list[Any]()
+        loop, like = self.loop, self.batch.xs[0]
+        examples: list[Any] = []
         first = self.outputs[0] if self.outputs else loop.outputs_without_steps(self.batch.xs, states, self.refusal)
         self.layout = trees.flatten(first, examples)
         for y in examples:

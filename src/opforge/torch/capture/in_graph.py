@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch._dynamo.comptime import comptime
 
-from opforge.arrays.torch import internals, modes
+from opforge.arrays.torch import internals
 from opforge.torch.capture import proof
 from opforge.torch.capture.lowering import example_of
 from opforge.torch.capture.outcomes import Captured, Purpose, Refusal
@@ -37,12 +37,7 @@ def capture(
         return Refusal(*answer)
     sequences, states = examples()
     comptime(_open)
-    if modes.is_autocasting(sequences[0].device):
-        # A fused step is computed in the dtype of its states.
-        with torch.autocast(sequences[0].device.type, enabled=False):
-            layout = proof.follow(step, sequences, states)
-    else:
-        layout = proof.follow(step, sequences, states)
+    layout = proof.follow(step, sequences, states)
     comptime(_close)
     return Captured(answer[0], answer[1:], layout)
 

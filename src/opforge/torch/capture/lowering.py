@@ -4,8 +4,9 @@ The nodes run again on fake tensors, under a mode that sees what reaches the dis
 runs. `make_fx` would do the same, but it replaces `torch.nn.Module.__call__` for every thread while it works.
 """
 
+import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -20,6 +21,19 @@ from opforge.transforms.refusals import USE_WHERE, WITH_DETACH, Unfusable, unkno
 _CPU = torch.device("cpu")
 _RESHAPING = ("squeeze_", "t_", "transpose_", "unsqueeze_")
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
+
+
+@contextlib.contextmanager
+def autocast_to_float32(device_type: str, enabled: bool) -> Iterator[None]:
+    """What stands for autocast in a step: a tensor that it has made before the loop is widened where it meets a weight."""
+    before = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
+    try:
+        torch.set_autocast_enabled(device_type, enabled)
+        torch.set_autocast_dtype(device_type, torch.float32)
+        yield
+    finally:
+        torch.set_autocast_enabled(device_type, before[0])
+        torch.set_autocast_dtype(device_type, before[1])
 
 
 class Lowered(NamedTuple):
@@ -43,7 +57,13 @@ class Lowering:
     """The calls of one step, with sizes as Dynamo has them. `output` is the graph that Dynamo is filling."""
 
     def __init__(
-        self, output: Any, inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node], sequences: int
+        self,
+        output: Any,
+        inputs: Sequence[Node],
+        nodes: Sequence[Node],
+        outputs: Sequence[Node],
+        sequences: int,
+        widens: bool,
     ) -> None:
         self._shape_env, self._is_training = output.shape_env, torch.is_grad_enabled()
         self._sequences, self._modules = sequences, output.nn_modules
@@ -51,7 +71,7 @@ class Lowering:
         self._leaves: list[Node] = []
         self._obstacle: Unfusable | None = None
         self._log = _Log()
-        with modes.unwatched(), output.fake_mode, internals.python_dispatcher():
+        with modes.unwatched(), output.fake_mode, internals.python_dispatcher(), autocast_to_float32("cpu", widens):
             self._inputs = [_stand_in(example_of(node), True) for node in inputs]
             self._values |= zip(inputs, self._inputs, strict=True)
             for node in nodes:

@@ -188,7 +188,7 @@ def _refusal(error: Exception, prover: Prover) -> Refusal:
         reason = error
     elif re.search("data.dependent", f"{getattr(error, 'gb_type', '')} {explanation}", re.IGNORECASE):
         reason = Unfusable("its control flow depends on the data", USE_WHERE)
-    elif re.search(r"random|Generator\b", explanation):
+    elif re.search(r"random|Generator\b", explanation) or "(Generator)" in str(error):
         reason = FOREIGN_DRAW
     elif "Script" in explanation:
         reason = Unfusable("it is TorchScript, whose code Dynamo cannot follow", "pass the module unscripted")

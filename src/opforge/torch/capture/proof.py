@@ -19,7 +19,7 @@ from opforge.core.dims import Dim
 from opforge.torch.capture import effects
 from opforge.torch.capture.caching import Nodes, only_fills_a_cache
 from opforge.torch.capture.effects import Effects
-from opforge.torch.capture.lowering import Lowered, Lowering, example_of
+from opforge.torch.capture.lowering import Lowered, Lowering, autocast_to_float32, example_of
 from opforge.torch.capture.missing_guards import add_missing_guards, users_code
 from opforge.torch.capture.naming import Freedom
 from opforge.torch.capture.outcomes import Purpose, Refusal
@@ -29,6 +29,7 @@ from opforge.transforms.refusals import AS_A_STATE, Unfusable
 
 # A first step that differs, and one to compare with.
 _SPARE_STEPS = 2
+_OF_AUTOCAST = {"get_autocast_dtype", "is_autocast_enabled"}
 _ONLY_CELLS = "this device has kernels only for steps on matrices [B, width]"
 
 
@@ -117,6 +118,10 @@ class Prover:
         self._inputs = [variable.as_proxy().node for variable in inputs]
         self._wants_gradient = [example_of(node).requires_grad for node in self._inputs]
         self._before = set(self.output.graph.nodes)
+        examples = list(map(example_of, self._inputs))
+        self._widens = self.is_autocasting and all(x.dtype not in (torch.float16, torch.bfloat16) for x in examples)
+        if self.is_autocasting:
+            self._watch.enter_context(autocast_to_float32(examples[0].device.type, self._widens))
         self.effects = self._watch.enter_context(effects.watching(self.output))
 
     def end(self, states: Sequence[Any], outputs: Sequence[Any], layout: Any) -> bool:
@@ -131,7 +136,7 @@ class Prover:
         stored = [store.value for store in self.effects.stores if store.value.is_tensor()]
         results = [variable.as_proxy().node for variable in (*states, *outputs, *stored)]
         gradients = self._wants_gradient[self.sequences :], [example_of(node).requires_grad for node in results[:count]]
-        lowering = Lowering(self.output, self._inputs, nodes, results, self.sequences)
+        lowering = Lowering(self.output, self._inputs, nodes, results, self.sequences, self._widens)
         own = Nodes(self._inputs, nodes, results[: count + len(outputs)])
         (self._widening if changed else self._seen).append(_Seen(own, lowering, self.effects, gradients, layout))
         self.outcome = None if changed else self._judge(count, count + len(outputs))
@@ -147,9 +152,9 @@ class Prover:
             return None
         try:
             _check_alone(steps[-1], last.effects, results)
-            if self.is_autocasting and any("is_autocast_enabled" in code.co_names for code in users_code(self.output)):
-                # It is followed with autocast off, since a fused step is computed in the dtype of its states.
-                raise Unfusable("it asks whether autocast is on", "switch autocast off around the layer")
+            if self.is_autocasting and any(_OF_AUTOCAST & set(code.co_names) for code in users_code(self.output)):
+                # It is not followed under the caller's autocast, since it is computed in the dtype of its states.
+                raise Unfusable("it asks whether autocast is on", "switch autocast off around the loop")
             repeats = len(seen) > 1 and _are_alike(steps[-2], steps[-1], seen[-2], last)
             if last.gradients[0] != last.gradients[1] or (last.effects and not repeats):
                 # The need for a gradient may pass to one more state at each step. Assignments must repeat at once.
