@@ -38,8 +38,17 @@ class Translated(NamedTuple):
         axes = [0] * (len(xs) + len(self.body.graph.outputs) - len(states))
         return run_loop(self.body, list(map(jnp.asarray, operands)), axes=axes, **options)
 
+    def mixes_rows(self) -> bool | None:
+        """That is what keeps a step from taking lengths. None if the compiler does not take it without them either."""
+        for has_lengths in (False, True):
+            try:
+                require_fusable(self.body, has_lengths=has_lengths)
+            except Unfusable:
+                return has_lengths or None
+        return False
 
-def translate(step: Program, states: int, sequences: int, *, trains: bool, has_lengths: bool) -> Translated:
+
+def translate(step: Program, states: int, sequences: int, trains: bool) -> Translated:
     """`step` takes the states, one step of each sequence, then the constants. Raises `Unfusable`."""
     avals, graphs = avals_of(step.inputs), []
 
@@ -64,9 +73,7 @@ def translate(step: Program, states: int, sequences: int, *, trains: bool, has_l
     program, closed = Program.trace(before, avals[states + sequences :])
     if any(isinstance(x, jax.core.Tracer) for x in closed):
         raise Unfusable("the rule of a custom derivative closes over a traced array", "pass it as an argument")
-    body = LoopBody(graphs[0], states, sequences)
-    require_fusable(body, has_lengths=has_lengths)
-    return Translated(body, program.pruned(), closed)
+    return Translated(LoopBody(graphs[0], states, sequences), program.pruned(), closed)
 
 
 def _input(trace: Trace, name: str, aval: Any) -> Any:

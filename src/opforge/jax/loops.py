@@ -9,14 +9,16 @@ import jax
 from jax import lax
 from jax.extend.core import unmapped_aval
 
-from opforge.arrays.jax import meshes
+from opforge.arrays.jax import control, meshes
 from opforge.arrays.jax.gradients import is_float
 from opforge.arrays.jax.linear import Tensors, picked, replaced
+from opforge.compiler.loops import require_fusable
+from opforge.core.dims import holds_jax_size
 from opforge.core.types import Tensor
 from opforge.jax import padding
 from opforge.jax.bodies import Translated, from_held, translate, work_of
 from opforge.jax.programs import Program, avals_of, place_of_equation
-from opforge.transforms.refusals import MOVE_OUT, Unfusable
+from opforge.transforms.refusals import MOVE_OUT, Blame, Unfusable
 
 Flags = tuple[bool, ...]
 
@@ -37,8 +39,7 @@ class Loop:
     unroll: Any
     # Which of "lengths" and "resets" are given.
     marks: tuple[str, ...]
-    # Told why the loop is not fused.
-    warn: Callable[[Unfusable], None]
+    blame: Blame
     # What has been derived from the loop.
     derived: dict[Any, Any] = field(default_factory=dict, init=False)
 
@@ -69,25 +70,53 @@ class Loop:
             return tuple(results[: self.states]), tuple(results[self.states :])
 
         run: Any = functools.partial(scan or lax.scan, length=self.length, reverse=self.reverse, unroll=self.unroll)
-        finals, ys = padding.run(step, states, xs, marks, self.reverse, run) if marks else run(step, (*states,), xs)
+        is_padded = marks and self.length != 0
+        finals, ys = padding.run(step, states, xs, marks, self.reverse, run) if is_padded else run(step, (*states,), xs)
         return [*finals, *ys]
 
     def translation(self, trains: bool) -> Translated | None:
-        """None if `lax.scan` is to run the loop. If that is because it cannot be fused, the user is told."""
+        """None if the loop cannot be fused, and then the user is told why."""
+        outcome: Translated | Unfusable = self.kept(("fused", trains), lambda: self._checked(trains))
+        if isinstance(outcome, Unfusable):
+            self.blame.warn(outcome)
+            return None
+        return outcome
 
+    def mixes_rows(self, step: Callable[[Tensors, Tensors], Tensors]) -> bool:
+        """Whether a row may affect another. `step` is the user's, on flat states and slices of any number of rows."""
+        avals = avals_of(self.step.inputs[: self.states + self.sequences])
+        if not holds_jax_size(tuple([aval.shape for aval in avals_of(self.step.inputs)])):
+            outcome = self._translated(trains=False)
+            if not isinstance(outcome, Unfusable) and (verdict := outcome.mixes_rows()) is not None:
+                return verdict
+        return control.works_across_rows(lambda *arrays: step(arrays[: self.states], arrays[self.states :]), avals)
+
+    def _translated(self, trains: bool) -> Translated | Unfusable:
         def attempt() -> Translated | Unfusable:
             try:
-                self._require_fusable()
-                return translate(
-                    self.step, self.states, self.sequences, trains=trains, has_lengths="lengths" in self.marks
-                )
+                return translate(self.step, self.states, self.sequences, trains)
             except Unfusable as reason:
                 return reason.at("")
 
-        outcome: Translated | Unfusable = self.kept(("translation", trains), attempt)
-        if isinstance(outcome, Unfusable):
-            self.warn(outcome)
-            return None
+        outcome: Translated | Unfusable = self.kept(("translated", trains), attempt)
+        return outcome
+
+    def _checked(self, trains: bool) -> Translated | Unfusable:
+        for equation in self.step.equations:
+            if equation.effects:
+                cause = f"it prints, calls back, writes to a reference or works across devices ({equation.primitive})"
+                return Unfusable(cause, MOVE_OUT, place_of_equation(equation))
+        # A kernel's results vary over each axis of a `shard_map` that any operand varies over.
+        axes = frozenset().union(*[meshes.varying_axes(aval) for aval in avals_of(self.step.inputs)])
+        if any(is_float(y) and meshes.varying_axes(y) != axes for y in self.results):
+            cause = "under shard_map, some of its results are the same on all devices and others are not"
+            return Unfusable(cause, "mark the whole carry and xs as varying with lax.pcast")
+        outcome = self._translated(trains)
+        try:
+            if not isinstance(outcome, Unfusable):
+                require_fusable(outcome.body, has_lengths="lengths" in self.marks)
+        except Unfusable as reason:
+            return reason.at("")
         return outcome
 
     def is_worth_fusing(self) -> bool:
@@ -98,17 +127,6 @@ class Loop:
         states, xs, constants, marks = self.grouped(operands)
         results = translated.run(states, xs, constants, reverse=self.reverse, **marks)
         return [from_held(y, aval) for y, aval in zip(results, self.results, strict=True)]
-
-    def _require_fusable(self) -> None:
-        for equation in self.step.equations:
-            if equation.effects:
-                cause = f"it prints, calls back, writes to a reference or works across devices ({equation.primitive})"
-                raise Unfusable(cause, MOVE_OUT, place_of_equation(equation))
-        # A kernel's results vary over each axis of a `shard_map` that any operand varies over.
-        axes = frozenset().union(*[meshes.varying_axes(aval) for aval in avals_of(self.step.inputs)])
-        if any(is_float(y) and meshes.varying_axes(y) != axes for y in self.results):
-            cause = "under shard_map, some of its results are the same on all devices and others are not"
-            raise Unfusable(cause, "mark the whole carry and xs as varying with lax.pcast")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

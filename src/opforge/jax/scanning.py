@@ -10,16 +10,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import mapped_aval
 
-from opforge.arrays.jax import devices, meshes
+from opforge.arrays.jax import control, devices, meshes
 from opforge.arrays.jax.linear import Tensors, picked, replaced
 from opforge.core.dims import holds_jax_size
 from opforge.core.errors import ArgumentError
 from opforge.core.plans import PlanCache
 from opforge.jax import padding
+from opforge.jax.fingerprints import fingerprint
 from opforge.jax.loops import Loop
 from opforge.jax.primitives import run, run_plain
 from opforge.jax.programs import Program, avals_of, example
-from opforge.transforms.refusals import Unfusable, place_of, warn_once
+from opforge.transforms.refusals import Blame
 
 _MISSING: Any = object()
 _loops = PlanCache(64)
@@ -52,20 +53,13 @@ def scan(
     ([3.0, 1.0], [[1.0, 2.0, 3.0], [1.0, 0.0, 0.0]])
     """
     step, carry = _either("step", step, "f", f), _either("carry", carry, "init", init)
-    # A step is usually defined anew for each call, so it is known by its code.
-    owner = getattr(getattr(step, "func", step), "__code__", type(step))
-    warn = functools.partial(_warn, owner, place_of(step))
-    return run_scan(step, carry, xs, length, reverse, unroll, lengths, resets, warn)
+    return run_scan(step, carry, xs, length, reverse, unroll, lengths, resets, Blame.of("scan", step))
 
 
 def _either(name: str, value: Any, alias: str, other: Any) -> Any:
     if (value is _MISSING) == (other is _MISSING):
         raise TypeError(f"scan() needs exactly one of the arguments {name!r} and {alias!r}")
     return other if value is _MISSING else value
-
-
-def _warn(owner: Any, place: str, reason: Unfusable) -> None:
-    warn_once(owner, "scan: the step", reason.at(place))
 
 
 def run_scan(
@@ -77,9 +71,9 @@ def run_scan(
     unroll: Any,
     lengths: Any,
     resets: Any,
-    warn: Callable[[Unfusable], None],
+    blame: Blame,
 ) -> tuple[Any, Any]:
-    """`scan`, with `warn` told why the step is not fused."""
+    """`scan`, for a caller that says who is to be warned."""
     has_marks = lengths is not None or resets is not None
     is_usual = isinstance(unroll, int) and unroll >= 0 and (has_marks or not jax.config.jax_disable_jit)  # type: ignore[attr-defined]
     traced = _trace(step, carry, xs, length) if is_usual else None
@@ -95,21 +89,38 @@ def run_scan(
     sequences = sequences or [jnp.zeros((steps, *(rows[0].shape[:1] if marks else ())), bool)]
     # A carry that is only passed on, such as the weights, is a constant.
     changes = [bool(marks) or y is not x for x, y in zip(program.inputs[: len(states)], program.outputs, strict=False)]
-    # JAX keeps the jaxpr of a function, and its variables are those of no other.
-    key = (*program.inputs, *map(id, program.outputs), steps, bool(reverse), unroll, *marks)
-    if (loop := _loops.get(key)) is None:
-        step_types = [mapped_aval(steps, 0, jax.typeof(x)) for x in sequences]
-        arranged = _arranged(program, changes, step_types, len(constants))
-        loop = Loop(arranged, sum(changes), len(sequences), steps, bool(reverse), unroll, tuple(marks), warn)
-        # The program keeps the objects alive whose ids are in the key.
-        loop.kept("program", lambda: program)
-        _loops.keep(key, loop)
     still = picked(states, [not flag for flag in changes])
     operands = [*picked(states, changes), *sequences, *constants, *still, *marks.values()]
-    found = (run if _suits_a_kernel(loop, operands) else run_plain)(loop, *operands)
+    # Only a traced call can be differentiated.
+    is_traced = not all(map(_is_data, operands)) or control.is_staging()
+    options = steps, bool(reverse), unroll, tuple(marks), blame
+    key = fingerprint(program, is_traced), is_traced, len(states), len(constants), jax.threefry_partitionable.value
+    if (loop := _loops.get((*key, *options))) is None:
+        slices = [mapped_aval(steps, 0, jax.typeof(x)) for x in sequences]
+        loop = Loop(_arranged(program, changes, slices, len(constants)), sum(changes), len(sequences), *options)
+        _loops.keep((*key, *options), loop)
+    flat = functools.partial(_flat_step, step, jax.tree.structure(carry), jax.tree.structure(xs))
+    if (
+        "lengths" in marks
+        and steps != 0
+        and rows[0].shape[0] != 0
+        and loop.kept("mixes rows", lambda: loop.mixes_rows(flat))
+    ):
+        blame.warn(padding.MIXES_ROWS)
+        found = padding.run_on_live_rows(flat, states, sequences, marks, reverse, loop.results)
+    else:
+        found = (run if _suits_a_kernel(loop, operands) else run_plain)(loop, *operands)
     finals = [jnp.asarray(x) for x in replaced(states, changes, found[: loop.states])]
     last, ys = jax.tree.unflatten(layout, [*finals, *found[loop.states :]])
     return last, ys
+
+
+def _flat_step(step: Any, carry_layout: Any, xs_layout: Any, states: Tensors, slices: Tensors) -> Tensors:
+    return jax.tree.leaves(step(carry_layout.unflatten(states), xs_layout.unflatten(slices[: xs_layout.num_leaves])))
+
+
+def _is_data(x: Any) -> bool:
+    return not isinstance(x, jax.core.Tracer)
 
 
 def _suits_a_kernel(loop: Loop, operands: Tensors) -> bool:

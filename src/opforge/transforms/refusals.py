@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections.abc import Iterable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 _warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 # Frames of these packages are not the user's.
@@ -86,3 +86,18 @@ def warn_once(owner: object, subject: str, reason: Unfusable) -> None:
     message = f"{subject} is not fused, and runs step by step: {reason.cause} ({place}). To fuse it, {reason.remedy}"
     warnings.warn(message, UserWarning, level)
     _causes_of(owner).add(reason.cause)
+
+
+class Blame(NamedTuple):
+    """The step to warn about. One is usually defined anew for each call, so it is known by its code."""
+
+    caller: str
+    code: Any
+    place: str
+
+    @classmethod
+    def of(cls, caller: str, step: Any) -> "Blame":
+        return cls(caller, getattr(getattr(step, "func", step), "__code__", type(step)), place_of(step))
+
+    def warn(self, reason: Unfusable) -> None:
+        warn_once(self.code, f"{self.caller}: the step", reason.at(self.place))

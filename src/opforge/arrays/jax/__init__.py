@@ -25,6 +25,8 @@ from opforge.ops.cross import CROSS
 __all__ = ["is_staging", "scan", "works_across_rows"]
 
 HAS_CONTROL_FLOW = True
+# It fuses a step that is written in the library's own functions.
+FRONT_END = "opforge.jax.scanning"
 
 
 def dtype_of(x: Tensor) -> DType:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from opforge.arrays.jax.meshes import varying_alike
@@ -20,6 +21,9 @@ from opforge.ops.loops import scan_operands, while_operands
 
 # A number of rows that no other axis is likely to have.
 _ROWS = 104_729
+# Primitives that work along an axis and keep it, and the parameter that names it.
+_ALONG = {"sort": "dimension", "rev": "dimensions"}
+_ALONG |= dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"), "axis")
 
 
 def _run(graph: Graph, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -76,15 +80,21 @@ def is_staging() -> bool:
 
 
 def works_across_rows(function: Any, arrays: Sequence[Tensor]) -> bool:
-    """Whether the function of these arrays drops their first axis somewhere, as a statistic over the batch does."""
+    """Whether the function of these arrays drops their first axis or works along it, as a batch statistic does."""
 
     def has_rows(variables: Any) -> bool:
         return any(_ROWS in getattr(variable.aval, "shape", ()) for variable in variables)
 
+    def crosses(equation: Any) -> bool:
+        if not has_rows(equation.invars):
+            return False
+        axes = np.atleast_1d(equation.params[_ALONG[name]]) if (name := equation.primitive.name) in _ALONG else ()
+        is_along = any(equation.invars[0].aval.shape[axis] == _ROWS for axis in axes)
+        return is_along or not has_rows(equation.outvars)
+
     def drops_rows(jaxpr: Any) -> bool:
         inner = [getattr(part, "jaxpr", part) for equation in jaxpr.eqns for part in equation.params.values()]
-        drops = any(has_rows(equation.invars) and not has_rows(equation.outvars) for equation in jaxpr.eqns)
-        return drops or any(drops_rows(part) for part in inner if hasattr(part, "eqns"))
+        return any(map(crosses, jaxpr.eqns)) or any(drops_rows(part) for part in inner if hasattr(part, "eqns"))
 
     try:
         traced = jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct((_ROWS, *x.shape[1:]), x.dtype) for x in arrays])

@@ -8,6 +8,7 @@ import numpy as np
 
 from opforge import ops
 from opforge.compiler.staged.hoisting import Hoisted, hoist
+from opforge.compiler.steps.general import Untraceable, body_of, has_front_end, run_body, run_in_library
 from opforge.compiler.steps.step_calls import StepCall
 from opforge.compiler.steps.surroundings import Survey
 from opforge.compiler.steps.unfused import Results, Unfused, judged, run_unfused
@@ -20,11 +21,12 @@ from opforge.core.plans import PlanCache
 from opforge.core.replay import replay
 from opforge.core.subgraphs import describe
 from opforge.core.types import Tensor, as_size
+from opforge.ops.loops import LoopBody
 from opforge.ops.recurrent.cell import Cell, States
 from opforge.ops.recurrent.custom import run_cell
 from opforge.transforms.refusals import MOVE_OUT, USE_WHERE, Unfusable, has_warned, place_in, place_of, warn_once
 
-# For each step's code and the graph that it gave: the cell, or why there is none.
+# For each step's code and the graph that it gave: the cell or the body, or why there is none.
 _cells = PlanCache(256)
 # For the outline of each step that is known to have no effect: how it runs, or None if it is fused.
 _without_effect = PlanCache(256)
@@ -46,12 +48,13 @@ def recurrent(
 ) -> tuple[Tensor, Any]:
     """`y_t, state = step(x_t, state, weights)` over a padded batch, fused. Returns `y` and the last state.
 
-    `step` is written in `opforge.ops`, on [B, width] values. `state` is an array or a tuple of arrays [B, width], and
-    `weights` a tuple or dict of arrays. `x`, `lengths`, `resets` and padding follow the rules of `gru`.
+    `step` is written in `opforge.ops`, or for JAX's arrays in `jax.numpy`, on values of any rank and dtype whose first
+    axis is the rows. `state` is an array or a tuple of arrays, and `weights` a tuple or dict of arrays. `x`, `lengths`,
+    `resets` and padding follow the rules of `gru`.
 
-    Products with weights, elementwise operators, and moves and reductions within a row are fused. Any other step, and
-    one that has an effect, gives the same results step by step, with one warning that names the cause. `step` is traced
-    on every call, so what it closes over is always current, and gets its gradient.
+    A step that cannot be fused, such as one that sorts or has an effect, gives the same results step by step, with one
+    warning that names the cause. `step` is traced on every call, so what it closes over is always current, and gets its
+    gradient.
 
     >>> def step(x, h, weights):
     ...     h = ops.relu(x @ weights[0] + h * weights[1])
@@ -72,17 +75,19 @@ def recurrent(
     return y, call.carried.tree(finals)
 
 
-def cell_of(step: Callable[..., Any], x: Tensor, state: Any, weights: Any, seq_axis: int) -> Cell | str:
-    """The cell that `recurrent` runs for these arguments, or why it runs step by step."""
+def cell_of(step: Callable[..., Any], x: Tensor, state: Any, weights: Any, seq_axis: int) -> Cell | LoopBody | str:
+    """The cell or the body that `recurrent` runs for these arguments, or why it runs step by step."""
     call = StepCall.checked(step, x, None, state, weights, seq_axis, False, None).widened()
     plan = _plan(call, _survey(call, reads_data=True))
-    return plan.reason.cause if isinstance(plan, Unfused) else plan.hoisted.cell
+    if isinstance(plan, Unfused):
+        return plan.reason.cause
+    return plan.form if isinstance(plan.form, LoopBody) else plan.form.cell
 
 
 class _Fused(NamedTuple):
     """`others` are the step's inputs after the states: its weights, and what it closes over."""
 
-    hoisted: Hoisted
+    form: Hoisted | LoopBody
     others: Sequence[Tensor]
 
 
@@ -104,7 +109,7 @@ def _run(call: StepCall) -> tuple[Results, Unfusable | None]:
     if call.is_staged:
         return _run_staged(call, survey)
     arrays = [(type(innermost(t)), str(t.shape[2 * (t is call.x) :]), t.dtype) for t in (call.x, *call.carried.leaves)]
-    key, first = (survey.outline, str(call.rows), *arrays), None
+    key, first = (survey.outline, str(call.rows), "lengths" in call.operands, *arrays), None
     # `torch.jit.trace` runs a function twice, and wants the same calls from both runs.
     is_recorded = getattr(call.library, "is_traced", lambda x: False)(innermost(call.x))
     if (is_recorded or key not in _without_effect) and not survey.has_callbacks and 0 not in call.x.shape[:2]:
@@ -121,6 +126,14 @@ def _run(call: StepCall) -> tuple[Results, Unfusable | None]:
         _without_effect.pop(key, None)
     else:
         _without_effect.keep(key, plan, 0)
+    if plan.is_foreign:
+        try:
+            return run_in_library(call), None
+        except Untraceable as error:
+            plan = plan._replace(reason=_untraceable(error.__cause__ or error))
+        except TracingError:
+            # The plain loop can give the step any number of rows.
+            pass
     return run_unfused(call, plan, call.run_steps), plan.reason
 
 
@@ -130,14 +143,19 @@ def _run_staged(call: StepCall, survey: Survey) -> tuple[Results, Unfusable | No
     if isinstance(plan, _Fused):
         return _run_fused(call, *plan), None
     effects = [plan.reason] if plan.has_effects else []
-    if not effects:
-        # Our own trace may have stopped early, as it does at `jax.numpy`. JAX's reaches the rest of the step.
+    if plan.is_foreign:
+        # Our own trace has stopped early, as it does at `jax.numpy`. JAX's reaches the rest of the step.
+        try:
+            results = run_in_library(call, lambda: _watched(call, _survey(call), effects))
+        except Untraceable as error:
+            raise error.__cause__ or error from None
+    elif not effects:
         with _watched(call, _survey(call), effects):
             results = run_unfused(call, plan, call.run_steps)
     if effects:
         problem = f"one step must stand for all in a graph or under jit, but {effects[0].cause}"
         raise TracingError(f"recurrent: {problem}; {effects[0].remedy}")
-    return results, plan.reason
+    return results, None if plan.is_foreign else plan.reason
 
 
 def _survey(call: StepCall, reads_data: bool = False) -> Survey:
@@ -208,22 +226,37 @@ def _plan(call: StepCall, survey: Survey, first: _RealStep | None = None, is_pro
         if isinstance(innermost(call.x), Value):
             raise
         # A step that is simply wrong raises its error again in the plain loop, on real arrays.
-        cause = f"it cannot be traced ({type(error).__name__}: {error})"
-        reason = Unfusable(cause, f"write it with opforge.ops, and in place of a branch {USE_WHERE}", place_in(error))
-        return Unfused(effects[0] if effects else reason, has_effects=bool(effects))
+        if effects:
+            return Unfused(effects[0], has_effects=True)
+        return Unfused(_untraceable(error), is_foreign=has_front_end(call))
     if effects and not (call.is_staged and _has_settled(call, graph)):
         return Unfused(effects[0], has_effects=True, holds_rows=survey.reads_rows(call.rows))
     if first is not None and _differs(call, *first):
         return Unfused(
             Unfusable("a real step gives other results than its trace", "do not test the kind of its arrays")
         )
-    key = (id(getattr(call.step, "__code__", type(call.step))), exact_key(describe(graph)))
+    has_lengths = "lengths" in call.operands
+    key = (id(getattr(call.step, "__code__", type(call.step))), exact_key(describe(graph)), has_lengths)
     if (outcome := _cells.get(key)) is None:
         try:
-            outcome = _cells.keep(key, hoist(graph, len(call.carried.leaves)))
+            outcome = _cells.keep(key, _fused_form(graph, len(call.carried.leaves), has_lengths))
         except Unfusable as reason:
             outcome = _cells.keep(key, judged(call, graph, reason.at("")), 0)
     return outcome if isinstance(outcome, Unfused) else _Fused(outcome, others)
+
+
+def _untraceable(error: BaseException) -> Unfusable:
+    cause = f"it cannot be traced ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
+    remedy = f"write it with opforge.ops or jax.numpy, and in place of a branch {USE_WHERE}"
+    return Unfusable(cause, remedy, place_in(error))
+
+
+def _fused_form(graph: Graph, carries: int, has_lengths: bool) -> Hoisted | LoopBody:
+    """A cell also has kernels for a GPU, and skips padded steps."""
+    try:
+        return hoist(graph, carries)
+    except Unfusable:
+        return body_of(graph, carries, has_lengths)
 
 
 def _has_settled(call: StepCall, graph: Graph) -> bool:
@@ -250,7 +283,9 @@ def _differs(call: StepCall, inputs: Sequence[Tensor], results: Sequence[Tensor]
     return any(a.shape != b.shape or not np.allclose(a, b, 1e-2, 1e-4, equal_nan=True) for a, b in hosted)
 
 
-def _run_fused(call: StepCall, hoisted: Hoisted, others: Sequence[Tensor]) -> Results:
+def _run_fused(call: StepCall, hoisted: Hoisted | LoopBody, others: Sequence[Tensor]) -> Results:
+    if isinstance(hoisted, LoopBody):
+        return run_body(call, hoisted, others)
     cell, states = hoisted.cell, call.carried.leaves
     x, *weights = hoisted.operands(call.x, call.beside_x(others), call.seq_axis)
     names, tensors = (*cell.states, *cell.weights), (*states, *weights)

@@ -34,6 +34,8 @@ class Unfused(NamedTuple):
     has_effects: bool = False
     holds_rows: bool | None = None
     mixes_rows: bool | None = None
+    # Whether its library may trace and fuse it, where we could not.
+    is_foreign: bool = False
 
 
 def judged(call: StepCall, graph: Graph, reason: Unfusable) -> Unfused:
