@@ -10,7 +10,6 @@ from jax.scipy import linalg, special
 from opforge.ops.sampling import values
 from tests.arrays.jax_checks import assert_like_lax_scan
 
-pytestmark = pytest.mark.usefixtures("small_loops_fused")
 PRECISIONS = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
 # Ties, zeros, halves and bounds.
@@ -18,6 +17,17 @@ KINKS = np.array([[[0, 1, -1, 0.5], [-0.5, 1, 1, 2.5], [0, 0, -1.5, 6]], [[3, -3
 # For an axis of 4, and so some are outside it.
 INDICES = np.array([[1, 3, 1], [-1, 4, -6], [0, 9, 2]], np.int32)
 ROWS = np.arange(3)
+
+
+@pytest.fixture(autouse=True)
+def bodies_on_the_reference(small_loops_fused, monkeypatch):
+    """These steps are too large to compile in a test. Kernels have tests of their own."""
+
+    def run_into(op, inputs, attrs, outputs):
+        for out, result in zip(outputs, op.reference(*inputs, **attrs), strict=True):
+            out[...] = result
+
+    monkeypatch.setattr("opforge.kernels.cpu.resident.run_into", run_into)
 
 
 def check(functions, *sequences, dtype="float32"):

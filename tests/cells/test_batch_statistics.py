@@ -134,9 +134,22 @@ def test_the_gradient_under_jit_sees_no_padding():
     np.testing.assert_allclose(found, w.grad, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "step", [lambda x, h, w: (h, h + jnp.mean(x, 0)), lambda x, h, w: (h, h + ops.cumulative_sum(x, 0))]
-)
-def test_other_statistics_are_refused_under_jit(step):
+@pytest.mark.parametrize("use", [jnp.mean, jnp.cumsum, jnp.sort])
+def test_statistics_in_jax_numpy_under_jit(use):
+    def step(x, h, w):
+        h = jnp.tanh(h + use(x, 0))
+        return h, h
+
+    x, _, h, w = arrays()
+    found = jax.jit(lambda *given: of.recurrent(step, *given, seq_axis=0))(*arrays())
+    expected = live_loop(lambda x, h: np.asarray(step(x, h, w)[0]), x, LENGTHS, h, False, np.stack)
+    for have, want in zip(found, expected, strict=True):
+        np.testing.assert_allclose(have, want, atol=1e-5)
+
+
+def test_other_statistics_are_refused_under_jit():
+    def step(x, h, w):
+        return h, h + ops.cumulative_sum(x, 0)
+
     with pytest.raises(of.TracingError, match="works across the rows"):
         jax.jit(lambda *given: of.recurrent(step, *given, seq_axis=0))(*arrays())

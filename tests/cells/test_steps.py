@@ -8,7 +8,6 @@ import torch
 
 import opforge as of
 from opforge import ops
-from opforge.compiler.staged.hoisting import MAX_OPERATIONS
 from opforge.compiler.staged.program import program_for
 from opforge.core.threads import using_threads
 from opforge.kernels.cpu import processor
@@ -98,10 +97,10 @@ def norm_lstm(x, state, weights):
     return h @ ops.softmax(out, 0), (h, c)
 
 
-def cumulative(x, state, weights):
-    """It is not fused, and on zeros it divides 0 by 0."""
+def cumulative(x, state, weights, along_units=ops.cumulative_sum):
+    """It is no cell, and on zeros it divides 0 by 0."""
     y, (h, c) = norm_lstm(x / ops.sqrt(ops.sum(x * x, 1, keepdims=True)), state, weights)
-    return y, (ops.cumulative_sum(h, 1) / ops.sum(ops.abs(state[0]) + ops.abs(x[:, :1]), 1, keepdims=True), c)
+    return y, (along_units(h, 1) / ops.sum(ops.abs(state[0]) + ops.abs(x[:, :1]), 1, keepdims=True), c)
 
 
 def lstm_arrays(features=3, hidden=5):
@@ -113,8 +112,40 @@ def lstm_arrays(features=3, hidden=5):
 @pytest.mark.parametrize("reverse", [False, True])
 def test_every_kind_of_array(way, reverse):
     assert_like_loop(norm_lstm, lstm_arrays(), 2, way, reverse=reverse, resets=RESETS)
-    with pytest.warns(UserWarning, match="it uses cumulative_sum"):
-        assert_like_loop(lambda *inputs: cumulative(*inputs), lstm_arrays(), 2, way, reverse=reverse, resets=RESETS)
+    assert_like_loop(cumulative, lstm_arrays(), 2, way, reverse=reverse, resets=RESETS)
+    with pytest.warns(UserWarning, match="it uses .*sort"):
+        assert_like_loop(lambda *xs: cumulative(*xs, ops.sort), lstm_arrays(), 2, way, reverse=reverse, resets=RESETS)
+
+
+@pytest.mark.parametrize("way", [on_numpy, on_torch, on_jax, in_a_graph])
+def test_a_matrix_state_an_integer_state_and_a_rows_constant(way):
+    def step(x, state, weights):
+        (memory, last), (table, keys) = state, weights
+        x = ops.atan(x + ops.gather(table, last))
+        memory = memory * 0.9 + x[:, :, None] * ops.softmax((keys @ x[:, :, None])[..., 0])[:, None]
+        return ops.sum(memory, 1), (memory, ops.astype(ops.argmax(x, 1), last.dtype))
+
+    def layer(run):
+        def function(x, memory, *weights):
+            last = ops.zeros((5,), dtype="int32", like=x)
+            y, (memory, _) = run(x, (memory, last), weights)
+            return y, memory
+
+        return function
+
+    def plain(x, state, weights):
+        outputs = []
+        for t in range(x.shape[1]):
+            y, state = step(x[:, t], state, weights)
+            outputs.append(y)
+        return ops.stack(outputs, 1), state
+
+    def seeds(results):
+        return [values(*y.shape, seed=7) for y in results]
+
+    arrays = [values(5, 6, 3), values(5, 3, 4, seed=1), values(3, 3, seed=2), values(5, 4, 3, seed=3)]
+    found = way(layer(lambda x, state, weights: of.recurrent(step, x, None, state, weights)), arrays, seeds)
+    assert_matches(list(map(np.asarray, found)), list(on_numpy(layer(plain), arrays, seeds)))
 
 
 @pytest.mark.parametrize("way", [on_numpy, on_torch, on_jax, in_a_graph])
@@ -297,10 +328,7 @@ def test_products_of_the_input_leave_the_loop_and_little_is_saved():
     [
         (lambda x, h, w: (np.tanh(h), h + x), "cannot be traced"),
         (lambda x, h, w: (h, h + x if x.sum() > 0 else h - x), "cannot be traced"),
-        (lambda x, h, w: (h, h + x - ops.mean(x, 0)), "across the rows"),
-        (lambda x, h, w: (h, (h @ x.T) @ x), "across the rows|right operand"),
-        (lambda x, h, w: (ops.argmax(h, 1), h + x), r"y is int64\[3\]"),
-        (lambda x, h, w: (h, sum([x] * MAX_OPERATIONS, h + x)), f"the limit is {MAX_OPERATIONS}"),
+        (lambda x, h, w: (ops.argsort(h, 1), h + x), "it uses argsort"),
     ],
 )
 def test_other_steps_are_right_and_warn_once(step, cause):
@@ -312,6 +340,14 @@ def test_other_steps_are_right_and_warn_once(step, cause):
         h = step(x[:, t], h, ())[1]
     assert len(caught) == 1 and caught[0].filename == __file__
     assert_matches([y, last], [np.stack(outputs, 1), h])
+
+
+@pytest.mark.parametrize("step", [lambda x, h, w: (h, h + x - ops.mean(x, 0)), lambda x, h, w: (h, (h @ x.T) @ x)])
+def test_a_step_across_rows_is_fused_without_lengths(step):
+    x, h = values(3, 2, 3), values(3, 3, seed=1)
+    assert_matches(of.recurrent(step, x, None, h, ())[1], step(x[:, 1], step(x[:, 0], h, ())[1], ())[1])
+    with pytest.warns(UserWarning, match="across the rows"):
+        of.recurrent(step, x, [2, 1, 2], h, ())
 
 
 def test_a_step_of_hundreds_of_loops_is_fused():

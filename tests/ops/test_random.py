@@ -59,9 +59,9 @@ def test_noise_in_a_cell_is_not_frozen():
     def step(x, h, weights):
         return x + ops.random_uniform((3,)), h
 
-    with pytest.warns(UserWarning, match="not fused"):
-        y, _ = of.recurrent(step, np.zeros((1, 5, 3), np.float32), None, np.zeros((1, 3), np.float32), ())
-    assert len(np.unique(y)) > 12
+    x = np.zeros((1, 200, 3), np.float32)
+    y = np.stack([of.recurrent(step, x, [200], x[:, 0], ())[0] for _ in range(2)])
+    assert len(np.unique(y)) > 1190 and abs(y.mean() - 0.5) < 0.05 and 0 <= y.min() < y.max() < 1
 
 
 def test_other_libraries():

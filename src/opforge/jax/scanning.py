@@ -106,8 +106,8 @@ def run_scan(
         and rows[0].shape[0] != 0
         and loop.kept("mixes rows", lambda: loop.mixes_rows(flat))
     ):
-        blame.warn(padding.MIXES_ROWS)
         found = padding.run_on_live_rows(flat, states, sequences, marks, reverse, loop.results)
+        blame.warn(padding.MIXES_ROWS)
     else:
         found = (run if _suits_a_kernel(loop, operands) else run_plain)(loop, *operands)
     finals = [jnp.asarray(x) for x in replaced(states, changes, found[: loop.states])]

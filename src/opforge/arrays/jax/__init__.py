@@ -9,7 +9,7 @@ import numpy as np
 
 from opforge.arrays.jax import routes
 from opforge.arrays.jax.calls import Call
-from opforge.arrays.jax.control import is_staging, scan, works_across_rows
+from opforge.arrays.jax.control import is_staging
 from opforge.arrays.jax.devices import device_of, is_sized, peek, place_of
 from opforge.arrays.jax.host import depends_on_data
 from opforge.arrays.places import check_call, find_lengths, gather_on_device, not_on_host
@@ -22,7 +22,7 @@ from opforge.core.operator import Attrs, Operator, Trait
 from opforge.core.types import Array, Tensor, TensorType
 from opforge.ops.cross import CROSS
 
-__all__ = ["is_staging", "scan", "works_across_rows"]
+__all__ = ["is_staging"]
 
 HAS_CONTROL_FLOW = True
 # It fuses a step that is written in the library's own functions.

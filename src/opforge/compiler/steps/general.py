@@ -5,15 +5,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opforge import ops
+from opforge.compiler.formulas import draws
 from opforge.compiler.loops import require_fusable, run_loop
 from opforge.compiler.steps.step_calls import StepCall
 from opforge.compiler.steps.unfused import Results
 from opforge.core import first_use
 from opforge.core.graph import Graph
 from opforge.core.replay import replay
-from opforge.core.types import Tensor
+from opforge.core.subgraphs import part
+from opforge.core.types import Tensor, TensorType
 from opforge.ops.loops import LoopBody
 from opforge.transforms.refusals import Blame, Unfusable
+
+_DRAWS = {"random_uniform": draws.uniform, "random_normal": draws.normal}
 
 
 class Untraceable(TypeError):
@@ -24,19 +28,29 @@ def body_of(graph: Graph, carries: int, has_lengths: bool) -> LoopBody:
     """`graph` takes `x`, the states, then anything else, and returns `y` and the states. Raises `Unfusable`."""
 
     def step(states: Sequence[Tensor], slices: Sequence[Tensor], constants: Sequence[Tensor]) -> Sequence[Tensor]:
-        y, *following = replay(graph, [*slices, *states, *constants])
+        drawn = [
+            _DRAWS[x.op](key, x.outputs[0].shape or (), x.outputs[0].dtype)
+            for x, key in zip(sites, slices[1:], strict=True)
+        ]
+        y, *following = replay(rest, [slices[0], *states, *constants, *drawn])
         return [*following, y]
 
     if not graph.outputs[0].shape or any(x.shape is None for x in graph.inputs):
         raise Unfusable("y has no axis of rows, or the rank of an input is unknown", "give each value a shape")
     x, *others = (value.type for value in graph.inputs)
-    body = LoopBody.trace(step, others[:carries], [x], others[carries:])
+    # A draw with a seed is the same at each step of the plain loop.
+    sites = [node for node in graph.nodes if node.op in _DRAWS and node.attrs["seed"] is None]
+    rest = part(graph, [node.outputs[0] for node in sites], graph.outputs)
+    body = LoopBody.trace(step, others[:carries], [x, *[TensorType("int32", (2,))] * len(sites)], others[carries:])
     require_fusable(body, has_lengths=has_lengths)
     return body
 
 
 def run_body(call: StepCall, body: LoopBody, others: Sequence[Tensor]) -> Results:
-    operands, axes = [*call.carried.leaves, call.x, *call.beside_x(others)], [call.seq_axis] * 2
+    shape = (call.x.shape[call.seq_axis], 2)
+    keys = [ops.astype(ops.random_uniform(shape, like=call.x) * 2**24, "int32") for _ in range(body.sequences - 1)]
+    operands = [*call.carried.leaves, call.x, *keys, *call.beside_x(others)]
+    axes = [call.seq_axis, *[0] * len(keys), call.seq_axis]
     *finals, y = run_loop(body, operands, axes=axes, reverse=call.reverse, owner="recurrent", **_marks(call))
     return y, finals
 

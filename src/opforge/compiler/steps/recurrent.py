@@ -143,7 +143,7 @@ def _run_staged(call: StepCall, survey: Survey) -> tuple[Results, Unfusable | No
     if isinstance(plan, _Fused):
         return _run_fused(call, *plan), None
     effects = [plan.reason] if plan.has_effects else []
-    if plan.is_foreign:
+    if not effects and not plan.is_traceable:
         # Our own trace has stopped early, as it does at `jax.numpy`. JAX's reaches the rest of the step.
         try:
             results = run_in_library(call, lambda: _watched(call, _survey(call), effects))
@@ -155,7 +155,7 @@ def _run_staged(call: StepCall, survey: Survey) -> tuple[Results, Unfusable | No
     if effects:
         problem = f"one step must stand for all in a graph or under jit, but {effects[0].cause}"
         raise TracingError(f"recurrent: {problem}; {effects[0].remedy}")
-    return results, None if plan.is_foreign else plan.reason
+    return results, plan.reason if plan.is_traceable else None
 
 
 def _survey(call: StepCall, reads_data: bool = False) -> Survey:

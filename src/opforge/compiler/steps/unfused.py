@@ -1,6 +1,5 @@
 """Running a step function that is not fused: as a scan or a Python loop, on all rows or on the live ones."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -77,13 +76,7 @@ def run_unfused(call: StepCall, known: Unfused, run: Steps) -> Results:
         (y,), new = run(inputs[:1], states)
         return y, new
 
-    loop: Loop | None = None if scans else run_scan
-    if call.is_staged and not scans:
-        loop = functools.partial(library.scan, closed=[w for w in call.weights if hasattr(w, "shape")])
-        examples = [batch.x[0], *call.carried.leaves] if has_lengths and batch.steps else []
-        if examples and library.works_across_rows(lambda x, *states: step([x], states), examples):
-            raise _cannot_hide_padding()
-    return batch.run(step, [batch.x], tuple(call.carried.leaves), call.reverse, loop)
+    return batch.run(step, [batch.x], tuple(call.carried.leaves), call.reverse, None if scans else run_scan)
 
 
 def _known_lengths(call: StepCall, may_wait: bool) -> Array | None:
