@@ -9,6 +9,7 @@ from jax import P
 
 import opforge as of
 from opforge import ops
+from opforge.jax import loops, scan
 from opforge.ops.sampling import values
 from tests.arrays.jax_checks import assert_trees_match, quickly
 
@@ -26,6 +27,9 @@ def model(weights, x, lengths, resets):
     y, h = of.gru(of.reverse_sequence(x, lengths), lengths, *weights, resets=resets)
     y, _ = of.recurrent(step, y, lengths, h[0], [weights[0][0, :3]])
     total, _ = ops.scan(lambda c, y: (ops.tanh(c + y), None), jnp.zeros(y[:, 0].shape), ops.moveaxis(y, 1, 0))
+    xs = y.swapaxes(0, 1)
+    total, _ = scan(lambda c, x: (jnp.sin(c @ weights[1][0, :3] + x), None), total, xs, lengths=lengths)
+    total, _ = scan(lambda c, x: (c * jnp.cos(x[1]) + x[0], None), total, (xs, weights[0][0, :4]))
     return ops.take(ops.log_softmax(of.cross(y, weights[1][0, 0])), [2, 0], axis=1) + total[:, None]
 
 
@@ -62,6 +66,12 @@ def manual_axes(mesh, inputs, expected):
         assert np.isnan(np.asarray(y)[0]).all() and all(np.isnan(g).any() for g in jax.tree.leaves(gradients))
 
 
+def mapped_devices(expected):
+    halves = [x.reshape(2, 2, *x.shape[1:]) for x in (X, LENGTHS, RESETS)]
+    y = jax.pmap(model, in_axes=(None, 0, 0, 0))(WEIGHTS, *halves)
+    assert_trees_match(np.asarray(y).reshape(expected.shape), expected)
+
+
 def shardings_given_to_jit(expected):
     """Nothing shows the mesh while the function is traced."""
     rows = jax.NamedSharding(jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,)), ROWS)
@@ -73,6 +83,7 @@ def shardings_given_to_jit(expected):
 
 
 def main():
+    loops.FUSED_FROM = 0
     mesh = jax.make_mesh((2,), ("rows",))
     weights = jax.device_put(WEIGHTS, jax.NamedSharding(mesh, P()))
     inputs = weights, *jax.device_put([X, LENGTHS, RESETS], jax.NamedSharding(mesh, ROWS))
@@ -80,3 +91,4 @@ def main():
     explicit_axes(mesh, inputs, expected)
     manual_axes(mesh, inputs, expected)
     shardings_given_to_jit(expected)
+    mapped_devices(expected[1])

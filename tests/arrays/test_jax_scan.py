@@ -13,6 +13,7 @@ from flax import linen, nnx
 from jax import lax, nn, random
 
 import opforge as of
+from opforge import ops
 from opforge.jax import bodies, loops, scan
 from opforge.ops.sampling import values
 from opforge.testing import assert_matches
@@ -349,9 +350,9 @@ def test_a_batch_statistic_sees_the_live_rows():
 
     real = (np.arange(5)[:, None] < LENGTHS)[..., None]
     expected = H + ((XS * real).sum(1, keepdims=True) / real.sum(1, keepdims=True) * real).sum(0).astype(np.float32)
-    with pytest.warns(UserWarning, match="is not fused.*across the rows"):
+    with pytest.warns(UserWarning, match=r"is not fused.*across the rows"):
         assert_matches([run(LENGTHS), quickly(run, LENGTHS)], [expected] * 2)
-    with pytest.raises(of.TracingError, match="fails on . of the 3 rows"):
+    with pytest.raises(of.TracingError, match=r"fails on . of the 3 rows"):
         run(LENGTHS, H)
 
 
@@ -395,3 +396,18 @@ def test_recurrent_takes_a_step_in_jax_numpy():
     gradients = [jax.grad(lambda *xs, f=f: jnp.sin(f(*xs)[0]).sum(), (0, 1)) for f in (ours, plain)]
     assert_trees_match(quickly(gradients[0], *inputs), quickly(gradients[1], *inputs))
     assert kernels_in(gradients[0], *inputs) == 2
+
+
+def test_a_body_may_hold_64_bit_integers_without_x64():
+    def step(x, state, _):
+        h = ops.gather(state[0], ops.argmax(x, 1)[0], 1)[:, None] * x
+        return ops.argmax(h, 1), (h, ops.argmin(h, 1))
+
+    def total(x, xp=jnp):
+        y, (h, last) = of.recurrent(step, x, None, (xp.asarray(H), xp.zeros(3, int)), (), seq_axis=0)
+        return ops.sum(h), y, last
+
+    (expected, y, last), pullback = of.vjp(functools.partial(total, xp=np), XS)
+    assert_matches(jax.jit(total)(XS), [expected, y.astype(np.int32), last.astype(np.int32)])
+    found = jax.jit(jax.vmap(jax.grad(lambda x: total(x)[0])))(np.stack([XS, XS]))
+    assert_matches(found[1], pullback((np.float32(1), None, None))[0])

@@ -113,7 +113,7 @@ def lstm_arrays(features=3, hidden=5):
 def test_every_kind_of_array(way, reverse):
     assert_like_loop(norm_lstm, lstm_arrays(), 2, way, reverse=reverse, resets=RESETS)
     assert_like_loop(cumulative, lstm_arrays(), 2, way, reverse=reverse, resets=RESETS)
-    with pytest.warns(UserWarning, match="it uses .*sort"):
+    with pytest.warns(UserWarning, match="it uses top_k"):
         assert_like_loop(lambda *xs: cumulative(*xs, ops.sort), lstm_arrays(), 2, way, reverse=reverse, resets=RESETS)
 
 
@@ -328,7 +328,7 @@ def test_products_of_the_input_leave_the_loop_and_little_is_saved():
     [
         (lambda x, h, w: (np.tanh(h), h + x), "cannot be traced"),
         (lambda x, h, w: (h, h + x if x.sum() > 0 else h - x), "cannot be traced"),
-        (lambda x, h, w: (ops.argsort(h, 1), h + x), "it uses argsort"),
+        (lambda x, h, w: (ops.argsort(h, 1), h + x), "it uses top_k"),
     ],
 )
 def test_other_steps_are_right_and_warn_once(step, cause):

@@ -13,7 +13,7 @@ from torch.nn import functional as f
 import opforge as of
 from opforge.core.replay import replay
 from opforge.ops.recurrent.custom import ROWS
-from opforge.torch import Recurrent, fusing
+from opforge.torch import fusing
 from opforge.torch.capture import aten, proof
 from opforge.transforms.refusals import Unfusable
 

@@ -44,7 +44,7 @@ def _of(param: Any, with_rules: bool) -> Hashable:
     try:
         hash(param)
     except TypeError:
-        return type(param), id(param)
+        return "object", id(param)
     key: Hashable = exact_key(param)
     return key
 

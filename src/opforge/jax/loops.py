@@ -69,7 +69,7 @@ class Loop:
             results = self.step(*states, *slices, *constants)
             return tuple(results[: self.states]), tuple(results[self.states :])
 
-        run: Any = functools.partial(scan or lax.scan, length=self.length, reverse=self.reverse, unroll=self.unroll)
+        run: Any = functools.partial(scan or lax.scan, reverse=self.reverse, unroll=self.unroll)
         is_padded = marks and self.length != 0
         finals, ys = padding.run(step, states, xs, marks, self.reverse, run) if is_padded else run(step, (*states,), xs)
         return [*finals, *ys]

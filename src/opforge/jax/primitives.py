@@ -138,7 +138,7 @@ def _jvp_training(primals: Tensors, tangents: Sequence[Any], *, training: Traini
 
     def outputs(*operands: Tensor) -> Tensors:
         # Under `vjp`, a function with a custom rule is replaced by its forward rule, which has a forward mode.
-        return _vjp(functools.partial(run_plain, loop), operands, moving, [False] * len(loop.results))[1]
+        return list(_vjp(functools.partial(run_plain, loop), operands, moving, [False] * len(loop.results))[1])
 
     results, found = partial_jvp(outputs, primals, without_zeros(tangents))
     residuals = _TRAINING.bind(*primals, training=training)[len(results) :]

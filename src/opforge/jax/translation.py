@@ -33,7 +33,15 @@ _FREE = ("broadcast_in_dim", "transpose", "squeeze")
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr", "call": "call_jaxpr", "eval_jaxpr": "jaxpr"}
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 # Their gradient is JAX's own rule, translated. That of our formula would differ at ties, or be less exact.
-_OWN_GRADIENT = (*_CUSTOM, "custom_linear_solve", "cholesky", "clamp", "cummax", "cummin", "cumlogsumexp")
+_OWN_GRADIENT: tuple[str, ...] = (
+    *_CUSTOM,
+    "custom_linear_solve",
+    "cholesky",
+    "clamp",
+    "cummax",
+    "cummin",
+    "cumlogsumexp",
+)
 _OWN_GRADIENT += ("cbrt", "erfc", "erf_inv", "lgamma")
 _MOST_EQUATIONS = 4000
 _MOST_INNER_STEPS = 64

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from opforge.arrays.torch import internals, modes
 from opforge.compiler.loops import run_loop
-from opforge.core import dims
 from opforge.core.errors import ShapeError
 from opforge.ops.lengths import as_lengths
 from opforge.ops.recurrent.custom import ROWS, run_cell

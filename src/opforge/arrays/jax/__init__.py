@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from opforge.arrays.jax import routes
-from opforge.arrays.jax.calls import Call
+from opforge.arrays.jax import narrowing, routes
+from opforge.arrays.jax.calls import LOOPS, Call
 from opforge.arrays.jax.control import is_staging
 from opforge.arrays.jax.devices import device_of, is_sized, peek, place_of
 from opforge.arrays.jax.host import depends_on_data
@@ -60,6 +60,8 @@ def hides_values(x: Tensor) -> bool:
 
 def call(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, like: Tensor, *, kernel: bool | None = None) -> Any:
     """`kernel` overrides the choice between a CPU kernel and JAX's own operations, for benchmarks."""
+    if op in LOOPS:
+        attrs = {**attrs, "body": narrowing.as_stored(attrs["body"], place_of())}
     outputs = _checked(op, inputs, attrs)
     if Trait.RANDOM in op.traits and (is_staging() or any(isinstance(x, jax.core.Tracer) for x in inputs)):
         raise TracingError(f"{op.label}: JAX would repeat one draw, since it keeps no random state; use jax.random")

@@ -60,7 +60,7 @@ def run_in_xla(call: Call, *inputs: Tensor, among_devices: bool = False) -> list
 def _writer(call: Call, place: Place, same_dtypes: bool) -> Callable[[list[Array], list[Array]], Any]:
     """A function that stores the results for some inputs in given arrays, directly where a kernel can."""
     op, attrs = call.op, call.attrs
-    if isinstance(op, LayerOperator) or (op in LOOPS and same_dtypes):
+    if isinstance(op, LayerOperator) or op in LOOPS:
         run_into = first_use.module(f"opforge.kernels.cpu.{'resident' if op in LOOPS else 'recurrent'}").run_into
         return lambda inputs, outputs: run_into(op, inputs, attrs, outputs)
     if same_dtypes and not op.multiple:
