@@ -92,6 +92,18 @@ def test_the_fused_loop_computes_what_the_scan_does(name, sizes):
         assert_matches(program(*inputs), NativeProgram(graph)(*inputs))
 
 
+def test_a_size_may_meet_one_of_another_name():
+    def function(x, h):
+        return ops.scan(lambda total, x: (total / 2 + ops.tanh(x * h), total), x[:, 0], ops.moveaxis(x, 1, 0))
+
+    graph = of.trace(function, of.TensorType("float32", (3, "T", 4)), of.TensorType("float32", ("N", 4)))
+    program = of.compile(graph)
+    assert [node.op for node in loops(program)] == ["time_loop"]
+    for count in (3, 1):
+        inputs = values(3, 5, 4), values(count, 4, seed=5)
+        assert_matches(program(*inputs), NativeProgram(graph)(*inputs))
+
+
 def test_an_index_outside_its_axis_still_raises():
     program = of.compile(traced(indexing(lambda h, i: ops.take_along_axis(h, i + 4, 1))))
     assert [node.op for node in loops(program)] == ["time_loop"]

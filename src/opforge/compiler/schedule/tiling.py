@@ -54,8 +54,8 @@ class Tiling:
         for axis, size in resized:
             if (place := axis.places.get(value)) is not None:
                 rest = quotient(shape[place.dim], axis.size)
-                assert rest is not None
-                shape[place.dim] = rest * size
+                # Sizes that meet under different names are fixed before a kernel is made, but not for an estimate.
+                shape[place.dim] = size if rest is None else rest * size
         result: Shape = dims.substitute(tuple(shape), self.sizes)
         return result
 
