@@ -73,10 +73,10 @@ def _run(
 ) -> tuple[Tensor, Any]:
     cells, x, states, layout = _checked(cell, reverse_cell, batch_first, input, hx)
     seq_axis, outcomes, results = int(batch_first), [], None
-    directions = [_Direction(own, layout, len(states), seq_axis, d == 1, cell) for d, own in enumerate(cells)]
     # A cell that runs as written may change what the next one reads, so the next is then captured afterwards.
-    for direction in directions:
-        outcomes.append(direction.outcome([x], [seq_axis], states, lengths))
+    for own in cells:
+        direction = _Direction(own, layout, len(states), seq_axis, False, cell)
+        outcomes.append(direction.outcome((x,), (seq_axis,), states, lengths))
         if not isinstance(outcomes[-1], Captured):
             break
     if isinstance(outcomes[-1], Captured):
@@ -88,7 +88,8 @@ def _run(
         steps, rows, parts = x.shape[seq_axis], x.shape[1 - seq_axis], []
         resets = None if resets is None else checked_resets("Recurrent", resets, x.device, steps, rows, seq_axis)
         batch = batch_of("Recurrent", [x.transpose(0, seq_axis)], lengths, resets)
-        for d, direction in enumerate(directions):
+        for d, own in enumerate(cells):
+            direction = _Direction(own, layout, len(states), seq_axis, d == 1, cell)
             outcome = outcomes[d] if d < len(outcomes) else direction.outcome([x], [seq_axis], states, lengths)
             found = direction.run(outcome, batch, [state[d] for state in states])
             if lengths is not None and not (x.is_cpu or x.is_cuda):
@@ -98,7 +99,7 @@ def _run(
             # As from a fused cell, no result is a view, which `detach_` would refuse.
             parts.append([y, *[torch.stack([final]) for final in found.states]])
         results = join_directions(parts)
-    return results[0], trees.unflatten(directions[0].of_carry, results[1:])
+    return results[0], results[1] if layout is None else trees.container(layout, None, results[1:])
 
 
 # A graph of `torch.fx` has no loops, so it calls this function.
@@ -108,10 +109,19 @@ torch.fx.wrap("_run")
 class _Direction(FusableLoop):
     """One cell of a layer. Its states are captured with an axis of directions. A warning is given once per `owner`."""
 
+    name, root, of_xs = "Recurrent", "hx", trees.LEAF
+
     def __init__(self, cell: Module, kind: type | None, states: int, seq_axis: int, backwards: bool, owner: Module):
-        layout = state_layout(kind, states)
-        super().__init__("Recurrent", "hx", cell, step_of_cell(cell, kind), layout, trees.LEAF, seq_axis, backwards)
-        self.kind, self.owner = kind, owner
+        self.target, self.kind, self.states = cell, kind, states
+        self.dim, self.backwards, self.owner = seq_axis, backwards, owner
+
+    @property
+    def step(self) -> Any:
+        return step_of_cell(self.target, self.kind)
+
+    @property
+    def of_carry(self) -> Any:
+        return state_layout(self.kind, self.states)
 
     def capture(self, xs: Sequence[Tensor], axes: Sequence[int], states: Sequence[Tensor]) -> Captured | Refusal:
         outcome: Captured | Refusal = fusing().outcome_of(self.target, self.kind, xs[0], states, axes[0])

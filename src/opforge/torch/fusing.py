@@ -1,6 +1,6 @@
 """Cells and steps as fused loops: asking whether one may be fused, and running it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from opforge.torch.int8_cells import int8_operands, int8_values
 from opforge.torch.int8_weights import stacked
 from opforge.torch.proving import Request
 from opforge.torch.stepping import checked_resets, join_directions
-from opforge.transforms.refusals import FEWER_PIECES, Unfusable, has_warned, place_of, warn_once
+from opforge.transforms.refusals import Unfusable, has_warned, place_of, warn_once
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -31,34 +31,24 @@ def purpose_on(on_host: bool, as_cell: bool, has_rows: bool, numbers: tuple[int,
     return Purpose(as_cell or not on_host, on_host, has_rows, numbers)
 
 
+_OF_CELLS = {on_host: purpose_on(on_host, True, True) for on_host in (False, True)}
+
+
 def outcome_of(
     cell: Any, kind: type | None, x: Tensor, states: Sequence[Tensor], seq_axis: int, on_host: bool = True
 ) -> Captured | Refusal:
     """For a cell. `states` have a leading axis of directions."""
 
+    if internals.jit_state() is not None:
+        with modes.unseen_by_jit():
+            return outcome_of(cell, kind, x, states, seq_axis, on_host)
+
     def first_step() -> list[Tensor] | None:
         return [x.select(seq_axis, 0), *[state[0] for state in states]] if x.shape[0] and x.shape[1] else None
 
-    def request() -> Request:
-        tensors, purpose, rows = (
-            (x, *states),
-            purpose_on(on_host and modes.is_host(x.device), True, True),
-            x.shape[1 - seq_axis],
-        )
-        return Request(cell, flat_cell, kind, purpose, 1, tensors, [t.shape[2:] for t in tensors], (rows,), first_step)
-
-    return _outcome(request, x)
-
-
-def _outcome(request: Callable[[], Request], x: Tensor) -> Captured | Refusal:
-    if internals.jit_state() is not None:
-        with modes.unseen_by_jit():
-            return proving.outcome_of(request())
-    outcome = proving.outcome_of(request())
-    # A graph keeps a cell that is too large for a kernel, since a plain loop would fix its number of steps.
-    if type(outcome) is Captured and type(x) is Tensor and (objection := outcome.translation.kernel_objection):
-        return Refusal(Unfusable(objection, FEWER_PIECES), mixes_rows=False, has_effects=outcome.assigns)
-    return outcome
+    tensors, purpose, rows = (x, *states), _OF_CELLS[on_host and modes.is_host(x.device)], x.shape[1 - seq_axis]
+    shapes = [t.shape[2:] for t in tensors]
+    return proving.outcome_of(Request(cell, flat_cell, kind, purpose, 1, tensors, shapes, (rows,), first_step))
 
 
 def outcome_of_step(
@@ -71,21 +61,20 @@ def outcome_of_step(
     numbers: tuple[int, ...],
 ) -> Captured | Refusal:
     """For the step of a `scan`, any of whose sizes may change."""
+    if internals.jit_state() is not None:
+        with modes.unseen_by_jit():
+            return outcome_of_step(step, layouts, xs, axes, states, has_rows, numbers)
 
     def first_step() -> list[Tensor] | None:
         is_empty = not all(t.numel() for t in (*xs, *states))
         return None if is_empty else [*[x.select(axis, 0) for x, axis in zip(xs, axes, strict=True)], *states]
 
-    def request() -> Request:
-        shapes, purpose = (
-            _step_shapes(xs, axes, states),
-            purpose_on(modes.is_host(xs[0].device), False, has_rows, numbers),
-        )
-        sizes = (*shapes[0][:has_rows], *[size for shape in shapes for size in shape[has_rows:]])
-        blanks, callees = [(None,) * (len(shape) - has_rows) for shape in shapes], cache.callees_of(step)
-        return Request(step, flat_step, layouts, purpose, len(xs), (*xs, *states), blanks, sizes, first_step, callees)
-
-    return _outcome(request, xs[0])
+    shapes, purpose = _step_shapes(xs, axes, states), purpose_on(modes.is_host(xs[0].device), False, has_rows, numbers)
+    sizes = (*shapes[0][:has_rows], *[size for shape in shapes for size in shape[has_rows:]])
+    blanks, callees = [(None,) * (len(shape) - has_rows) for shape in shapes], cache.callees_of(step)
+    return proving.outcome_of(
+        Request(step, flat_step, layouts, purpose, len(xs), (*xs, *states), blanks, sizes, first_step, callees)
+    )
 
 
 def _step_shapes(xs: Sequence[Tensor], axes: Sequence[int], states: Sequence[Tensor]) -> list[tuple[int, ...]]:
@@ -170,7 +159,7 @@ def run_fused(
             ]
         )
     together = first is last or first.cell == last.cell
-    dtypes, precision = [cells[0].translation.step.outputs[-1].dtype, *[state.dtype for state in states]], {}
+    dtypes, precision = [state.dtype for state in states], {}
     if has_halves := x.dtype in _HALVES or any(dtype in _HALVES for dtype in dtypes):
         precision, x, *states = precision_of(x), *map(modes.widened, (x, *states))
     operands = [_operands(cell, x, seq_axis) for cell in cells]
@@ -197,7 +186,10 @@ def run_fused(
                 for d, own in enumerate((first, last))
             ]
             results = join_directions(parts)
-    return [result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)] if has_halves else results
+    if not has_halves:
+        return results
+    dtypes.insert(0, cells[0].translation.step.outputs[-1].dtype)
+    return [result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)]
 
 
 def _run_direction(

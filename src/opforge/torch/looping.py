@@ -59,8 +59,10 @@ class FusableLoop(Loop):
             if may_settle and _settled and internals.saving_hooks(True) and fusing().owner_of(self.target) in _settled:
                 return Refusal(None, settles=True)
         outcome = self.capture(xs, axes, states)
+        if type(outcome) is Captured and not outcome.assigns:
+            return outcome
         fills = isinstance(outcome, Refusal) and outcome.fills
-        if (fills or (isinstance(outcome, Captured) and outcome.assigns)) and steps:
+        if (fills or isinstance(outcome, Captured)) and steps:
             # A step for its effects alone, which do not depend on the data.
             with modes.uncounted(xs[0]):
                 first = [x.select(axis, 0).clone() for x, axis in zip(xs, axes, strict=True)]

@@ -14,7 +14,7 @@ from opforge.torch.capture import cache
 from opforge.torch.capture.comparison import difference
 from opforge.torch.capture.outcomes import Captured, Purpose, Refusal, Signature
 from opforge.torch.forms import modules_of
-from opforge.transforms.refusals import Unfusable
+from opforge.transforms.refusals import FEWER_PIECES, Unfusable
 
 _hook_tables = operator.attrgetter(
     "_global_backward_hooks", "_global_backward_pre_hooks", "_global_forward_hooks", "_global_forward_pre_hooks"
@@ -95,6 +95,10 @@ def _guarded_outcome(request: Request, device: torch.device | None) -> Captured 
         return Refusal(None)
     if guarded is None or guarded.is_compared or type(outcome) is not Captured:
         return outcome
+    if objection := outcome.translation.kernel_objection:
+        # Only the graph of a tracer keeps such a cell, since a plain loop would fix its number of steps.
+        guarded.outcome = Refusal(Unfusable(objection, FEWER_PIECES), mixes_rows=False, has_effects=outcome.assigns)
+        return guarded.outcome
     if not modes.is_eager((*request.tensors, *outcome.leaves)) or (given := request.first_step()) is None:
         return outcome
     named = outcome.translation.sizes_from([tensor.shape for tensor in given], outcome.leaves)

@@ -67,8 +67,7 @@ def _run(
     if resets is not None:
         steps, rows = sequences[0].shape[axes[0]], sequences[0].shape[int(axes[0] == 0)]
         resets = checked_resets("scan", resets, sequences[0].device, steps, rows, int(dim != 0))
-    loop = _Scan("scan", "carry", step, step, of_carry, of_xs, dim, bool(reverse), numbers)
-    loop.has_rows = has_rows
+    loop = _Scan(step, (of_carry, of_xs, len(sequences)), dim, bool(reverse), has_rows, numbers)
     outcome, results = loop.outcome(sequences, axes, states, lengths), None
     if isinstance(outcome, Captured):
         try:
@@ -84,14 +83,27 @@ def _run(
 
 
 class _Scan(FusableLoop):
-    has_rows = False
+    """`layouts` are as for `forms.flat_step`."""
+
+    name, root = "scan", "carry"
+
+    def __init__(self, step: Any, layouts: Any, dim: int, backwards: bool, has_rows: bool, numbers: Any) -> None:
+        self.target, self.layouts, self.of_xs = step, layouts, layouts[1]
+        self.dim, self.backwards, self.has_rows, self.numbers = dim, backwards, has_rows, numbers
+
+    @property
+    def step(self) -> Any:
+        return self.target
+
+    @property
+    def of_carry(self) -> Any:
+        return self.layouts[0]
 
     def capture(self, xs: Sequence[Tensor], axes: Sequence[int], states: Sequence[Tensor]) -> Captured | Refusal:
         if modes.is_autocasting(xs[0].device):
             xs, states = [modes.widened(x) for x in xs], [modes.widened(state) for state in states]
-        layouts = self.of_carry, self.of_xs, len(xs)
         outcome: Captured | Refusal = fusing().outcome_of_step(
-            self.target, layouts, xs, axes, states, self.has_rows, self.numbers
+            self.target, self.layouts, xs, axes, states, self.has_rows, self.numbers
         )
         return outcome
 

@@ -30,20 +30,21 @@ class Loop:
     `numbers` were given as Python numbers, so the step may change their types.
     """
 
-    def __init__(
-        self,
-        name: str,
-        root: str,
-        target: Any,
-        step: Callable[[Any, Any], Any],
-        of_carry: Any,
-        of_xs: Any,
-        dim: int,
-        backwards: bool,
-        numbers: tuple[int, ...] = (),
-    ) -> None:
-        self.name, self.root, self.target, self.step = name, root, target, step
-        self.of_carry, self.of_xs, self.dim, self.backwards, self.numbers = of_carry, of_xs, dim, backwards, numbers
+    name: str
+    root: str
+    target: Any
+    of_xs: Any
+    dim: int
+    backwards: bool
+    numbers: tuple[int, ...] = ()
+
+    @property
+    def step(self) -> Callable[[Any, Any], Any]:
+        raise NotImplementedError
+
+    @property
+    def of_carry(self) -> Any:
+        raise NotImplementedError
 
     def outputs_without_steps(self, xs: Sequence[Tensor], states: Sequence[Tensor], refusal: Refusal) -> Any:
         """Something with the types of a step's `y`, where no step is run. Only a step, on zeros, can tell."""
@@ -147,9 +148,18 @@ def run_as_written(loop: Loop, batch: Batch, states: list[Tensor], refusal: Refu
     else:
         steps = batch.longest() if batch.has_known_lengths and _may_wait(batch, refusal) else x.shape[0]
         finals, ys = _on_all_rows(stepper, batch, states, steps)
+    if not modes.in_jit_trace() and _have_types_of(finals, states):
+        return Results(finals, ys, stepper.layout)
     stepper.check(states, trees.unflatten(loop.of_carry, finals))
     pairs = enumerate(zip(finals, states, strict=True))
     return Results([new if k in loop.numbers else new.to(old.dtype) for k, (new, old) in pairs], ys, stepper.layout)
+
+
+def _have_types_of(found: Sequence[Any], given: Sequence[Tensor]) -> bool:
+    for new, old in zip(found, given, strict=True):
+        if not isinstance(new, Tensor) or new.dtype != old.dtype or new.shape != old.shape:
+            return False
+    return True
 
 
 def _may_wait(batch: Batch, refusal: Refusal) -> bool:
@@ -247,7 +257,7 @@ class _Stepper:
             ):
                 found = as_states(found, states)
                 states = [found[k] if k in loop.numbers else old for k, old in enumerate(states)]
-                if [(t.shape, t.dtype) for t in found] == [(t.shape, t.dtype) for t in states]:
+                if _have_types_of(found, states):
                     return
                 if modes.is_autocasting(states[0].device):
                     carry = trees.unflatten(loop.of_carry, [a.to(b.dtype) for a, b in zip(found, states, strict=True)])

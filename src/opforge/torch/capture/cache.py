@@ -87,13 +87,15 @@ def owner_of(target: Any) -> Any:
 
 
 def callees_of(target: Any) -> tuple[int, ...]:
-    """The kinds of the functions and modules that a closure holds."""
+    """What tells apart functions of one code object: their globals, and the kinds of what they hold and may call."""
+    if type(target) is not FunctionType:
+        return ()
     try:
-        held = [cell.cell_contents for cell in getattr(target, "__closure__", None) or ()]
+        held = [cell.cell_contents for cell in target.__closure__ or ()]
     except ValueError:
         # One of its variables has not been assigned yet.
-        return ()
-    return tuple([id(kind_of(item)) for item in held if callable(item)])
+        held = []
+    return id(target.__globals__), *[id(kind_of(item)) for item in held if callable(item)]
 
 
 def signatures_of(owner: Any) -> list[Signature]:

@@ -1,5 +1,6 @@
 """The outcome of a trace of our own, with the guards under which it holds."""
 
+import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from opforge.torch.capture.outcomes import SIZES_SOURCE, Captured, Refusal
 from opforge.torch.capture.proof import Proof
 from opforge.transforms.refusals import MOVE_OUT, Unfusable
 
+# The code around the step is ours, and does not change.
+_OURS = re.compile(r"G\['(_close|_open|proof|__import_opforge_dot_torch_dot_(capture_dot_proof|forms|trees))'\]")
 _STEADY = (bool, str, type(None), Tensor)
 
 
@@ -106,8 +109,8 @@ def add_guards(guarded: Guarded, code: Any, output: Any, names: Mapping[str, Any
     def is_needed(guard: Any) -> bool:
         if not guard.name:
             return guard.create_fn_name() == "SHAPE_ENV" and not is_loose
-        if "_validate_args" in guard.name and "L[" not in guard.name:
-            # `substitutes` has switched it off for the trace.
+        # `substitutes` has switched that off for the trace.
+        if _OURS.match(guard.name) or ("_validate_args" in guard.name and "L[" not in guard.name):
             return False
         if "L[" in guard.name and "L['target']" not in guard.name and SIZES_SOURCE not in guard.name:
             return False

@@ -25,7 +25,7 @@ _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 
 @contextlib.contextmanager
 def autocast_to_float32(device_type: str, enabled: bool) -> Iterator[None]:
-    """What stands for autocast in a step: a tensor that it has made before the loop is widened where it meets a weight."""
+    """What stands for autocast in a step. A tensor that autocast made earlier is widened where it meets a weight."""
     before = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
     try:
         torch.set_autocast_enabled(device_type, enabled)
