@@ -23,10 +23,7 @@ from opforge.core.replay import bind_sizes, replay
 from opforge.core.types import Array, Tensor, TensorType
 from opforge.ops.loops import LOOP, SCAN, scan_operands, while_operands
 from opforge.ops.loops.carrying import Tensors, apply_loop
-
-# These always compute a new tensor, and those unless a constant operand lets a runtime drop them.
-_WRITING = ("tanh", "sigmoid", "matmul", "less", "greater", "argmax", "gru", "lstm", "rnn")
-_NEUTRAL_ELEMENTS = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1}
+from opforge.transforms.carry_copies import copied, needs_copy
 
 
 class Dialect(NamedTuple):
@@ -134,9 +131,7 @@ def _emit(
             # A runtime cannot be interrupted, and OpenVINO would hang while it compiles.
             raise Refusal("it would never end, since its condition is always true and it has no limit")
         before = inputs[2 : 2 + carries]
-        after = [
-            _copy(y) if y is not x and _may_share(y, set(before)) else y for x, y in zip(before, outputs, strict=False)
-        ]
+        after = [copied(y) if needs_copy(x, y, set(before)) else y for x, y in zip(before, outputs, strict=False)]
         if (outcome := inner.outcome) is not None:
             extra.append(np.zeros((), np.float32))
             # What a failed step computes may never end the loop.
@@ -164,25 +159,3 @@ def _emit(
         held(t, dialect.slice_inputs, found[i], zero) if i in found else ops.zeros_like(y)
         for i, y in enumerate(results)
     ]
-
-
-def _may_share(y: Value, carried: set[Value]) -> bool:
-    """Whether OpenVINO may keep `y` in the memory of a carry. It overwrites those one by one, so a swap goes wrong."""
-    pending, seen = [y], {y}
-    while pending:
-        node = (x := pending.pop()).producer
-        if x in carried:
-            return True
-        if node is None or node.op in _WRITING:
-            continue
-        constants = [operand.constant for operand in node.inputs if operand.constant is not None]
-        if node.op in _NEUTRAL_ELEMENTS and not any((data == _NEUTRAL_ELEMENTS[node.op]).all() for data in constants):
-            continue
-        if node.op != "where" or node.inputs[0].constant is not None:
-            pending += set(node.inputs) - seen
-            seen.update(node.inputs)
-    return False
-
-
-def _copy(x: Value) -> Tensor:
-    return x | x if x.dtype == bool else ops.maximum(x, x)

@@ -18,6 +18,7 @@ from opforge.core.subgraphs import part
 from opforge.core.tracing import trace
 from opforge.core.types import Array, TensorType
 from opforge.ops.loops import SCAN, scan_operands
+from opforge.transforms.carry_copies import copied, needs_copy
 from opforge.transforms.decompose import decompose_where
 from opforge.transforms.simplify import simplify
 
@@ -83,6 +84,9 @@ def _without_arrays(body: Graph) -> tuple[Graph, list[Array]]:
 def _step(body: Graph, carries: int, states: int, *inputs: torch.Tensor) -> list[torch.Tensor]:
     carried, closed, slices = scan_operands(inputs, carries, states - carries)
     results = replay(body, [*carried, *slices, *closed], _keeping_loops)
+    overwritten = set(body.inputs[: carries + len(slices)])
+    for position, (before, after) in enumerate(zip(body.inputs[:carries], body.outputs, strict=False)):
+        results[position] = copied(results[position]) if needs_copy(before, after, overwritten) else results[position]
     # PyTorch refuses results that share memory.
     return [y.clone(memory_format=torch.contiguous_format) for y in (*results[:carries], *closed, *results[carries:])]
 
