@@ -164,6 +164,39 @@ def test_cache_is_shared_survives_damage_and_spares_numba(tmp_path):
     assert run(script, **cache) == "False"
 
 
+TRAINING = """
+import opforge as of
+from opforge.kernels.cpu import cache, children
+compile, here = cache._compile, []
+cache._compile = lambda name, variant: here.append(name) or compile(name, variant)
+{before}
+x = np.ones((1, 2, 1), np.float32)
+y, pullback = of.vjp(lambda x: of.rnn(x, None, x[:, :1], x[:, :1], activation="relu")[0], x)
+print(y.ravel().tolist(), pullback(x)[0].ravel().tolist(), *[name for name in here if name.endswith("ward")])
+"""
+
+
+def test_a_child_compiles_the_drivers_and_one_that_dies_is_not_missed(tmp_path):
+    def trained(before="", threads="2"):
+        return run(TRAINING.format(before=before), OPFORGE_CACHE_DIR=str(tmp_path), OMP_NUM_THREADS=threads)
+
+    assert trained() == "[1.0, 2.0] [2.0, 1.0]"
+    for before, threads in (("children._SCRIPT = 'raise SystemExit'", "2"), ("children.start = None", "1")):
+        next(tmp_path.glob("recurrent_backward.*")).unlink()
+        assert trained(before, threads) == "[1.0, 2.0] [2.0, 1.0] recurrent_backward.backward"
+
+
+@linux_only
+def test_a_compiling_child_ends_with_its_parent(tmp_path):
+    script = """
+    from opforge.kernels.cpu import cache, children
+    children._SCRIPT = "import time; time.sleep(60)"
+    cache.store_meanwhile(("team.team",))
+    print(*[child.pid for child in children._children.values()])
+    """
+    assert not Path("/proc", str(int(run(script, OPFORGE_CACHE_DIR=str(tmp_path), OMP_NUM_THREADS="2")))).exists()
+
+
 def test_cache_of_another_processor_or_version_is_not_used(tmp_path, monkeypatch):
     from opforge.kernels.cpu import cache
 

@@ -1,6 +1,7 @@
 """`Recurrent`: a layer from any cell module."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from opforge.arrays.torch import modes
+from opforge.core import first_use
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
 from opforge.torch import trees
 from opforge.torch.capture.outcomes import Captured, Refusal
@@ -106,6 +108,13 @@ def _run(
 torch.fx.wrap("_run")
 
 
+@functools.cache
+def _compile_during_the_proof(is_double: bool, training: bool) -> None:
+    """With an empty cache, the kernels that all cells share take longer than importing Dynamo does."""
+    passes = first_use.module("opforge.kernels.cpu.recurrent_passes")
+    passes.compile_meanwhile("float64" if is_double else "float32", training, everything=True)
+
+
 class _Direction(FusableLoop):
     """One cell of a layer. Its states are captured with an axis of directions. A warning is given once per `owner`."""
 
@@ -124,6 +133,8 @@ class _Direction(FusableLoop):
         return state_layout(self.kind, self.states)
 
     def capture(self, xs: Sequence[Tensor], axes: Sequence[int], states: Sequence[Tensor]) -> Captured | Refusal:
+        if not torch.compiler.is_compiling() and xs[0].is_cpu:
+            _compile_during_the_proof(xs[0].dtype == torch.float64, torch.is_grad_enabled())
         outcome: Captured | Refusal = fusing().outcome_of(self.target, self.kind, xs[0], states, axes[0])
         return outcome
 

@@ -15,13 +15,15 @@ from typing import Any
 
 import llvmlite
 
-from opforge.core import first_use
+from opforge.core import first_use, threads
 from opforge.core.files import cache_file
+from opforge.kernels.cpu import children
 from opforge.kernels.cpu.linking import compile_ir
 from opforge.kernels.cpu.processor import host
 
 # The name of every kernel that is given as LLVM IR. Its one argument is that text, which defines `work`.
 GENERATED = "generated"
+_COMPILING = "compiling a kernel"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -32,6 +34,9 @@ def object_code(name: str, variant: tuple[Any, ...]) -> bytes:
     """
     path = _path(name, variant)
     code = _read(path)
+    if code is None:
+        first_use.run(_COMPILING, children.wait_for, path)
+        code = _read(path)
     if code is None:
         code = _compile(name, variant)
         # Without a writable folder the kernel is compiled again in each process.
@@ -47,6 +52,12 @@ def store(name: str, *variant: Any) -> None:
         _write(path, _compile(name, variant))
 
 
+def store_meanwhile(*kernels: tuple[Any, ...]) -> None:
+    """Have a child process `store` these, if a second core is allowed. `object_code` then waits for it."""
+    if threads.get_num_threads() > 1:
+        children.start({_path(name, tuple(variant)): (name, *variant) for name, *variant in kernels})
+
+
 def _compile(name: str, variant: tuple[Any, ...]) -> bytes:
     def work() -> bytes:
         if name == GENERATED:
@@ -55,7 +66,7 @@ def _compile(name: str, variant: tuple[Any, ...]) -> bytes:
 
         return compile_kernel(name, variant)
 
-    return first_use.run("compiling a kernel", work)
+    return first_use.run(_COMPILING, work)
 
 
 def _path(name: str, variant: tuple[Any, ...]) -> Path:

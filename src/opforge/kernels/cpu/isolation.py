@@ -4,7 +4,6 @@ They hold for a whole process and are meant for the user's own functions. Ours c
 processor's instructions, and share one cache. So where Numba has been set otherwise, a child process compiles them.
 """
 
-import os
 import pickle
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from typing import Any
 
 from numba.core import config, registry
 
+from opforge.kernels.cpu import children
 from opforge.kernels.cpu.processor import host
 from opforge.kernels.cpu.source import compiler
 
@@ -44,16 +44,13 @@ def _has_default_settings() -> bool:
 
 
 def _compile_in_child(name: str, variant: tuple[Any, ...]) -> bytes:
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
-    # Numba turns AVX off for some processors that have it.
-    environment |= {"NUMBA_ENABLE_AVX": "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     # Numba also reads settings from a file in the working folder.
     with tempfile.TemporaryDirectory() as folder:
         child = subprocess.run(
             [sys.executable, "-m", __name__],
             input=pickle.dumps((name, variant)),
             cwd=folder,
-            env=environment,
+            env=children.environment(),
             capture_output=True,
         )
         if child.returncode:

@@ -1,5 +1,6 @@
 """Launching the passes of a recurrent layer on memory that is known to suit them. Operands are arrays or addresses."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ from opforge.compiler.staged.memory import round_up
 from opforge.compiler.staged.program import RESERVE_HEADER
 from opforge.core.plans import PlanCache
 from opforge.core.types import Array
-from opforge.kernels.cpu import layouts, processor
+from opforge.kernels.cpu import cache, layouts, processor
 from opforge.kernels.cpu.launch import Memory, kernel
 from opforge.kernels.cpu.layouts import Recurrence, as_array
 from opforge.kernels.cpu.memory import CACHE_LINE, CORE_CACHE, aligned_bytes, result_bytes, workspace
@@ -54,6 +55,16 @@ class _Layout(NamedTuple):
     # The threads that run the parts, and those that pack or add up the gradients.
     runners: int
     helpers: int
+
+
+@functools.cache
+def compile_meanwhile(element: str, training: bool, *, everything: bool = False) -> None:
+    """Begin on the drivers, which take as long as the other shared kernels. A busy caller hands over `everything`."""
+    own = element, processor.vector_unit()
+    cache.store_meanwhile(("recurrent_forward.forward", *own), *[("recurrent_backward.backward", *own)] * training)
+    if everything:
+        first = ("products.packed", *own), ("recurrent_weights.pack", *own), ("team.team",)
+        cache.store_meanwhile(*first, *[("recurrent_weights.finish", *own)] * training)
 
 
 class _Pass:
@@ -154,6 +165,7 @@ class ForwardPass(_Pass):
         int8: tuple[int, ...] = (),
         memo: dict[Any, Any] | None = None,
     ) -> None:
+        compile_meanwhile(cell.graph.inputs[0].dtype.name, saving)
         super().__init__(name, cell, shape, int8, memo is not None)
         self.saving, self.memo = saving, memo
         self.forward = kernel("recurrent_forward.forward", self.dtype.name, self.unit)

@@ -10,6 +10,7 @@ from numba import types
 from opforge.kernels.cpu.launch import PYTHON_SYMBOLS
 from opforge.kernels.cpu.linking import link_entries
 from opforge.kernels.cpu.processor import Processor, host, target_machine
+from opforge.kernels.cpu.source.pipeline import FrontEnd
 
 
 def compile_kernel(name: str, variant: tuple[Any, ...]) -> bytes:
@@ -21,12 +22,14 @@ def optimised_module(name: str, variant: tuple[Any, ...], processor: Processor) 
     module_name, _, factory = name.partition(".")
     source = importlib.import_module(f"{__package__}.{module_name}")
     signature = types.void(types.voidptr, types.int64, types.int64)
-    work = numba.cfunc(signature, error_model="numpy", _nrt=False)(getattr(source, factory)(*variant))
+    work = numba.cfunc(signature, error_model="numpy", _nrt=False, pipeline_class=FrontEnd)(
+        getattr(source, factory)(*variant)
+    )
     module = llvm.parse_assembly(work.inspect_llvm())
     # Once nothing else is visible, LLVM sees that no function fails, and drops Numba's error paths.
     link_entries(module, work.native_name, processor, getattr(source, "FLUSHES_DENORMALS", False))
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
-    options.loop_vectorization = options.loop_unrolling = False  # Numba has done both.
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
+    options.loop_vectorization, options.slp_vectorization = True, False
     passes = llvm.create_pass_builder(target_machine(processor), options)
     passes.getModulePassManager().run(module, passes)
     # One run may see that for the innermost routines only. Each further one passes it on to their callers.

@@ -16,13 +16,20 @@ from numba.core.typing.templates import AbstractTemplate, infer_global, signatur
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
 from opforge.kernels.cpu.processor import host
+from opforge.kernels.cpu.source.pipeline import FrontEnd
 
 F = TypeVar("F", bound=Callable[..., Any])
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 BYTES = I8.as_pointer()
 _BYTE_MASK = ir.VectorType(ir.IntType(1), 64)
 
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_OPTIONS = {
+    "error_model": "numpy",
+    "_nrt": False,
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+    "pipeline_class": FrontEnd,
+}
 
 
 def inline(function: F) -> F:
