@@ -10,6 +10,7 @@ import torch
 from opforge.arrays.torch import buffers
 from opforge.arrays.torch.execution import Compute, Tensors
 from opforge.compiler.staged.derived_cells import gradient_of_backward
+from opforge.compiler.staged.program import reserve_size
 from opforge.core.dispatch import apply
 from opforge.core.errors import GradientError
 from opforge.core.operator import Attrs, Backward, Gradient, Operator
@@ -35,10 +36,11 @@ class Task:
     def to_run(self, padded: bool) -> tuple[Operator, Attrs]:
         """The operator that computes the outputs. A `padded` reserve has a size that follows from shapes alone."""
         if not self.reserve:
-            return self.op, self.attrs
+            # As text, the attribute can only be True.
+            return self.op, {**self.attrs, "padded": reserve_size} if "padded" in self.attrs else self.attrs
         assert self.op.gradient is not None and self.op.gradient.forward is not None
         padded &= isinstance(self.op, LayerOperator)
-        return self.op.gradient.forward, {**self.attrs, "padded": True} if padded else self.attrs
+        return self.op.gradient.forward, {**self.attrs, "padded": reserve_size} if padded else self.attrs
 
 
 def save(ctx: Any, task: Task, inputs: Tensors, outputs: Tensors) -> None:

@@ -171,7 +171,7 @@ _plans_into = PlanCache()
 
 
 def run_into(op: Operator, inputs: Sequence[Array], attrs: Attrs, outputs: Sequence[Array]) -> None:
-    """Run a recurrent operator into C-contiguous buffers that a framework owns. Training needs `padded=True`."""
+    """Run a recurrent operator into C-contiguous buffers that a framework owns. Training needs `padded`."""
     key = (op, *attrs.items(), *[(x.shape, x.dtype, x.strides) for x in (*inputs, *outputs)])
     runner = _plans_into.get(key)
     if runner is None:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from opforge import ops
-from opforge.core import dtypes, first_use
+from opforge.core import dtypes
 from opforge.core.conditions import require_equal
 from opforge.core.dispatch import apply
 from opforge.core.kinds import as_tensor, dtype_of, kind_of, type_of
@@ -25,6 +25,7 @@ from opforge.ops.recurrent.stepping import by_steps
 
 Given = tuple[str, ...]
 Role = Literal["forward", "training", "backward"]
+Padding = Callable[[Cell, int], int] | None
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -62,7 +63,8 @@ class Layer:
     """The operators of a family of cells. Their attributes are `given`, `seq_axis` (0 or 1), `reverse`, and options.
 
     `training` adds a last output, the reserve: a vector that only kernels interpret, and that may be empty. Its size
-    follows the real steps, unless the attribute `padded=True` asks for one that follows from the shapes alone.
+    follows the real steps, unless the attribute `padded` is given: a function from the cell and the number of steps of
+    all rows, padding included, to that size.
     `backward` takes the operands, the reserve, and a cotangent per output, and returns a gradient for each operand but
     the lengths and resets. On a GPU the attribute `products` names a half dtype for the products' operands.
     """
@@ -175,12 +177,12 @@ class Layer:
     def _infer(self, *types: TensorType, **attrs: Any) -> tuple[TensorType, ...]:
         return self.sizes(named(types, attrs["given"]), attrs).result_types(types[0].dtype, attrs["seq_axis"])
 
-    def _infer_training(self, *types: TensorType, padded: bool = False, **attrs: Any) -> tuple[TensorType, ...]:
+    def _infer_training(self, *types: TensorType, padded: Padding = None, **attrs: Any) -> tuple[TensorType, ...]:
         operands, size = named(types, attrs["given"]), None
         sizes = self.sizes(operands, attrs)
         if padded:
             records = sizes.directions * sizes.rows * sizes.steps
-            size = first_use.module("opforge.compiler.staged.program").reserve_size(self.cell(operands, attrs), records)
+            size = padded(self.cell(operands, attrs), records)
         return *sizes.result_types(types[0].dtype, attrs["seq_axis"]), TensorType(types[0].dtype, (size,))
 
     def _infer_backward(self, *types: TensorType, **attrs: Any) -> tuple[TensorType, ...]:
@@ -203,12 +205,12 @@ class Layer:
         with np.errstate(all="ignore"):
             return tuple([np.array(gradient, order="C") for gradient in self.backward_by_steps(*arrays, **attrs)])
 
-    def _decompose_training(self, *inputs: Tensor, padded: bool = False, **attrs: Any) -> Any:
+    def _decompose_training(self, *inputs: Tensor, padded: Padding = None, **attrs: Any) -> Any:
         if padded:
             return NotImplemented
         return *apply(self.forward, inputs, attrs), self.training.unfilled_reserve(inputs, attrs)
 
-    def _vjp(self, back: Backward, padded: bool = False, **attrs: Any) -> list[Tensor]:
+    def _vjp(self, back: Backward, padded: Padding = None, **attrs: Any) -> list[Tensor]:
         *results, reserve = back.outputs
         gradients = iter(apply(self.backward, (*back.inputs, reserve, *back.cotangents[: len(results)]), attrs))
         return [None if name in MARKS else next(gradients) for name in attrs["given"]]
