@@ -20,6 +20,7 @@ from opforge.compiler.ir.nodes import (
     Position,
     Statement,
     TileProgram,
+    axes_of,
 )
 from opforge.core import dims
 from opforge.core.dims import Size
@@ -153,7 +154,9 @@ class TensorWriter:
             return self.stored(x) if x.cost > _LONGEST else x
         if 0 in x.over:
             return filled(neutral(x.combine, x.dtype), x.shape, x.lanes)
-        return self.reduce_into(self.new(x.shape, x.lanes, x.dtype), x)
+        if (factored := _factored(x)) is None:
+            return self.reduce_into(self.new(x.shape, x.lanes, x.dtype), x)
+        return self.pointwise("multiply", x.shape, x.lanes, x.dtype, self.finished(factored[0]), factored[1])
 
     def pointwise(self, op: str, shape: Shape, lanes: int, dtype: str, *operands: Tensor) -> Tensor:
         size = dims.product(shape) * lanes
@@ -306,6 +309,31 @@ class TensorWriter:
     def count(self, shape: Shape, lanes: int, x: Tensor, *, axes: Sequence[int]) -> Tensor:
         size = dims.product([x.shape[axis] for axis in axes])
         return filled(Apply("astype", (Position(Index((), size)),), x.dtype))
+
+
+def _factored(x: Reduction) -> tuple[Reduction, Tensor] | None:
+    """A sum of `(a * scale) * b` as the sum of `a * b`, and the scale, if that is the same for all terms."""
+    (at, _), (inner, summed) = named_axes(x.shape), named_axes(x.over, x.term_lanes // x.lanes, "k")
+    if x.combine != "add" or not summed:
+        return None
+
+    def factors(at: At, inner: At) -> list[Expression]:
+        term = x.term(at, inner)
+        return [leaf for operand in _factors(term) for leaf in _factors(operand)]
+
+    found = factors(at, inner)
+    free = [i for i, own in enumerate(found) if isinstance(own, Element) and axes_of(own).isdisjoint(dict(summed))]
+    if len(found) != 3 or not free:
+        return None
+
+    def term(at: At, inner: At) -> Expression:
+        return Apply("multiply", tuple([own for i, own in enumerate(factors(at, inner)) if i != free[0]]), x.dtype)
+
+    return replace(x, term=term), Tensor(x.shape, x.lanes, x.dtype, lambda at: factors(at, inner)[free[0]])
+
+
+def _factors(expression: Expression) -> tuple[Expression, ...]:
+    return expression.operands if isinstance(expression, Apply) and expression.op == "multiply" else (expression,)
 
 
 def usual_elements(x: Tensor | Reduction) -> int:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from opforge.compiler.ir.nodes import Apply, Buffer, Element, Expression, Index, Number, Position, Statement, axes_of
+from opforge.compiler.ir.nodes import Apply, Buffer, Element, Expression, Index, Number, Position, Statement, axes_of, parts
 from opforge.compiler.ir.tensors import neutral
 from opforge.compiler.llvm.builder import Builder, Operand, Register, Variable
 from opforge.compiler.llvm.functions import ELEMENTWISE
-from opforge.compiler.llvm.shuffles import sums_of_lanes, transposed
-from opforge.compiler.schedule.blocking import Blocking, rotations, transposing_axis
+from opforge.compiler.llvm.shuffles import joined, sums_of_lanes, transposed
+from opforge.compiler.schedule.blocking import INTERLEAVED, Blocking, is_long, rotations, transposing_axis
 from opforge.compiler.schedule.fusion import Nest
 from opforge.core import dims
 from opforge.core.dims import Size
@@ -75,6 +75,8 @@ class _NestWriter:
         self.axes_of: Callable[[Expression], list[str]] = functools.cache(
             lambda x: sorted(axes_of(x) & self.sizes.keys())
         )
+        has_long = any(is_long(x) for statement in nest.statements for x in parts(statement.value))
+        self.together = INTERLEAVED if has_long and not nest.statements[0].serial else 1
         self._forget({})
         self.starts = {
             x.buffer: self.builder.at(scope.addresses[x.buffer], self._counted(x.at, scope.outer), x.dtype)
@@ -153,19 +155,34 @@ class _NestWriter:
 
     def _body(self, block: Block) -> None:
         self._forget(block)
-        for point in self._points([axis for axis, _ in self.nest.axes], block):
-            width = self._width(point)
+        points = self._points([axis for axis, _ in self.nest.axes], block)
+        for first in range(0, len(points), self.together):
             for statement in self.nest.statements:
-                value, target = self._value(statement.value, point).spread(width), statement.target
-                if statement.reduced:
-                    turns = self.sums[statement][self._key(target, point)][width]
-                    turns.append(turns.pop(0))
-                    turns[0].value = self._combined(statement, turns[0].value, value)
-                    continue
-                value = self._combined(statement, self._load(target, point), value) if statement.combine else value
-                self.known[self._key(target, point)] = value
-                if target.buffer not in self.nest.private:
-                    self._store(target, point, value)
+                self._interleave(statement, group := points[first : first + self.together])
+                for point in group:
+                    self._execute(statement, point)
+
+    def _interleave(self, statement: Statement, points: list[Point]) -> None:
+        """Long functions take several points as one wide vector. A core cannot look far enough ahead to overlap them."""
+        for call in [x for x in parts(statement.value) if isinstance(x, Apply) and is_long(x)][::-1]:
+            new = {key: point for point in points if (key := self._key(call, point)) not in self.known}
+            operands = [self.builder.alike(*[self._value(x, point) for x in call.operands]) for point in new.values()]
+            if len(operands) > 1 and len({own[0].lanes for own in operands}) == 1:
+                wide, lanes = ELEMENTWISE[call.op](*map(joined, zip(*operands, strict=True))), operands[0][0].lanes
+                self.known |= {key: wide.shuffled(range(k * lanes, (k + 1) * lanes)) for k, key in enumerate(new)}
+
+    def _execute(self, statement: Statement, point: Point) -> None:
+        width, target = self._width(point), statement.target
+        value = self._value(statement.value, point).spread(width)
+        if statement.reduced:
+            turns = self.sums[statement][self._key(target, point)][width]
+            turns.append(turns.pop(0))
+            turns[0].value = self._combined(statement, turns[0].value, value)
+            return
+        value = self._combined(statement, self._load(target, point), value) if statement.combine else value
+        self.known[self._key(target, point)] = value
+        if target.buffer not in self.nest.private:
+            self._store(target, point, value)
 
     def _width(self, point: Point) -> int:
         return point.get(self.blocking.vector or "", _Piece(0)).width

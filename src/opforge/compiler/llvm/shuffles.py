@@ -5,16 +5,20 @@ from collections.abc import Callable, Sequence
 from opforge.compiler.llvm.builder import Register
 
 
+def joined(pieces: Sequence[Register]) -> Register:
+    """Vectors of one width, end to end."""
+    if pieces[0].lanes == 1:
+        return pieces[0].builder.vector(pieces, pieces[0].dtype)
+    if len(pieces) == 1:
+        return pieces[0]
+    first, second = joined(pieces[: (len(pieces) + 1) // 2]), joined(pieces[(len(pieces) + 1) // 2 :])
+    wide = second if second.lanes == first.lanes else second.shuffled([k % second.lanes for k in range(first.lanes)])
+    return first.shuffled(range(first.lanes + second.lanes), wide)
+
+
 def transposed(rows: Sequence[Register]) -> list[Register]:
     """The four columns of 4, 8, 12 or 16 rows of four."""
     lanes = len(rows)
-
-    def joined(parts: Sequence[Register]) -> Register:
-        if len(parts) == 1:
-            return parts[0]
-        first, second = joined(parts[: (len(parts) + 1) // 2]), joined(parts[(len(parts) + 1) // 2 :])
-        second = second if second.lanes == first.lanes else second.shuffled([*range(4)] * 2)
-        return first.shuffled(range(4 * len(parts)), second)
 
     def mixed(a: Register, b: Register, order: tuple[int, ...]) -> Register:
         return a.shuffled([group + at % 4 + at // 4 * lanes for group in range(0, lanes, 4) for at in order], b)

@@ -8,13 +8,15 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from opforge.compiler.ir.nodes import SMALL_BUFFER, Apply, Element, Expression, Phase, axes_of, parts
+from opforge.compiler.ir.nodes import SMALL_BUFFER, Apply, Element, Expression, Number, Phase, axes_of, parts
 from opforge.compiler.llvm.functions import COSTS
 from opforge.compiler.schedule.fusion import Nest
 from opforge.ops.loops.bodies import usual_size
 
 # The most instructions in a nest that has no loops, so that its small buffers live in registers, and in a loop's body.
 _STRAIGHT, _BODY = 192, 160
+# A function of so many instructions is computed for several vectors at once.
+_LONG, INTERLEAVED = 10, 4
 _FACTORS = (1, 2, 3, 4, 6, 8, 12)
 # In cycles: an addition's result, and adding up the lanes of a vector.
 _LATENCY, _ACROSS_LANES = 4, 3
@@ -63,6 +65,11 @@ def blocking(nest: Nest, machine: Machine) -> Blocking:
     return best._replace(cycles=max(best.cycles, sum(n for n in sizes if n > _NEAR_BYTES) / _FAR_BYTES_PER_CYCLE))
 
 
+def is_long(x: Expression) -> bool:
+    """Whether it is a function whose instructions form a long chain, such as `exp`."""
+    return isinstance(x, Apply) and COSTS.get(x.op, 1) >= _LONG and not isinstance(x.operands[-1], Number)
+
+
 def transposing_axis(element: Element, nest: Nest) -> str | None:
     """The axis along which an element that a vector would have to gather lies side by side."""
     is_free = element.shift is None and element.buffer.itemsize >= 4
@@ -98,6 +105,7 @@ class _Model:
                 else:
                     counts = self.stores if x in targets else self.loads
                     counts[axes] = counts.get(axes, 0) + (2 * self.width if is_scattered else 1)
+        self.long = [(axes, COSTS[x.op]) for x, axes in found.items() if isinstance(x, Apply) and is_long(x)]
         self.whole = {axis: math.ceil(size / self._width(axis)) for axis, size in self.sizes.items()}
         self.is_small = all(usual_size(x.buffer.size) <= SMALL_BUFFER for x in targets)
         self.at_least = max(self._instructions(self.whole), 1)
@@ -145,6 +153,7 @@ class _Model:
         passes = {axis: max((count + math.ceil(count)) / 2, 1) for axis, count in passes.items()}
         stores, loads = self._count(self.stores, unrolls), self._loads(unrolls)
         body = max(self._count(self.arithmetic, unrolls) / 2, (loads + stores) / 2, stores) + (loads + stores) / 16
+        body += sum(n * _copies(axes, unrolls) / 2 / min(_copies(axes, unrolls), INTERLEAVED) for axes, n in self.long)
         held, finishing = 0, 0.0
         for (kept, reduced), statements in self.sums.items():
             inner = list(itertools.takewhile(reduced.__contains__, loops[::-1]))
