@@ -7,7 +7,7 @@ import pytest
 
 from opforge import ops
 from opforge.compiler.analysis.axes import Place, quotient
-from opforge.compiler.analysis.canonical import CORE, MAX_OPERATIONS, canonical
+from opforge.compiler.analysis.canonical import CORE, canonical
 from opforge.compiler.analysis.hoisting import hoisted
 from opforge.compiler.analysis.independence import independence
 from opforge.compiler.analysis.padding import masked
@@ -22,7 +22,7 @@ from opforge.compiler.schedule.fusion import Nest, fused
 from opforge.compiler.schedule.phases import is_product, with_phases
 from opforge.compiler.schedule.resident import schedules
 from opforge.compiler.schedule.tiling import tilings
-from opforge.compiler.sweeps import Role
+from opforge.compiler.sweeps import MAX_OPERATIONS, Role
 from opforge.core.dims import substitute, symbol
 from opforge.core.replay import replay
 from opforge.core.subgraphs import Subgraph

@@ -10,6 +10,7 @@ import opforge as of
 from opforge import ops
 from opforge.compiler.llvm.functions import ELEMENTWISE
 from opforge.compiler.loops import run_loop
+from opforge.compiler.schedule import resident as schedule
 from opforge.compiler.schedule.blocking import Machine
 from opforge.core import plans
 from opforge.core.operator import registry
@@ -235,3 +236,11 @@ def test_results_repeat_bit_for_bit_on_several_threads():
         *results, saved = TIME_LOOP_TRAINING(*loop.operands, **loop.attrs)
         runs = [TIME_LOOP_BACKWARD(*loop.operands, saved, *results, **loop.attrs, **loop.flags) for _ in range(5)]
     assert all(np.array_equal(a, b) for run in runs for a, b in zip(run, runs[0], strict=True))
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_long_step_in_several_functions(name):
+    schedule.schedules.cache_clear()
+    with mock.patch.object(schedule, "_SECTION_LENGTH", 7):
+        check(LOOPS[name](), pick=0)
+    schedule.schedules.cache_clear()

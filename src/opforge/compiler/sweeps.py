@@ -24,6 +24,10 @@ from opforge.core.tracing import Trace
 from opforge.core.types import TensorType
 from opforge.ops.loops import LoopBody
 from opforge.ops.loops.timed import Flags, reached_inputs
+from opforge.transforms.refusals import Unfusable
+
+# A step that trains takes about a second to compile for each 50 operations.
+MAX_OPERATIONS = 2000
 
 Group = Literal["operand", "result", "saved", "cotangent", "gradient", "literal"]
 Types = tuple[TensorType, ...] | None
@@ -95,6 +99,9 @@ class Sweep:
 def canonical_step(body: LoopBody, types: Types) -> Graph:
     """The body, whose outputs are followed by its saved products. `types` replace those of its inputs."""
     graph = body.graph
+    if (count := len(graph.nodes)) > MAX_OPERATIONS:
+        cause = f"it has {count} operations, and the limit is {MAX_OPERATIONS}"
+        raise Unfusable(cause, "split it into several loops, or replace an inner loop by an axis")
     return canonical(Graph(graph.inputs, [*graph.outputs, *body.saved_products], graph.nodes, (), graph.sources), types)
 
 

@@ -26,9 +26,6 @@ from opforge.ops.reshape import with_shape
 from opforge.ops.slicing import SLICE
 from opforge.transforms.refusals import Unfusable, unknown_operator
 
-# Compiling takes about a second for each 300 operations of a step that trains.
-MAX_OPERATIONS = 5000
-
 Axes = tuple[int, ...]
 
 
@@ -60,11 +57,9 @@ _DTYPES = (*dtypes.BOOL, *dtypes.INTEGER, "float32", "float64")
 
 def canonical(graph: Graph, types: Sequence[TensorType] | None = None) -> Graph:
     """Raises `Unfusable`. `types` replace those of the inputs."""
-    _check_size(graph)
     rebuilt = rebuild(graph, _Rewriter(), types)
     outputs = [_source(y) for y in rebuilt.outputs]
     result = Graph(rebuilt.inputs, outputs, nodes_for(rebuilt, outputs), (), rebuilt.sources)
-    _check_size(result)
     known = {name for name, (value, _) in result.sources.items() if value.producer is None}
     for value in (*result.inputs, *[y for node in result.nodes for y in node.outputs]):
         if value.shape is None or not dims.symbols_of(value.shape) <= known:
@@ -72,12 +67,6 @@ def canonical(graph: Graph, types: Sequence[TensorType] | None = None) -> Graph:
         if dtypes.name_of(value.dtype) not in _DTYPES:
             raise Unfusable(f"it computes in {value.dtype}", "use float32, float64, integers and bools")
     return result
-
-
-def _check_size(graph: Graph) -> None:
-    if len(graph.nodes) > MAX_OPERATIONS:
-        cause = f"it has {len(graph.nodes)} operations, and the limit is {MAX_OPERATIONS}"
-        raise Unfusable(cause, "split it into several loops, or replace an inner loop by an axis")
 
 
 def _source(y: Value) -> Value:

@@ -14,6 +14,7 @@ from typing import Any
 from opforge.compiler.analysis.canonical import POINTWISE, REDUCTIONS
 from opforge.compiler.ir.nodes import (
     CHUNK,
+    LANE,
     SMALL_BUFFER,
     STEPS,
     Apply,
@@ -26,6 +27,7 @@ from opforge.compiler.ir.nodes import (
     Statement,
     TileProgram,
     Transfer,
+    axes_of,
     parts,
 )
 from opforge.compiler.ir.tensors import (
@@ -33,6 +35,7 @@ from opforge.compiler.ir.tensors import (
     Reduction,
     Tensor,
     TensorWriter,
+    element_of,
     filled,
     in_buffer,
     named_axes,
@@ -49,6 +52,7 @@ from opforge.ops.loops.bodies import usual_size
 _AFTER_SUMS = frozenset(
     {"add", "broadcast_to", "concat", "negative", "pad", "reshape", "slice", "subtract", "transpose"}
 )
+_WIDE_RESULT = 16
 _CHEAP = frozenset({"add", "multiply", "negative", "subtract"})
 
 
@@ -246,7 +250,7 @@ class _Lowering:
         if spread > 4 * SMALL_BUFFER and 2 * sum(usual_size(e.buffer.size) for e in loads) < spread:
             # Its operands are much smaller than it is, so they are kept, and a chunk of steps is one product.
             writer.reduce_into(total := self._zeros(self._new(value, "sum")), x, continues=True, phase=Phase.AFTER)
-            self.program.statements.append(self._on_snapshots(self.program.statements.pop()))
+            self.program.statements.append(self._with_lanes_outside(self._on_snapshots(self.program.statements.pop())))
             return total
         total = self._zeros(writer.new(x.shape, x.term_lanes, x.dtype, "sum"))
         writer.reduce_into(total, x, continues=True, phase=Phase.STEP)
@@ -259,6 +263,23 @@ class _Lowering:
     def _zeros(self, total: Tensor) -> Tensor:
         self.ready[buffer_of(total)] = Phase.END
         return self.writer.assign(total, filled(Number.of(0, total.dtype), total.shape), phase=Phase.START)
+
+    def _with_lanes_outside(self, statement: Statement) -> Statement:
+        """A product that sums over the lanes runs its vectors along the result, if one operand is turned that way."""
+        value, sizes = statement.value, dict(statement.axes)
+        last = next((axis for axis, stride in statement.target.at.terms if stride == 1), LANE)
+        factors = value.operands if isinstance(value, Apply) and value.op == "multiply" else ()
+        along = [x for x in factors if last in axes_of(x)]
+        if LANE not in statement.reduced or last == LANE or usual_size(sizes[last]) < _WIDE_RESULT or len(along) != 1:
+            return statement
+        names = [*sorted(axes_of(along[0]) - {last}), last]
+        turned = self.writer.new(tuple([sizes[axis] for axis in names]), 1, value.dtype)
+        target, buffer_of(turned).slots = element_of(turned, tuple(map(Index.along, names))), CHUNK
+        axes, self.ready[target.buffer] = tuple([(axis, sizes[axis]) for axis in names]), Phase.AFTER
+        self.program.statements.append(Statement(target, along[0], axes, phase=Phase.AFTER))
+        return replace(
+            statement, value=Apply("multiply", tuple([target if x is along[0] else x for x in factors]), value.dtype)
+        )
 
     def _on_snapshots(self, statement: Statement) -> Statement:
         """A carried state is overwritten by each step, so what runs after a chunk reads copies of it."""

@@ -6,7 +6,18 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from opforge.compiler.ir.nodes import Apply, Buffer, Element, Expression, Index, Number, Position, Statement, axes_of, parts
+from opforge.compiler.ir.nodes import (
+    Apply,
+    Buffer,
+    Element,
+    Expression,
+    Index,
+    Number,
+    Position,
+    Statement,
+    axes_of,
+    parts,
+)
 from opforge.compiler.ir.tensors import neutral
 from opforge.compiler.llvm.builder import Builder, Operand, Register, Variable
 from opforge.compiler.llvm.functions import ELEMENTWISE
@@ -64,7 +75,7 @@ class _NestWriter:
     def __init__(self, scope: Scope, nest: Nest, blocking: Blocking) -> None:
         self.scope, self.builder, self.nest, self.blocking = scope, scope.builder, nest, blocking
         self.sizes, order = dict(nest.axes), blocking.order
-        self.loops = {a for a, size in nest.axes if not isinstance(size, int) or size > blocking.stride(a)}
+        self.loops = blocking.loops(nest.axes)
         # A sum stays in registers through the innermost loops that it reduces.
         self.depths = {
             s: len(order) - len(list(itertools.takewhile(s.reduced.__contains__, order[::-1])))
@@ -163,7 +174,7 @@ class _NestWriter:
                     self._execute(statement, point)
 
     def _interleave(self, statement: Statement, points: list[Point]) -> None:
-        """Long functions take several points as one wide vector. A core cannot look far enough ahead to overlap them."""
+        """A long function takes several points as one wide vector, since a core cannot look that far ahead."""
         for call in [x for x in parts(statement.value) if isinstance(x, Apply) and is_long(x)][::-1]:
             new = {key: point for point in points if (key := self._key(call, point)) not in self.known}
             operands = [self.builder.alike(*[self._value(x, point) for x in call.operands]) for point in new.values()]

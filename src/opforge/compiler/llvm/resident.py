@@ -1,11 +1,15 @@
 """A resident schedule as one function: the loops over tiles, chunks and steps, around its nests and moves."""
 
 import enum
+import itertools
+from collections.abc import Iterable
 
-from opforge.compiler.ir.nodes import CHUNK, REAL_LANES, STEP, STEPS, Phase
+from opforge.compiler.ir.nodes import CHUNK, REAL_LANES, STEP, STEPS, Buffer, Phase
 from opforge.compiler.llvm.builder import Builder, Register, module_text
 from opforge.compiler.llvm.moves import MOST_TILED_AXES, Cursor, Move, set_word, word
 from opforge.compiler.llvm.nests import Scope, write_nest
+from opforge.compiler.schedule.blocking import Blocking
+from opforge.compiler.schedule.fusion import Nest
 from opforge.compiler.schedule.resident import Schedule
 from opforge.compiler.schedule.tiling import open_symbol
 
@@ -23,8 +27,6 @@ class Table(enum.IntEnum):
 # Some processors' own tuning schedules each block a second time, which takes a third of the compile time and gains
 # nothing on a core that reorders instructions anyway.
 _ATTRIBUTES = '"tune-cpu"="generic"'
-# More open sizes than a step is likely to have. Those that no nest uses are never read.
-_OPEN_SIZES = 64
 
 
 def kernel_text(schedule: Schedule) -> str:
@@ -34,32 +36,41 @@ def kernel_text(schedule: Schedule) -> str:
 class _Symbols(dict[str, Register]):
     """An open size is read where it is used. So the text is the same whether the graph had symbols or numbers."""
 
-    def __init__(self, builder: Builder, sizes: Register) -> None:
-        self.builder, self.sizes = builder, sizes
+    def __init__(self, table: Register, first: int) -> None:
+        self.table, self.first = table, first
+        self[str(CHUNK)] = word(table.builder, table, Table.CHUNK)
 
     def __missing__(self, name: str) -> Register:
-        position = next(position for position in range(_OPEN_SIZES) if open_symbol(position).name == name)
-        address = self.builder.at(self.sizes, position, "int64")
-        return self.builder.assign(f"load i64, {address.typed}, !invariant.load !{{}}", "int64")
+        position = next(position for position in itertools.count() if open_symbol(position).name == name)
+        address = self.table.builder.at(self.table, self.first + position, "int64")
+        return address.builder.assign(f"load i64, {address.typed}, !invariant.load !{{}}", "int64")
+
+
+def _scope(schedule: Schedule, table: Register, workspace: Register, buffers: Iterable[Buffer]) -> Scope:
+    """For a function that uses these buffers."""
+    b, own = table.builder, set(buffers)
+    scope = Scope(b, {}, _Symbols(table, Table.MOVES + Move.WORDS * len(schedule.program.transfers)), {})
+    scope.addresses |= {x: b.at(workspace, scope.size(at)) for x, at in schedule.offsets.items() if x in own}
+    scope.addresses |= {x: b.zeroed(int(x.nbytes)) for x in schedule.stack if x in own}
+    return scope
 
 
 class _KernelWriter:
     def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self.declarations = schedule, set[str]()
+        self.schedule, self.declarations, self.functions = schedule, set[str](), list[str]()
         b = self.builder = Builder("work", ["ptr", "int64", "int64"], self.declarations, _ATTRIBUTES)
         arrays, part, _ = b.parameters
         self.table, self.cursor = b.load(arrays, "ptr"), b.local(f"[{Cursor.WORDS} x i64]")
-        sizes = b.at(self.table, Table.MOVES + Move.WORDS * len(schedule.program.transfers), "int64")
-        self.scope = Scope(b, {}, _Symbols(b, sizes), {})
-        self.scope.symbols[str(CHUNK)] = self._entry(Table.CHUNK)
-        workspace = b.at(b.load(b.at(arrays, 1, "ptr"), "ptr"), part * self._entry(Table.PART_BYTES))
-        self.scope.addresses |= {own: b.at(workspace, self.scope.size(at)) for own, at in schedule.offsets.items()}
-        self.scope.addresses |= {own: b.zeroed(int(own.nbytes)) for own in schedule.stack}
+        self.workspace = b.at(b.load(b.at(arrays, 1, "ptr"), "ptr"), part * self._entry(Table.PART_BYTES))
+        moved = [transfer.buffer for transfer in schedule.program.transfers]
+        self.scope = _scope(
+            schedule, self.table, self.workspace, moved if schedule.sections else [*schedule.offsets, *schedule.stack]
+        )
         for position in range(Cursor.WORDS):
             set_word(b, self.cursor, position, 0)
         set_word(b, self.cursor, Cursor.ARRAYS, arrays)
         set_word(b, self.cursor, Cursor.PART, part)
-        b.store(workspace, b.number(0, "int32"))
+        b.store(self.workspace, b.number(0, "int32"))
 
     def text(self) -> str:
         b, (_, part, parts) = self.builder, self.builder.parameters
@@ -70,7 +81,7 @@ class _KernelWriter:
             self._phase(Phase.START)
             self._chunks()
             self._phase(Phase.END)
-        return module_text([b.finish()], self.declarations)
+        return module_text([*self.functions, b.finish()], self.declarations)
 
     def _entry(self, position: int) -> Register:
         return word(self.builder, self.table, position)
@@ -107,10 +118,29 @@ class _KernelWriter:
 
     def _phase(self, phase: Phase) -> None:
         self._moves(phase, is_input=True)
-        for nest, blocking in self.schedule.nests:
-            if nest.phase is phase:
+        own = [pair for pair in self.schedule.nests if pair[0].phase is phase]
+        for section, nests in itertools.groupby(own, key=lambda pair: self.schedule.sections.get(pair[0])):
+            if section is not None:
+                self._call_section(f"section{section}", list(nests))
+                continue
+            for nest, blocking in nests:
                 write_nest(self.scope, nest, blocking)
         self._moves(phase, is_input=False)
+
+    def _call_section(self, name: str, nests: list[tuple[Nest, Blocking]]) -> None:
+        b = Builder(name, ["ptr", "ptr", "ptr", "int64"], self.declarations, _ATTRIBUTES)
+        table, workspace, cursor, step = b.parameters
+        used = [x.buffer for nest, _ in nests for own in nest.statements for x in (own.target, *own.loads)]
+        scope = _scope(self.schedule, table, workspace, used)
+        scope.symbols |= {
+            str(STEPS): word(b, cursor, Cursor.STEPS),
+            str(REAL_LANES): word(b, cursor, Cursor.REAL_LANES),
+        }
+        scope.outer = dict.fromkeys(self.scope.outer, step)
+        for nest, blocking in nests:
+            write_nest(scope, nest, blocking)
+        self.functions.append(b.finish())
+        self.builder.run(name, self.table, self.workspace, self.cursor, self.scope.outer.get(STEP, 0))
 
     def _moves(self, phase: Phase, is_input: bool) -> None:
         b = self.builder

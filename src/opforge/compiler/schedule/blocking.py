@@ -3,12 +3,13 @@
 The choice is the cheapest under a rough model of a core, which also compares the tilings of a sweep.
 """
 
+import functools
 import itertools
 import math
 from collections import Counter
 from typing import NamedTuple
 
-from opforge.compiler.ir.nodes import SMALL_BUFFER, Apply, Element, Expression, Number, Phase, axes_of, parts
+from opforge.compiler.ir.nodes import SMALL_BUFFER, Apply, Axes, Element, Expression, Number, Phase, axes_of, parts
 from opforge.compiler.llvm.functions import COSTS
 from opforge.compiler.schedule.fusion import Nest
 from opforge.ops.loops.bodies import usual_size
@@ -43,6 +44,10 @@ class Blocking(NamedTuple):
     order: tuple[str, ...]
     cycles: float
 
+    def loops(self, axes: Axes) -> set[str]:
+        """The axes that one pass through the body does not cover."""
+        return {axis for axis, size in axes if not isinstance(size, int) or size > self.stride(axis)}
+
     def stride(self, axis: str) -> int:
         return self.unrolls[axis] * (self.width if axis == self.vector else 1)
 
@@ -56,7 +61,7 @@ def blocking(nest: Nest, machine: Machine) -> Blocking:
         for axis in (*[axis for axis, _ in nest.axes[::-1] if axis not in fixed], None)
     ]
     floor = min(option.at_least for option in options)
-    best = min([option.best() for option in options if option.at_least < 3 * floor], key=lambda own: own.cycles)
+    best = min([_best(option) for option in options if option.at_least < 3 * floor], key=lambda own: own.cycles)
     sizes = [
         usual_size(x.nbytes)
         for x in {x.buffer for x in found if isinstance(x, Element) and not x.shift}
@@ -109,6 +114,25 @@ class _Model:
         self.whole = {axis: math.ceil(size / self._width(axis)) for axis, size in self.sizes.items()}
         self.is_small = all(usual_size(x.buffer.size) <= SMALL_BUFFER for x in targets)
         self.at_least = max(self._instructions(self.whole), 1)
+        # All that the choice depends on. Many nests of a step are alike in it.
+        counts = [frozenset(own.items()) for own in (self.arithmetic, self.loads, self.stores, self.sums)]
+        self._key = (
+            nest.axes,
+            nest.phase,
+            machine,
+            vector,
+            self.width,
+            self.is_small,
+            *counts,
+            *self.transposable,
+            *self.long,
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Model) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
 
     def best(self) -> Blocking:
         whole = self.whole
@@ -125,6 +149,10 @@ class _Model:
             for chosen in itertools.product(*factors)
             if math.prod(chosen) <= self.machine.registers
         ]
+        if self.sums:
+            # An axis that every sum reduces gains no reuse from unrolling, so a few factors will do.
+            summed = frozenset.intersection(*[reduced for _, reduced in self.sums]) - {self.vector}
+            options = [own for own in options if _copies(summed, own) in (1, 2, 4, _copies(summed, whole))]
         options = [own for own in options if self._instructions(own) <= _BODY] or options[:1]
         return min(map(self._with, options), key=lambda option: option.cycles)
 
@@ -145,6 +173,10 @@ class _Model:
     def _with(self, unrolls: dict[str, int]) -> Blocking:
         passes = {axis: size / (unrolls[axis] * self._width(axis)) for axis, size in self.sizes.items()}
         loops = [axis for axis in passes if axis not in self.known or passes[axis] > 1]
+        # In a product, the vectors of one operand stay in the cache while the other passes by.
+        loops.sort(
+            key=lambda axis: axis != self.vector or any(axis in reduced for _, reduced in self.sums) or not self.sums
+        )
         loops.sort(key=lambda axis: sum(count for (_, reduced), count in self.sums.items() if axis in reduced))
         # A remainder runs less well than a full block, and is a further copy of the body.
         copies = math.prod(
@@ -171,6 +203,9 @@ class _Model:
         cycles *= 1 + length * (_RARE_LENGTH_COST if is_rare else _LENGTH_COST)
         order = (*[axis for axis in unrolls if axis not in loops], *loops)
         return Blocking(self.vector, self.width, unrolls, order, cycles)
+
+
+_best = functools.lru_cache(maxsize=512)(_Model.best)
 
 
 def _copies(axes: frozenset[str], unrolls: dict[str, int]) -> int:

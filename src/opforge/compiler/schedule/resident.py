@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opforge.compiler.ir.lowering import lower
@@ -16,19 +17,22 @@ from opforge.core.dims import Size
 from opforge.ops.loops.bodies import usual_size
 
 LINE = 64
-# Small buffers lie on the stack, where LLVM can turn them into registers, up to this many bytes in all.
-_STACK_BYTES = 128 << 10
+# About so many statements go into one function.
+_SECTION_LENGTH = 200
 
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """`offsets` and `workspace` are in bytes. A buffer that has no offset is on the stack, or private to a nest."""
+    """`offsets` and `workspace` are in bytes. A buffer that has no offset is private to a nest, or on the stack,
+    where LLVM turns it into registers. `sections` numbers the function of each nest, in a program that has several.
+    """
 
     sweep: Sweep
     tiling: Tiling
     descends: bool
     program: TileProgram
     nests: tuple[tuple[Nest, Blocking], ...]
+    sections: dict[Nest, int]
     stack: tuple[Buffer, ...]
     offsets: dict[Buffer, Size]
     workspace: Size
@@ -58,24 +62,41 @@ def schedule(sweep: Sweep, tiling: Tiling, descends: bool, machine: Machine) -> 
     nests = fused(program)
     verify_nests(nests)
     blocked = tuple([(nest, blocking(nest, machine)) for nest in nests])
-    return Schedule(sweep, tiling, descends, program, blocked, *_placed(program, nests))
+    sections = _sections(blocked)
+    return Schedule(sweep, tiling, descends, program, blocked, sections, *_placed(program, blocked, sections))
 
 
-def _placed(program: TileProgram, nests: list[Nest]) -> tuple[tuple[Buffer, ...], dict[Buffer, Size], Size]:
+def _sections(nests: Sequence[tuple[Nest, Blocking]]) -> dict[Nest, int]:
+    """LLVM's time grows faster than a function's length, so a long program is cut into functions, within phases."""
+    lengths = {nest: len(nest.statements) + 2 for nest, _ in nests}
+    if sum(lengths.values()) <= 2 * _SECTION_LENGTH:
+        return {}
+    sections, room, phase = dict[Nest, int](), 0, None
+    for nest, length in lengths.items():
+        starts = room <= 0 or nest.phase is not phase
+        sections[nest] = next(reversed(sections.values()), -1) + starts
+        room, phase = (_SECTION_LENGTH if starts else room) - length, nest.phase
+    return sections
+
+
+def _placed(
+    program: TileProgram, blocked: Sequence[tuple[Nest, Blocking]], sections: dict[Nest, int]
+) -> tuple[tuple[Buffer, ...], dict[Buffer, Size], Size]:
     """The first line of a workspace holds the fault. Buffers that live within one phase share their places."""
+    nests, is_straight = [nest for nest, _ in blocked], [not own.loops(nest.axes) for nest, own in blocked]
     uses: dict[Buffer, list[int]] = defaultdict(list)
     for position, nest in enumerate(nests):
         for element in [x for statement in nest.statements for x in (statement.target, *statement.loads)]:
             uses[element.buffer] += [] if element.buffer in nest.private else [position]
     moved = dict.fromkeys(transfer.buffer for transfer in program.transfers)
-    stack, stack_bytes, brief, lasting = [], 0, list[Buffer](), list(moved)
+    stack, brief, lasting = [], list[Buffer](), list(moved)
     for buffer, own in uses.items():
         size = buffer.nbytes
         if not own or buffer in moved or buffer is program.fault:
             continue
-        if isinstance(size, int) and size <= SMALL_BUFFER * buffer.itemsize and stack_bytes + size <= _STACK_BYTES:
+        is_local = all(is_straight[at] for at in own) and sections.get(nests[own[0]]) == sections.get(nests[own[-1]])
+        if isinstance(size, int) and size <= SMALL_BUFFER * buffer.itemsize and is_local:
             stack.append(buffer)
-            stack_bytes += _in_lines(size)  # type: ignore[assignment]
         else:
             (brief if isinstance(size, int) and nests[own[0]].phase is nests[own[-1]].phase else lasting).append(buffer)
 
