@@ -214,6 +214,15 @@ FUNCTIONS = {
         b * f.cross_entropy(a, places(b)[:, 0], WEIGHT[2], ignore_index=1, reduction="none")[:, None]
     ),
     "cosine_similarity": lambda a, b: f.cosine_similarity(a, b)[:, None] * b,
+    "binary_cross_entropy": lambda a, b: f.binary_cross_entropy(
+        *[(x.nan_to_num() / 9).sigmoid() for x in (a, b)], WEIGHT[2], reduction="none"
+    ),
+    "counts": lambda a, b: (
+        a.nansum(1, True) * b.count_nonzero(1)[:, None] + torch.bucketize(b.detach().contiguous(), WEIGHT[0])
+    ),
+    "distance": lambda a, b: f.pairwise_distance(a, b, keepdim=True) * b,
+    "padding": lambda a, b: (f.pad(a[:, None], (2, 1), "reflect") * f.pad(b[:, None], (1, 2), "replicate"))[:, 0, ::2],
+    "shifts in place": lambda a, b: a * whole(a).__ilshift__(2).__irshift__(places(b)),
     "no_grad": without_gradient,
     "an autograd function": paired,
 }

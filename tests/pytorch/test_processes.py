@@ -20,10 +20,16 @@ class Model(torch.nn.Module):
         super().__init__()
         self.layers = torch.nn.ModuleList([torch.nn.GRU(3, 4, 2, bidirectional=True), torch.nn.LSTM(8, 3)])
         self.layers.append(opforge.torch.Recurrent(torch.nn.GRUCell(3, 4)))
+        self.decay = torch.nn.Parameter(torch.rand(4, 4) / 2)
 
     def forward(self, x, lengths):
         for layer in self.layers:
             x = layer(x, lengths=lengths)[0]
+
+        def step(memory, x):
+            return memory * self.decay + x[:, :, None] * x[:, None], memory.sum(1)
+
+        x = x + 0.1 * opforge.torch.scan(step, x.new_zeros(x.shape[1], 4, 4), x)[1]
         return (x - 1).square().mean()
 
 def sharded(model):

@@ -166,6 +166,19 @@ def ring_buffer(new):
 
 
 @example
+def indexing_by_the_step(new):
+    drive, gains = new(B, T, 4), new(T, 2, 4)
+
+    def step(state, t):
+        past = state[1].clone()
+        h = (state[0] + drive[:, t]).tanh() * gains[..., t % 2, :][-t] + past.select(-1, t - 1)[:, None]
+        past[:, t] += h[:, 0]
+        return (h, past), gains[t, None, 1, t % 4]
+
+    return step, (new(B, 4), new(B, T)), torch.arange(T)
+
+
+@example
 def gaussian_likelihood(new):
     def step(spread, x):
         spread = 0.5 * spread + x[:, :, None] * x[:, None] + torch.eye(2)

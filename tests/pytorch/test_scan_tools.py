@@ -81,6 +81,16 @@ def test_compiles_with_lengths_and_resets_whether_it_is_fused_or_not(use):
         assert_alike(compiled(*given, **marks), model(*given, **marks), [*given, *model.parameters()])
 
 
+def test_a_step_that_indexes_by_its_number_compiles_whole():
+    torch.compiler.reset()
+
+    def run(scan, x):
+        return scan(lambda h, t: (h.sin() + x[:, t], h), x[:, 0], torch.arange(x.shape[1]))
+
+    x, _ = inputs()
+    assert_alike(torch.compile(run, backend="aot_eager", fullgraph=True)(scan, x), run(plain_scan, x), [x])
+
+
 def test_compiled_draws_are_new_on_each_call():
     torch.compiler.reset()
 

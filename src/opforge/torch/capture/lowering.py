@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from opforge.arrays.torch import internals, modes
+from opforge.torch.capture import selecting
 from opforge.torch.capture.naming import SYMBOLIC, Freedom, Names
 from opforge.torch.capture.step import AUTOGRAD_FUNCTION, Backward, Call, Step
 from opforge.transforms.refusals import USE_WHERE, WITH_DETACH, Unfusable, unknown_operator, users_place
@@ -187,6 +188,8 @@ class Lowering:
             result = self._values[node] = torch.nn.functional.one_hot(*arguments, **keywords)
             self._log.add(torch.ops.aten.one_hot.default, (operands[0], result.shape[-1]), {}, result)
             return
+        if node.target in selecting.FUNCTIONS:
+            keywords = {"select": self._log.select}
         with self._log:
             if node.op == "call_method":
                 moves = name in ("cpu", "cuda")
@@ -268,6 +271,11 @@ class _Log(internals.DispatchMode):  # type: ignore[misc]
     def add(self, function: Any, arguments: Any, keywords: Mapping[str, Any], result: Any) -> None:
         named, results = tuple(keywords.items()), cast(Any, tuple(_tensors(result)))
         self.calls.append(Call(function, arguments, named, results, torch.is_grad_enabled(), self.origin, self.place))
+
+    def select(self, x: Tensor, axis: int, position: Tensor) -> Tensor:
+        result = x.select(axis, 0)
+        self.calls[-1] = self.calls[-1]._replace(arguments=(x, axis, position))
+        return result
 
     def _maker_of(self, x: Tensor) -> Call | None:
         """The last call, if it has just made `x`, so that no other call knows its old shape."""

@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from opforge.arrays.torch import internals
 from opforge.core.dims import Dim
-from opforge.torch.capture import effects
+from opforge.torch.capture import effects, selecting
 from opforge.torch.capture.caching import Nodes, only_fills_a_cache
 from opforge.torch.capture.effects import Effects
 from opforge.torch.capture.lowering import Lowered, Lowering, autocast_to_float32, example_of
@@ -122,6 +122,7 @@ class Prover:
         self._widens = self.is_autocasting and all(x.dtype not in (torch.float16, torch.bfloat16) for x in examples)
         if self.is_autocasting:
             self._watch.enter_context(autocast_to_float32(examples[0].device.type, self._widens))
+        self._watch.enter_context(selecting.followed(self.output))
         self.effects = self._watch.enter_context(effects.watching(self.output))
 
     def end(self, states: Sequence[Any], outputs: Sequence[Any], layout: Any) -> bool:

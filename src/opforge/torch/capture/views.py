@@ -10,7 +10,7 @@ from opforge import ops
 from opforge.core import dims
 from opforge.core.types import Tensor
 from opforge.ops.reshape import with_shape
-from opforge.torch.capture.aten.indexing import diagonal, take_checked
+from opforge.torch.capture.aten.indexing import diagonal, put_checked, take_checked
 from opforge.torch.capture.step import Call, Ref
 from opforge.transforms.refusals import Unfusable, unknown_operator
 
@@ -49,7 +49,11 @@ def _accessors(call: Call, name: str, position: int, read: Callable[[Ref], Tenso
     (base, *arguments), shape = call.arguments, call.results[position].shape
     rank = len(base.shape)
     if name == "select" and isinstance(arguments[1], Ref):
-        return lambda whole: take_checked(whole, read(arguments[1]), arguments[0], wraps=True), None
+        axis, index = arguments
+        return (
+            lambda whole: take_checked(whole, read(index), axis, wraps=True),
+            lambda whole, part: put_checked(whole, axis, read(index), ops.expand_dims(part, axis), wraps=True),
+        )
     if len(call.operands) > 1:
         return None, None
     if name in _RESHAPES:

@@ -223,8 +223,8 @@ _SAME_NAME = """
 
 RULES: dict[str, Rule] = {
     **{name: getattr(ops, name) for name in _SAME_NAME.split()},
-    "__lshift__": ops.bitwise_left_shift,
-    "__rshift__": ops.bitwise_right_shift,
+    **dict.fromkeys(("__lshift__", "__ilshift__"), ops.bitwise_left_shift),
+    **dict.fromkeys(("__rshift__", "__irshift__"), ops.bitwise_right_shift),
     "_prelu_kernel": lambda x, slope: ops.leaky_relu(x, slope=slope),
     "_to_copy": lambda x, **options: x,
     "add": lambda a, b, alpha=1: ops.add(a, _scaled(b, alpha)),

@@ -65,7 +65,7 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Any, reduce: str | None
     return (add_along if reduce else put_along)(x, _valid(index, x.shape[dim]), source, dim)
 
 
-def _index_copy(x: Tensor, dim: int, index: Tensor, source: Any, wraps: bool = False) -> Tensor:
+def put_checked(x: Tensor, dim: int, index: Tensor, source: Any, wraps: bool = False) -> Tensor:
     count, axis = dims.product(index.shape), dim % x.ndim
     index = with_shape(_valid(index, x.shape[axis], wraps), [count if own == axis else 1 for own in range(x.ndim)])
     return put_along(x, index, _filled(source, x, (*x.shape[:axis], count, *x.shape[axis + 1 :])), axis)
@@ -169,6 +169,23 @@ def _top_k(x: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: bool 
     return pick(x, indices, dim), indices
 
 
+def _bucketize(result: TensorType, x: Tensor, bounds: Tensor, out_int32: bool = False, right: bool = False) -> Tensor:
+    """The bounds are sorted, so those that an element has passed are counted. NaN passes all."""
+    if x.dtype != bounds.dtype:
+        raise unknown_operator("bucketize with bounds of another dtype")
+    x = ops.expand_dims(x, -1)
+    return ops.sum(ops.logical_not(x < bounds if right else x <= bounds), -1)
+
+
+def _padding(mode: Any) -> Rule:
+    def rule(x: Tensor, widths: Sequence[int]) -> Tensor:
+        if dims.is_symbolic((x.shape[-1], *widths)) or min(widths) < 0:
+            raise unknown_operator(f"padding in the mode {mode} that cuts, or whose sizes change")
+        return ops.take(x, np.pad(np.arange(x.shape[-1]), widths, mode), -1)
+
+    return rule
+
+
 def _above_diagonal(shape: Sequence[Size]) -> Tensor:
     return positions(shape, -1) - positions(shape, -2)
 
@@ -214,10 +231,12 @@ RULES: dict[str, Rule] = {
     "gather": _gather,
     "index": _index,
     "index_add": _index_add,
-    "index_copy": _index_copy,
-    "index_fill": functools.partial(_index_copy, wraps=True),
+    "index_copy": put_checked,
+    "index_fill": functools.partial(put_checked, wraps=True),
     "index_put": _index_put,
     "index_select": lambda x, dim, index: take_checked(x, with_shape(index, (dims.product(index.shape),)), dim),
+    "reflection_pad1d": _padding("reflect"),
+    "replication_pad1d": _padding("edge"),
     "scatter": _scatter,
     "scatter_add": functools.partial(_scatter, reduce="add"),
     "topk": _top_k,
@@ -228,6 +247,7 @@ RULES: dict[str, Rule] = {
 
 SHAPED: dict[str, Rule] = {
     "arange": _arange,
+    "bucketize": _bucketize,
     "eye": lambda result, *sizes, **options: _above_diagonal(result.shape) == 0,
     "one_hot": lambda result, indices, count: one_hot(_valid(indices, result.shape[-1]), result.shape[-1], "int64"),
 }

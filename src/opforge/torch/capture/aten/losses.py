@@ -3,7 +3,10 @@
 from typing import Any
 
 from opforge import ops
+from opforge.core.subgraphs import Subgraph
+from opforge.core.tracing import trace
 from opforge.core.types import Tensor
+from opforge.ops.annotating import checked, with_gradient
 from opforge.torch.capture.aten import indexing
 from opforge.torch.capture.aten.common import Rule
 from opforge.transforms.refusals import unknown_operator
@@ -23,6 +26,20 @@ def _huber(x: Tensor, target: Tensor, reduction: int = _MEAN, delta: Any = 1.0) 
 def _smooth_l1(x: Tensor, target: Tensor, reduction: int = _MEAN, beta: Any = 1.0) -> Tensor:
     error = ops.abs(x - target)
     return _reduced(ops.where(error < beta, 0.5 * error * error / beta, error - 0.5 * beta), reduction)
+
+
+def _binary(x: Tensor, target: Tensor, weight: Tensor = None, reduction: int = _MEAN) -> Tensor:
+    """PyTorch bounds each logarithm by -100, and the divisor of the gradient by 1e-12."""
+    x = checked(x, ops.logical_and(x >= 0, x <= 1), "a probability is not in [0, 1]")
+    p, given = ops.stop_gradient(x), ops.stop_gradient(target)
+    losses = (given - 1) * ops.maximum(ops.log1p(-p), -100) - given * ops.maximum(ops.log(p), -100)
+    types = [x.type] * 3
+    losses = with_gradient([losses], [x, target], [x, target], Subgraph(trace(_binary_backward, *types)))[0]
+    return _reduced(losses if weight is None else losses * weight, reduction)
+
+
+def _binary_backward(x: Tensor, target: Tensor, cotangent: Tensor) -> tuple[Tensor, Tensor]:
+    return cotangent * (x - target) / ops.maximum((1 - x) * x, 1e-12), cotangent * ops.log((1 - x) / x)
 
 
 def _binary_with_logits(
@@ -45,6 +62,7 @@ def _negative_log_likelihood(x: Tensor, target: Tensor, weight: Tensor, reductio
 
 
 RULES: dict[str, Rule] = {
+    "binary_cross_entropy": _binary,
     "binary_cross_entropy_with_logits": _binary_with_logits,
     "huber_loss": _huber,
     "mse_loss": lambda x, target, reduction=_MEAN: _reduced(ops.square(x - target), reduction),

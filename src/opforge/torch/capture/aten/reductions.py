@@ -20,7 +20,7 @@ def _axes(dim: Dims) -> tuple[int, ...] | None:
 
 
 def _reduction(function: Rule) -> Rule:
-    return lambda x, dim=None, keepdim=False, dtype=None: function(x, _axes(dim), keepdims=keepdim)
+    return lambda x, dim=None, keepdim=False, dtype=None: function(x, _axes(dim) if x.ndim else None, keepdims=keepdim)
 
 
 def _extreme(function: Rule, search: Rule | None) -> Rule:
@@ -164,6 +164,8 @@ RULES: dict[str, Rule] = {
     "min": _extreme(ops.min, ops.argmin),
     "native_group_norm": _group_norm,
     "native_layer_norm": _layer_norm,
+    "nansum": _reduction(lambda x, *axes, **options: ops.sum(ops.where(x != x, 0, x), *axes, **options)),
+    "norm": lambda x, order=2, *others, **options: _norm(x, 2 if order is None else order, *others, **options),
     "prod": lambda x, dim=None, keepdim=False, dtype=None: ops.prod(x, dim, keepdims=keepdim),
     "std": lambda *arguments, **keywords: _root(_variance(*arguments, **keywords)[0]),
     "std_mean": lambda *arguments, **keywords: _deviation(*_variance(*arguments, **keywords)),
@@ -177,6 +179,7 @@ UNCAST: dict[str, Rule] = {
     "any": _test(ops.any),
     "argmax": _test(ops.argmax),
     "argmin": _test(ops.argmin),
+    "count_nonzero": _test(lambda x, *axes, **options: ops.sum(ops.astype(x, "bool"), *axes, **options)),
 }
 
 FOR_CELLS: dict[str, Rule] = {"max": _extreme(ops.max, None), "min": _extreme(ops.min, None)}
