@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from opforge.compiler.loops import require_fusable, run_loop
 from opforge.core.graph import Graph
@@ -19,8 +18,12 @@ from opforge.jax.translation import Translator, inside
 from opforge.ops.loops import LoopBody
 from opforge.transforms.refusals import Unfusable
 
-# What XLA spends on an operation besides its elements, and how many terms of a product count as one element.
-_OVERHEAD, _TERMS = 16, 8
+# XLA makes one kernel of a loop whose step has this few elements. In a larger step it calls several, each of which
+# costs as much as `_CALL` elements. Elementwise operations share one.
+_TINY_STEP, _CALL = 64, 300
+_CALLS = {"matmul": 6, **dict.fromkeys(("sum", "max", "min", "argmax", "argmin", "concat", "take"), 1)}
+# So many terms of a product count as one element.
+_TERMS = 8
 
 
 class Translated(NamedTuple):
@@ -93,11 +96,12 @@ def from_held(y: Tensor, aval: Any) -> Tensor:
 
 def work_of(graph: Graph) -> int:
     """An estimate of the time that XLA takes for a step, in elements."""
-    total = 0
+    elements, calls = 0, 1
     for node in graph.nodes:
-        size = max(math.prod(np.asarray(value.shape or (), int)) for value in node.outputs)
-        if node.op == "matmul":
-            size *= 1 + int(np.asarray(node.inputs[0].shape)[-1]) // _TERMS
         if node.op not in ("identity", "reshape", "broadcast_to", "stop_gradient"):
-            total += _OVERHEAD + size
-    return int(total)
+            size = max(math.prod(map(int, value.shape or ())) for value in node.outputs)
+            if node.op == "matmul":
+                depth = int((node.inputs[0].shape or ())[-1])
+                size = math.prod(map(int, node.outputs[0].shape or ())) * (1 + depth // _TERMS)
+            elements, calls = elements + size, calls + _CALLS.get(node.op, 0)
+    return elements if elements <= _TINY_STEP else elements + calls * _CALL

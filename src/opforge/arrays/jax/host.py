@@ -43,9 +43,10 @@ def run_in_xla(call: Call, *inputs: Tensor, among_devices: bool = False) -> list
     write = _writer(call, place, all(place.stored(t.dtype) == t.dtype for t in types))
 
     def callback(context: Any, outputs: Sequence[Any], *buffers: Any) -> None:
-        arrays = [np.asarray(buffer) for buffer in outputs]
+        # `np.asarray` takes twice as long, which shows on a short loop.
+        arrays = [buffer.__array__() for buffer in outputs]
         try:
-            write([np.asarray(buffer) for buffer in buffers], arrays)
+            write([buffer.__array__() for buffer in buffers], arrays)
         except LengthError:
             if not among_devices:
                 raise
