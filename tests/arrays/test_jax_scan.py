@@ -109,6 +109,10 @@ def located(scan, queries, memory, filters):
     [
         (mlstm, (values(5, 3, 2, 4), values(5, 3, 2, 4, seed=1), (values(5, 3, 2), values(5, 3, 2, seed=1)))),
         (kalman, (values(5, 2), values(3, 3, seed=1) / 2, values(3))),
+        (
+            lambda scan, seen, *xs: jax.vmap(lambda z, move: kalman(scan, z, move, xs[1]))(seen, xs[0]),
+            (values(2, 5, 2), values(2, 3, 3) / 2, values(3)),
+        ),
         (viterbi, (XS, W)),
         (sampler, (H, W, W.T)),
         (located, (XS, values(3, 6, 4, seed=1), values(4, 1, 3))),
@@ -218,6 +222,21 @@ def test_equal_steps_keep_their_own_rules():
 
 def test_work_on_constants_may_use_any_primitive():
     assert_like_lax_scan(lambda scan, w: scan(lambda h, x: (h * jnp.sort(w)[0] + x, h), H, XS), W)
+
+
+def test_an_unused_output_is_not_computed():
+    def first(xs):
+        return scan(lambda h, x: (h * x, (h, jnp.ones((3, 77)) * h[:, :1])), H, xs)[1][0]
+
+    assert "x77x" not in jax.jit(first).lower(XS).as_text()
+    assert_matches(jax.jit(first)(XS)[1], H * XS[0])
+
+
+def test_jaxs_debugging_modes():
+    expected = jax.grad(functools.partial(loss, lax.scan), 2)(XS, H, W)
+    for mode in (jax.checking_leaks, jax.disable_jit, jax.debug_nans, jax.enable_checks):
+        with mode() if mode is jax.checking_leaks else mode(True):
+            assert_matches(jax.jit(jax.grad(functools.partial(loss, scan), 2))(XS, H, W), expected)
 
 
 def test_an_unused_result_adds_nothing_to_a_gradient():

@@ -60,7 +60,7 @@ def test_half_precision_shows_in_the_products_of_a_gpu():
 def test_a_cell_that_is_not_fused_gives_the_cause():
     layer, x, hx, _ = problem(applying(lambda z, h: z.sort(1).values))
     assert of.explain_cell(layer, x, hx) == "Not fused: it uses sort"
-    assert "across the rows" in of.explain_cell(lambda x, h, w: (h, h - ops.mean(h, 0)), X, H)
+    assert "it uses top_k" in of.explain_cell(lambda x, h, w: (h, ops.sort(h)), X, H)
     assert "float64" in of.explain_cell(step, *[a.astype(np.float64) for a in (X, H, W)], target="triton")
 
 

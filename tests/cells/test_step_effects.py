@@ -124,10 +124,9 @@ def test_a_step_in_jax_is_one_scan_under_jit():
         jax.debug.callback(lambda: calls.append(None))
         return gru(h, x)
 
-    for own in (lambda x, h, w: gru(h, x), step):
-        with pytest.warns(UserWarning, match="is not fused"):
-            layer = jax.jit(lambda x, h, own=own: of.recurrent(own, x, [6, 3], h, ())[1])
-            assert str(layer.trace(X, H).jaxpr).count("tanh") == 1
+    layer = jax.jit(lambda x, h: of.recurrent(step, x, [6, 3], h, ())[1])
+    with pytest.warns(UserWarning, match=r"is not fused.*calls back"):
+        assert str(layer.trace(X, H).jaxpr).count("tanh") == 1
     expected = functools.reduce(lambda h, x: gru(h, x)[0], X.swapaxes(0, 1), H)
     np.testing.assert_allclose(layer(X, H)[0], expected[0], atol=1e-6)
     jax.effects_barrier()

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive, mapped_aval, unmapped_aval
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from opforge.arrays.jax import kernels
 from opforge.arrays.jax.gradients import is_float, tangents_of
@@ -128,6 +128,21 @@ def _mapped(loop: Loop, size: Any, inputs: Flags) -> tuple[Loop, Flags, Flags]:
     return dataclasses.replace(loop, step=step), inputs, tuple(outputs)
 
 
+def _without_unused(used: Sequence[bool], *context: Any) -> tuple[list[bool], Any]:
+    """A kernel would write outputs that nothing reads. The equation comes last, in every version of JAX."""
+    equation = context[-1]
+    if not any(used):
+        return [False] * len(equation.invars), None
+    loop = equation.params["loop"] if equation.primitive is _FORWARD else equation.params["training"].loop
+    kept = tuple([flag or k < loop.states for k, flag in enumerate(used[: len(loop.results)])])
+    if not all(used) and not any(used[len(kept) :]):
+        step = dataclasses.replace(loop.step, outputs=picked(loop.step.outputs, kept))
+        own = loop if all(kept) else loop.kept(("outputs", kept), lambda: dataclasses.replace(loop, step=step))
+        results = picked(equation.outvars[: len(kept)], kept)
+        equation = equation.replace(primitive=_FORWARD, params={"loop": own}, outvars=results)
+    return [True] * len(equation.invars), equation
+
+
 def _run_training(*operands: Tensor, training: Training) -> Tensors:
     return training.forward(*operands, *training.closed)
 
@@ -148,7 +163,10 @@ def _jvp_training(primals: Tensors, tangents: Sequence[Any], *, training: Traini
 def _batch_training(operands: Tensors, axes: Axes, *, training: Training) -> Any:
     """Residuals cannot be cut into examples. The backward pass is mapped too, and makes its own."""
     results, result_axes = _batch_forward(operands, axes, loop=training.loop)
-    blanks = [jnp.full(aval.shape, jnp.nan if is_float(aval) else 0, aval.dtype) for aval in training.residuals]
+    blanks = [
+        jnp.full(aval.shape, jnp.nan if is_float(aval) and not jax.debug_nans.value else 0, aval.dtype)
+        for aval in training.residuals
+    ]
     return [*results, *blanks], [*result_axes, *[None] * len(blanks)]
 
 
@@ -227,3 +245,4 @@ _BACKWARD = _define(
     _jvp_backward,
     _batch_backward,
 )
+partial_eval.dce_rules[_FORWARD] = partial_eval.dce_rules[_TRAINING] = _without_unused

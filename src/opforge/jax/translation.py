@@ -16,6 +16,7 @@ from jax.extend.core import Literal
 
 from opforge import ops
 from opforge.arrays.jax.gradients import is_float
+from opforge.core.errors import OpforgeError
 from opforge.core.subgraphs import Subgraph
 from opforge.core.tracing import Trace
 from opforge.core.types import Tensor, TensorType
@@ -77,6 +78,9 @@ class Translator:
         for equation in program.pruned().equations:
             try:
                 results = self._equation(equation, list(map(read, equation.invars)))
+            except OpforgeError as error:
+                cause = f"opforge has no form for this use of JAX's primitive {equation.primitive} ({error})"
+                raise Unfusable(cause, unsupported("it").remedy, place_of_equation(equation)) from None
             except Unfusable as reason:
                 # JAX keeps the jaxpr of a library's function, with the place of whichever call came first.
                 place = "" if library_function(equation) else reason.place
@@ -97,18 +101,14 @@ class Translator:
     def _equation(self, equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
         name, params = equation.primitive.name, equation.params
         site = Site(params, avals_of(equation.invars), avals_of(equation.outvars), self._trains)
-        function = library_function(equation)
-        is_solver = function in products.FUNCTIONS and name == "jit"
-        if name in _CALLS and not is_solver:
+        if name in _CALLS:
             return self._call(params[_CALLS[name]], inputs)
         if all(isinstance(x, Constant) for x in inputs):
             return self._before_loop(equation, site, inputs)
         self._equations += 1
         if self._equations > _MOST_EQUATIONS:
             raise Unfusable(f"it has over {_MOST_EQUATIONS} operations", "split it into several loops")
-        if is_solver:
-            return _apply(products.FUNCTIONS[function], site, inputs)
-        if name == "custom_jvp_call" and (short := _activation(function, inputs)) is not None:
+        if name == "custom_jvp_call" and (short := _activation(library_function(equation), site, inputs)) is not None:
             return [short]
         if name in _OWN_GRADIENT and self._follows_rules and any(map(is_float, site.outputs)):
             return self._with_own_gradient(equation, site, inputs)
@@ -240,12 +240,12 @@ def _is_known(x: Any) -> bool:
     return isinstance(x, Constant) and x.is_known
 
 
-def _activation(function: str, inputs: Sequence[Any]) -> Tensor | None:
+def _activation(function: str, site: Site, inputs: Sequence[Any]) -> Tensor | None:
     """Ours have the same gradients as these functions of JAX's, and are cheaper than their rules."""
     if function == "nn/functions.py:relu" and len(inputs) == 1 and inputs[0].dtype.kind == "f":
         return ops.relu(inputs[0])
-    if function == "lax/other.py:logaddexp" and _is_known(inputs[1]) and not inputs[1].inside().any():
-        return ops.softplus(inputs[0])
+    if function == "lax/other.py:logaddexp" and len(inputs) == 2 and not site.inputs[1].shape and _is_known(inputs[1]):
+        return None if inputs[1].inside() else ops.softplus(inputs[0])
     return None
 
 

@@ -4,12 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from opforge import ops
 from opforge.compiler.formulas import linalg
 from opforge.compiler.formulas.convolution import conv1d
+from opforge.compiler.formulas.indexing import add_along
 from opforge.core.types import Tensor
 from opforge.jax.rules.elementwise import as_number
-from opforge.jax.rules.sites import Rule, Site, arranged, shaped, unsupported, whole
+from opforge.jax.rules.sites import Rule, Site, arranged, counting, cut, joined, shaped, unsupported, whole
+from opforge.transforms.refusals import Unfusable
 
 
 def _dot_general(site: Site, a: Tensor, b: Tensor) -> Tensor:
@@ -69,14 +73,41 @@ def _triangular_solve(site: Site, a: Tensor, b: Tensor) -> Tensor:
     return shaped(x, site.shape) if is_vector else x if is_left else ops.matrix_transpose(x)
 
 
-def _solve(site: Site, a: Tensor, b: Tensor) -> Tensor:
-    a, b = (ops.astype(x, site.dtype) for x in (a, b))
-    shape = (*site.shape, 1) if b.ndim == 1 else site.shape
-    return shaped(linalg.solve(a, whole(b[:, None] if b.ndim == 1 else b, shape))[0], site.shape)
+def _lu(site: Site, a: Tensor) -> list[Tensor]:
+    """LAPACK's results: both factors in one matrix, the row that each row was swapped with, and the rows' order."""
+    order = a.shape[-1]
+    if a.shape[-2] != order or order > linalg.LARGEST_ORDER:
+        cause = f"it factors or solves with a matrix of {a.shape[-2]} by {order}"
+        raise Unfusable(cause, f"keep such a matrix square, and to an order of at most {linalg.LARGEST_ORDER}")
+    rows, columns = counting(order, 0, 2, np.int32), counting(order, 1, 2, np.int32)
+    places, swaps = whole(rows, (*a.shape[:-1], 1)), []
+
+    def swapped(x: Tensor, k: int, choice: Tensor) -> Tensor:
+        chosen = ops.sum(ops.where(choice == rows, x, 0), -2, keepdims=True, dtype=x.dtype)
+        return ops.where(rows == k, chosen, ops.where(choice == rows, cut(x, -2, k, k + 1), x))
+
+    for k in range(order - 1):
+        sizes = ops.abs(cut(cut(a, -2, k, order), -1, k, k + 1))
+        swaps.append(ops.astype(ops.argmax(sizes, -2, keepdims=True), "int32") + k)
+        a, places = swapped(a, k, swaps[-1]), swapped(places, k, swaps[-1])
+        row = cut(a, -2, k, k + 1)
+        pivot = cut(row, -1, k, k + 1)
+        # Below a pivot of zero there are only zeros, which need no clearing.
+        multiples = cut(a, -1, k, k + 1) / ops.where(pivot == 0, 1, pivot)
+        a = ops.where((rows > k) & (columns >= k), ops.where(columns == k, multiples, a - multiples * row), a)
+    last = whole(np.asarray(order - 1, np.int32), (*a.shape[:-2], 1, 1))
+    return [a, shaped(joined([*swaps, last], -2), a.shape[:-1]), shaped(places, a.shape[:-1])]
 
 
-def _lu(site: Site, a: Tensor) -> Tensor:
-    raise unsupported("an LU factorisation other than through jnp.linalg's solve, inv, det and slogdet")
+def _sort(site: Site, keys: Tensor, *others: Tensor) -> list[Tensor]:
+    """Of a few integers, as JAX inverts the order of an LU factorisation's rows. Each key is compared with all."""
+    axis = site.params["dimension"]
+    if keys.dtype.kind != "i" or keys.shape[axis] > linalg.LARGEST_ORDER or site.params["num_keys"] != 1:
+        raise unsupported("JAX's primitive sort")
+    own, other = ops.expand_dims(keys, axis + 1), ops.expand_dims(keys, axis)
+    places = [counting(keys.shape[axis], k, own.ndim, np.int32) for k in (axis, axis + 1)]
+    ranks = ops.sum((other < own) | ((other == own) & (places[1] < places[0])), axis + 1, dtype="int32")
+    return [add_along(whole(np.zeros((), x.dtype), x.shape), ranks, x, axis) for x in (keys, *others)]
 
 
 RULES: dict[str, Rule] = {
@@ -85,11 +116,5 @@ RULES: dict[str, Rule] = {
     "cholesky": _cholesky,
     "triangular_solve": _triangular_solve,
     "lu": _lu,
-}
-# Functions of `jax.numpy.linalg`, which JAX builds on LAPACK's LU factorisation.
-FUNCTIONS: dict[str, Rule] = {
-    "numpy/linalg.py:solve": _solve,
-    "numpy/linalg.py:inv": lambda site, a: linalg.inverse(ops.astype(a, site.dtype))[0],
-    "numpy/linalg.py:det": lambda site, a: linalg.determinant(ops.astype(a, site.dtype)),
-    "numpy/linalg.py:slogdet": lambda site, a: linalg.slogdet(ops.astype(a, site.dtype)),
+    "sort": _sort,
 }

@@ -71,7 +71,7 @@ def whole(x: Tensor, shape: Sequence[Size]) -> Tensor:
 
 
 def shaped(x: Tensor, shape: Sequence[Size]) -> Tensor:
-    return x if tuple(x.shape) == tuple(shape) else ops.reshape(x, tuple(shape))
+    return x if tuple(x.shape) == tuple(shape) else ops.reshape(x, tuple(shape), allowzero=True)
 
 
 def arranged(x: Tensor, names: Sequence[Any], wanted: Sequence[Any]) -> Tensor:
