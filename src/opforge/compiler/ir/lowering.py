@@ -273,7 +273,9 @@ class _Lowering:
         if LANE not in statement.reduced or last == LANE or usual_size(sizes[last]) < _WIDE_RESULT or len(along) != 1:
             return statement
         names = [*sorted(axes_of(along[0]) - {last}), last]
-        turned = self.writer.new(tuple([sizes[axis] for axis in names]), 1, value.dtype)
+        # Rows of an odd number of cache lines spread over all sets of the cache.
+        pitch = sizes[last] // 32 * 32 + 48 if isinstance(sizes[last], int) else sizes[last]
+        turned = self.writer.new((*[sizes[axis] for axis in names[:-1]], pitch), 1, value.dtype)
         target, buffer_of(turned).slots = element_of(turned, tuple(map(Index.along, names))), CHUNK
         axes, self.ready[target.buffer] = tuple([(axis, sizes[axis]) for axis in names]), Phase.AFTER
         self.program.statements.append(Statement(target, along[0], axes, phase=Phase.AFTER))

@@ -288,6 +288,11 @@ class Builder:
             f"store {(stored.astype('uint8') if stored.dtype == 'bool' else stored).typed}, {pointer.typed}, align 1"
         )
 
+    def prefetch(self, pointer: Register) -> None:
+        """The address need not be valid."""
+        self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.line(f"call void @llvm.prefetch.p0({pointer.typed}, i32 0, i32 3, i32 1)")
+
     def local(self, type: str) -> Register:
         """Memory of an LLVM type until the function returns. It becomes registers if all offsets into it are known."""
         self._count += 1

@@ -22,7 +22,7 @@ from opforge.compiler.ir.tensors import neutral
 from opforge.compiler.llvm.builder import Builder, Operand, Register, Variable
 from opforge.compiler.llvm.functions import ELEMENTWISE
 from opforge.compiler.llvm.shuffles import joined, sums_of_lanes, transposed
-from opforge.compiler.schedule.blocking import INTERLEAVED, Blocking, is_long, rotations, transposing_axis
+from opforge.compiler.schedule.blocking import INTERLEAVED, Blocking, is_far, is_long, rotations, transposing_axis
 from opforge.compiler.schedule.fusion import Nest
 from opforge.core import dims
 from opforge.core.dims import Size
@@ -166,12 +166,30 @@ class _NestWriter:
 
     def _body(self, block: Block) -> None:
         self._forget(block)
-        points = self._points([axis for axis, _ in self.nest.axes], block)
+        self._fetch_ahead(block)
+        # The operands along the innermost axis stay in registers, so it is the one with the fewest.
+        axes = sorted(self.sizes, key=lambda axis: -len(block[axis].pieces)) if self.depths else list(self.sizes)
+        points = self._points(axes, block)
         for first in range(0, len(points), self.together):
             for statement in self.nest.statements:
                 self._interleave(statement, group := points[first : first + self.together])
                 for point in group:
                     self._execute(statement, point)
+
+    def _fetch_ahead(self, block: Block) -> None:
+        """A product reads several rows of large weights at once. The rows that come next lie in one run behind them."""
+        if len(self.loops) < 2 or not self.depths:
+            return
+        outer, inner = self.blocking.order[-2:]
+        rows, columns, counter = self.blocking.stride(outer), self.sizes[inner], block[inner].counter
+        for x in self.nest.statements[0].loads:
+            if counter is not None and is_far(x) and dict(x.at.terms) == {outer: columns, inner: 1}:
+                first = self._counted(x.at.renamed({inner: None})) + self.scope.size(
+                    self._offset(x.at, {outer: block[outer].pieces[0]}) + rows * columns
+                )
+                ahead = self.builder.at(self.starts[x.buffer], counter * rows + first, x.dtype)
+                for offset in range(0, rows * self.blocking.stride(inner) * x.buffer.itemsize, 64):
+                    self.builder.prefetch(self.builder.at(ahead, offset))
 
     def _interleave(self, statement: Statement, points: list[Point]) -> None:
         """A long function takes several points as one wide vector, since a core cannot look that far ahead."""

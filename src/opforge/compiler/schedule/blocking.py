@@ -62,12 +62,13 @@ def blocking(nest: Nest, machine: Machine) -> Blocking:
     ]
     floor = min(option.at_least for option in options)
     best = min([_best(option) for option in options if option.at_least < 3 * floor], key=lambda own: own.cycles)
-    sizes = [
-        usual_size(x.nbytes)
-        for x in {x.buffer for x in found if isinstance(x, Element) and not x.shift}
-        if x.slots is None
-    ]
-    return best._replace(cycles=max(best.cycles, sum(n for n in sizes if n > _NEAR_BYTES) / _FAR_BYTES_PER_CYCLE))
+    far = {x.buffer for x in found if isinstance(x, Element) and is_far(x)}
+    return best._replace(cycles=max(best.cycles, sum(usual_size(x.nbytes) for x in far) / _FAR_BYTES_PER_CYCLE))
+
+
+def is_far(x: Element) -> bool:
+    """Whether a nest streams its buffer through the first cache."""
+    return x.shift is None and x.buffer.slots is None and usual_size(x.buffer.nbytes) > _NEAR_BYTES
 
 
 def is_long(x: Expression) -> bool:
@@ -195,8 +196,10 @@ class _Model:
             shared = 0.5 if count % 4 == 0 else 1
             finishing += statements * times * count * (1 + _ACROSS_LANES * shared * (self.vector in reduced))
             body = max(body, terms * _LATENCY / rotations(count, terms)) if inner else body
+            # LLVM gives a sum a new register for each term, and then spills.
+            held += count if inner and terms > rotations(count, terms) and not self.long else 0
         reused = [_copies(axes, unrolls) for axes in self.loads if _copies(axes, unrolls) < math.prod(unrolls.values())]
-        spilled = max(held + min(reused, default=0) + 1 - self.machine.registers, 0)
+        spilled = max(held + min(reused, default=0) + 2 - self.machine.registers, 0)
         cycles = (body + spilled + 0.5 * bool(loops)) * math.prod(passes[axis] for axis in loops) + finishing
         is_rare = self.nest.phase in (Phase.ONCE, Phase.START, Phase.END)
         length = copies * (self._instructions(unrolls) + 10) * bool(loops)

@@ -142,7 +142,7 @@ class _Choice:
             most = self.vector * min(max(vectors, _FEWEST_VECTORS), _MOST_VECTORS)
             even = math.ceil(size / math.ceil(size / most) / self.vector) * self.vector
             tiling = replace(narrowest, width=min(even, size))
-            if self.state_bytes(tiling) <= _MOST_STATE_BYTES and (size <= even or self.repeats_little(tiling, axis)):
+            if self.state_bytes(tiling) <= _MOST_STATE_BYTES and self.repeats_little(tiling, axis):
                 return tiling
         return None
 
