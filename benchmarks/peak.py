@@ -8,8 +8,8 @@ import numba
 import numpy as np
 
 import opforge as of
-from opforge.kernels.cpu.processor import vector_unit
-from opforge.kernels.cpu.source.vectors import load, store, view
+from opforge.kernels.cpu.runtime.processor import vector_unit
+from opforge.kernels.cpu.runtime.source.vectors import load, store, view
 
 _LANES = vector_unit().panel_bytes // 4
 _CHAINS, _ROUNDS = 6, 20_000_000

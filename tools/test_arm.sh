@@ -65,7 +65,7 @@ run() {
   export QEMU_CPU=$1 PYTHONPATH=$PWD/src OPFORGE_CACHE_DIR=$folder/kernels
   "$view/usr/bin/python" -c "
 import platform
-from opforge.kernels.cpu.processor import byte_products, host, vector_unit
+from opforge.kernels.cpu.runtime.processor import byte_products, host, vector_unit
 found = platform.machine(), host().name, byte_products(vector_unit())
 print(*found)
 if found != ('aarch64', '$1', '$3'):

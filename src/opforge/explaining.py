@@ -41,7 +41,7 @@ def explain_cell(
         cells = [cell_of(cell, x, state, () if weights is None else weights, 1 if seq_axis is None else seq_axis)]
     dtype, listing = dtype_of(as_tensor(x)), first_use.module("opforge.compiler.listing").listing
     dot = dtypes.name_of(dtype) if dtypes.is_half(dtype) else "tf32x3"
-    panel_bytes = first_use.module("opforge.kernels.cpu.processor").vector_unit().panel_bytes
+    panel_bytes = first_use.module("opforge.kernels.cpu.runtime.processor").vector_unit().panel_bytes
 
     def text(own: Any, directions: int) -> str:
         if isinstance(own, LoopBody):

@@ -9,7 +9,7 @@ from torch import nn
 
 import opforge as of
 from opforge import ops
-from opforge.kernels.cpu import cache, launch
+from opforge.kernels.cpu.runtime import cache, launch
 from opforge.torch import Recurrent
 from tests.cells.checking import LENGTHS, applying, problem
 from tests.cells.modules import IndRNN, LayerNormLSTM

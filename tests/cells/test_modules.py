@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import opforge as of
 from opforge.core.replay import replay
-from opforge.kernels.cpu import launch
+from opforge.kernels.cpu.runtime import launch
 from opforge.ops.recurrent.custom import ROWS
 from opforge.torch import Recurrent, fusing
 from tests.cells.checking import LENGTHS, Returning, applying, assert_like_loop, problem, writing

@@ -10,7 +10,7 @@ import opforge as of
 from opforge import ops
 from opforge.compiler.staged.program import program_for
 from opforge.core.threads import using_threads
-from opforge.kernels.cpu import processor
+from opforge.kernels.cpu.runtime import processor
 from opforge.ops.sampling import values
 from opforge.testing import assert_matches
 from tests.kernels.guarded import guarded_kernels, patched

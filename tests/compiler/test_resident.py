@@ -18,7 +18,8 @@ from opforge.core.subgraphs import Subgraph
 from opforge.core.tape import linearize
 from opforge.core.threads import using_threads
 from opforge.core.tracing import trace
-from opforge.kernels.cpu import launch, memory, resident, resident_tables
+from opforge.kernels.cpu import resident, resident_tables
+from opforge.kernels.cpu.runtime import launch, memory
 from opforge.ops.annotating import checked, with_gradient
 from opforge.ops.loops.timed import TIME_LOOP, TIME_LOOP_BACKWARD, TIME_LOOP_TRAINING
 from tests.compiler.bodies import LOOPS, Loop, biquad, delta_rule, normal

@@ -8,11 +8,13 @@ from unittest import mock
 import numpy as np
 
 from opforge.core import dispatch, plans
-from opforge.kernels.cpu import processor, recurrent, recurrent_script, recurrent_sharing, resident
+from opforge.kernels.cpu import resident
+from opforge.kernels.cpu.recurrent import instructions, planning, sharing
+from opforge.kernels.cpu.runtime import processor
 
 PAGE = mmap.PAGESIZE
 PROT_NONE = 0
-_choose = recurrent_sharing.choose
+_choose = sharing.choose
 
 
 def guarded_empty(shape, dtype, at_end):
@@ -43,17 +45,18 @@ def guarded(x, at_end):
 
 def forget_plans():
     _choose.cache_clear()
-    recurrent_script.compiled.cache_clear()
-    for cache in (dispatch._plans, plans._plans_into, recurrent._plans_into, resident._plans):
+    instructions.compiled.cache_clear()
+    for cache in (dispatch._plans, plans._plans_into, planning._plans_into, resident._plans):
         cache.clear()
 
 
 @contextlib.contextmanager
 def patched(**replacements):
     """Replace these names in every planner that has them, with no plan surviving from before or after."""
-    from opforge.kernels.cpu import cross, recurrent_passes, reverse
+    from opforge.kernels.cpu.movement import cross, reverse
+    from opforge.kernels.cpu.recurrent import passes
 
-    planners = (cross, processor, recurrent, recurrent_passes, recurrent_script, recurrent_sharing, reverse)
+    planners = (cross, processor, planning, passes, instructions, sharing, reverse)
 
     forget_plans()
     with contextlib.ExitStack() as stack:
@@ -67,7 +70,7 @@ def patched(**replacements):
 
 
 def always_packed(shape):
-    return recurrent_script.OFTEN, recurrent_script.OFTEN
+    return instructions.OFTEN, instructions.OFTEN
 
 
 def never_packed(shape):
@@ -81,7 +84,7 @@ def guarded_workspace(size, at_end):
 
 
 def guarded_kernels(at_end):
-    """Results, reserves and workspaces of exactly the size asked for, and threads even for small calls."""
+    """Results, saved values and workspaces of exactly the size asked for, and threads even for small calls."""
     return patched(
         allocator=lambda shape, dtype, *_: lambda: guarded_empty(shape, dtype, at_end),
         workspace=lambda purpose, size: guarded_workspace(size, at_end),

@@ -2,9 +2,9 @@
 
 import pytest
 
-from opforge.kernels.cpu import processor
-from opforge.kernels.cpu.source import compiler, loops
-from opforge.kernels.cpu.source.vectors import integers, routine
+from opforge.kernels.cpu.runtime import processor
+from opforge.kernels.cpu.runtime.source import compiler, loops
+from opforge.kernels.cpu.runtime.source.vectors import integers, routine
 
 
 def compiled(monkeypatch, work):

@@ -8,8 +8,8 @@ import pytest
 from opforge import ops
 from opforge.compiler.llvm.builder import Builder, module_text
 from opforge.compiler.llvm.functions import COSTS, ELEMENTWISE
-from opforge.kernels.cpu import cache
-from opforge.kernels.cpu.launch import kernel
+from opforge.kernels.cpu.runtime import cache
+from opforge.kernels.cpu.runtime.launch import kernel
 
 pytestmark = pytest.mark.arm
 

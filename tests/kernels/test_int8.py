@@ -9,7 +9,8 @@ import opforge as of
 from opforge import ops
 from opforge.core.kinds import type_of
 from opforge.core.threads import using_threads
-from opforge.kernels.cpu import processor, recurrent_sharing
+from opforge.kernels.cpu.recurrent import sharing
+from opforge.kernels.cpu.runtime import processor
 from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL
 from opforge.ops.recurrent.quantized import Int8, rounded
 from opforge.ops.recurrent.samples import random_operands
@@ -145,7 +146,7 @@ def test_sharing_the_units_changes_nothing(members):
     arguments = x, lengths, rounded(w_ih), rounded(w_hh), *rest
     with using_threads(1):
         expected = of.lstm(*arguments)
-    with patched(choose=lambda *_: recurrent_sharing.Sharing(1, 1, members)), guarded_kernels(True), using_threads(3):
+    with patched(choose=lambda *_: sharing.Sharing(1, 1, members)), guarded_kernels(True), using_threads(3):
         np.testing.assert_equal(of.lstm(*arguments), expected)
 
 

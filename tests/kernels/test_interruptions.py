@@ -7,7 +7,7 @@ import pytest
 
 import opforge as of
 from opforge.core import first_use, threads
-from opforge.kernels.cpu import memory, team
+from opforge.kernels.cpu.runtime import memory, pool
 from tests.kernels.processes import linux_only, run
 
 
@@ -46,7 +46,7 @@ def program(seed):
 def test_a_call_before_every_line_of_another(prepare, openmp, monkeypatch):
     outer, inner, events = prepare(1), prepare(2), []
     if not openmp:
-        monkeypatch.setattr(team, "_openmp", lambda: None)
+        monkeypatch.setattr(pool, "_openmp", lambda: None)
 
     def interrupt(frame, event, argument):
         np.testing.assert_equal(inner(), expected_inner)
@@ -82,7 +82,7 @@ def test_a_signal_handler_during_the_first_imports_and_the_first_compilation(tmp
         calls.append(np.array_equal(of.reverse(x, 1), x[:, ::-1]))
         signal.setitimer(signal.ITIMER_REAL, 0.002)
     def start(frame, event, argument):
-        if frame.f_globals.get("__name__") == "opforge.kernels.cpu.reverse":
+        if frame.f_globals.get("__name__") == "opforge.kernels.cpu.movement.reverse":
             sys.setprofile(None)
             handler()
     signal.signal(signal.SIGALRM, handler)
@@ -95,7 +95,7 @@ def test_a_signal_handler_during_the_first_imports_and_the_first_compilation(tmp
     """
     assert run(script, OPFORGE_CACHE_DIR=str(tmp_path), OMP_NUM_THREADS=None) == "True True"
     # The handler's call, too, has its kernel in the end.
-    assert len([file for file in tmp_path.iterdir() if not file.name.startswith("team.")]) == 3
+    assert len([file for file in tmp_path.iterdir() if not file.name.startswith("pool.")]) == 3
 
 
 def test_a_call_that_needs_a_half_imported_adapter_is_refused():

@@ -13,7 +13,8 @@ import opforge as of
 from opforge.compiler.llvm.staged import loops_source
 from opforge.compiler.staged.program import program_for
 from opforge.core.threads import using_threads
-from opforge.kernels.cpu import cache, launch, memory, processor, warmup
+from opforge.kernels.cpu import warmup
+from opforge.kernels.cpu.runtime import cache, launch, memory, processor
 from opforge.ops.recurrent.built_in import GRU, LSTM, RNN
 from opforge.ops.sampling import values
 from opforge.testing import assert_matches

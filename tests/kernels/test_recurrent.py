@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 import opforge as of
 from opforge.core.operator import registry
 from opforge.core.threads import using_threads
-from opforge.kernels.cpu import processor, recurrent_sharing
-from opforge.kernels.cpu.source import compiler
+from opforge.kernels.cpu.recurrent import sharing
+from opforge.kernels.cpu.runtime import processor
+from opforge.kernels.cpu.runtime.source import compiler
 from opforge.ops.recurrent.cells import GRU_CELL, LSTM_CELL, RNN_CELL
 from opforge.ops.recurrent.samples import random_operands
 from opforge.ops.recurrent.signature import Operands
@@ -110,11 +111,11 @@ def test_real_sentence_lengths(name, external_data):
 
 def any_sharing(data):
     """In place of the planner's choice, which would keep small calls on one thread."""
-    crews, members = data.draw(st.integers(1, 3)), data.draw(st.sampled_from([1, 1, 2, 3, 7]))
+    thread_groups, members = data.draw(st.integers(1, 3)), data.draw(st.sampled_from([1, 1, 2, 3, 7]))
 
     def choose(costs, rows, steps, directions, threads, training, groups=0):
-        groups = groups or min(max(crews, -(-rows // recurrent_sharing._MOST_GROUP_ROWS)), rows)
-        return recurrent_sharing.Sharing(groups, min(crews, groups), members)
+        groups = groups or min(max(thread_groups, -(-rows // sharing._MOST_GROUP_ROWS)), rows)
+        return sharing.Sharing(groups, min(thread_groups, groups), members)
 
     return {"choose": choose}
 

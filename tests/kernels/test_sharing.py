@@ -9,8 +9,8 @@ import pytest
 import opforge as of
 from opforge import ops
 from opforge.core.threads import using_threads
-from opforge.kernels.cpu import recurrent_sharing, team
-from opforge.kernels.cpu.recurrent_sharing import Costs, Sharing, choose, is_worth_a_launch
+from opforge.kernels.cpu.recurrent.sharing import Costs, Sharing, _cycles, choose, is_worth_a_launch
+from opforge.kernels.cpu.runtime import pool
 from opforge.ops.recurrent.samples import random_operands
 from opforge.ops.sampling import values
 from tests.kernels.guarded import always_packed, never_packed, patched
@@ -30,14 +30,14 @@ def test_many_threads_match_pytorch_and_repeat(threads, name, lengths, features,
         assert_accurate(first, packed_torch(name, operands))
         # On our own helpers, and then with none, as on a busy host.
         for halvings in (0, 10):
-            monkeypatch.setattr(team, "_load", team.Load())
-            team._load.busy_until, team._load.halvings = np.inf, halvings
+            monkeypatch.setattr(pool, "_load", pool.Load())
+            pool._load.busy_until, pool._load.halvings = np.inf, halvings
             np.testing.assert_equal(ours(name, operands), first)
 
 
 @pytest.mark.arm
 @pytest.mark.parametrize("reuse", [always_packed, never_packed])
-def test_a_crew_runs_a_cell_with_reductions_resets_and_shared_weights(reuse):
+def test_a_thread_group_runs_a_cell_with_reductions_resets_and_shared_weights(reuse):
     def step(x, h, w):
         mixed = ops.layer_norm(ops.concat([x, h], 1) @ w["both"], w["gain"]) + h @ w["both"][:45] + h @ w["twice"].T
         h = ops.tanh(mixed @ w["twice"]) * w["gain"]
@@ -75,9 +75,9 @@ def test_more_threads_are_used_without_more_copies_of_wide_gradients(rows, direc
     costs, before = lstm_costs(512, 512), np.inf
     for threads in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64):
         sharing = choose(costs, rows, 100, directions, threads, training)
-        cycles = recurrent_sharing._cycles(costs, sharing, rows, 100, directions, threads, training)
+        cycles = _cycles(costs, sharing, rows, 100, directions, threads, training)
         assert cycles <= before and (cycles < 0.92 * before or threads > 8)
-        assert sharing.crews <= 8
+        assert sharing.thread_groups <= 8
         before = cycles
 
 
@@ -96,7 +96,7 @@ def test_a_short_call_that_packs_divides_its_weights():
 
 
 def test_stalls_lead_to_pauses_that_grow_and_end():
-    load = team.Load()
+    load = pool.Load()
     load.note(0.004, 100.0)
     load.note(0.004, 101.0)
     assert load.busy_until == 0
@@ -116,11 +116,11 @@ def test_stalls_lead_to_pauses_that_grow_and_end():
 def test_a_launch_does_not_wait_for_helpers_that_never_run():
     script = """
     import opforge as of
-    from opforge.kernels.cpu import team
-    team._start_thread = lambda function, seat: 1
+    from opforge.kernels.cpu.runtime import pool
+    pool._start_thread = lambda function, seat: 1
     w = np.full((1, 2048, 512), 1e-3, np.float32)
     y = of.lstm(np.ones((1, 60, 512), np.float32), None, w, w)[0]
-    print(check(), team.idle[0].hired > 0, bool((y == y[..., :1]).all() and y.min() > 0))
+    print(check(), pool.idle[0].hired > 0, bool((y == y[..., :1]).all() and y.min() > 0))
     """
     assert run(script, OMP_NUM_THREADS="8") == "True True True"
 
@@ -131,8 +131,8 @@ def test_pytorchs_workers_are_used_where_it_is_loaded():
     import torch
     torch.ones(1 << 22).exp()
     before = len(os.listdir("/proc/self/task"))
-    from opforge.kernels.cpu import team
-    team._load.note = lambda lost, now: None
-    print(check(), len(team.idle), team.idle[0].hired)
+    from opforge.kernels.cpu.runtime import pool
+    pool._load.note = lambda lost, now: None
+    print(check(), len(pool.idle), pool.idle[0].hired)
     """
     assert run(script, OMP_NUM_THREADS="2") == "True 1 0"

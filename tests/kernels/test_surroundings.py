@@ -104,8 +104,8 @@ def test_calls_after_the_main_thread_has_returned(first, late):
 
 def test_no_thread_can_be_started():
     script = """
-    from opforge.kernels.cpu import team
-    team._start_thread = lambda function, seat: -1
+    from opforge.kernels.cpu.runtime import pool
+    pool._start_thread = lambda function, seat: -1
     print(check())
     """
     assert run(script, OMP_NUM_THREADS="3") == "True"
@@ -166,7 +166,7 @@ def test_cache_is_shared_survives_damage_and_spares_numba(tmp_path):
 
 TRAINING = """
 import opforge as of
-from opforge.kernels.cpu import cache, children
+from opforge.kernels.cpu.runtime import cache, children
 compile, here = cache._compile, []
 cache._compile = lambda name, variant: here.append(name) or compile(name, variant)
 {before}
@@ -182,30 +182,32 @@ def test_a_child_compiles_the_drivers_and_one_that_dies_is_not_missed(tmp_path):
 
     assert trained() == "[1.0, 2.0] [2.0, 1.0]"
     for before, threads in (("children._SCRIPT = 'raise SystemExit'", "2"), ("children.start = None", "1")):
-        next(tmp_path.glob("recurrent_backward.*")).unlink()
-        assert trained(before, threads) == "[1.0, 2.0] [2.0, 1.0] recurrent_backward.backward"
+        next(tmp_path.glob("backward.*")).unlink()
+        assert trained(before, threads) == "[1.0, 2.0] [2.0, 1.0] backward.backward"
 
 
 @linux_only
 def test_a_compiling_child_ends_with_its_parent(tmp_path):
     script = """
-    from opforge.kernels.cpu import cache, children
+    from opforge.kernels.cpu.runtime import cache, children
     children._SCRIPT = "import time; time.sleep(60)"
-    cache.store_meanwhile(("team.team",))
+    cache.store_meanwhile(("pool.pool",))
     print(*[child.pid for child in children._children.values()])
     """
     assert not Path("/proc", str(int(run(script, OPFORGE_CACHE_DIR=str(tmp_path), OMP_NUM_THREADS="2")))).exists()
 
 
 def test_cache_of_another_processor_or_version_is_not_used(tmp_path, monkeypatch):
-    from opforge.kernels.cpu import cache
+    from opforge.kernels.cpu.runtime import cache
 
     monkeypatch.setenv("OPFORGE_CACHE_DIR", str(tmp_path))
     sources, processor, *rest = cache._environment()
     others = [("older sources", processor, *rest), (sources, processor._replace(name="another"), *rest)]
     for number, environment in enumerate([(sources, processor, *rest), *others]):
         monkeypatch.setattr(cache, "_environment", lambda environment=environment: environment)
-        monkeypatch.setattr("opforge.kernels.cpu.source.compiler.compile_kernel", lambda *_, n=number: bytes([n]))
+        monkeypatch.setattr(
+            "opforge.kernels.cpu.runtime.source.compiler.compile_kernel", lambda *_, n=number: bytes([n])
+        )
         assert cache.object_code("some.kernel", ()) == bytes([number])
 
 

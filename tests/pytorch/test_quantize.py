@@ -11,7 +11,7 @@ from torch import nn
 
 import opforge as of
 from examples import tagger
-from opforge.kernels.cpu import recurrent_script
+from opforge.kernels.cpu.recurrent import instructions
 from opforge.torch import LSTM, Recurrent, convert, quantize
 
 
@@ -37,13 +37,13 @@ def seeded():
 @pytest.fixture
 def int8_weights(monkeypatch):
     """How many weights each pass that was planned takes in int8."""
-    counts, compiled = [], recurrent_script.compiled
+    counts, compiled = [], instructions.compiled
 
     def spy(cell, options):
         counts.append(len(options.int8))
         return compiled(cell, options)
 
-    monkeypatch.setattr("opforge.kernels.cpu.recurrent_passes.compiled", spy)
+    monkeypatch.setattr("opforge.kernels.cpu.recurrent.passes.compiled", spy)
     return counts
 
 

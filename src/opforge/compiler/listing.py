@@ -80,7 +80,7 @@ def _triton(program: Program, dot: str, directions: int) -> Iterator[str]:
         source = triton_source.steps_source(program, tile, backward=backward, saving=not backward, dot=dot)
         yield f"# {title} source of the steps, for {tile}\n{source}"
         names = {loop: f"loop_{k}" for k, loop in enumerate(program.loops(backward))}
-        for stage in program.behind if backward else program.ahead:
+        for stage in program.after_loop if backward else program.before_loop:
             if not isinstance(stage, OuterSum):
                 name = names[stage] if isinstance(stage, Loop) else "a product"
                 yield f"# {title} source of {name}\n{triton_source.chunk_source(program, stage, dot)}"
@@ -102,10 +102,10 @@ class _Stages:
         inputs = [f"  {value.name}: {value.type}".replace("?rows", "rows") for value in self.cell.graph.inputs]
         yield "\n".join(["Inputs of a step", *inputs])
         phases: dict[str, Sequence[Stage | OuterSum]] = {
-            "Forward, on many steps at once": program.ahead,
+            "Forward, on many steps at once": program.before_loop,
             "Forward, on each step": program.step,
             "Backward, on each step": program.step_back,
-            "Backward, on many steps at once": program.behind,
+            "Backward, on many steps at once": program.after_loop,
         }
         for title, stages in phases.items():
             if stages:

@@ -178,7 +178,7 @@ CROSS = register(
         decompose=_decompose,
         samples=_samples,
         function=cross,
-        kernel="opforge.kernels.cpu.cross:plan_cross",
+        kernel="opforge.kernels.cpu.movement.cross:plan_cross",
         settle=_settle,
     )
 )

@@ -68,7 +68,7 @@ REVERSE = register(
         decompose=_decompose,
         samples=_samples,
         function=reverse,
-        kernel="opforge.kernels.cpu.reverse:plan_reverse",
+        kernel="opforge.kernels.cpu.movement.reverse:plan_reverse",
         fold=_reference,
         traits=Trait.MOVES,
     )

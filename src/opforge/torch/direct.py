@@ -19,7 +19,7 @@ from opforge.core.dispatch import apply
 from opforge.core.errors import LengthError, OpforgeError
 from opforge.core.plans import PlanCache
 from opforge.core.types import Array, TensorType
-from opforge.kernels.cpu.memory import allocator
+from opforge.kernels.cpu.runtime.memory import allocator
 from opforge.ops.lengths import as_lengths
 from opforge.ops.recurrent import built_in
 from opforge.ops.recurrent.cell import Cell
@@ -203,7 +203,7 @@ class _Plan:
         has_steps = x.dim() == 3 and 0 not in x.shape and (x.shape[2] == 1 or x.stride(2) == 1)
         if not has_steps or x.dtype not in ((torch.float32,) if form.int8 else (torch.float32, torch.float64)):
             raise OpforgeError("the kernels cannot read x where it lies")
-        self.form, self.dtype, self.passes = form, x.dtype, first_use.module("opforge.kernels.cpu.recurrent_passes")
+        self.form, self.dtype, self.passes = form, x.dtype, first_use.module("opforge.kernels.cpu.recurrent.passes")
         self.states = form.states if has_states else ()
         self.layouts, order = _layouts(tensors[len(self.states) :]) or (), 1 if seq_axis else -1
         (rows, steps), dtype = x.shape[:2][::order], buffers.dtype_of(x)

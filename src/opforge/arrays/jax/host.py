@@ -62,7 +62,8 @@ def _writer(call: Call, place: Place, same_dtypes: bool) -> Callable[[list[Array
     """A function that stores the results for some inputs in given arrays, directly where a kernel can."""
     op, attrs = call.op, call.attrs
     if isinstance(op, LayerOperator) or op in LOOPS:
-        run_into = first_use.module(f"opforge.kernels.cpu.{'resident' if op in LOOPS else 'recurrent'}").run_into
+        planner = "resident" if op in LOOPS else "recurrent.planning"
+        run_into = first_use.module(f"opforge.kernels.cpu.{planner}").run_into
         return lambda inputs, outputs: run_into(op, inputs, attrs, outputs)
     if same_dtypes and not op.multiple:
         return lambda inputs, outputs: plans.run_into(op, inputs, attrs, outputs[0])

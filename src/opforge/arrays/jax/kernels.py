@@ -16,7 +16,7 @@ from opforge.arrays.jax import composed, devices, gradients, host, merging, mesh
 from opforge.arrays.jax.calls import Call
 from opforge.arrays.jax.linear import Tensors, partial_jvp, without_zeros
 from opforge.arrays.places import host_only
-from opforge.compiler.staged.program import reserve_size
+from opforge.compiler.staged.program import saved_size
 from opforge.core.errors import ArgumentError
 from opforge.core.types import Tensor
 from opforge.ops.loops.timed import TIME_LOOP, TIME_LOOP_BACKWARD, TIME_LOOP_TRAINING
@@ -30,7 +30,7 @@ def run(call: Call, *inputs: Tensor, for_weights: bool = True) -> Tensors:
             # JAX would inspect the reserve, whose unused part holds whatever was in memory.
             return meshes.varying_alike(composed.compiled(call, *inputs), inputs)
         # XLA needs every size beforehand, that of the reserve too.
-        call = Call(call.op, {**call.attrs, "padded": reserve_size})
+        call = Call(call.op, {**call.attrs, "padded": saved_size})
     results: Tensors = _primitive.bind(*meshes.varying_alike(inputs), call=call, for_weights=for_weights)
     return results
 

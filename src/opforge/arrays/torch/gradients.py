@@ -10,7 +10,7 @@ import torch
 from opforge.arrays.torch import buffers
 from opforge.arrays.torch.execution import Compute, Tensors
 from opforge.compiler.staged.derived_cells import gradient_of_backward
-from opforge.compiler.staged.program import reserve_size
+from opforge.compiler.staged.program import saved_size
 from opforge.core.dispatch import apply
 from opforge.core.errors import GradientError
 from opforge.core.operator import Attrs, Backward, Gradient, Operator
@@ -37,10 +37,10 @@ class Task:
         """The operator that computes the outputs. A `padded` reserve has a size that follows from shapes alone."""
         if not self.reserve:
             # As text, the attribute can only be True.
-            return self.op, {**self.attrs, "padded": reserve_size} if "padded" in self.attrs else self.attrs
+            return self.op, {**self.attrs, "padded": saved_size} if "padded" in self.attrs else self.attrs
         assert self.op.gradient is not None and self.op.gradient.forward is not None
         padded &= isinstance(self.op, LayerOperator)
-        return self.op.gradient.forward, {**self.attrs, "padded": reserve_size} if padded else self.attrs
+        return self.op.gradient.forward, {**self.attrs, "padded": saved_size} if padded else self.attrs
 
 
 def save(ctx: Any, task: Task, inputs: Tensors, outputs: Tensors) -> None:

@@ -16,14 +16,14 @@ from opforge.core.tracing import Trace
 from opforge.core.types import TensorType
 from opforge.transforms.prune import prune
 
-_FINITE_SLOPES = ("add", "negative", "subtract", "where", "with_gradient_of")
+_FINITE_DERIVATIVES = ("add", "negative", "subtract", "where", "with_gradient_of")
 
 
 class Outer(NamedTuple):
-    """The gradient of a matrix: `operand.T @ slope`, summed over rows and steps. The slopes' own sum is the bias's."""
+    """The gradient of a matrix: `operand.T @ gradient`, summed over rows and steps. The bias's is `gradient`'s."""
 
     operand: Block
-    slope: Block
+    gradient: Block
     matrix: Matrix
     bias: Block | None
 
@@ -134,9 +134,9 @@ class _Pull:
         if buffer.kind == "join":
             self.seed(buffer.args, self.of_buffer(buffer))
         elif buffer.matrix is not None:
-            slope = self.builder.in_memory(self.of_buffer(buffer))
-            self.outers.append(Outer(buffer.args[0], slope, buffer.matrix, buffer.bias))
-            self._add(buffer.args[0], self.builder.product((slope,), buffer.matrix.T))
+            gradient = self.builder.in_memory(self.of_buffer(buffer))
+            self.outers.append(Outer(buffer.args[0], gradient, buffer.matrix, buffer.bias))
+            self._add(buffer.args[0], self.builder.product((gradient,), buffer.matrix.T))
 
     def _through_scalar(self, scalar: Block, cotangent: Block) -> None:
         builder = self.builder
@@ -170,8 +170,8 @@ class _Pull:
                     operands = [self._number(v) if v.constant is not None else blocks[v] for v in node.inputs]
                     blocks[node.outputs[0]] = apply_elementwise(self.builder, node, operands)
                 result = blocks[rule.outputs[0]]
-                if block in self.possibly_unused and block.op not in _FINITE_SLOPES:
-                    # A cotangent of zero then stands for none, and must not turn an infinite slope into NaN.
+                if block in self.possibly_unused and block.op not in _FINITE_DERIVATIVES:
+                    # A cotangent of zero then stands for none, and must not turn an infinite derivative into NaN.
                     compute, zero = self.builder.compute, self.builder.number(0)
                     result = compute("where", compute("equal", cotangent, zero), zero, result)
                 self._parts[arg].append((first, result))

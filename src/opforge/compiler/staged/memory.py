@@ -13,7 +13,7 @@ ALIGNMENT = 32
 
 class Place(enum.IntEnum):
     RECORD = 0  # a line for each real step of each row, which training keeps
-    SLOPES = 1  # a line for each step of a chunk of the backward pass
+    GRADIENTS = 1  # a line for each step of a chunk of the backward pass
     TEMPORARY = 2  # lives within one step
     STATE = 3  # the states that a step reads, or in the backward pass their cotangents
     NEXT = 4  # those that it writes, laid out alike

@@ -14,8 +14,8 @@ from opforge.compiler.staged.saving import choose_saved, cost_of
 from opforge.compiler.staged.stages import Loop, Pass, Product, Stage, loops_of
 from opforge.ops.recurrent.cell import Cell
 
-# A reserve starts with this many elements, which say how it was written.
-RESERVE_HEADER = 32
+# Saved values start with this many elements, which say how they were written.
+SAVED_HEADER = 32
 _CACHE_LINE = 64
 # Tells the joins of `y` and of a state's copy from others of the same blocks. That of a next state has its position.
 _Y, _COPY = -2, -3
@@ -43,11 +43,11 @@ class Share(NamedTuple):
 
 class Program(NamedTuple):
     # Forward: on a chunk of steps, then on each of its steps.
-    ahead: Sequence[Stage]
+    before_loop: Sequence[Stage]
     step: Sequence[Stage]
     # Backward: on each step of a chunk, then on the chunk.
     step_back: Sequence[Stage]
-    behind: Sequence[Stage | OuterSum]
+    after_loop: Sequence[Stage | OuterSum]
     x: Span
     y: Span
     dx: Span
@@ -62,7 +62,7 @@ class Program(NamedTuple):
     weight_sizes: Sequence[int]
 
     def loops(self, backward: bool) -> list[Loop]:
-        return loops_of(self.step_back, self.behind) if backward else loops_of(self.ahead, self.step)
+        return loops_of(self.step_back, self.after_loop) if backward else loops_of(self.before_loop, self.step)
 
     @property
     def loop_work(self) -> int:
@@ -85,10 +85,10 @@ def program_for(cell: Cell) -> Program | str:
         return str(reason)
 
 
-def reserve_size(cell: Cell, records: int) -> int:
+def saved_size(cell: Cell, records: int) -> int:
     """The elements that training keeps for this many steps of rows."""
     program = program_for(cell)
-    return 0 if isinstance(program, str) else RESERVE_HEADER + records * program.pitches[Place.RECORD]
+    return 0 if isinstance(program, str) else SAVED_HEADER + records * program.pitches[Place.RECORD]
 
 
 class _Assembly:
@@ -106,7 +106,7 @@ class _Assembly:
         # Most cells show a state as `y`, which then needs no place of its own.
         y = next((join for join in following if join.args == forward.y), None) or builder.join(forward.y, _Y)
         dx = (builder.in_memory(adjoint.dx),) if adjoint.dx else ()
-        late = [*dx, *[view for outer in adjoint.outers for view in (outer.operand, outer.slope)]]
+        late = [*dx, *[view for outer in adjoint.outers for view in (outer.operand, outer.gradient)]]
         live = set(builder.needed_by([y, *following]))
         saved = choose_saved(builder, live, [*preceding, *late, *self.sums])
         there = self._forward_pass(y, following, saved)
@@ -155,16 +155,16 @@ class _Assembly:
 
     def _backward_pass(self, preceding: dict[Buffer, Slot], late: Sequence[Block], saved: dict[Block, Spot]) -> Pass:
         builder = self.builder
-        back = Pass(builder, chunked=1, lasting=Place.SLOPES, given=self._given(self.adjoint.dstates), saved=saved)
+        back = Pass(builder, chunked=1, lasting=Place.GRADIENTS, given=self._given(self.adjoint.dstates), saved=saved)
         items = builder.needed_by([*preceding, *late, *self.sums], saved)
         urgent = set(builder.needed_by(preceding, saved))
         floors: set[Item] = {b for b in items if isinstance(b, Buffer) and b.kind == "product" and b not in urgent}
-        behind = set(floors)
+        after_loop = set(floors)
         for item in items:
-            if not behind.isdisjoint(item.args):
-                behind.add(item)
+            if not after_loop.isdisjoint(item.args):
+                after_loop.add(item)
         views = {item for item in items if isinstance(item, Block) and item.op == "view"}
-        back.copies = self._copies(builder.needed_by([*late, *behind], views | set(saved)), "dstate")
+        back.copies = self._copies(builder.needed_by([*late, *after_loop], views | set(saved)), "dstate")
         back.schedule([*preceding, *late, *back.copies.values()], floors, preceding, self.sums, set())
         return back
 
@@ -176,18 +176,18 @@ class _Assembly:
         outers: list[OuterSum] = []
         shares = [of_vector(view, self.sums[block].at(0, block.units)) for view, block in self.adjoint.sums]
         biases: dict[Block, Spot] = {}
-        for operand, slope, matrix, bias in self.adjoint.outers:
-            spans = [Span(back.read(view, 1), view.units) for view in (operand, slope)]
+        for operand, gradient, matrix, bias in self.adjoint.outers:
+            spans = [Span(back.read(view, 1), view.units) for view in (operand, gradient)]
             # The sums are laid out as the weight is.
             left, right = spans[::-1] if matrix.transposed else spans
             sums = Slot(Place.SUMS).at(0, matrix.rows * round_up(matrix.columns, ALIGNMENT))
             outers.append(OuterSum(left, right, sums))
             shares.append(Share(matrix, sums))
             if bias is not None:
-                if slope not in biases:
-                    biases[slope] = Slot(Place.SUMS).at(0, slope.units)
-                    outers.append(OuterSum(None, spans[1], biases[slope]))
-                shares.append(of_vector(bias, biases[slope]))
+                if gradient not in biases:
+                    biases[gradient] = Slot(Place.SUMS).at(0, gradient.units)
+                    outers.append(OuterSum(None, spans[1], biases[gradient]))
+                shares.append(of_vector(bias, biases[gradient]))
         return outers, shares
 
     @staticmethod

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 BARRIER = "tl.debug_barrier()"
 # The tables with a line for each step.
-PER_STEP = ("x", "record", "slopes", "sums", "y", "dy")
+PER_STEP = ("x", "record", "gradients", "sums", "y", "dy")
 
 
 class Range(NamedTuple):

@@ -15,7 +15,7 @@ from opforge.compiler.triton.tiles import side
 
 # The steps that a program of the sums takes in one turn, and the elements that one of the results does.
 SUMMED_STEPS, RESULT_BLOCK = 256, 1024
-SUMMED_TABLES = ("x", "record", "slopes", "sums", "dy")
+SUMMED_TABLES = ("x", "record", "gradients", "sums", "dy")
 _SIDE = 128
 _SIZES = ("B", "T", "batch_major")
 
@@ -45,7 +45,9 @@ class Sums:
     """All that the weights' gradients are made of. Programs split the steps, and each split has a line of its own."""
 
     def __init__(self, program: Program) -> None:
-        terms = {stage.sums.slot: (stage.left, stage.right) for stage in program.behind if isinstance(stage, OuterSum)}
+        terms = {
+            stage.sums.slot: (stage.left, stage.right) for stage in program.after_loop if isinstance(stage, OuterSum)
+        }
         for matrix, spot in program.shares:
             terms.setdefault(spot.slot, (None, Span(spot, matrix.columns)))
         self.by_slot: dict[Slot, Sum] = {}

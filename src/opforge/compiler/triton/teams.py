@@ -43,11 +43,11 @@ def segments(stages: Sequence[Stage]) -> Segments:
         if _conflict(_accesses(runs[-1]), _accesses([stage])):
             runs.append([])
         runs[-1].append(stage)
-    # The next step has lines of its own for records and slopes, and swaps the two tables of states.
+    # The next step has lines of its own for records and gradients, and swaps the two tables of states.
     following = [
         access._replace(place=_SWAPPED.get(access.place, access.place))
         for access in _accesses(runs[0])
-        if access.place not in (Place.RECORD, Place.SLOPES)
+        if access.place not in (Place.RECORD, Place.GRADIENTS)
     ]
     return Segments(runs, _conflict(_accesses(runs[-1]), following))
 

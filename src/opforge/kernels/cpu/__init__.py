@@ -1,5 +1,5 @@
 """CPU kernels.
 
-The planners here (`reverse`, `cross`, `recurrent`) reduce a call to a fixed form and launch machine code. That code is
-compiled by Numba from the Python in `source`, which is imported only when the disk cache lacks a kernel.
+A planner reduces a call to a fixed form and launches machine code. A loop's own code is LLVM IR from `compiler`. Shared
+code is compiled by Numba from `products` and each folder's `source`, which are imported only when the cache lacks it.
 """

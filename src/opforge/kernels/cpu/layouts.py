@@ -95,9 +95,9 @@ class Crossing(NamedTuple):
 class Recurrence(NamedTuple):
     """The sizes of a recurrent call. Strides and pitches are in elements.
 
-    Rows are dealt into `groups` that run independently, shared among `crews` per direction. The `members` of a crew
-    share each stage. Each real step of a row has a record, and `chunk` records are the least that the chunked stages
-    take at a time.
+    Rows are dealt into `groups` that run independently, shared among `thread_groups` per direction. The `members` of a
+    thread group share each stage. Each real step of a row has a record, and `chunk` records are the least that the
+    chunked stages take at a time.
     """
 
     directions: int
@@ -110,12 +110,12 @@ class Recurrence(NamedTuple):
     outgrows_cache: int
     # A bit for each state that starts at zero and has no array.
     absent_states: int
-    # The address of the kernel that packs, where each crew packs its own direction; else 0.
+    # The address of the kernel that packs, where each thread group packs its own direction; else 0.
     packer: int
     # The address of the function that lets another thread have the core.
     yield_core: int
     groups: int
-    crews: int
+    thread_groups: int
     members: int
     group_rows: int
     chunk: int
@@ -127,24 +127,24 @@ class Recurrence(NamedTuple):
     dx_step: int
     reset_row: int
     reset_step: int
-    # The scratch starts with the members' tickets. Then come these, in bytes: each part's own area, each crew's, and
-    # the second direction's share of dx, over real steps only.
+    # The scratch starts with the members' tickets. Then come these, in bytes: each part's own area, each thread
+    # group's, and the second direction's share of dx, over real steps only.
     own_start: int
     own_size: int
-    crew_start: int
-    crew_size: int
+    thread_group_start: int
+    thread_group_size: int
     second_dx: int
 
 
-class Script(NamedTuple):
+class Header(NamedTuple):
     """The start of a table that describes one pass of a cell. Lists are given by their position in the table."""
 
-    # The elements of a reserve before its first record.
+    # The elements of the saved values before the first record.
     header: int
     features: int
     outputs: int
     record_pitch: int
-    slope_pitch: int
+    gradient_pitch: int
     temporary_pitch: int
     state_pitch: int
     sums_size: int
@@ -174,12 +174,12 @@ class Script(NamedTuple):
 
 
 # `compiler.staged.memory` has the places and a frame's first words. They are repeated because this file keys the cache.
-RECORD, SLOPES, TEMPORARY, STATE, NEXT, VECTORS, SUMS = range(7)
+RECORD, GRADIENTS, TEMPORARY, STATE, NEXT, VECTORS, SUMS = range(7)
 # A frame is what one part knows, in words: the loop to run, its table, whether to save, each place's address and pitch.
 FRAME_LOOP, FRAME_TABLE, FRAME_TRAINING, FRAME_PLACES = range(4)
 # Then a `Fetch`.
 FRAME_FETCH = 17
-# Its place in its crew.
+# Its place in its thread group.
 FRAME_MEMBER, FRAME_MEMBERS, FRAME_SHARE, FRAME_HOLDING, FRAME_PHASE = range(21, 26)
 FRAME_TICKETS, FRAME_STALLS, FRAME_YIELD = range(26, 29)
 # Whether to go through the weights from their end, where the previous step left off, and whether the sums are unset.
@@ -202,7 +202,7 @@ class Fetch(NamedTuple):
     piece_count: int
 
 
-# A crew shares these by rows.
+# A thread group shares these by rows.
 LOOP = 0  # the cell's loop number `a`, with its `table`; `b` marks one that only saves
 GATHER = 1  # c = the lines that the frame lists as inputs
 SCATTER = 2  # the lines that it lists as outputs = c
@@ -277,7 +277,7 @@ class WeightShape(NamedTuple):
 
 
 class GradientShare(NamedTuple):
-    """A rectangle of a weight, and where a crew sums its gradient. The first crew sums `direct` columns in place."""
+    """A rectangle of a weight, and where a thread group sums its gradient. The first sums `direct` columns in place."""
 
     row: int
     column: int
@@ -288,7 +288,7 @@ class GradientShare(NamedTuple):
     direct: int
 
 
-# Both passes take the sizes, the script, the schedule and the resets, then these arrays.
+# Both passes take the sizes, the instruction table, the schedule and the resets, then these arrays.
 RESETS_ARRAY, FIRST_FLOAT_ARRAY = 3, 4
 
 
@@ -302,7 +302,7 @@ class Arrays(NamedTuple):
     packed: Any
     scratch: Any
     numbers: Any
-    reserve: Any
+    saved: Any
     x: Any
     y: Any
 

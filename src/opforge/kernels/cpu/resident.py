@@ -20,11 +20,11 @@ from opforge.core.operator import Attrs, Operator
 from opforge.core.plans import Call, PlanCache, Runner, choose_kernel, host_types, keeping
 from opforge.core.replay import bind_sizes
 from opforge.core.types import Array, TensorType
-from opforge.kernels.cpu import memory
-from opforge.kernels.cpu.cache import GENERATED
-from opforge.kernels.cpu.launch import Kernel, kernel
-from opforge.kernels.cpu.processor import host, vector_unit
 from opforge.kernels.cpu.resident_tables import Launch, Layout, launch_for
+from opforge.kernels.cpu.runtime import memory
+from opforge.kernels.cpu.runtime.cache import GENERATED
+from opforge.kernels.cpu.runtime.launch import Kernel, kernel
+from opforge.kernels.cpu.runtime.processor import host, vector_unit
 from opforge.ops.loops import LoopBody
 from opforge.ops.loops.timed import TIME_LOOP_BACKWARD, TIME_LOOP_TRAINING, reached_inputs, saved_offsets, step_types
 from opforge.transforms.refusals import Unfusable

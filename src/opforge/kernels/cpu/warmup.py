@@ -8,8 +8,11 @@ from opforge.compiler.llvm.staged import loops_source
 from opforge.compiler.staged.program import program_for
 from opforge.core import dtypes
 from opforge.core.types import TensorType
-from opforge.kernels.cpu import cache, cross, layouts, processor, reverse, viterbi
-from opforge.kernels.cpu.memory import CACHE_LINE
+from opforge.kernels.cpu import layouts
+from opforge.kernels.cpu.movement import cross, reverse
+from opforge.kernels.cpu.recurrent import viterbi
+from opforge.kernels.cpu.runtime import cache, processor
+from opforge.kernels.cpu.runtime.memory import CACHE_LINE
 from opforge.ops.recurrent.built_in import GRU, LSTM, RNN
 
 
@@ -34,7 +37,7 @@ def variants() -> Iterator[tuple[Any, ...]]:
     unit = processor.vector_unit()
     for element in ("float32", "float64"):
         for name in ("forward.forward", "backward.backward", "weights.pack", "weights.finish"):
-            yield f"recurrent_{name}", element, unit
+            yield name, element, unit
         yield "products.packed", element, unit
         yield "products.by_rows", element, unit
         yield "products.by_columns", element, element, unit
@@ -44,7 +47,7 @@ def variants() -> Iterator[tuple[Any, ...]]:
         yield "viterbi.viterbi", element
     yield "products.by_columns", "float32", "int8", unit
     yield from [(name, unit, processor.byte_products(unit)) for name in ("products.packed_int8", "int8.pack")]
-    yield ("team.team",)
+    yield ("pool.pool",)
     solid = sorted({reverse.block_variant(width) for width in range(1, reverse.LONG_BLOCK + 1)})
     strided = [("strided", size) for size in (1, 2, 4, 8, 16)]
     for method, blocks in (

@@ -52,28 +52,28 @@ class Call(NamedTuple):
         return len(self.operands[(*self.cell.weights, *self.cell.states)[0]])
 
     @property
-    def reserve_size(self) -> int:
+    def saved_size(self) -> int:
         return math.prod(self.operands["x"].shape[:2]) * self.directions * _tables(self.cell).pitches["record"]
 
 
 def forward(call: Call, tile: Tile, *, saving: bool) -> list[Tensor]:
-    """`y`, the final states, and the reserve."""
+    """`y`, the final states, and the saved values."""
     run, program = _Pass(call, tile, [call.operands.get(name) for name in call.cell.states]), call.program
-    reserve = run.add("record")
+    saved = run.add("record")
     y = run.tables["y"] = run.x.new_zeros(*run.x.shape[:2], call.directions * program.y.width)
-    run.chunk(program.ahead)
+    run.chunk(program.before_loop)
     run.steps(backward=False, saving=saving)
-    return [*run.gather([y, *run.new_states()], backward=False), reserve]
+    return [*run.gather([y, *run.new_states()], backward=False), saved]
 
 
-def backward(call: Call, tile: Tile, reserve: Tensor, cotangents: Sequence[Tensor]) -> dict[str, Tensor]:
+def backward(call: Call, tile: Tile, saved: Tensor, cotangents: Sequence[Tensor]) -> dict[str, Tensor]:
     """The gradients by name."""
     run, cell = _Pass(call, tile, cotangents[1:]), call.cell
-    run.tables |= {"record": reserve.contiguous(), "dy": cotangents[0].contiguous()}
-    run.add("slopes")
+    run.tables |= {"record": saved.contiguous(), "dy": cotangents[0].contiguous()}
+    run.add("gradients")
     run.add("sums")
     run.steps(backward=True, saving=False)
-    run.chunk(call.program.behind)
+    run.chunk(call.program.after_loop)
     run.sum_steps()
     results = [torch.empty_like(run.x), *run.new_states(), *map(torch.empty_like, run.weights)]
     return dict(zip(("x", *cell.states, *cell.weights), run.gather(results, backward=True), strict=True))
@@ -82,7 +82,7 @@ def backward(call: Call, tile: Tile, reserve: Tensor, cotangents: Sequence[Tenso
 def bare_steps(call: Call, tile: Tile, *, training: bool) -> Callable[[], None]:
     """Launches of all that depends on the tile, for timing. They compute on whatever their tables happen to hold."""
     run = _Pass(call, tile, [None] * len(call.cell.states))
-    for name in ("record", "y", *("dy", "slopes", "sums") * training):
+    for name in ("record", "y", *("dy", "gradients", "sums") * training):
         run.add(name)
 
     def launch() -> None:

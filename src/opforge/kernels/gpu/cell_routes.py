@@ -160,8 +160,8 @@ def _run(call: Call, route: Route, unfused: Unfused, training: bool, *, portable
         return [torch.arange(y.numel(), device=y.device, dtype=y.dtype).sin().view(y.shape) for y in results]
 
     if route is not None:
-        *results, reserve = cell_passes.forward(call, route, saving=training)
-        gradients = cell_passes.backward(call, route, reserve, cotangents(results)) if training else {}
+        *results, saved = cell_passes.forward(call, route, saving=training)
+        gradients = cell_passes.backward(call, route, saved, cotangents(results)) if training else {}
         return [*results, *[gradients[name] for name in names if training]]
     leaves = {name: call.operands[name].detach().requires_grad_(training) for name in names}
     results = list(unfused(call._replace(operands={**call.operands, **leaves}), portable))

@@ -54,9 +54,9 @@ def run(op: LayerOperator, inputs: Sequence[Tensor], attrs: Attrs, call: Call, t
         if op.role != "backward":
             results = cell_passes.forward(call, tile, saving=op.role == "training")
             return tuple(results if op.role == "training" else results[:-1])
-        reserve, *cotangents = inputs[len(attrs["given"]) :]
-        # Reading a header would wait for the card. No other route makes a reserve of this size.
-        if len(reserve) != call.reserve_size:
-            reserve = cell_passes.forward(call, tile, saving=True)[-1]
-        gradients = cell_passes.backward(call, tile, reserve, cotangents)
+        saved, *cotangents = inputs[len(attrs["given"]) :]
+        # Reading a header would wait for the card. No other route saves this many values.
+        if len(saved) != call.saved_size:
+            saved = cell_passes.forward(call, tile, saving=True)[-1]
+        gradients = cell_passes.backward(call, tile, saved, cotangents)
     return tuple([gradients[name] for name in attrs["given"] if name not in MARKS])

@@ -25,7 +25,7 @@ from opforge.ops.recurrent.stepping import by_steps
 
 Given = tuple[str, ...]
 Role = Literal["forward", "training", "backward"]
-Padding = Callable[[Cell, int], int] | None
+Padding = Callable[[Cell, Any], Any] | None
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -161,7 +161,7 @@ class Layer:
             reference,
             inputs=lambda attrs: (*attrs["given"], *extra),
             check_values=self._check_values,
-            kernel="opforge.kernels.cpu.recurrent:plan",
+            kernel="opforge.kernels.cpu.recurrent.planning:plan",
             multiple=True,
             costly=True,
             host_inputs=MARKS,

@@ -179,7 +179,7 @@ INT8_LAYER = register(
         check_values=_check_values,
         gradient=Gradient(refuse_gradient, inputs=(), outputs=()),
         decompose=_decompose,
-        kernel="opforge.kernels.cpu.recurrent:plan_int8",
+        kernel="opforge.kernels.cpu.recurrent.planning:plan_int8",
         samples=_samples,
         function=_call_sample,
         multiple=True,

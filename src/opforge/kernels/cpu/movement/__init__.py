@@ -1,0 +1,1 @@
+"""Kernels that stream through arrays of any strides: reversals and cross products."""

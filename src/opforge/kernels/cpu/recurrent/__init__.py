@@ -1,0 +1,1 @@
+"""The staged schedule's drivers, which all cells share, and Viterbi decoding."""

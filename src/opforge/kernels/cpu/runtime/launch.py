@@ -1,0 +1,97 @@
+"""Calling compiled kernels, on one thread or several, without the GIL.
+
+A kernel takes a tuple of NumPy arrays, of which it reads only the data pointers, or of addresses, or of None for what
+it will not touch. It does one of `parts` shares of the work, of which the first is the largest. What it computes
+depends on `parts` but not on the thread that runs a share, so results repeat bit for bit.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import llvmlite.binding as llvm
+
+from opforge.core import first_use, threads
+from opforge.core.types import Array
+from opforge.kernels.cpu.runtime import pool
+from opforge.kernels.cpu.runtime.cache import object_code
+from opforge.kernels.cpu.runtime.processor import host, target_machine
+
+Memory: TypeAlias = Array | int | None
+
+_INT, _ARRAYS = ctypes.c_int64, ctypes.py_object
+# What a kernel needs to tell an address, and None, from an array.
+PYTHON_SYMBOLS = ("PyLong_Type", "PyLong_AsVoidPtr", "_Py_NoneStruct")
+for _name in PYTHON_SYMBOLS:
+    llvm.add_symbol(_name, pool.address_of(getattr(ctypes.pythonapi, _name)))
+
+
+class Kernel:
+    def __init__(self, code: bytes) -> None:
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(host()))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        address = engine.get_function_address
+        self.serial: Callable[[tuple[Memory, ...]], None] = ctypes.CFUNCTYPE(None, _ARRAYS)(address("opforge_serial"))
+        # For another kernel to call, on data of its own choosing, and for a thread to start with.
+        self.entry: int = address("opforge_work")
+        self.thread: int = address("opforge_thread")
+        self._run = ctypes.CFUNCTYPE(None, _ARRAYS, *[_INT] * 5)(address("opforge_run"))
+        # The code is never unloaded, since helpers may be running it while the interpreter ends.
+        engine.detach()
+
+    def run(self, arrays: tuple[Memory, ...], parts: int, count: int) -> None:
+        """Run all `parts`, where the user allows `count` threads."""
+        if parts == 1:
+            self.serial(arrays)
+        elif count == 1 or (taken := _idle_pool()) is None:
+            self._run(arrays, parts, 0, 0, 0, 0)
+        else:
+            try:
+                taken.launch(self._run, arrays, parts, count)
+            finally:
+                pool.idle.append(taken)
+
+    def spread(self, arrays: tuple[Memory, ...], most_parts: int) -> None:
+        """Run on as many threads as are allowed and useful."""
+        count = threads.get_num_threads()
+        self.run(arrays, min(count, most_parts), count)
+
+
+def _idle_pool() -> pool.Pool | None:
+    """None in a call that interrupted a compilation, if the pool's own kernel is still to be compiled."""
+    try:
+        return pool.idle.pop()
+    except IndexError:
+        pass
+    try:
+        code = kernel("pool.pool")
+    except first_use.Unfinished:
+        return None
+    return pool.Pool(code.entry, code.thread)
+
+
+_kernels: dict[tuple[Any, ...], Kernel] = {}
+# Reentrant, because a signal handler runs on the thread that holds it.
+_loading = threading.RLock()
+
+
+def kernel(name: str, *variant: Any) -> Kernel:
+    """The kernel that the factory `name` makes for these arguments.
+
+    Call it from a planner: it raises `first_use.Unfinished` in a call that interrupted a compilation, and
+    `plans.choose_kernel` then declines.
+    """
+    key = (name, *variant)
+    if key not in _kernels:
+        with _loading:
+            if key not in _kernels:
+                _kernels[key] = Kernel(object_code(name, variant))
+    return _kernels[key]
+
+
+if hasattr(os, "register_at_fork"):
+    # A fork waits for a compilation on another thread, whose locks in Numba and LLVM nobody would release in the child.
+    os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)

@@ -1,5 +1,0 @@
-"""The kernels' source, compiled by Numba. A factory returns `work(arrays, part, parts)` for one variant.
-
-Nothing here checks bounds, allocates or raises: the planners are responsible for every size and stride. A `range`
-needs a constant step, because Numba raises for a step of 0.
-"""
