@@ -64,6 +64,15 @@ def test_a_cell_that_is_not_fused_gives_the_cause():
     assert "float64" in of.explain_cell(step, *[a.astype(np.float64) for a in (X, H, W)], target="triton")
 
 
+def test_a_cell_that_is_not_flat_shows_its_body():
+    layer, x, hx, _ = problem(applying(lambda z, h: (z[:, :, None] * h[:, None]).amax(1).cumsum(1)))
+    text = of.explain_cell(layer, x, hx)
+    assert text.count("Forward, one step") == text.count("Backward, one step") == 1
+    assert of.explain_cell(layer, x, hx, target="triton").startswith("Not fused: this device has kernels only")
+    with pytest.raises(of.ArgumentError, match="only a flat cell"):
+        of.explain_cell(layer, x, hx, target="llvm")
+
+
 def test_bad_calls():
     cell, x = nn.GRUCell(3, 5), torch.ones(4, 2, 3)
     for arguments, keywords, error, match in (

@@ -20,7 +20,7 @@ def plain_scan(step, carry, xs=None, *, dim=0, reverse=False, length=None):
 
 
 def scan_by_rows(step_for, carry, xs, *, reverse=False, lengths=None, resets=None):
-    """Time-major, one row at a time, so that padding is never read. `step_for(rows)` is the step for a slice of rows."""
+    """Time-major, one row at a time, so that padding is never read. `step_for(rows)` is the step for some rows."""
     (steps, rows), finals, outputs = tree_leaves(xs)[0].shape[:2], [], []
     for row in range(rows):
         own, length = slice(row, row + 1), steps if lengths is None else int(lengths[row])

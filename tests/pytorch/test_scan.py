@@ -79,9 +79,9 @@ def test_numbers_as_carries_and_results(through):
         return (t + 1, through(total * 0.5 + x * t), x + last, last, True), x + before
 
     x = normal(4, 3)
-    (t, *others, flag), ys = scan(step, (0, 0.1, 0, 2.0, False), x)
+    (t, *others, done), ys = scan(step, (0, 0.1, 0, 2.0, False), x)
     (_, *expected, _), wanted = plain_scan(step, (0, 0.1, 0, 2.0, False), x)
-    assert (t.item(), t.dtype, flag.item()) == (4, torch.int64, True)
+    assert (t.item(), t.dtype, done.item()) == (4, torch.int64, True)
     assert_alike([others, ys], [expected, wanted], [x])
     assert scan(lambda c, x: (through(c + x), 2), 0.0, x)[1].tolist() == [2] * 4
 

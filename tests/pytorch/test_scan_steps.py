@@ -250,7 +250,7 @@ def test_a_cell_may_return_its_output_and_its_state(kinds, as_written):
         cells, hx = [Narrowing(3, 5).double() for _ in range(2)], torch.randn(2, B, 5).double()
     log, parts = [], []
     for d, cell in enumerate(cells):
-        start = hx[d] if kinds == "flat" else tuple([state[d] for state in hx])
+        start = hx[d] if kinds == "flat" else tuple([part[d] for part in hx])
         step_for = lambda rows, cell=cell: lambda state, x: cell(x, state)[::-1]  # noqa: E731
         parts.append(scan_by_rows(step_for, start, x, reverse=d == 1, lengths=lengths, resets=resets))
         if as_written:

@@ -11,7 +11,7 @@ from opforge.compiler.loops import require_fusable
 from opforge.compiler.staged.hoisting import BY_ROWS, Hoisted, hoist
 from opforge.compiler.staged.program import program_for
 from opforge.core import dims
-from opforge.core.errors import ShapeError
+from opforge.core.errors import OpforgeError, ShapeError
 from opforge.core.graph import Graph
 from opforge.core.tracing import Trace
 from opforge.ops.loops import LoopBody
@@ -20,7 +20,7 @@ from opforge.torch.capture.step import Call, Ref, Step
 from opforge.torch.capture.translator import CellTranslator, Translator
 from opforge.torch.capture.views import OUT_OF_PLACE
 from opforge.transforms.prune import prune
-from opforge.transforms.refusals import AS_A_STATE, DRAW_BEFORE, USE_WHERE, Unfusable
+from opforge.transforms.refusals import AS_A_STATE, DRAW_BEFORE, USE_WHERE, Unfusable, unknown_operator
 
 # The rules of the factorisations raise these errors themselves.
 _CHECKED_BY_RULES = ("_linalg_check_errors",)
@@ -149,6 +149,8 @@ def translate(step: Step, purpose: Purpose, as_cell: bool) -> Translation:
         translation = _as_cell(step) if as_cell else _as_body(step, purpose)
     except ShapeError as error:
         raise Unfusable(f"a size is unknown ({error})", "give the tensors of the step fixed sizes") from None
+    except OpforgeError as error:
+        raise unknown_operator(f"an operator in a way that is not translated ({error})") from None
     sizes = step.named_sizes([step.states[position] for position in purpose.numbers])
     return translation._replace(sizes=tuple(sizes.items()), numbers=purpose.numbers)
 
@@ -187,7 +189,11 @@ def _as_body(step: Step, purpose: Purpose) -> Translation:
     graph = Graph([*graph.inputs[:first], *constants], graph.outputs, graph.nodes, (), graph.sources)
     body, weights = LoopBody(graph, len(step.states), step.sequences + draws), tuple(constants.values())
     kept = _ahead(step, translator, weights)
-    require_fusable(body, has_lengths=purpose.has_rows)
+    require_fusable(body)
+    try:
+        require_fusable(body, has_lengths=purpose.has_rows)
+    except Unfusable:
+        raise Unfusable("it works across the rows of the batch", BY_ROWS) from None
     is_plain = not kept.calls and all(ref in step.leaves for ref in weights)
     picks = tuple(map(step.leaves.index, weights)) if is_plain else None
     factorises = any("linalg" in call.name and "norm" not in call.name for call in step.calls)
