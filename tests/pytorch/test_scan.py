@@ -75,7 +75,7 @@ def test_without_xs_carry_or_ys(through):
 
 def test_numbers_as_carries_and_results(through):
     def step(carry, x):
-        t, total, last, before, flag = carry
+        t, total, last, before, _ = carry
         return (t + 1, through(total * 0.5 + x * t), x + last, last, True), x + before
 
     x = normal(4, 3)
