@@ -299,6 +299,43 @@ def test_export_with_gradients(shapes):
     assert_trees_match(exported.call(XS, H, W), jax.value_and_grad(functools.partial(loss, lax.scan), 2)(XS, H, W))
 
 
+def test_export_with_lengths():
+    def run(xs, h, lengths):
+        return rnn(scan, xs, h, W, lengths=lengths)
+
+    for _ in range(2):
+        specs = jax.export.symbolic_args_specs((XS, H, LENGTHS), ("T, B, 4", "B, 4", "B"))
+        exported = jax.export.export(jax.jit(run))(*specs)
+    assert_trees_match(exported.call(XS, H, LENGTHS), run(XS, H, LENGTHS))
+
+
+def test_vmap_over_keys():
+    def walk(scan, key, scale):
+        def step(state, _):
+            key, draw = random.split(state[0])
+            return (key, state[1] * scale + random.uniform(draw, (4,))), state[1]
+
+        return scan(step, (key, jnp.zeros(4)), length=3)
+
+    keys = random.split(random.key(0), 3)
+    assert_like_lax_scan(lambda scan, scale: jax.vmap(functools.partial(walk, scan), (0, None))(keys, scale), H[0])
+
+
+@pytest.mark.parametrize("steps", [2, 20])
+def test_a_scan_in_a_scan_needs_no_warning(steps):
+    def layers(scan, xs, weights):
+        return scan(lambda xs, w: rnn(scan, xs, H, w)[::-1], xs, weights)
+
+    assert_like_lax_scan(layers, values(steps, 3, 4), np.stack([W, W.T]))
+
+
+def test_a_reference_is_written_as_in_lax_scan():
+    total = jax.new_ref(jnp.zeros((3, 4)))
+    with pytest.warns(UserWarning, match=r"is not fused.*a reference"):
+        scan(lambda c, x: (c, jax.ref.addupdate(total, (), x)), (), XS)
+    assert_matches(total[...], XS.sum(0))
+
+
 def test_other_platforms_get_lax_scan():
     def text(scan):
         lowered = jax.jit(lambda *xs: rnn(scan, *xs)).trace(XS, H, W).lower(lowering_platforms=("cuda",))

@@ -18,6 +18,7 @@ from opforge.core.types import Tensor
 from opforge.jax import padding
 from opforge.jax.bodies import Translated, from_held, translate, work_of
 from opforge.jax.programs import Program, avals_of, place_of_equation
+from opforge.jax.translation import HOLDS_A_KERNEL
 from opforge.transforms.refusals import MOVE_OUT, Blame, Unfusable
 
 Flags = tuple[bool, ...]
@@ -78,7 +79,8 @@ class Loop:
         """None if the loop cannot be fused, and then the user is told why."""
         outcome: Translated | Unfusable = self.kept(("fused", trains), lambda: self._checked(trains))
         if isinstance(outcome, Unfusable):
-            self.blame.warn(outcome)
+            if outcome.cause != HOLDS_A_KERNEL.cause:
+                self.blame.warn(outcome)
             return None
         return outcome
 

@@ -20,7 +20,7 @@ from opforge.jax.fingerprints import fingerprint
 from opforge.jax.loops import Loop
 from opforge.jax.primitives import run, run_plain
 from opforge.jax.programs import Program, avals_of, example
-from opforge.transforms.refusals import Blame
+from opforge.transforms.refusals import Blame, Unfusable
 
 _MISSING: Any = object()
 _loops = PlanCache(64)
@@ -81,7 +81,11 @@ def run_scan(
         # It has the errors that a user of JAX knows.
         results: tuple[Any, Any] = lax.scan(step, carry, xs, length, reverse, unroll)
         if has_marks:
-            raise ArgumentError("scan: with lengths or resets, the carry, xs and y must be trees of arrays")
+            raise ArgumentError("scan: with lengths or resets, the step must take, read and return arrays alone")
+        if is_usual:
+            blame.warn(
+                Unfusable("it uses a reference, or another value that is no array", "carry its data as an array")
+            )
         return results
     program, states, sequences, constants, steps, layout = traced
     rows = avals_of([*program.inputs[: len(states) + len(sequences)], *program.outputs])
@@ -159,8 +163,7 @@ def _trace(step: Any, carry: Any, xs: Any, length: Any) -> _Traced | None:
         (steps,), types = counts, list(map(jax.typeof, (*states, *sequences)))
     except (AttributeError, IndexError, TypeError, ValueError):
         return None
-    is_plain = all(type(aval) is jax.core.ShapedArray for aval in types)
-    if not (callable(step) and is_plain) or steps < 0 or any(meshes.spec_of(x)[0] for x in sequences):
+    if not (callable(step) and _are_arrays(types)) or steps < 0 or any(meshes.spec_of(x)[0] for x in sequences):
         return None
     slices = jax.tree.unflatten(xs_layout, [example(mapped_aval(steps, 0, aval)) for aval in types[len(states) :]])
     for _ in range(2):
@@ -169,6 +172,8 @@ def _trace(step: Any, carry: Any, xs: Any, length: Any) -> _Traced | None:
         if not isinstance(result, tuple | list) or len(result) != 2 or jax.tree.structure(result[0]) != layout:
             return None
         program, constants = Program.of(jaxpr)
+        if not _are_arrays(avals_of([*program.inputs, *program.outputs])):
+            return None
         pairs = list(zip(given, avals_of(program.outputs), strict=False))
         if all(_same_type(a, b) for a, b in pairs):
             return _Traced(program, states, sequences, constants, steps, jax.tree.structure(result))
@@ -178,6 +183,10 @@ def _trace(step: Any, carry: Any, xs: Any, length: Any) -> _Traced | None:
             for x, (a, b) in zip(states, pairs, strict=True)
         ]
     return None
+
+
+def _are_arrays(avals: Sequence[Any]) -> bool:
+    return all(type(aval) is jax.core.ShapedArray for aval in avals)
 
 
 def _same_type(a: Any, b: Any) -> bool:

@@ -46,6 +46,9 @@ _OWN_GRADIENT: tuple[str, ...] = (
 _OWN_GRADIENT += ("cbrt", "erfc", "erf_inv", "lgamma")
 _MOST_EQUATIONS = 4000
 _MOST_INNER_STEPS = 64
+# A longer loop of our own is the one over time, and the loop around it, as over layers, needs no warning.
+_MOST_NESTED_STEPS = 8
+HOLDS_A_KERNEL = Unfusable("it calls a fused loop", "nothing is needed")
 # Larger results are computed by XLA, even if they are the same in every call.
 _MOST_KNOWN = 2**20
 # Under `lax.cond`, the gradient of a constant has to be masked at each step.
@@ -120,6 +123,11 @@ class Translator:
             return self._call(params["jaxprs"].solve, [*inputs[first : first + counts.solve], *inputs[sum(counts) :]])
         if name == "scan":
             return self._unrolled(site, inputs)
+        if name == "opforge_scan" and not params["loop"].marks and params["loop"].length <= _MOST_NESTED_STEPS:
+            program, closed = Program.trace(params["loop"].plain, site.inputs)
+            return self.run(program, inputs, closed)
+        if name.startswith("opforge"):
+            raise HOLDS_A_KERNEL.at("")
         if name == "cond":
             return self._branches(site, inputs)
         if name == "while":
