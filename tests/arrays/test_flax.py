@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
+from jax import random
 
 import opforge as of
 from examples import flax_tagger
@@ -14,7 +15,7 @@ from opforge import ops
 from opforge.flax import GRU, LSTM
 from opforge.ops.sampling import values
 from opforge.testing import assert_matches
-from tests.arrays.jax_checks import assert_trees_match, quickly
+from tests.arrays.jax_checks import assert_like_lax_scan, assert_trees_match, quickly
 
 X, LENGTHS = values(3, 5, 2), np.array([5, 1, 3], np.int32)
 REAL = (np.arange(5) < LENGTHS[:, None])[..., None]
@@ -158,3 +159,22 @@ def test_the_tagger_learns(capsys):
 def test_the_tagger_reports_a_bad_file(tmp_path):
     with pytest.raises(SystemExit, match="cannot read"):
         flax_tagger.main([str(tmp_path / "absent.tsv")])
+
+
+def test_scan_takes_flaxs_modules(small_loops_fused):
+    xs, h = values(5, 3, 4), values(3, 4, seed=1)
+    definition, state = nnx.split(nnx.GRUCell(4, 4, rngs=nnx.Rngs(0)))
+    assert_like_lax_scan(lambda scan, state: scan(nnx.merge(definition, state), h, xs), state)
+
+    class Noisy(linen.Module):
+        @linen.compact
+        def __call__(self, h, x):
+            return linen.Dropout(0.3, deterministic=False)(linen.LayerNorm()(linen.Dense(4)(h) + x))
+
+    def with_dropout(scan, variables):
+        def step(h, now):
+            return Noisy().apply(variables, h, now[0], rngs={"dropout": now[1]}), h
+
+        return scan(step, h, (xs, random.split(random.key(0), 5)))
+
+    assert_like_lax_scan(with_dropout, Noisy().init(random.key(0), h, h))

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
 from jax import lax, nn, random
 
 import opforge as of
@@ -136,23 +135,7 @@ def test_half_precision_is_computed_in_float32():
     assert jax.grad(lambda w: loss(scan, *inputs[:2], w))(inputs[2]).dtype == jnp.bfloat16
 
 
-def test_modules_of_flax_and_equinox():
-    definition, state = nnx.split(nnx.GRUCell(4, 4, rngs=nnx.Rngs(0)))
-    assert_like_lax_scan(lambda scan, state: scan(nnx.merge(definition, state), H, XS), state)
-
-    class Noisy(linen.Module):
-        @linen.compact
-        def __call__(self, h, x):
-            return linen.Dropout(0.3, deterministic=False)(linen.LayerNorm()(linen.Dense(4)(h) + x))
-
-    def with_dropout(scan, variables):
-        def step(h, now):
-            return Noisy().apply(variables, h, now[0], rngs={"dropout": now[1]}), h
-
-        return scan(step, H, (XS, random.split(random.key(0), 5)))
-
-    assert_like_lax_scan(with_dropout, Noisy().init(random.key(0), H, H))
-
+def test_a_module_of_equinox():
     def by_example(scan, cell):
         return jax.vmap(lambda xs, h: scan(lambda state, x: (cell(x, state), state[0]), (h, h), xs), (1, 0))(XS, H)
 
@@ -352,7 +335,7 @@ def test_a_small_loop_is_left_to_xla_until_vmap_makes_it_large(monkeypatch):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize("way", ["fused", "small", "mapped"])
+@pytest.mark.parametrize("way", ["fused", "plain", "mapped"])
 def test_lengths_and_resets(way, reverse, monkeypatch):
     def cell(x, state, w):
         return jnp.tanh(state[0] @ w + x / jnp.linalg.norm(x, axis=1, keepdims=True)), state[1] + 1
@@ -380,10 +363,21 @@ def test_lengths_and_resets(way, reverse, monkeypatch):
 
         return jax.grad(total, (0, 1, 2), has_aux=True)
 
-    monkeypatch.setattr(loops, "FUSED_FROM", 10**9 * (way == "small"))
+    monkeypatch.setattr("opforge.arrays.jax.devices.on_cpu", lambda arrays: way != "plain")
     inputs = np.where((np.arange(5)[:, None] < LENGTHS)[..., None], XS, np.nan), H, W, LENGTHS
     found = quickly(with_gradients(mapped if way == "mapped" else ours), *inputs)
     assert_trees_match(found, quickly(with_gradients(plain), *inputs))
+
+
+def test_an_empty_row_may_have_nothing_to_attend_to(monkeypatch):
+    def total(w, lengths, rows):
+        def step(h, x):
+            return nn.softmax(jnp.where(np.arange(4) < LENGTHS[rows, None], h @ w + x, -jnp.inf)), None
+
+        return jnp.sin(scan(step, H[rows], XS[:, rows], lengths=lengths)[0]).sum()
+
+    monkeypatch.undo()
+    assert_matches(jax.grad(total)(W, LENGTHS, slice(None)), jax.grad(total)(W, LENGTHS[::2], slice(None, None, 2)))
 
 
 def test_bad_lengths_and_resets():

@@ -122,8 +122,10 @@ class Loop:
         return outcome
 
     def is_worth_fusing(self) -> bool:
-        translated = self.translation(trains=False)
-        return translated is not None and self.length * work_of(translated.body.graph) >= FUSED_FROM
+        """With lengths it always is: only the kernel keeps an empty row's constants, NaN perhaps, out of gradients."""
+        if (translated := self.translation(trains=False)) is None:
+            return False
+        return "lengths" in self.marks or self.length * work_of(translated.body.graph) >= FUSED_FROM
 
     def fused(self, translated: Translated, *operands: Tensor) -> list[Tensor]:
         states, xs, constants, marks = self.grouped(operands)

@@ -16,7 +16,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from opforge.arrays.jax import kernels
 from opforge.arrays.jax.gradients import is_float, tangents_of
-from opforge.arrays.jax.linear import Tensors, partial_jvp, picked, replaced, without_zeros
+from opforge.arrays.jax.linear import Tensors, partial_jvp, partial_vjp, picked, replaced, without_zeros
 from opforge.core.types import Tensor
 from opforge.jax.loops import Flags, Loop, Training
 from opforge.jax.programs import Program, avals_of
@@ -124,6 +124,7 @@ def _mapped(loop: Loop, size: Any, inputs: Flags) -> tuple[Loop, Flags, Flags]:
     outputs[: loop.states] = states
     step, closed = trace(loop.step, [0 if flag else None for flag in outputs])
     if closed:
+        # Under `jit` the arrays stay inside the equation, and so need no operands.
         step = Program.trace(jax.jit(lambda *arrays: step(*arrays, *closed)), avals_of(step.inputs[: len(avals)]))[0]
     return dataclasses.replace(loop, step=step), inputs, tuple(outputs)
 
@@ -153,7 +154,7 @@ def _jvp_training(primals: Tensors, tangents: Sequence[Any], *, training: Traini
 
     def outputs(*operands: Tensor) -> Tensors:
         # Under `vjp`, a function with a custom rule is replaced by its forward rule, which has a forward mode.
-        return list(_vjp(functools.partial(run_plain, loop), operands, moving, [False] * len(loop.results))[1])
+        return list(partial_vjp(functools.partial(run_plain, loop), operands, moving, [False] * len(loop.results))[1])
 
     results, found = partial_jvp(outputs, primals, without_zeros(tangents))
     residuals = _TRAINING.bind(*primals, training=training)[len(results) :]
@@ -170,21 +171,11 @@ def _batch_training(operands: Tensors, axes: Axes, *, training: Training) -> Any
     return [*results, *blanks], [*result_axes, *[None] * len(blanks)]
 
 
-def _vjp(function: Callable[..., Tensors], operands: Tensors, moving: Flags, given: Sequence[bool]) -> Any:
-    """The pullback from the `given` results to the `moving` operands, and all results."""
-
-    def of_moving(*arrays: Tensor) -> Any:
-        results = list(function(*replaced(operands, moving, arrays)))
-        return picked(results, given), results
-
-    return jax.vjp(of_moving, *picked(operands, moving), has_aux=True)[1:]
-
-
 def _pulled(function: Callable[..., Tensors], inputs: Tensors, training: Training, given: Flags) -> Tensors:
     """The backward pass from the operands and the cotangents alone."""
     results = training.loop.results
     flags = replaced([False] * len(results), list(map(is_float, results)), given)
-    pullback, _ = _vjp(function, inputs[: len(training.moving)], training.moving, flags)
+    pullback, _ = partial_vjp(function, inputs[: len(training.moving)], training.moving, flags)
     return list(pullback(list(inputs[len(inputs) - sum(given) :])))
 
 

@@ -16,6 +16,7 @@ from jax.extend.core import Literal
 
 from opforge import ops
 from opforge.arrays.jax.gradients import is_float
+from opforge.arrays.jax.linear import partial_vjp, picked, replaced
 from opforge.core.errors import OpforgeError
 from opforge.core.subgraphs import Subgraph
 from opforge.core.tracing import Trace
@@ -34,16 +35,8 @@ _FREE = ("broadcast_in_dim", "transpose", "squeeze")
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr", "call": "call_jaxpr", "eval_jaxpr": "jaxpr"}
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 # Their gradient is JAX's own rule, translated. That of our formula would differ at ties, or be less exact.
-_OWN_GRADIENT: tuple[str, ...] = (
-    *_CUSTOM,
-    "custom_linear_solve",
-    "cholesky",
-    "clamp",
-    "cummax",
-    "cummin",
-    "cumlogsumexp",
-)
-_OWN_GRADIENT += ("cbrt", "erfc", "erf_inv", "lgamma")
+_OWN_GRADIENT = {*_CUSTOM, "custom_linear_solve", "cholesky", "clamp", "cummax", "cummin", "cumlogsumexp"}
+_OWN_GRADIENT |= {"cbrt", "erfc", "erf_inv", "lgamma"}
 _MOST_EQUATIONS = 4000
 _MOST_INNER_STEPS = 64
 # A longer loop of our own is the one over time, and the loop around it, as over layers, needs no warning.
@@ -150,39 +143,29 @@ class Translator:
 
     def _with_own_gradient(self, equation: Any, site: Site, inputs: Sequence[Any]) -> list[Any]:
         """The results of the forward rule, with the backward rule as their gradient."""
-        varies = [is_float(aval) and not _is_known(x) for x, aval in zip(inputs, site.inputs, strict=True)]
-        if any(varies[: site.params.get("num_consts", 0)]):
+        moving = [is_float(aval) and not _is_known(x) for x, aval in zip(inputs, site.inputs, strict=True)]
+        if any(moving[: site.params.get("num_consts", 0)]):
             raise Unfusable("a function with a custom derivative closes over a traced array", "pass it as an argument")
-        moving = [position for position, flag in enumerate(varies) if flag]
-        floats = [position for position, aval in enumerate(site.outputs) if is_float(aval)]
+        floats = list(map(is_float, site.outputs))
         forward, backward = _split_rule(equation, moving, floats)
-        follows, self._follows_rules = self._follows_rules, False
-        try:
-            results = self.run(forward[0], inputs, forward[1])
-        finally:
-            self._follows_rules = follows
-        outputs, kept = results[: len(site.outputs)], results[len(site.outputs) :]
-        if not moving:
+        self._follows_rules = False
+        results = self.run(forward[0], inputs, forward[1])
+        self._follows_rules = True
+        outputs, kept = results[: len(floats)], results[len(floats) :]
+        if not any(moving):
             return outputs
         saved = [inside(x) for x in kept if not _is_known(x)]
         if any(isinstance(x, Key) for x in saved):
             raise Unfusable("the backward rule of a custom derivative reads a random key", "draw in its forward rule")
+        ys = _whole(picked(outputs, floats), picked(site.outputs, floats))
         with Trace() as trace:
-            types = [TensorType(x.dtype, x.shape) for x in saved]
-            types += [TensorType(held_dtype(site.outputs[p]), site.outputs[p].shape) for p in floats]
+            types = [TensorType(x.dtype, x.shape) for x in (*saved, *ys)]
             given = iter([trace.input(f"input_{position}", type) for position, type in enumerate(types)])
             operands = [*[x if _is_known(x) else next(given) for x in kept], *given]
             parts = Translator(_as_literal, trains=False).run(backward[0], operands, backward[1])
-            graph = trace.finish([whole(inside(g), site.inputs[p].shape) for g, p in zip(parts, moving, strict=True)])
-        tied = with_gradient(
-            [Trace.active().lift(whole(inside(outputs[p]), site.outputs[p].shape)) for p in floats],
-            [whole(inside(inputs[p]), site.inputs[p].shape) for p in moving],
-            saved,
-            Subgraph(graph),
-        )
-        for position, y in zip(floats, tied, strict=True):
-            outputs[position] = y
-        return outputs
+            graph = trace.finish(_whole(parts, picked(site.inputs, moving)))
+        xs = _whole(picked(inputs, moving), picked(site.inputs, moving))
+        return replaced(outputs, floats, with_gradient(ys, xs, saved, Subgraph(graph)))
 
     def _unrolled(self, site: Site, inputs: Sequence[Any]) -> list[Any]:
         """An inner scan. Its sequences and stacked results are those with one more axis than in its step."""
@@ -240,6 +223,10 @@ def inside(x: Any) -> Any:
     return x.inside() if isinstance(x, Constant) else x
 
 
+def _whole(values: Sequence[Any], avals: Sequence[Any]) -> list[Tensor]:
+    return [whole(inside(x), aval.shape) for x, aval in zip(values, avals, strict=True)]
+
+
 def _same(x: Any) -> Any:
     return x
 
@@ -267,9 +254,7 @@ def _by_word(function: Callable[..., Any], *inputs: Any) -> Any:
 
 def _apply(rule: Rule, site: Site, inputs: Sequence[Any], is_lazy: bool = False) -> list[Any]:
     dtypes = list(map(held_dtype, site.outputs))
-    values = [
-        inside(x) if is_lazy else whole(inside(x), aval.shape) for x, aval in zip(inputs, site.inputs, strict=True)
-    ]
+    values = list(map(inside, inputs)) if is_lazy else _whole(inputs, site.inputs)
     if rule not in keys.RULES.values() and any(map(is_key, site.inputs)) and not all(map(is_key, site.outputs)):
         raise unsupported("a comparison of random keys")
     with np.errstate(all="ignore"):
@@ -278,27 +263,22 @@ def _apply(rule: Rule, site: Site, inputs: Sequence[Any], is_lazy: bool = False)
         return [y if isinstance(y, Key) else ops.astype(y, dtype) for y, dtype in zip(results, dtypes, strict=True)]
 
 
-def _split_rule(equation: Any, moving: Sequence[int], floats: Sequence[int]) -> tuple[Any, Any]:
+def _split_rule(equation: Any, moving: Sequence[bool], floats: Sequence[bool]) -> tuple[Any, Any]:
     """Two programs: from the inputs to the results and residuals, and from those and the cotangents to gradients."""
-    layouts = []
+    layouts, count = [], sum(floats)
 
     def forward(*inputs: Tensor) -> list[Tensor]:
-        def of_moving(*arrays: Tensor) -> Any:
-            moved = dict(zip(moving, arrays, strict=True))
-            results = bind(equation, [moved.get(position, x) for position, x in enumerate(inputs)])
-            return [results[position] for position in floats], results
-
-        _, pullback, results = jax.vjp(of_moving, *[inputs[position] for position in moving], has_aux=True)
+        pullback, results = partial_vjp(lambda *arrays: bind(equation, arrays), inputs, moving, floats)
         residuals, layout = jax.tree.flatten(pullback)
         layouts.append(layout)
         return [*results, *residuals]
 
     def backward(*operands: Tensor) -> list[Tensor]:
-        return list(jax.tree.unflatten(layouts[0], operands[: -len(floats)])(list(operands[-len(floats) :])))
+        return list(jax.tree.unflatten(layouts[0], operands[:-count])(list(operands[-count:])))
 
     first = Program.trace(forward, avals_of(equation.invars))
     avals = avals_of(first[0].outputs)
-    return first, Program.trace(backward, [*avals[len(equation.outvars) :], *[avals[position] for position in floats]])
+    return first, Program.trace(backward, [*avals[len(floats) :], *picked(avals[: len(floats)], floats)])
 
 
 def _as_literal(array: Tensor) -> Tensor:

@@ -49,6 +49,18 @@ def partial_jvp(function: Callable[..., Tensors], primals: Tensors, tangents: Se
     return jax.jvp(of_moving, [primals[position] for position in moving], [tangents[position] for position in moving])
 
 
+def partial_vjp(
+    function: Callable[..., Tensors], operands: Tensors, moving: Sequence[bool], given: Sequence[bool]
+) -> Any:
+    """The pullback from the `given` results to the `moving` operands, and all results."""
+
+    def of_moving(*arrays: Tensor) -> Any:
+        results = list(function(*replaced(operands, moving, arrays)))
+        return picked(results, given), results
+
+    return jax.vjp(of_moving, *picked(operands, moving), has_aux=True)[1:]
+
+
 def picked(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
     return [item for item, flag in zip(items, flags, strict=True) if flag]
 
