@@ -350,7 +350,21 @@ def test_a_step_across_rows_is_fused_without_lengths(step):
         of.recurrent(step, x, [2, 1, 2], h, ())
 
 
-def test_a_step_of_hundreds_of_loops_is_fused():
+@pytest.fixture
+def staged_only(monkeypatch):
+    monkeypatch.setattr("opforge.compiler.steps.recurrent.is_unwieldy", lambda cell: False)
+
+
+def test_a_finely_cut_step_takes_the_resident_schedule():
+    def step(x, h, weights):
+        return h, h + x[:, ::2]
+
+    x, h = values(2, 3, 400), values(2, 200, seed=1)
+    assert "loop_0" not in of.explain_cell(step, x, h)
+    np.testing.assert_allclose(of.recurrent(step, x, None, h, ())[1], h + x[..., ::2].sum(1), atol=1e-5)
+
+
+def test_the_staged_schedule_takes_hundreds_of_loops(staged_only):
     def step(x, h, weights):
         return h, ops.tanh(h + x[:, ::2])
 
@@ -362,7 +376,7 @@ def test_a_step_of_hundreds_of_loops_is_fused():
     assert_matches([last, *pullback(h)], [plain, *plain_pullback(h)])
 
 
-def test_a_step_cut_into_too_many_pieces_is_still_right():
+def test_a_step_cut_into_too_many_pieces_is_still_right(staged_only):
     x, h = values(2, 3, 24000), values(2, 12000, seed=1)
     with pytest.warns(UserWarning, match="more than 20000 operations"):
         _, last = of.recurrent(lambda x, h, w: (h, h + x[:, ::2]), x, None, h, ())

@@ -110,7 +110,8 @@ def test_a_cell_takes_every_elementwise_operator(card, pin):
         np.testing.assert_allclose(have, want, 2e-5, 1e-36, err_msg=name)
 
 
-def test_a_cell_of_too_many_loops_warns_and_runs_unfused(card, pin):
+def test_a_cell_of_too_many_loops_warns_and_runs_unfused(card, pin, monkeypatch):
+    monkeypatch.setattr("opforge.compiler.steps.recurrent.is_unwieldy", lambda cell: False)
     grids, x = pin(WHOLE), torch.randn(2, 3, 140, device=card)
     with pytest.warns(UserWarning, match="the limit on a GPU is 60"):
         _, last = of.recurrent(lambda x, h, _: (h, h + x[:, ::2]), x, None, torch.zeros(2, 70, device=card), ())

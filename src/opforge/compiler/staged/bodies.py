@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opforge import ops
 from opforge.compiler.staged.hoisting import Hoisted, hoist
-from opforge.compiler.staged.program import program_for
+from opforge.compiler.staged.program import is_unwieldy
 from opforge.core.graph import Value
 from opforge.core.replay import replay
 from opforge.core.tracing import Trace
@@ -66,7 +66,7 @@ def staged(body: LoopBody) -> Staged | None:
         hoisted = hoist(step, len(states))
     except Unfusable:
         return None
-    return None if hoisted.per_row or isinstance(program_for(hoisted.cell), str) else Staged(body, hoisted)
+    return None if hoisted.per_row or is_unwieldy(hoisted.cell) else Staged(body, hoisted)
 
 
 def _width(value: Value) -> int:

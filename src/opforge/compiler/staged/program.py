@@ -13,9 +13,12 @@ from opforge.compiler.staged.memory import ALIGNMENT, Place, Slot, Spot, lay_out
 from opforge.compiler.staged.saving import choose_saved, cost_of
 from opforge.compiler.staged.stages import Loop, Pass, Product, Stage, loops_of
 from opforge.ops.recurrent.cell import Cell
+from opforge.ops.recurrent.custom import ROWS
 
 # Saved values start with this many elements, which say how they were written.
 SAVED_HEADER = 32
+# Every loop costs each row some nanoseconds, however few its units.
+_MANY_LOOPS = 60
 _CACHE_LINE = 64
 # Tells the joins of `y` and of a state's copy from others of the same blocks. That of a next state has its position.
 _Y, _COPY = -2, -3
@@ -65,6 +68,11 @@ class Program(NamedTuple):
         return loops_of(self.step_back, self.after_loop) if backward else loops_of(self.before_loop, self.step)
 
     @property
+    def most_loops(self) -> int:
+        """Of either pass."""
+        return max(len(self.loops(backward)) for backward in (False, True))
+
+    @property
     def loop_work(self) -> int:
         """Roughly the multiply-adds that the forward loops are worth, for one step of one row."""
         return sum(loop.width * sum(map(cost_of, loop.blocks)) for loop in self.loops(backward=False))
@@ -83,6 +91,14 @@ def program_for(cell: Cell) -> Program | str:
         return _Assembly(cell, builder, forward, derive(forward, builder)).program()
     except TooLarge as reason:
         return str(reason)
+
+
+def is_unwieldy(cell: Cell) -> bool:
+    """Whether slices cut a cell so finely that the resident schedule, if it takes the step, is the better one."""
+    if not all(isinstance(size, int) for value in cell.graph.inputs for size in value.shape or () if size != ROWS):
+        return False
+    program = program_for(cell)
+    return isinstance(program, str) or program.most_loops > _MANY_LOOPS
 
 
 def saved_size(cell: Cell, records: int) -> int:

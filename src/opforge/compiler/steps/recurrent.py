@@ -8,6 +8,7 @@ import numpy as np
 
 from opforge import ops
 from opforge.compiler.staged.hoisting import Hoisted, hoist
+from opforge.compiler.staged.program import is_unwieldy
 from opforge.compiler.steps.general import Untraceable, body_of, has_front_end, run_body, run_in_library
 from opforge.compiler.steps.step_calls import StepCall
 from opforge.compiler.steps.surroundings import Survey
@@ -254,9 +255,13 @@ def _untraceable(error: BaseException) -> Unfusable:
 def _fused_form(graph: Graph, carries: int, has_lengths: bool) -> Hoisted | LoopBody:
     """A cell also has kernels for a GPU, and skips padded steps."""
     try:
-        return hoist(graph, carries)
+        hoisted = hoist(graph, carries)
     except Unfusable:
         return body_of(graph, carries, has_lengths)
+    if is_unwieldy(hoisted.cell):
+        with contextlib.suppress(Unfusable):
+            return body_of(graph, carries, has_lengths)
+    return hoisted
 
 
 def _has_settled(call: StepCall, graph: Graph) -> bool:

@@ -26,8 +26,7 @@ _MOST_LOOPS = 60
 
 def too_large(program: Program) -> str | None:
     """Why no Triton source is written for a program, if none is."""
-    count = max(len(program.loops(backward)) for backward in (False, True))
-    if count > _MOST_LOOPS:
+    if (count := program.most_loops) > _MOST_LOOPS:
         return f"its slices and reductions cut it into {count} loops, and the limit on a GPU is {_MOST_LOOPS}"
     return None
 

@@ -225,7 +225,7 @@ def _translated(lowering: Lowering, free: Lowered, results: int, purpose: Purpos
         except Unfusable as reason:
             reasons[as_cell] = reason.at("")
             continue
-        if not (as_cell and bodies and translation.kernel_objection):
+        if not (as_cell and bodies and translation.is_unwieldy):
             return lowered, translation
         unwieldy = lowered, translation
     if unwieldy is None:

@@ -9,7 +9,7 @@ import torch
 from opforge.arrays.torch import internals
 from opforge.compiler.loops import require_fusable
 from opforge.compiler.staged.hoisting import BY_ROWS, Hoisted, hoist
-from opforge.compiler.staged.program import program_for
+from opforge.compiler.staged.program import is_unwieldy, program_for
 from opforge.core import dims
 from opforge.core.errors import OpforgeError, ShapeError
 from opforge.core.graph import Graph
@@ -45,6 +45,10 @@ class Translation(NamedTuple):
     numbers: tuple[int, ...] = ()
     has_factorisations: bool = False
     has_halves: bool = False
+
+    @property
+    def is_unwieldy(self) -> bool:
+        return self.hoisted is not None and is_unwieldy(self.hoisted.cell)
 
     @property
     def kernel_objection(self) -> str | None:
