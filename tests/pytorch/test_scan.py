@@ -227,6 +227,26 @@ def test_a_step_may_write_to_its_arguments(through):
     assert ys[:, 0].tolist() == [2, 4, 6] and final.tolist() == [6, 6] and (x == 1).all() and not h.any()
 
 
+def test_a_write_to_a_copy_of_a_constant_leaves_the_constant():
+    def step(h, x):
+        copy = w.clone()
+        copy[0] = x + h
+        return (copy * w).sum(0).sin(), copy.max(0)
+
+    x, w = normal(4, 3), normal(2, 3)
+    assert_like_loop(lambda scan: scan(step, x[0], x), x, w)
+
+
+def test_a_loop_within_a_step_is_fused_by_itself():
+    def run(scan):
+        return scan(lambda h, chunk: scan(lambda h, x: (h.sin() + x, h), h, chunk), x[0, 0], x)
+
+    x = normal(3, 4, 2)
+    with pytest.warns(UserWarning, match="an operator of opforge's") as caught:
+        assert_like_loop(run, x)
+    assert len(caught) == 1
+
+
 def test_a_step_that_fills_a_cache_is_fused():
     kept, x = {}, normal(4, 3)
     assert_like_loop(lambda scan: scan(lambda h, x: (h * kept.setdefault(0, torch.full((3,), 0.5)) + x, h), x[0], x), x)

@@ -229,8 +229,8 @@ def _translated(lowering: Lowering, free: Lowered, results: int, purpose: Purpos
             return lowered, translation
         unwieldy = lowered, translation
     if unwieldy is None:
-        reason = reasons[not bodies]
-        raise reason if bodies else Unfusable(f"{_ONLY_CELLS}, and {reason.cause}", reason.remedy, reason.place)
+        last = reasons[not bodies]
+        raise last if bodies else Unfusable(f"{_ONLY_CELLS}, and {last.cause}", last.remedy, last.place)
     return unwieldy
 
 

@@ -106,7 +106,8 @@ class Translator:
             self.inside.update(call.results)
         if not call.results or not (depends or self.is_free(call)):
             return
-        if call.is_view or (call.name == "clone" and not depends):
+        # A copy of a constant that nothing writes to is as good as the constant.
+        if call.is_view or (call.name == "clone" and call.results[0] not in self.inside):
             self.views |= {ref: self._view(call, position) for position, ref in enumerate(call.results)}
             return
         key = self.keys.pop(0) if call.is_draw else None
