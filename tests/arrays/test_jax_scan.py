@@ -410,6 +410,7 @@ def test_a_batch_statistic_sees_the_live_rows():
     ("use", "cause"),
     [
         (lambda x: jnp.sort(x), "primitive sort"),
+        (lambda x: x + x.view(jnp.int32) % 2, "a bitcast"),
         (lambda x: jnp.abs(x + 1j), "complex64"),
         (lambda x: x * lax.while_loop(lambda n: n < lax.stop_gradient(x[0, 0]), lambda n: n + 1, 0), "while loop"),
         (lambda x: lax.fori_loop(0, 100, lambda _, x: jnp.sin(x), x), "inner loop of 100 steps"),

@@ -12,6 +12,8 @@ from jax.extend.core import Literal
 from opforge.core.types import Tensor
 from opforge.transforms.refusals import is_of_library, users_place
 
+_FUNCTION_FILES = ("lax/erf.py", "numpy/ufuncs.py", "random", "scipy/special.py")
+
 
 @dataclass(frozen=True, eq=False)
 class Program:
@@ -80,6 +82,12 @@ def is_key(aval: Any) -> bool:
 def place_of_equation(equation: Any) -> str:
     frames = getattr(equation.source_info.traceback, "frames", ())
     return users_place([(frame.file_name, frame.line_num) for frame in reversed(frames)])
+
+
+def is_in_function_of_jax(equation: Any) -> bool:
+    """Whether one of JAX's mathematical or random functions, which call no code of the user's, made the equation."""
+    files = [Path(frame.file_name).as_posix() for frame in getattr(equation.source_info.traceback, "frames", ())]
+    return any(f"/jax/_src/{part}" in file for file in files for part in _FUNCTION_FILES)
 
 
 def library_function(equation: Any) -> str:

@@ -21,18 +21,26 @@ from opforge.core.errors import OpforgeError
 from opforge.core.subgraphs import Subgraph
 from opforge.core.tracing import Trace
 from opforge.core.types import Tensor, TensorType
-from opforge.jax.programs import Program, avals_of, bind, is_key, library_function, place_of_equation
-from opforge.jax.rules import axes, elementwise, indexing, keys, products
+from opforge.jax.programs import (
+    Program,
+    avals_of,
+    bind,
+    is_in_function_of_jax,
+    is_key,
+    library_function,
+    place_of_equation,
+)
+from opforge.jax.rules import axes, bits, elementwise, indexing, keys, products
 from opforge.jax.rules.sites import Key, Rule, Site, cut, held_dtype, joined, known, shaped, unsupported, whole
 from opforge.ops.annotating import with_gradient
 from opforge.transforms.refusals import Unfusable
 
-_LAZY_RULES = {**elementwise.RULES, **axes.LAZY_RULES, **keys.RULES}
+_LAZY_RULES = {**elementwise.RULES, **bits.RULES, **axes.LAZY_RULES, **keys.RULES}
 _RULES = {**_LAZY_RULES, **axes.RULES, **indexing.RULES, **products.RULES}
 # A constant is moved inside the body, where that is free, so that a broadcast weight is not copied for each row.
 _FREE = ("broadcast_in_dim", "transpose", "squeeze")
 # For each primitive that only calls a jaxpr, the parameter that holds it.
-_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr", "call": "call_jaxpr", "eval_jaxpr": "jaxpr"}
+_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr", "custom_vmap_call": "call"}
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 # Their gradient is JAX's own rule, translated. That of our formula would differ at ties, or be less exact.
 _OWN_GRADIENT = {*_CUSTOM, "custom_linear_solve", "cholesky", "clamp", "cummax", "cummin", "cumlogsumexp"}
@@ -125,7 +133,12 @@ class Translator:
             return self._branches(site, inputs)
         if name == "while":
             raise Unfusable("it has a while loop", "use a fori_loop or scan with a fixed, small number of steps")
+        is_of_float = any(map(is_float, (*site.inputs, *site.outputs)))
+        if name == "bitcast_convert_type" and is_of_float and not is_in_function_of_jax(equation):
+            raise unsupported("a bitcast between floats and integers")
         if name not in _RULES:
+            # A dtype that no rule takes is the deeper cause.
+            list(map(held_dtype, site.outputs))
             raise unsupported(f"JAX's primitive {name}")
         return _apply(_RULES[name], site, inputs, name in _LAZY_RULES)
 

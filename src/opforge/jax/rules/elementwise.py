@@ -9,7 +9,7 @@ from jax import lax
 from opforge import ops
 from opforge.core.types import Tensor
 from opforge.jax.rules import special
-from opforge.jax.rules.sites import Rule, Site, known, unsupported
+from opforge.jax.rules.sites import Rule, Site, known
 
 _SAME_NAME = "acos acosh asin asinh atan atan2 atanh ceil cos cosh erf exp expm1 floor log log1p sign sin sinh sqrt"
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -28,6 +28,9 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "shift_left": ops.bitwise_left_shift,
     "eq": ops.equal,
     "ne": ops.not_equal,
+    # `searchsorted` compares with these, and puts NaN last.
+    "lt_to": lambda x, y: ops.less(x, y) | (ops.equal(x, x) & ops.not_equal(y, y)),
+    "le_to": lambda x, y: ops.less_equal(x, y) | ops.not_equal(y, y),
     "erfc": special.erfc,
     "erf_inv": special.erf_inv,
     "lgamma": special.lgamma,
@@ -36,6 +39,13 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "exp2": lambda x: ops.exp(x * math.log(2)),
     "log2": ops.log2,
     "cbrt": lambda x: ops.sign(x) * ops.pow(ops.abs(x), 1 / 3),
+    "exp2m1": lambda x: ops.expm1(x * math.log(2)),
+    "log2p1": lambda x: ops.log1p(x) / math.log(2),
+    "fma": lambda a, b, c: a * b + c,
+    "fmuladd": lambda a, b, c: a * b + c,
+    "polynomial": lambda x, *coefficients: special.horner(x, coefficients),
+    "sinpi": special.sinpi,
+    "cospi": lambda x: special.sinpi(0.5 - ops.abs(x - 2 * ops.round(x / 2))),
     "one_minus_square": lambda x: (1 - x) * (1 + x),
 }
 _ORDERS = {
@@ -47,7 +57,7 @@ _ORDERS = {
     "min": ops.minimum,
 }
 # They name a value, or place it on devices.
-_IDENTITIES = ("copy", "copy_p", "name", "pvary", "sharding_constraint", "reshard", "random_clone")
+_IDENTITIES = ("copy", "copy_p", "name", "pvary", "sharding_constraint", "reshard", "random_clone", "stage")
 
 
 def as_number(x: Tensor) -> Tensor:
@@ -128,58 +138,6 @@ def select(which: Tensor, *cases: Tensor) -> Tensor:
     return result
 
 
-def _shift_right(kind: str) -> Rule:
-    """The dtype's `kind` says whether the sign is kept."""
-
-    def rule(site: Site, x: Tensor, count: Tensor) -> Tensor:
-        dtype = f"{kind}{site.dtype.itemsize}"
-        return ops.bitwise_right_shift(ops.astype(x, np.dtype(dtype)), ops.astype(count, np.dtype(dtype)))
-
-    return rule
-
-
-def _population_count(site: Site, x: Tensor) -> Tensor:
-    """Neighbouring groups of bits are summed, until one group is left."""
-    width = 8 * x.dtype.itemsize
-    x = ops.astype(x, f"uint{width}")
-    for group in (2**level for level in range(width.bit_length() - 1)):
-        mask = (2**width - 1) // (2**group + 1)
-        x = ops.bitwise_and(x, mask) + ops.bitwise_and(ops.bitwise_right_shift(x, group), mask)
-    return x
-
-
-def _leading_zeros(site: Site, x: Tensor) -> Tensor:
-    width = 8 * x.dtype.itemsize
-    x = ops.astype(x, f"uint{width}")
-    for level in range(width.bit_length() - 1):
-        x = ops.bitwise_or(x, ops.bitwise_right_shift(x, 2**level))
-    return width - _population_count(site, x)
-
-
-def _bitcast(site: Site, x: Tensor) -> Tensor:
-    """Between integers, and as `jax.random` makes a float from 1 up to 2: random bits below the exponent of 1."""
-    source, target = site.inputs[0].dtype, site.outputs[0].dtype
-    if source.kind in "iu" and target.kind in "iu" and source.itemsize == target.itemsize:
-        return x
-    if source.kind == "u" and site.dtype.kind == "f" and source.itemsize == target.itemsize:
-        one = np.ones((), target).view(source)
-        digits = (int(one) & -int(one)).bit_length() - 1
-        fraction = _operand_beside(x, "bitwise_or", one)
-        shift = np.asarray(8 * source.itemsize - digits, source)
-        if _operand_beside(fraction, "bitwise_right_shift", shift) is not None:
-            # Signed integers are quicker to convert.
-            signed = ops.astype(fraction, "int64" if source.itemsize == 8 else "int32")
-            return ops.astype(signed, site.dtype) * 2.0**-digits + 1
-    raise unsupported(f"a bitcast from {source} to {target}")
-
-
-def _operand_beside(x: Tensor, op: str, number: Tensor) -> Tensor | None:
-    """The `y` for which `x` is `op(y, number)`."""
-    node = getattr(x, "producer", None)
-    data = known(node.inputs[1]) if node is not None and node.op == op else None
-    return node.inputs[0] if node is not None and data is not None and (data == number).all() else None
-
-
 RULES: dict[str, Rule] = {
     **{name: _plain(function) for name, function in _FUNCTIONS.items()},
     **{name: _ordering(function) for name, function in _ORDERS.items()},
@@ -196,9 +154,4 @@ RULES: dict[str, Rule] = {
     "round": _round,
     "select_n": _plain(select),
     "clamp": lambda site, low, x, high: ops.minimum(ops.maximum(x, low), high),
-    "shift_right_logical": _shift_right("u"),
-    "shift_right_arithmetic": _shift_right("i"),
-    "population_count": _population_count,
-    "clz": _leading_zeros,
-    "bitcast_convert_type": _bitcast,
 }

@@ -4,6 +4,7 @@ import functools
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -49,21 +50,28 @@ def _tail_ratio(root: float) -> float:
     return _inverse_ratio(root * root)
 
 
+def sinpi(x: Tensor) -> Tensor:
+    """The argument is reduced before it is multiplied, which is exact."""
+    turns = ops.round(x)
+    sine = ops.sin(math.pi * (x - turns))
+    return ops.where(turns == 2 * ops.round(turns / 2), sine, -sine)
+
+
 def lgamma(x: Tensor) -> Tensor:
     """It is computed in float64, because the terms cancel near 1 and 2."""
     x = ops.astype(x, "float64")
     factors, z = _shifted(x)
-    series = _horner(1 / (z * z), [b / ((2 * n + 2) * (2 * n + 1)) for n, b in enumerate(_BERNOULLI)]) / z
+    series = horner(1 / (z * z), [b / ((2 * n + 2) * (2 * n + 1)) for n, b in enumerate(_BERNOULLI)]) / z
     shifted = (z - 0.5) * ops.log(z) - z + math.log(2 * math.pi) / 2 + series
     y = shifted - ops.where(factors[0] < _STIRLING_FROM, ops.log(functools.reduce(ops.multiply, factors)), 0)
-    reflected = math.log(math.pi) - ops.log(ops.abs(ops.sin(math.pi * (x - ops.round(x))))) - y
+    reflected = math.log(math.pi) - ops.log(ops.abs(sinpi(x))) - y
     return ops.where(ops.isinf(x), math.inf, ops.where(x < 0.5, reflected, y))
 
 
 def digamma(x: Tensor) -> Tensor:
     x = ops.astype(x, "float64")
     factors, z = _shifted(x)
-    series = _horner(1 / (z * z), [b / (2 * n + 2) for n, b in enumerate(_BERNOULLI)]) / (z * z)
+    series = horner(1 / (z * z), [b / (2 * n + 2) for n, b in enumerate(_BERNOULLI)]) / (z * z)
     steps = functools.reduce(ops.add, [1 / factor for factor in factors])
     y = ops.log(z) - 0.5 / z - series - ops.where(factors[0] < _STIRLING_FROM, steps, 0)
     fraction = ops.where(x < 0.5, x - ops.round(x), 0.5)
@@ -80,7 +88,7 @@ def _shifted(x: Tensor) -> tuple[list[Tensor], Tensor]:
 def _fitted(function: Callable[[float], float], x: Tensor, low: float, high: float, degrees: Sequence[int]) -> Tensor:
     """`degrees` are those for float32 and for float64."""
     coefficients = _coefficients(function, low, high, degrees[x.dtype.itemsize == 8])
-    return _horner(x * (2 / (high - low)) - (high + low) / (high - low), coefficients)
+    return horner(x * (2 / (high - low)) - (high + low) / (high - low), coefficients)
 
 
 @functools.cache
@@ -89,5 +97,5 @@ def _coefficients(function: Callable[[float], float], low: float, high: float, d
     return [float(coefficient) for coefficient in np.polynomial.chebyshev.cheb2poly(series.coef)]
 
 
-def _horner(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+def horner(x: Tensor, coefficients: Sequence[Any]) -> Tensor:
     return functools.reduce(lambda total, coefficient: x * total + coefficient, reversed(coefficients))
