@@ -170,8 +170,8 @@ from opforge.kernels.cpu.runtime import cache, children
 compile, here = cache._compile, []
 cache._compile = lambda name, variant: here.append(name) or compile(name, variant)
 {before}
-x = np.ones((1, 2, 1), np.float32)
-y, pullback = of.vjp(lambda x: of.rnn(x, None, x[:, :1], x[:, :1], activation="relu")[0], x)
+x, w = np.ones((1, 2, 1), np.float32), np.ones((1, 1, 1), np.float32)
+y, pullback = of.vjp(lambda x: of.rnn(x, None, w, w, activation="relu")[0], x)
 print(y.ravel().tolist(), pullback(x)[0].ravel().tolist(), *[name for name in here if name.endswith("ward")])
 """
 
