@@ -103,14 +103,23 @@ def test_an_exported_scan_is_right_at_other_sizes_and_fuses_again(name, tmp_path
         assert_close(list(map(torch.from_numpy, results)), other.infer(other.plain), atol=1e-5, rtol=1e-4)
 
 
-def test_states_that_swap_or_delay_and_no_state_at_all(tmp_path):
+def test_unusual_steps_on_each_runtime(tmp_path):
+    """States that swap or delay, no state, no sequence, a sequence that only an unused result reads, and lengths."""
+
     def function(x, a, b):
         def step(state, x):
             a, b, last, earlier = state
             return (b, a, x, last), a * earlier + x
 
         state, y = opforge.torch.scan(step, (a, b, a + 1, b + 1), x)
-        return *state, opforge.torch.scan(lambda _, y: (None, y.sin() * a), None, y)[1]
+        marks = {"lengths": (x > -1).sum(0), "resets": x > 0.5}
+        return (
+            *state,
+            opforge.torch.scan(lambda _, y: (None, y.sin() * a), None, y)[1],
+            *opforge.torch.scan(lambda h, _: (h.cos(), h), a, None, length=x.shape[0]),
+            opforge.torch.scan(lambda h, x: (h.cos(), h * x), b, x)[0],
+            *opforge.torch.scan(lambda h, x: (h / 2 + x, h * x), a, x, reverse=True, **marks),
+        )
 
     path, dynamic = tmp_path / "model.onnx", torch.export.Dim.DYNAMIC
     example, shapes = (
@@ -124,4 +133,4 @@ def test_states_that_swap_or_delay_and_no_state_at_all(tmp_path):
         tensors = torch.randn(steps, 2), torch.randn(2), torch.randn(2)
         feed = {info.name: x.numpy() for info, x in zip(session.get_inputs(), tensors, strict=True)}
         for results in (session.run(None, feed), compiled(feed).to_tuple(), program(*feed.values())):
-            assert_close(tuple(map(torch.from_numpy, results)), function(*tensors))
+            assert_close(tuple(torch.from_numpy(y.copy()) for y in results), function(*tensors))

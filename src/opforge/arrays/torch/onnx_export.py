@@ -22,6 +22,11 @@ from opforge.transforms.length_check import checked_in_file
 
 def lower(op: Operator, tensors: Tensors, attrs: Attrs) -> Any:
     """The result as ONNX's own node, or NotImplemented where ONNX has none."""
+    # ONNX Runtime has no Where for bools, and a pad is exported with one.
+    if op.key == "where" and tensors[1].dtype == torch.bool:
+        return (tensors[0] & tensors[1]) | (~tensors[0] & tensors[2])
+    if op.key == "pad" and tensors[0].dtype == torch.bool:
+        return op(*[x.int() for x in tensors], **attrs).bool()
     if op is BOUND_LENGTHS:
         return checked_in_file(_emit, tensors[0], attrs["steps"], tensors[0], time_axis="time_axis")
     if op is timed.TIME_LOOP:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from opforge import ops
 from opforge.arrays.torch import buffers, native
 from opforge.arrays.torch.routes import Tensors
 from opforge.core import dims
@@ -14,7 +15,7 @@ from opforge.core.dispatch import apply
 from opforge.core.graph import Graph
 from opforge.core.operator import Attrs, Operator
 from opforge.core.replay import replay
-from opforge.core.subgraphs import part
+from opforge.core.subgraphs import descendants, part
 from opforge.core.tracing import trace
 from opforge.core.types import Array, TensorType
 from opforge.ops.loops import SCAN, scan_operands
@@ -34,18 +35,9 @@ def lower_by_steps(by_steps: Callable[..., Any], tensors: Tensors, attrs: Attrs)
 
 
 def _keeping_loops(op: Operator, inputs: Sequence[torch.Tensor], attrs: Attrs) -> Any:
-    if op.key == "pad" and inputs[0].dtype == torch.bool:
-        # It is exported with a Where, which ONNX Runtime lacks for bools.
-        return apply(op, [x.int() for x in inputs], attrs).bool()
-    if op.key == "where":
-        return _where(*inputs)
     if op.key == "slice" and (attrs["start"] or 0, attrs["stop"], attrs["step"]) == (0, 1, 1):
         return _first(inputs[0], attrs["axis"])
     return _scan(*inputs, **attrs) if op is SCAN else apply(op, inputs, attrs)
-
-
-def _where(condition: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return (condition & a) | (~condition & b) if a.dtype == torch.bool else torch.where(condition, a, b)
 
 
 def _first(x: torch.Tensor, axis: int) -> torch.Tensor:
@@ -65,12 +57,16 @@ def _scan(*operands: torch.Tensor, body: Graph, carries: int, sequences: int, re
     # ONNX Runtime's Scan needs a step. PyTorch takes its sizes to be positive, and would drop `max(1 - steps, 0)`.
     more = 1 // (steps + 1)
     xs = [_padded(x.flip(0) if reverse else x, more) for x in xs]
+    # OpenVINO 2026.5 takes one step of a Scan in which no result that is used reads a sequence, so each is made to.
+    unread = _reading_no_sequence(body, carries, sequences)
+    xs += [torch.ones(xs[0].shape[0], dtype=torch.bool, device=xs[0].device)] if unread else []
     # OpenVINO 2026.5 cannot read a Scan whose body uses values from outside, so those are carried too.
     initial = [x.contiguous() for x in (*carried, *closed)]
-    results = torch.ops.higher_order.scan(functools.partial(_step, body, carries, len(initial)), initial, xs, ())
+    step = functools.partial(_step, body, carries, len(initial), unread)
+    results = torch.ops.higher_order.scan(step, initial, xs, ())
     ran = torch.full((), steps, dtype=torch.int64, device=xs[0].device) > 0
     ys = [torch.ops.aten.slice(y, 0, 0, steps) for y in results[len(initial) :]]
-    finals = [_where(ran, new, old) for new, old in zip(results, carried, strict=False)]
+    finals = [ops.where(ran, new, old) for new, old in zip(results, carried, strict=False)]
     return *finals, *[y.flip(0) if reverse else y for y in ys]
 
 
@@ -81,9 +77,23 @@ def _without_arrays(body: Graph) -> tuple[Graph, list[Array]]:
     return part(body, list(arrays), body.outputs), list(arrays.values())
 
 
-def _step(body: Graph, carries: int, states: int, *inputs: torch.Tensor) -> list[torch.Tensor]:
-    carried, closed, slices = scan_operands(inputs, carries, states - carries)
+def _reading_no_sequence(body: Graph, carries: int, sequences: int) -> list[int]:
+    """The positions of the results that no sequence reaches, in any number of steps."""
+    before, slices, _ = scan_operands(body.inputs, carries, sequences)
+    reached, count = descendants(body, slices), -1
+    while count < (count := len(reached)):
+        reached = descendants(
+            body, [*reached, *[x for x, y in zip(before, body.outputs, strict=False) if y in reached]]
+        )
+    return [position for position, y in enumerate(body.outputs) if y not in reached]
+
+
+def _step(body: Graph, carries: int, states: int, unread: list[int], *inputs: torch.Tensor) -> list[torch.Tensor]:
+    """With `unread` results, the last input is a step of a sequence that is always true."""
+    carried, closed, slices = scan_operands(inputs[:-1] if unread else inputs, carries, states - carries)
     results = replay(body, [*carried, *slices, *closed], _keeping_loops)
+    for position in unread:
+        results[position] = ops.where(inputs[-1], results[position], results[position].new_zeros(()))
     overwritten = set(body.inputs[: carries + len(slices)])
     for position, (before, after) in enumerate(zip(body.inputs[:carries], body.outputs, strict=False)):
         results[position] = copied(results[position]) if needs_copy(before, after, overwritten) else results[position]

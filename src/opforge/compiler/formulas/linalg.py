@@ -183,7 +183,7 @@ def _adjugate(a: Tensor) -> Tensor:
 
 def _signed(factors: _Factors, x: Tensor) -> Tensor:
     """`x`, negated once for each swap of rows."""
-    swaps = [ops.astype(elimination.choice, "bool") for elimination in factors.eliminations]
+    swaps = [choice if dtype_of(choice).kind == "b" else choice != 0 for choice, _ in factors.eliminations]
     return ops.where(functools.reduce(ops.logical_xor, swaps), 0 - x, x) if swaps else x
 
 
