@@ -10,6 +10,7 @@ from opforge.core.bodies import Body
 from opforge.core.dims import Dim, Size
 from opforge.core.dtypes import DType
 from opforge.core.graph import Node, Value
+from opforge.core.kinds import dtype_of
 from opforge.core.types import Shape, Tensor, TensorType
 from opforge.ops.recurrent.custom import run_cell
 from opforge.ops.reshape import with_shape
@@ -20,14 +21,14 @@ from opforge.transforms.simplify import simplify
 class AsLayer(ScanParts):
     @property
     def dtype(self) -> DType:
-        return self._first_state.dtype
+        return dtype_of(self._first_state)
 
     @property
     def rows(self) -> Size:
         return _rows(shape_of(self._first_state))
 
     @property
-    def _first_state(self) -> Value:
+    def _first_state(self) -> Tensor:
         if not self.states:
             raise Unfusable("it has no state", ONE_DTYPE)
         return self.initial[self.states[0]]
