@@ -17,8 +17,8 @@ KINKS = np.array([[[0, 1, -1, 0.5], [-0.5, 1, 1, 2.5], [0, 0, -1.5, 6]], [[3, -3
 # For an axis of 4, and so some are outside it.
 INDICES = np.array([[1, 3, 1], [-1, 4, -6], [0, 9, 2]], np.int32)
 ROWS = np.arange(3)
-# Later versions hide `searchsorted` in a primitive of its own.
-SEARCHES = jax.__version_info__ < (0, 11)
+# Later versions make `searchsorted` and `frexp` primitives of their own, which are not fused.
+EXPANDS = jax.__version_info__ < (0, 11)
 
 
 @pytest.fixture(autouse=True)
@@ -83,7 +83,7 @@ def test_ties_and_bounds():
         lambda x: (x.argmax(0), x.argmin(), (x > 0).argmax(1), (x > 0).any(1), (x > 0).all(0), jnp.isfinite(1 / x)),
         lambda x: (jnp.cumsum(x, 1), lax.cumsum(x, 0, reverse=True), jnp.cumprod(x, 1)),
         lambda x: (lax.cummax(x, 1), lax.cummin(x, 1, reverse=True), lax.cumlogsumexp(x, 1)),
-        lambda x: jnp.searchsorted(jnp.arange(4.0), x, side="right", method="compare_all") if SEARCHES else x,
+        lambda x: jnp.searchsorted(jnp.arange(4.0), x, side="right", method="compare_all") if EXPANDS else x,
         lambda x: lax.select_n(jnp.clip(x.astype(int), 0, 2), x, 2 * x, -x),
     ]
     check(functions, KINKS)
@@ -110,7 +110,7 @@ def test_the_bits_of_floats(dtype):
     limits = np.finfo(dtype)
     edges = [0, 1, 1 - limits.epsneg, 2 + 2 * limits.eps, 0.1, 3e10, 2 * limits.tiny, limits.max, np.inf]
     functions = [jnp.signbit, lambda x: jnp.copysign(jnp.clip(x, 1, 2), x), lambda x: jnp.frexp(lax.stop_gradient(x))]
-    check(functions, np.array([edges, np.negative(edges)]), dtype=dtype)
+    check(functions if EXPANDS else functions[:2], np.array([edges, np.negative(edges)]), dtype=dtype)
 
 
 def test_moves():
@@ -154,8 +154,8 @@ def test_linear_algebra():
         lambda a: jnp.linalg.det(jnp.kron(a[0, :2, :2], a[1, 1:, 1:])),
         lambda a: jax.scipy.stats.multivariate_normal.logpdf(a[1], a[1, 0], positive(a[0])),
     ]
-    for half in (functions[:4], functions[4:]):
-        check(half, values(2, 2, 3, 3) / 3 + 1.5 * np.eye(3))
+    for first in range(0, len(functions), 3):
+        check(functions[first : first + 3], values(2, 2, 3, 3) / 3 + 1.5 * np.eye(3))
     check([lambda a: jnp.isnan(jnp.linalg.cholesky(a))], np.stack([np.eye(2), [[1, 2], [2, 1]]]))
 
 

@@ -42,9 +42,8 @@ _FREE = ("broadcast_in_dim", "transpose", "squeeze")
 # For each primitive that only calls a jaxpr, the parameter that holds it.
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr", "custom_vmap_call": "call"}
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
-# Their gradient is JAX's own rule, translated. That of our formula would differ at ties, or be less exact.
+# Their gradient is JAX's own rule, translated. That of our formula would differ, as at ties.
 _OWN_GRADIENT = {*_CUSTOM, "custom_linear_solve", "cholesky", "clamp", "cummax", "cummin", "cumlogsumexp"}
-_OWN_GRADIENT |= {"cbrt", "erfc", "erf_inv", "lgamma"}
 _MOST_EQUATIONS = 4000
 _MOST_INNER_STEPS = 64
 # A longer loop of our own is the one over time, and the loop around it, as over layers, needs no warning.

@@ -73,7 +73,7 @@ def _random_fraction(bits: Tensor, target: Any, held: DType) -> Tensor | None:
 def _powers(dtype: DType) -> Array:
     """For each exponent field, the power of 2 that it stands for. The last is infinite."""
     digits, fields = np.finfo(dtype).nmant, 2 ** np.finfo(dtype).nexp
-    return (np.arange(fields, dtype=f"i{dtype.itemsize}").clip(1) << digits).view(dtype)
+    return np.asarray(np.arange(fields, dtype=f"i{dtype.itemsize}").clip(1) << digits).view(dtype)
 
 
 def _from_bits(bits: Tensor, dtype: DType) -> Tensor:

@@ -7,10 +7,14 @@ import numpy as np
 from jax import lax
 
 from opforge import ops
+from opforge.core.subgraphs import Subgraph
+from opforge.core.tracing import trace
 from opforge.core.types import Tensor
 from opforge.jax.rules import special
 from opforge.jax.rules.sites import Rule, Site, known
+from opforge.ops.annotating import with_gradient
 
+_ERF_SLOPE = 2 / math.sqrt(math.pi)
 _SAME_NAME = "acos acosh asin asinh atan atan2 atanh ceil cos cosh erf exp expm1 floor log log1p sign sin sinh sqrt"
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(ops, name) for name in (*_SAME_NAME.split(), "square", "tan", "tanh")},
@@ -31,14 +35,10 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     # `searchsorted` compares with these, and puts NaN last.
     "lt_to": lambda x, y: ops.less(x, y) | (ops.equal(x, x) & ops.not_equal(y, y)),
     "le_to": lambda x, y: ops.less_equal(x, y) | ops.not_equal(y, y),
-    "erfc": special.erfc,
-    "erf_inv": special.erf_inv,
-    "lgamma": special.lgamma,
     "digamma": special.digamma,
     "rsqrt": lambda x: 1 / ops.sqrt(x),
     "exp2": lambda x: ops.exp(x * math.log(2)),
     "log2": ops.log2,
-    "cbrt": lambda x: ops.sign(x) * ops.pow(ops.abs(x), 1 / 3),
     "exp2m1": lambda x: ops.expm1(x * math.log(2)),
     "log2p1": lambda x: ops.log1p(x) / math.log(2),
     "fma": lambda a, b, c: a * b + c,
@@ -70,6 +70,19 @@ def _plain(function: Callable[..., Tensor]) -> Rule:
 
 def _ordering(function: Callable[..., Tensor]) -> Rule:
     return lambda site, *inputs: function(*map(as_number, inputs))
+
+
+def _with_slope(function: Callable[[Tensor], Tensor], slope: Callable[[Tensor, Tensor], Tensor]) -> Rule:
+    """For a formula whose own gradient would be costly or inexact. `slope` takes the argument and the result."""
+
+    def rule(site: Site, x: Tensor) -> Tensor:
+        y = ops.astype(function(x), site.dtype)
+        if not site.trains or known(x) is not None:
+            return y
+        backward = trace(lambda x, y, g: g * ops.astype(slope(x, y), site.dtype), x.type, x.type, x.type)
+        return with_gradient([y], [x], [x, y], Subgraph(backward))[0]
+
+    return rule
 
 
 def _abs(site: Site, x: Tensor) -> Tensor:
@@ -146,6 +159,10 @@ RULES: dict[str, Rule] = {
     "device_put": lambda site, *inputs: inputs,
     "mul": lambda site, x, y: ops.multiply(ops.astype(x, site.dtype), ops.astype(y, site.dtype)),
     "abs": _abs,
+    "cbrt": _with_slope(lambda x: ops.sign(x) * ops.pow(ops.abs(x), 1 / 3), lambda x, y: 1 / (3 * y * y)),
+    "erfc": _with_slope(special.erfc, lambda x, y: -_ERF_SLOPE * ops.exp(-x * x)),
+    "erf_inv": _with_slope(special.erf_inv, lambda x, y: ops.exp(y * y) / _ERF_SLOPE),
+    "lgamma": _with_slope(special.lgamma, lambda x, y: special.digamma(x)),
     "convert_element_type": _convert,
     "div": _divide,
     "rem": _remainder,
