@@ -6,7 +6,8 @@ from torch import distributions, nn
 from torch.nn import functional as f
 from torch.testing import assert_close
 
-from opforge.torch import Recurrent, scan
+from benchmarks.loop_workloads import WORKLOADS
+from opforge.torch import Recurrent, fusing, looping, scan
 from tests.pytorch.scanning import assert_alike, assert_like_loop, plain_scan, scan_by_rows
 
 T, B = 5, 3
@@ -187,6 +188,12 @@ def gaussian_likelihood(new):
     return step, torch.eye(2).to(new().dtype).expand(B, 2, 2), new(T, B, 2)
 
 
+@pytest.fixture
+def all_fused(monkeypatch):
+    """A first step may otherwise run as written, without a warning."""
+    monkeypatch.setattr(looping, "run_as_written", lambda *arguments: pytest.fail("a step ran as written"))
+
+
 def problem(name, dtype):
     leaves = []
 
@@ -199,18 +206,28 @@ def problem(name, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("name", STEPS)
-def test_steps_are_fused(name, dtype):
+def test_steps_are_fused(name, dtype, all_fused):
     arguments, leaves = problem(name, dtype)
     assert_like_loop(lambda scan: scan(*arguments), *leaves)
 
 
-def test_an_autograd_function_at_inference():
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_no_step_of_a_workload_runs_as_written(name, all_fused, monkeypatch):
+    """The benchmarks' own tests check the kernels."""
+    monkeypatch.setattr(fusing, "run_loop", lambda *arguments, **keywords: 1 / 0)
+    workload = WORKLOADS[name](T=3, B=3)
+    for job in (workload.infer, workload.train):
+        with pytest.raises(ZeroDivisionError):
+            job(workload.scanned)
+
+
+def test_an_autograd_function_at_inference(all_fused):
     arguments, _ = problem("neurons_with_binary_weights", torch.float32)
     with torch.inference_mode():
         assert_close(scan(*arguments), plain_scan(*arguments))
 
 
-def test_modules_that_a_step_calls():
+def test_modules_that_a_step_calls(all_fused):
     attention, gru = nn.MultiheadAttention(4, 2, batch_first=True).double(), nn.GRU(4, 4).double()
     memory, x = torch.randn(B, 6, 4).double().requires_grad_(), torch.randn(T, B, 4).double()
 
@@ -289,7 +306,7 @@ def drawn(scan, steps=40, rows=500):
     return scan(lambda _, x: (None, [draw(x).float() for draw in DRAWS]), None, x)[1]
 
 
-def test_draws_have_the_plain_loops_distribution_and_are_independent():
+def test_draws_have_the_plain_loops_distribution_and_are_independent(all_fused):
     found, expected, again = drawn(scan), drawn(plain_scan), drawn(scan)
     for position, (have, want) in enumerate(zip(found, expected, strict=True)):
         marks = want.flatten().sort().values[::2000] + 1e-4

@@ -13,12 +13,14 @@ from opforge.core.errors import ArgumentError, BoundsError
 from opforge.torch import trees
 from opforge.torch.capture.outcomes import Captured, Refusal
 from opforge.torch.stepping import Batch, Loop, Results, may_see_padding, run_as_written, without_rows
+from opforge.transforms.refusals import Unfusable
 
 AS_WRITTEN = Refusal(None)
 # What a kernel raises for an index or a matrix that PyTorch refuses too. The plain loop then gives PyTorch's own error.
 DATA_ERRORS = (ArgumentError, BoundsError)
 # For a step that was proved, and so reads whatever it likes of each row.
 AFTER_DATA_ERROR = Refusal(None, mixes_rows=False, holds_rows=True, has_effects=False)
+_NEVER_FILLED = Unfusable("its first step keeps differing from the others", "fill its caches before the loop")
 # Steps of which the first ran as written while the tensors that autograd saves were being watched.
 _settled: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -68,7 +70,10 @@ class FusableLoop(Loop):
                 first = [x.select(axis, 0).clone() for x, axis in zip(xs, axes, strict=True)]
                 carry = trees.unflatten(self.of_carry, [state.clone() for state in self.of_one_direction(states)])
                 self.step(carry, trees.unflatten(self.of_xs, first))
-        return self.capture(xs, axes, states) if fills and steps else outcome
+        if not (fills and steps):
+            return outcome
+        outcome = self.capture(xs, axes, states)
+        return Refusal(_NEVER_FILLED) if isinstance(outcome, Refusal) and outcome.fills else outcome
 
     def of_one_direction(self, states: Sequence[Tensor]) -> Sequence[Tensor]:
         """From the states as `capture` takes them."""

@@ -55,7 +55,8 @@ def follow(step: Callable[..., Any], sequences: list[Tensor], states: list[Tenso
     """
     done: list[bool] = []
     while not done:
-        inputs = [tensor.clone() for tensor in (*sequences, *states)]
+        # The calls behind a product or a reshape depend on strides, which a step may change.
+        inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in (*sequences, *states)]
         comptime(_begin)
         states, outputs, layout = step(*inputs)  # noqa: RUF059
         comptime(_end)

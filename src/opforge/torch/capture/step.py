@@ -178,20 +178,15 @@ class Step(NamedTuple):
 
     def is_like(self, other: "Step") -> bool:
         def essence(step: Step) -> Any:
-            calls = [call._replace(origin=None) for call in step.calls]
+            calls: Any = [call._replace(origin=None) for call in step.calls]
+            # NaN must equal itself.
+            calls = _mapped(tuple(calls), lambda item: repr(item) if type(item) is float else item)
             return step._replace(calls=(), literals=()), calls, [repr(data.tolist()) for _, data in step.literals]
 
         return bool(essence(self) == essence(other))
 
     def with_refs(self, others: Mapping[Ref, Ref]) -> "Step":
-        def swapped(item: Any) -> Any:
-            if type(item) is Ref:
-                return others.get(item, item)
-            if type(item) in (Step, Call, Backward):
-                return item._make(map(swapped, item))
-            return tuple(map(swapped, item)) if type(item) is tuple else item
-
-        step: Step = swapped(self)
+        step: Step = _mapped(self, lambda item: others.get(item, item) if type(item) is Ref else item)
         return step
 
     def depending_on(self, roots: Iterable[Ref]) -> set[Ref]:
@@ -230,3 +225,11 @@ class Step(NamedTuple):
             if along or call.uses_batch_statistics or not any(map(is_rows, call.results[0].shape)):
                 return call
         return None
+
+
+def _mapped(item: Any, function: Callable[[Any], Any]) -> Any:
+    """A step or a part of one, with `function` applied to each reference and plain value."""
+    if type(item) not in (Step, Call, Backward, tuple):
+        return function(item)
+    parts = [_mapped(part, function) for part in item]
+    return tuple(parts) if type(item) is tuple else item._make(parts)
