@@ -24,6 +24,11 @@ $(BIN)/python:
 	$(BIN)/python -m compileall -q src
 	touch $@ .venv/base
 
+# Without a C++ compiler this fails, and the suite says which peer is missing.
+.venv/bench: .venv/dev
+	-$(BIN)/python -m pip install --quiet -e '.[bench]'
+	touch $@
+
 .venv/zoo: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e '.[zoo]'
 	touch $@
@@ -83,7 +88,7 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 # make bench SUITES="reversals cross"
-bench: .venv/dev
+bench: .venv/bench
 	$(BIN)/python -m benchmarks $(SUITES)
 
 # make zoo MODELS="minilm magika" TIMING=no CACHE=some/folder
