@@ -182,6 +182,7 @@ def test_forward_mode_ignores_no_grad_as_the_plain_loop_does():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 def test_a_torchscript_trace_takes_any_number_of_steps():
     model, given = Reader(fires=False), inputs(3, 8)
     assert_close(torch.jit.trace(model, inputs())(*given), plain(model)(*given), rtol=1e-4, atol=1e-5)
