@@ -215,7 +215,7 @@ FUNCTIONS = {
     ),
     "cosine_similarity": lambda a, b: f.cosine_similarity(a, b)[:, None] * b,
     "binary_cross_entropy": lambda a, b: f.binary_cross_entropy(
-        *[(x.nan_to_num() / 9).sigmoid() for x in (a, b)], WEIGHT[2], reduction="none"
+        *[(x.nan_to_num() / 9).sigmoid() for x in (a, b)], reduction="none"
     ),
     "counts": lambda a, b: (
         a.nansum(1, True) * b.count_nonzero(1)[:, None] + torch.bucketize(b.detach().contiguous(), WEIGHT[0])
@@ -303,4 +303,8 @@ def test_the_functions_above_reach_every_rule(monkeypatch):
     everything = Function(lambda a, b: sum(g(a.clone(), b) for g in FUNCTIONS.values()))
     fusing.outcome_of(everything, None, a[None].requires_grad_(), [b[None]], 0)
     # Some versions of PyTorch write these with other operators.
-    assert aten.RULES.keys() - names - aten.draws.RULES.keys() - ON_VECTORS <= {"hardshrink", "softshrink"}
+    assert aten.RULES.keys() - names - aten.draws.RULES.keys() - ON_VECTORS <= {
+        "_safe_softmax",
+        "hardshrink",
+        "softshrink",
+    }

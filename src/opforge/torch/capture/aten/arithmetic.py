@@ -61,7 +61,16 @@ def _atan2(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _ignoring_nan(is_chosen: Rule) -> Rule:
-    return lambda a, b: ops.where(ops.logical_or(b != b, is_chosen(a, b)), a, b)
+    def rule(a: Tensor, b: Tensor) -> Tensor:
+        chosen = ops.where(ops.logical_or(b != b, is_chosen(a, b)), a, b)
+        return chosen if _slope_at_zero(_larger_than_zero) == 1 else ops.where(a == b, ops.maximum(a, b), chosen)
+
+    return rule
+
+
+def _larger_than_zero(x: torch.Tensor) -> torch.Tensor:
+    """At a tie, `fmax` gives its first operand the whole gradient in PyTorch 2.13, and half in 2.16."""
+    return x.fmax(torch.zeros_like(x))
 
 
 def _hypot(a: Tensor, b: Tensor) -> Tensor:
@@ -89,11 +98,19 @@ def _within(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
 
 
 @functools.cache
-def _clamp_passes_at_bounds() -> bool:
-    """It does before PyTorch 2.14. Since then a number as the bound stops the gradient, and a tensor gets half."""
+def _slope_at_zero(function: Rule) -> float:
     with modes.unwatched():
         x = torch.zeros((), device="cpu", requires_grad=True)
-        return bool(torch.autograd.grad(x.clamp(min=0), x)[0])
+        return float(torch.autograd.grad(function(x), x)[0])
+
+
+def _clamped_at_zero(x: torch.Tensor) -> torch.Tensor:
+    return x.clamp(min=0)
+
+
+def _clamp_passes_at_bounds() -> bool:
+    """It does before PyTorch 2.14. Since then a number as the bound stops the gradient, and a tensor gets half."""
+    return bool(_slope_at_zero(_clamped_at_zero))
 
 
 def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
