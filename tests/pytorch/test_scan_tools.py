@@ -10,9 +10,9 @@ from torch.nn import functional as f
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from opforge.torch import scan
+from opforge.torch import Recurrent, scan
 from tests.pytorch.scanning import assert_alike, plain_scan
-from tests.pytorch.test_scan_steps import Fire
+from tests.pytorch.test_scan_steps import Fire, Memory
 
 # Dynamo instantiates one itself.
 pytestmark = pytest.mark.filterwarnings("ignore:.*autograd.function.Function.> should not be instantiated")
@@ -135,10 +135,33 @@ def test_checkpointing(use_reentrant):
     assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
-def test_autocast():
+def test_a_compiled_step_with_an_effect_is_right():
+    torch.compiler.reset()
+    log = []
+    model = Reader(fires=False, use=lambda read: log.append(None) or read * len(log))
+    given, compiled = inputs(steps=3), torch.compile(model, backend="aot_eager")
+    with pytest.warns(UserWarning, match="is not fused"):
+        found = compiled(*given)
+    assert len(log) == 3
+    log.clear()
+    assert_close(found, plain(model)(*given))
+
+
+def test_a_cell_with_a_matrix_state_is_compiled_and_exported():
+    torch.compiler.reset()
+    layer, x = Recurrent(Memory()), torch.randn(5, 2, 3).double()
+    given = x, (x.new_ones(1, 2, 4, 3), torch.ones(1, 2).long()), torch.tensor([3, 1])
+    program = torch.export.export(layer, given, dynamic_shapes=({0: torch.export.Dim("steps")}, (None, None), None))
+    assert_close(program.module()(x[:3], *given[1:]), layer(x[:3], *given[1:]))
+    assert_close(torch.compile(layer, backend="aot_eager", fullgraph=True)(*given), layer(*given))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_autocast(compiled):
+    torch.compiler.reset()
     model, given = Reader(fires=False), inputs()
     with torch.autocast("cpu", torch.bfloat16):
-        found = model(*given)
+        found = (torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model)(*given)
     assert_close(found, plain(model)(*given), rtol=0.05, atol=0.05)
     assert torch.autograd.grad(found[0].sum(), model.keys.weight)[0].isfinite().all()
 
