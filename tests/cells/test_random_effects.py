@@ -52,7 +52,8 @@ OF_MODULES = [
     lambda m, z: z * (0.7 if m.training else 0.3),
     lambda m, z: z * (0.7 if z.requires_grad else 0.3),
     lambda m, z: z * (0.7 if torch.is_grad_enabled() else 0.3),
-    lambda m, z: nn.functional.dropout(z, 0.3, m.training),
+    # A draw that is fused, such as dropout, need not give the numbers of the plain loop.
+    lambda m, z: z * torch.poisson(torch.ones_like(z)) if m.training else z,
 ]
 HOOKS = [
     lambda m: m.linear.register_forward_hook(lambda module, given, z: z * 0.3),
