@@ -13,10 +13,10 @@ from opforge.compiler.listing import listing
 from opforge.compiler.llvm.moves import MOST_DIMS, MOST_TILED_AXES
 from opforge.compiler.schedule.blocking import Machine
 from opforge.compiler.schedule.listing import schedule_lines, summary
-from opforge.compiler.schedule.resident import schedules
+from opforge.compiler.schedule.resident import Schedule, schedules
 from opforge.compiler.schedule.tiling import Tiling, fixed_symbols
 from opforge.compiler.staged.bodies import Staged, staged
-from opforge.compiler.sweeps import backward_sweep, forward_sweep
+from opforge.compiler.sweeps import Sweep, backward_sweep, forward_sweep
 from opforge.core.dims import symbol
 from opforge.core.errors import ShapeError
 from opforge.core.types import Tensor
@@ -29,6 +29,7 @@ from opforge.transforms.refusals import Unfusable
 # Multiplications for each row and step. From the first, a flat step gains from the staged schedule's packed weights and
 # from its threads within a step. From the second, the library's own products are as quick as the resident schedule's.
 _STAGED_PRODUCTS, _LARGE_PRODUCTS = 1 << 14, 1 << 20
+LARGE_PRODUCTS = Unfusable("large products take nearly all of its time, so fusing gains nothing", "use smaller ones")
 # Products dominate a step where they outnumber its other operations by this much.
 _DOMINATING = 16
 # A move also has dims for the steps and the lanes, and a tiled axis may cut a dim in two.
@@ -49,7 +50,7 @@ def _obstacle(body: LoopBody, has_lengths: bool) -> Unfusable | None:
         return Unfusable(f"it takes or returns a tensor of rank above {MAX_RANK}", "merge some of its axes")
     try:
         if _as_cell(body) is None and _has_products(body, _LARGE_PRODUCTS):
-            return Unfusable("large products take nearly all of its time, so fusing gains nothing", "use smaller ones")
+            return LARGE_PRODUCTS
         if has_lengths:
             masked(_after_hoisting(body, False), True, False)
     except Unfusable as reason:
@@ -79,6 +80,18 @@ def _as_cell(body: LoopBody) -> Staged | None:
     return staged(body) if _has_products(body, _STAGED_PRODUCTS) else None
 
 
+def schedule_of(body: LoopBody) -> str:
+    """In a few words, for the forward pass."""
+    if _as_cell(body) is not None:
+        return "staged"
+    return " or ".join(map(summary, _listed(forward_sweep(_after_hoisting(body, True), False, None))))
+
+
+def _listed(sweep: Sweep) -> list[Schedule]:
+    fixed = tuple([(name, usual_size(symbol(name))) for name in fixed_symbols(sweep)])
+    return schedules(sweep, fixed, False, _LISTED_MACHINE)
+
+
 def explain(body: LoopBody) -> str:
     """Each stage of the body's forward and backward passes, for reading. Nothing is compiled."""
     if (cell := _as_cell(body)) is not None:
@@ -90,11 +103,8 @@ def explain(body: LoopBody) -> str:
         sweeps = {"Forward": forward_sweep(own, False, None)}
         sweeps |= {"Backward": backward_sweep(own, given, wanted, None)} if any(wanted) else {}
         for title, sweep in sweeps.items():
-            fixed = tuple([(name, usual_size(symbol(name))) for name in fixed_symbols(sweep)])
             sections.append([f"{title}, one step", *sweep_lines(sweep)])
-            sections += [
-                [f"{title}, {summary(s)}", *schedule_lines(s)] for s in schedules(sweep, fixed, False, _LISTED_MACHINE)
-            ]
+            sections += [[f"{title}, {summary(s)}", *schedule_lines(s)] for s in _listed(sweep)]
     return "\n\n".join("\n  ".join(lines) for lines in sections)
 
 

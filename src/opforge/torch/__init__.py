@@ -1,4 +1,4 @@
-"""Layers for PyTorch models: `torch.nn`'s recurrent ones, `Recurrent` for any cell, `scan`, and the reversals."""
+"""For PyTorch models: `fuse` and `scan` for loops, `Recurrent` for cells, `torch.nn`'s recurrent layers, reversals."""
 
 from opforge.core.extras import import_extra as _import_extra
 
@@ -7,9 +7,23 @@ _import_extra("opforge.arrays.torch", "torch", "opforge.torch")
 
 from opforge.torch.cell_layer import Recurrent  # noqa: E402
 from opforge.torch.conversion import convert, revert  # noqa: E402
+from opforge.torch.loops.targets import explain, fuse  # noqa: E402
 from opforge.torch.quantization import quantize  # noqa: E402
 from opforge.torch.recurrent import GRU, LSTM, RNN  # noqa: E402
 from opforge.torch.reversal import Reverse, ReverseSequence  # noqa: E402
 from opforge.torch.scanning import scan  # noqa: E402
 
-__all__ = ["GRU", "LSTM", "RNN", "Recurrent", "Reverse", "ReverseSequence", "convert", "quantize", "revert", "scan"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Recurrent",
+    "Reverse",
+    "ReverseSequence",
+    "convert",
+    "explain",
+    "fuse",
+    "quantize",
+    "revert",
+    "scan",
+]

@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 
 from opforge.core.errors import DTypeError
 from opforge.torch.cell_layer import Recurrent
+from opforge.torch.loops.targets import unfuse
 from opforge.torch.recurrent import GRU, LSTM, RNN
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -37,7 +38,7 @@ def convert(model: Model) -> Model:
 
 
 def revert(model: Model) -> Model:
-    """Undo `convert`: make opforge's `RNN`, `GRU` and `LSTM` in `model` those of `torch.nn`, in place.
+    """Undo `convert` and `fuse`, in place. opforge's `RNN`, `GRU` and `LSTM` in `model` become those of `torch.nn`.
 
     It serves tools that match a layer's exact class. The layers then take neither `lengths` nor `resets`.
 
@@ -48,6 +49,8 @@ def revert(model: Model) -> Model:
         name: module for name, module in named_modules("revert", model).items() if isinstance(module, tuple(_THEIRS))
     }
     _replace_classes("revert", ours, _THEIRS)
+    for module in model.modules():
+        unfuse(module)
     return model
 
 

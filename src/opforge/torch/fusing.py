@@ -1,5 +1,6 @@
 """Cells and steps as fused loops: asking whether one may be fused, and running it."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -99,25 +100,26 @@ def run_step(
     xs: Sequence[Tensor],
     axes: Sequence[int],
     states: Sequence[Tensor],
-    dim: int,
+    dim: int | Sequence[int],
     reverse: bool,
-    lengths: Any,
-    resets: Tensor | None,
+    lengths: Any = None,
+    resets: Tensor | None = None,
     owner: str = "scan",
 ) -> list[Tensor]:
-    """The final states, then the outputs, stacked along `dim`. `resets` is [T, B]."""
+    """The final states, then the outputs, stacked along `dim` or each along its own. `resets` is [T, B]."""
     translation, found, like = captured.translation, captured.found, xs[0]
     step, body = translation.step, translation.body
     needs_sizes = translation.sizes and (translation.numbers or translation.picks is None)
     sizes = translation.sizes_from(_step_shapes(xs, axes, states), found) if needs_sizes else {}
     given = translation.typed(states, sizes)
     ranks = [len(ref.shape) + 1 for ref in step.outputs[len(states) :]]
-    if not all(-rank <= dim < rank for rank in ranks):
+    dims = [dim] * len(ranks) if isinstance(dim, int) else dim
+    if not all(-rank <= own < rank for own, rank in zip(dims, ranks, strict=True)):
         raise ShapeError(f"{owner}: dim={dim} is not an axis of each stacked y, whose ranks are {ranks}")
     if body is None:
         x, given = like.movedim(axes[0], 0), [state[None] for state in given]
         y, *finals = run_fused([captured], x, given, lengths, resets, 0, reverse)
-        return [*[final[0].clone() for final in finals], *[y.movedim(0, dim).contiguous() for _ in ranks]]
+        return [*[final[0].clone() for final in finals], *[y.movedim(0, own).contiguous() for own in dims]]
     keys: Sequence[Tensor] = ()
     if translation.draws:
         shape = translation.draws, like.shape[axes[0]], 2
@@ -128,7 +130,7 @@ def run_step(
     results = run_loop(
         body,
         list(map(modes.widened, operands)) if has_halves else operands,
-        axes=[*axes, *[0] * len(keys), *[dim % rank for rank in ranks]],
+        axes=[*axes, *[0] * len(keys), *map(operator.mod, dims, ranks)],
         reverse=reverse,
         lengths=None if lengths is None else as_lengths(owner, lengths),
         resets=resets,

@@ -1,5 +1,6 @@
 """Finding out whether a step may be fused, outside `torch.compile`."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from opforge.arrays.torch import internals, modes
 from opforge.core import first_use
 from opforge.torch.capture import cache
-from opforge.torch.capture.comparison import difference
+from opforge.torch.capture.comparison import difference, translated_step
 from opforge.torch.capture.outcomes import Captured, Purpose, Refusal, Signature
 from opforge.torch.forms import modules_of
 from opforge.transforms.refusals import FEWER_PIECES, Unfusable
@@ -19,7 +20,9 @@ from opforge.transforms.refusals import FEWER_PIECES, Unfusable
 _hook_tables = operator.attrgetter(
     "_global_backward_hooks", "_global_backward_pre_hooks", "_global_forward_hooks", "_global_forward_pre_hooks"
 )
+_wants_gradient: Any = operator.attrgetter("requires_grad")
 _WATCHED = Unfusable("a mode or a kind of tensor of your own must see every call", "run the loop without it")
+UNKNOWN = Refusal(None, settles=True)
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -39,6 +42,9 @@ class Request(NamedTuple):
     sizes: tuple[Any, ...]
     first_step: Callable[[], Sequence[Tensor] | None]
     callees: tuple[int, ...] = ()
+    may_trace: bool = True
+    # For a `for` statement, in place of `_difference`.
+    difference: Callable[[Captured, Sequence[Tensor]], Unfusable | None] | None = None
 
 
 def outcome_of(request: Request) -> Captured | Refusal:
@@ -52,6 +58,8 @@ def outcome_of(request: Request) -> Captured | Refusal:
     device = None if (default := torch.get_default_device()).type == "cpu" else default
     if all(type(t) in _PLAIN for t in tensors) and not torch.compiler.is_exporting():
         outcome = _guarded_outcome(request, device)
+    elif not request.may_trace:
+        return UNKNOWN
     else:
         # Fake tensors serve once, so their outcome needs no guards.
         shapes = [tuple([size if size is None else int(size) for size in shape]) for shape in request.shapes]
@@ -64,7 +72,9 @@ def outcome_of(request: Request) -> Captured | Refusal:
 
 def _signature(request: Request, device: torch.device | None) -> Signature:
     wants, pairs = torch.is_grad_enabled(), zip(request.shapes, request.tensors, strict=True)
-    inputs = tuple([(shape, t.dtype, t.device, wants and t.requires_grad) for shape, t in pairs])
+    # In a `for` statement any state may come to need a gradient.
+    may_want = Tensor.is_floating_point if request.purpose.is_written else _wants_gradient
+    inputs = tuple([(shape, t.dtype, t.device, wants and may_want(t)) for shape, t in pairs])
     settings = wants, torch.is_inference_mode_enabled(), torch.get_default_dtype(), device, internals.in_any_autocast()
     return Signature(
         request.adapter,
@@ -87,8 +97,8 @@ def _global_hooks() -> tuple[int, ...]:
 def _guarded_outcome(request: Request, device: torch.device | None) -> Captured | Refusal:
     target, signature, sizes = request.target, _signature(request, device), request.sizes
     found = cache.known(target, signature, sizes)
-    if found is None and _is_lazy(target):
-        return Refusal(None, settles=True)
+    if found is None and (not request.may_trace or _is_lazy(target)):
+        return UNKNOWN
     try:
         guarded, outcome = found or first_use.run("capturing a step", cache.traced, target, signature, sizes)
     except first_use.Unfinished:
@@ -101,11 +111,8 @@ def _guarded_outcome(request: Request, device: torch.device | None) -> Captured 
         return guarded.outcome
     if not modes.is_eager((*request.tensors, *outcome.leaves)) or (given := request.first_step()) is None:
         return outcome
-    named = outcome.translation.sizes_from([tensor.shape for tensor in given], outcome.leaves)
     try:
-        reason = difference(
-            request.adapter(target, request.layout), outcome, outcome.translation.typed(given, named), named
-        )
+        reason = request.difference(outcome, given) if request.difference else _difference(request, outcome, given)
     except Exception:
         # The plain loop raises it too, unless it came from padding. A later call is compared instead.
         return Refusal(None, mixes_rows=False, holds_rows=True, has_effects=outcome.assigns)
@@ -116,6 +123,17 @@ def _guarded_outcome(request: Request, device: torch.device | None) -> Captured 
     if reason is not None:
         guarded.outcome = outcome = Refusal(reason)
     return outcome
+
+
+def _difference(request: Request, captured: Captured, given: Sequence[Tensor]) -> Unfusable | None:
+    def real(inputs: Sequence[Tensor]) -> list[Tensor]:
+        states, outputs, _ = request.adapter(request.target, request.layout)(*inputs)
+        return [*states, *outputs]
+
+    named = captured.translation.sizes_from([tensor.shape for tensor in given], captured.leaves)
+    return difference(
+        captured, captured.translation.typed(given, named), real, functools.partial(translated_step, captured, named)
+    )
 
 
 def _is_lazy(target: Any) -> bool:

@@ -76,6 +76,7 @@ _PLACES = {
     "NotedValue": "torch._dynamo.pgo:FrameStateSizeEntry",
     "NumpyVariable": "torch._dynamo.variables:NumpyVariable",
     "RestartAnalysis": "torch._dynamo.exc:RestartAnalysis",
+    "SymNodeVariable": "torch._dynamo.variables.tensor:SymNodeVariable",
     "torch_variables": "torch._dynamo.variables:torch",
     "TracingContext": "torch._guards:TracingContext",
     "UserDefinedObjectVariable": "torch._dynamo.variables:UserDefinedObjectVariable",
@@ -85,6 +86,7 @@ _PLACES = {
     # Guards and symbolic numbers.
     "AttrSource": "torch._dynamo.source:AttrSource",
     "DimDynamic": "torch.fx.experimental.symbolic_shapes:DimDynamic",
+    "FloorDiv": "torch.utils._sympy.functions:FloorDiv",
     "GetItemSource": "torch._dynamo.source:GetItemSource",
     "ItemSource": "torch._dynamo.source:CallMethodItemSource",
     "TypeSource": "torch._dynamo.source:TypeSource",
@@ -138,6 +140,14 @@ def set_up_absent_cuda() -> None:
 def hint_of(size: Any) -> int:
     """The size in the example being traced, without a guard on it. One that depends on data is taken for 2."""
     return size if isinstance(size, int) else int(size.node.hint or 2)
+
+
+def memory_of(x: torch.Tensor) -> int:
+    """Equal for tensors that are views of one another, or of one NumPy array from its start."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    storage = x.untyped_storage()
+    return (storage.device.type != "meta" and storage.data_ptr()) or int(storage._cdata)
 
 
 def in_forward_mode() -> bool:

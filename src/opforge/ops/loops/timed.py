@@ -124,12 +124,16 @@ def _vjp(back: Backward, **attrs: Any) -> list[Tensor | None]:
     body = attrs["body"]
     cotangents = back.cotangents[: len(body.graph.outputs)]
     given = tuple([g is not None and is_inexact(dtype_of(g)) for g in cotangents])
-    wanted = tuple([a and b for a, b in zip(back.wanted, reached_inputs(body, given), strict=True)])
-    if not any(wanted):
-        return [None] * len(wanted)
+    reached = reached_inputs(body, given)
+    needed = [a and b for a, b in zip(back.wanted, reached, strict=True)]
+    if not any(needed):
+        return [None] * len(needed)
+    # A state's gradient is there anyway, and one kernel then serves a loop that starts from zeros or from a result.
+    wanted = (*reached[: body.states], *needed[body.states :])
     inputs = (*back.inputs, back.outputs[-1], *_picked(cotangents, given))
     gradients = iter(apply(TIME_LOOP_BACKWARD, inputs, {**attrs, "given": given, "wanted": wanted}))
-    return [next(gradients) if want else None for want in wanted]
+    found = [next(gradients) if want else None for want in wanted]
+    return [gradient if need else None for gradient, need in zip(found, needed, strict=True)]
 
 
 @functools.lru_cache(maxsize=256)

@@ -17,15 +17,15 @@ from opforge.core.replay import replay
 from opforge.torch.capture.outcomes import Captured
 from opforge.transforms.refusals import Unfusable
 
+Results = Callable[[list[Tensor]], Sequence[Tensor]]
+
 # Rounding may move a few entries across a threshold, so only a difference in many counts.
 _SHARE_OF_ENTRIES = 0.25
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-2}
 
 
-def difference(
-    step: Callable[..., Any], captured: Captured, given: Sequence[Tensor], sizes: Mapping[str, Any]
-) -> Unfusable | None:
-    """Why the two differ, if they do. `given` are the inputs of a first step, and `sizes` the named ones.
+def difference(captured: Captured, given: Sequence[Tensor], real: Results, translated: Results) -> Unfusable | None:
+    """Why the two differ, if they do. Each gives the results of one step, for inputs like those `given`.
 
     The step has been proved to have no effect that running it again would add to. If it fails on data that it is really
     given, that error is raised.
@@ -46,8 +46,7 @@ def difference(
 
     def really(data: Callable[[Tensor], Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         inputs = [data(t).requires_grad_(modes.wants_gradient([t])) if t.is_floating_point() else t for t in given]
-        states, outputs, _ = step(*[tensor.clone() for tensor in inputs])
-        return inputs, [*states, *outputs]
+        return inputs, list(real([tensor.clone() for tensor in inputs]))
 
     def gradients_of(results: Sequence[Tensor]) -> list[Tensor]:
         wanted = [tensor for tensor in inputs if tensor.requires_grad]
@@ -66,20 +65,23 @@ def difference(
             inputs, expected = really(Tensor.detach)
         seeds = [noise(y) if y.is_floating_point() else y for y in expected]
         try:
-            found = _translated_step(captured, inputs, sizes)
+            found = list(translated([tensor.clone() for tensor in inputs]))
         except Exception as error:
             return Unfusable(f"its translation fails where a real step does not ({error})", "report this to opforge")
         # PyTorch has no gradient for a few operators.
         with contextlib.suppress(RuntimeError):
             expected, found = expected + gradients_of(expected), found + gradients_of(found)
     tolerance = max([_TOLERANCES[dtype] for dtype in floats], default=0)
-    if all(_is_close(have.detach(), want.detach(), tolerance) for have, want in zip(found, expected, strict=True)):
+    pairs = list(zip(found, expected, strict=False))
+    is_alike = len(found) == len(expected) and all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs)
+    if is_alike and all(_is_close(have.detach(), want.detach(), tolerance) for have, want in pairs):
         return None
     remedy = "keep what it reads in attributes, and not in a cache such as functools.lru_cache"
     return Unfusable("a real step gives other results than its trace", remedy)
 
 
-def _translated_step(captured: Captured, inputs: Sequence[Tensor], sizes: Mapping[str, Any]) -> list[Tensor]:
+def translated_step(captured: Captured, sizes: Mapping[str, Any], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """`sizes` are the named ones."""
     translation, count = captured.translation, captured.translation.step.sequences
     xs, states = inputs[:count], inputs[count:]
     weights = translation.weights_from(captured.found, xs[0], sizes)

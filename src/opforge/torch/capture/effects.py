@@ -36,6 +36,27 @@ class Effects:
         self.containers: list[Any] = []
         # Whether Dynamo has changed its table for another, as it does around a function that it keeps whole.
         self.lost_track = False
+        # What is changed meanwhile holds a loop's states, and the step may change that too.
+        self.is_placing = False
+        self._attributes: set[tuple[int, str]] = set()
+        self._holders: dict[int, tuple[Any, list[Any]]] = {}
+
+    def is_place(self, item: Any, name: str | None = None) -> bool:
+        if self.is_placing and name is None:
+            self._holders[id(item)] = item, []
+        elif self.is_placing and name is not None:
+            self._attributes.add((id(item), name))
+        return id(item) in self._holders if name is None else (id(item), name) in self._attributes
+
+    def end_placing(self) -> None:
+        self.is_placing = False
+        self._holders = {key: (item, _contents(item)) for key, (item, _) in self._holders.items()}
+
+    def check_places(self) -> None:
+        """Once the states have been put back, their containers must be as they were."""
+        for item, before in self._holders.values():
+            if len(now := _contents(item)) != len(before) or not all(map(_is_same, now, before)):
+                self.others.append(_change_of(item))
 
     def __bool__(self) -> bool:
         return bool(self.stores or self.others)
@@ -63,13 +84,13 @@ def watching(output: Any) -> Iterator[Effects]:
         return not (is_context or internals.is_side_effect_safe(item.mutation_type))
 
     def on_change(item: Any) -> bool:
-        if is_outer(item) and not storing:
+        if is_outer(item) and not storing and not effects.is_place(item):
             effects.others.append(_change_of(item))
             effects.containers.append(item)
         return False
 
     def on_store(item: Any, name: str, value: Any, *others: Any, **keywords: Any) -> None:
-        if is_outer(item) or item.is_tensor():
+        if (is_outer(item) or item.is_tensor()) and not effects.is_place(item, name):
             reason = _change_of(item, name)
             if item.is_tensor() or not output.is_root_tracer() or not (value.is_tensor() or _is_constant(value)):
                 effects.others.append(reason)
@@ -96,6 +117,17 @@ def watching(output: Any) -> Iterator[Effects]:
         if len(output.random_calls) > draws:
             effects.others.insert(0, FOREIGN_DRAW)
         effects.lost_track = output.side_effects is not table
+
+
+def _contents(container: Any) -> list[Any]:
+    items = getattr(container, "items", ())
+    return [x for key, value in items.items() for x in (key.vt, value)] if isinstance(items, dict) else list(items)
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if a is b or (a := a.realize()) is (b := b.realize()):
+        return True
+    return _is_constant(a) and _is_constant(b) and repr(a.as_python_constant()) == repr(b.as_python_constant())
 
 
 def _is_constant(value: Any) -> bool:

@@ -16,7 +16,7 @@ from torch.fx import Node
 from opforge.arrays.torch import internals, modes
 from opforge.torch.capture import selecting
 from opforge.torch.capture.naming import SYMBOLIC, Freedom, Names
-from opforge.torch.capture.step import AUTOGRAD_FUNCTION, Backward, Call, Step
+from opforge.torch.capture.step import AUTOGRAD_FUNCTION, Backward, Call, Ref, Step
 from opforge.transforms.refusals import USE_WHERE, WITH_DETACH, Unfusable, unknown_operator, users_place
 
 _CPU = torch.device("cpu")
@@ -48,6 +48,8 @@ class Lowered(NamedTuple):
     symbols: tuple[Any, ...]
     obstacle: Unfusable | None
     fixed: tuple[Any, ...]
+    # For each of the step's numbers, in Dynamo's symbols.
+    expressions: Mapping[Ref, Any]
 
     def guard(self) -> None:
         for number in self.fixed:
@@ -71,7 +73,7 @@ class Lowering:
         self._values: dict[Node, Any] = {}
         self._leaves: list[Node] = []
         self._obstacle: Unfusable | None = None
-        self._log = _Log()
+        self._log, self._counter = _Log(), None
         with modes.unwatched(), output.fake_mode, internals.python_dispatcher(), autocast_to_float32("cpu", widens):
             self._inputs = [_stand_in(example_of(node), True) for node in inputs]
             self._values |= zip(inputs, self._inputs, strict=True)
@@ -87,7 +89,7 @@ class Lowering:
         tensors = [self._values[node] for node in self._leaves]
         fixed: Mapping[Any, Any] = {}
         while True:
-            names = Names(self._shape_env, [*given, *tensors], self._log.aliases, freedom, fixed)
+            names = Names(self._shape_env, [*given, *tensors], self._log.aliases, freedom, fixed, self._counter)
             inputs, leaves = names.describe(self._inputs), names.describe(tensors)
             calls, outputs = tuple(map(names.call, self._log.calls)), names.describe(self._outputs)
             # A size that had to be fixed may have been named before.
@@ -98,7 +100,34 @@ class Lowering:
         symbols = tuple(sorted({symbol for value in names.numbers for symbol in value.free_symbols}, key=str))
         texts = tuple([(ref, internals.PythonPrinter().doprint(value)) for value, ref in names.numbers.items()])
         step = Step(inputs, leaves, literals, texts, tuple(map(str, symbols)), calls, outputs, self._sequences)
-        return Lowered(step, tuple(self._leaves), symbols, self._obstacle, tuple(fixed.values()))
+        expressions = {ref: value for value, ref in names.numbers.items()}
+        return Lowered(step, tuple(self._leaves), symbols, self._obstacle, tuple(fixed.values()), expressions)
+
+    def follow_counter(self, counter: Any) -> None:
+        """Guard that each index which moves with this symbol lies inside its axis, and count it from the start."""
+        self._counter = counter
+
+        def inside(index: Any, size: Any, is_end: bool = False) -> Any:
+            index = index + size if index < 0 else index
+            if is_end and index > size:
+                return size
+            if index < 0 or index > size - (not is_end):
+                self._obstacle = self._obstacle or Unfusable("an index is outside its axis", "shorten the loop")
+            return index
+
+        for position, call in enumerate(self._log.calls):
+            ends = [
+                x for x in call.arguments[2:4] if isinstance(x, torch.SymInt) and counter in x.node.expr.free_symbols
+            ]
+            if call.name in ("select", "slice") and ends:
+                x, axis, start, *others = call.arguments
+                start = inside(
+                    start or 0 if isinstance(start, int | None) else start, x.shape[axis], call.name == "slice"
+                )
+                self._log.calls[position] = call._replace(arguments=(x, axis, start, *others))
+                if call.name == "slice":
+                    # The piece has the same size at every step.
+                    int(inside(others[0], x.shape[axis], True) - start)
 
     def _value(self, node: Node) -> Any:
         if node not in self._values:
@@ -273,7 +302,7 @@ class _Log(internals.DispatchMode):  # type: ignore[misc]
         self.calls.append(Call(function, arguments, named, results, torch.is_grad_enabled(), self.origin, self.place))
 
     def select(self, x: Tensor, axis: int, position: Tensor) -> Tensor:
-        result = x.select(axis, 0)
+        result = x.select(axis, position if isinstance(position, torch.SymInt) else 0)
         self.calls[-1] = self.calls[-1]._replace(arguments=(x, axis, position))
         return result
 

@@ -15,7 +15,8 @@ from opforge.core import dims
 from opforge.ops.recurrent.custom import ROWS
 from opforge.torch.capture.step import Backward, Call, Ref
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+SYMBOLIC = tuple(_DTYPES)
 _SIZE_ARGUMENT = re.compile(r"SymInt\S* (\w+)")
 
 
@@ -28,7 +29,10 @@ class Freedom(NamedTuple):
 
 
 class Names:
-    """`fixed` has Dynamo's symbolic value for each expression whose present value has been taken."""
+    """`fixed` has Dynamo's symbolic value for each expression whose present value has been taken.
+
+    `counter` is the symbol of the step's own number, if it has one. What follows from that is always data.
+    """
 
     def __init__(
         self,
@@ -37,7 +41,9 @@ class Names:
         aliases: Mapping[int, tuple[Tensor, Tensor]],
         freedom: Freedom,
         fixed: Mapping[Any, Any],
+        counter: Any = None,
     ) -> None:
+        self._counter = counter
         self._shape_env, self._aliases, self._freedom, self.fixed = shape_env, aliases, freedom, dict(fixed)
         self._tensors: dict[int, Ref] = {}
         self.numbers: dict[Any, Ref] = {}
@@ -61,7 +67,8 @@ class Names:
             )
         schema = call.function._schema
         # The index of `select` may change between loops without changing a shape.
-        sized = () if call.name == "select" else _SIZE_ARGUMENT.findall(str(schema))
+        moves = call.name == "select" or (call.name == "slice" and any(map(self._counts, call.arguments)))
+        sized = () if moves else _SIZE_ARGUMENT.findall(str(schema))
         pairs = zip(schema.arguments, call.arguments, strict=False)
         arguments = [self.describe(item, argument.name in sized) for argument, item in pairs]
         keywords = [(name, self.describe(item, name in sized)) for name, item in call.keywords]
@@ -79,6 +86,9 @@ class Names:
         if not isinstance(item, SYMBOLIC):
             return item
         return self._size(item) if is_size else self._number(item)
+
+    def _counts(self, item: Any) -> bool:
+        return isinstance(item, SYMBOLIC) and self._counter in item.node.expr.free_symbols
 
     def _expression(self, size: Any) -> Any:
         if isinstance(size, int):
@@ -107,11 +117,11 @@ class Names:
         value = number.node.expr
         if not value.free_symbols:
             return number.node.pytype(number)
-        if not self._freedom.numbers or isinstance(number, torch.SymBool):
+        if not self._counts(number) and (not self._freedom.numbers or isinstance(number, torch.SymBool)):
             self.fixed["number", value] = number
             return number.node.pytype(number.node.hint)
         if value not in self.numbers:
-            self.numbers[value] = self._new((), torch.int64 if isinstance(number, torch.SymInt) else torch.float64)
+            self.numbers[value] = self._new((), _DTYPES[type(number)])
         return self.numbers[value]
 
     def _new(self, shape: tuple[dims.Size, ...], dtype: torch.dtype) -> Ref:

@@ -12,6 +12,11 @@ if TYPE_CHECKING:
 
 # Dynamo names a value by a Python expression, its source, in which `L` holds the arguments of the trace.
 SIZES_SOURCE = "L['sizes']"
+COUNTER_SOURCE = "L['target']._opforge_position"
+BY_NUMBER = Unfusable(
+    "each step uses its number in a way of its own, such as to pick from a list or to set a size",
+    "index only tensors by it, and keep each slice's size the same",
+)
 
 
 class Purpose(NamedTuple):
@@ -19,12 +24,14 @@ class Purpose(NamedTuple):
 
     If it `has_rows`, they are the first axis of each input, and one must not affect another. The states at the
     positions in `numbers` were given as Python numbers. They have no axes, until the step gives them its own type.
+    A step that `is_written` is the body of a `for` statement, which `written` proves.
     """
 
     as_cell: bool
     as_body: bool
     has_rows: bool
     numbers: tuple[int, ...] = ()
+    is_written: bool = False
 
 
 class Signature(NamedTuple):

@@ -15,10 +15,10 @@ import torch
 from torch._dynamo.comptime import comptime
 
 from opforge.arrays.torch import internals
-from opforge.torch.capture import proof, substitutes
+from opforge.torch.capture import proof, substitutes, written
 from opforge.torch.capture.effects import FOREIGN_DRAW
 from opforge.torch.capture.guards import Guarded, add_guards, conditions_on_sizes, finder
-from opforge.torch.capture.outcomes import SIZES_SOURCE, Refusal, Signature
+from opforge.torch.capture.outcomes import COUNTER_SOURCE, SIZES_SOURCE, Refusal, Signature
 from opforge.torch.capture.proof import Proof, Prover
 from opforge.transforms.refusals import AS_A_STATE, MOVE_OUT, USE_WHERE, Unfusable, users_place
 
@@ -45,7 +45,7 @@ _traces = itertools.count()
 
 
 def _traced(
-    adapter: Any, target: Any, layout: Any, scalars: Any, shapes: Any, count: int, sizes: Any, job: Any
+    adapter: Any, target: Any, layout: Any, scalars: Any, shapes: Any, count: Any, sizes: Any, job: Any
 ) -> None:
     comptime(_open)
     for size in sizes:
@@ -55,7 +55,10 @@ def _traced(
         scalar.squeeze(0).expand([size if place is None else sizes[place] for size, place in shape]).contiguous()
         for scalar, shape in zip(scalars, shapes, strict=True)
     ]
-    proof.follow(adapter(target, layout), inputs[:count], inputs[count:])
+    if count is None:
+        written.follow(adapter(target, layout), inputs)
+    else:
+        proof.follow(adapter(target, layout), inputs[:count], inputs[count:])
     comptime(_close)
 
 
@@ -72,7 +75,10 @@ class _Job:
 def _open(context: Any) -> None:
     translator = proof.translator_of(context)
     job, output = translator.f_locals["job"], translator.output
-    job.prover = Prover(output, job.signature.purpose, job.signature.sequences, job.signature.is_autocasting)
+    signature, kind = job.signature, written.WrittenProver if job.signature.purpose.is_written else Prover
+    job.prover = kind(output, signature.purpose, signature.sequences, signature.is_autocasting)
+    if isinstance(job.prover, written.WrittenProver):
+        job.prover.flat = signature.adapter(translator.f_locals["target"], signature.layout)
     proof.provers(context).append(job.prover)
     substitutes.install(output, job.changing)
     # The guards are built once the trace has ended, from what this would clear.
@@ -96,7 +102,7 @@ def capture(
     """
     # Rows are expected to change. A size of 0 or 1 is never a symbol, since it broadcasts otherwise.
     places = {f"{SIZES_SOURCE}[{place}]": size for place, size in enumerate(sizes)}
-    expected = {*changing, *list(places)[: signature.purpose.has_rows]}
+    expected = {*changing, *list(places)[: signature.purpose.has_rows], COUNTER_SOURCE}
     dynamic = ",".join(
         [f"{re.escape(name)}$" for name in sorted(expected) if "," not in name and places.get(name, 2) > 1]
     )
@@ -110,8 +116,8 @@ def capture(
             torch.zeros(1, dtype=dtype, device=device, requires_grad=wants_gradient)
             for _, dtype, device, wants_gradient in signature.inputs
         ]
-        shapes = _shapes(signature)
-        values = (signature.adapter, target, signature.layout, scalars, shapes, signature.sequences, sizes, job)
+        shapes, count = _shapes(signature), None if signature.purpose.is_written else signature.sequences
+        values = (signature.adapter, target, signature.layout, scalars, shapes, count, sizes, job)
         names, scope = dict(zip(code.co_varnames, values, strict=False)), dict(globals())
         try:
             with internals.function_modes_for_dynamo, substitutes.in_effect():

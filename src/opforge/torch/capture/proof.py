@@ -6,6 +6,7 @@ the next step assigns the same values and makes the same calls. Then the objects
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -130,7 +131,7 @@ class Prover:
         self._watch.close()
         count, given = len(states), self._inputs[self.sequences :]
         is_whole = count == len(given) and all(variable.is_tensor() for variable in (*states, *outputs))
-        changed = {k for k in range(count) if not _has_type_of(states[k], given[k])} if is_whole else {-1}
+        changed = {k for k in range(count) if not has_type_of(states[k], given[k])} if is_whole else {-1}
         if not changed <= set(self.purpose.numbers) or len(self._widening) > count:
             self.outcome = Refusal(Unfusable("it returns other states than it was given", "keep their types"))
             return True
@@ -153,17 +154,22 @@ class Prover:
         if len(seen) == 1 and last.effects:
             return None
         try:
-            _check_alone(steps[-1], last.effects, results)
-            if self.is_autocasting and any(_OF_AUTOCAST & set(code.co_names) for code in users_code(self.output)):
-                # It is not followed under the caller's autocast, since it is computed in the dtype of its states.
-                raise Unfusable("it asks whether autocast is on", "switch autocast off around the loop")
+            check_effects(last.effects, steps[-1], self.output, self.is_autocasting)
+            _check_alone(steps[-1].step, last.effects, results)
             repeats = len(seen) > 1 and _are_alike(steps[-2], steps[-1], seen[-2], last)
             if last.gradients[0] != last.gradients[1] or (last.effects and not repeats):
                 # The need for a gradient may pass to one more state at each step. Assignments must repeat at once.
                 if len(seen) < (states if not last.effects or repeats else 1) + _SPARE_STEPS:
                     return None
                 raise last.effects.stores[-1].reason if last.effects else _GRADIENTS_VARY
-            lowered, translation = _translated(last.lowering, steps[-1], results, self.purpose)
+            lowered, translation = translated(
+                functools.partial(last.lowering.finish, self.purpose.numbers),
+                lambda own, as_cell: translate(
+                    own.step._replace(outputs=own.step.outputs[:results]), self.purpose, as_cell
+                ),
+                steps[-1],
+                self.purpose,
+            )
         except Unfusable as reason:
             return self._refusal(reason, steps)
         widening = [each.lowering.finish(self.purpose.numbers) for each in self._widening]
@@ -204,7 +210,12 @@ class Prover:
 _GRADIENTS_VARY = Unfusable("its states keep changing in whether they need a gradient", AS_A_STATE)
 
 
-def _translated(lowering: Lowering, free: Lowered, results: int, purpose: Purpose) -> tuple[Lowered, Translation]:
+def translated(
+    lower: Callable[[Freedom], Lowered],
+    translate: Callable[[Lowered, bool], Translation],
+    free: Lowered,
+    purpose: Purpose,
+) -> tuple[Lowered, Translation]:
     """The first form that takes the step, with the fewest sizes and numbers fixed.
 
     Some sizes cannot be symbols, such as the order of a matrix, and some numbers cannot be data, such as a norm's.
@@ -216,13 +227,12 @@ def _translated(lowering: Lowering, free: Lowered, results: int, purpose: Purpos
     reasons: dict[bool, Unfusable] = {}
     unwieldy = None
     for as_cell, freedom in cells + bodies if cells and bodies and suits_a_cell(free.step) else bodies + cells:
-        lowered = lowering.finish(purpose.numbers, freedom)
-        step = lowered.step._replace(outputs=lowered.step.outputs[:results])
+        step = (lowered := lower(freedom)).step
         if (as_cell and unwieldy) or any(form == as_cell and step.is_like(other) for form, other in tried):
             continue
         tried.append((as_cell, step))
         try:
-            translation = translate(step, purpose, as_cell)
+            translation = translate(lowered, as_cell)
         except Unfusable as reason:
             reasons[as_cell] = reason.at("")
             continue
@@ -235,18 +245,24 @@ def _translated(lowering: Lowering, free: Lowered, results: int, purpose: Purpos
     return unwieldy
 
 
-def _has_type_of(variable: Any, node: Node) -> bool:
+def has_type_of(variable: Any, node: Node) -> bool:
     new, old = example_of(variable.as_proxy().node), example_of(node)
     return bool((new.dtype, new.device, new.dim()) == (old.dtype, old.device, old.dim()) and new.shape == old.shape)
 
 
-def _check_alone(lowered: Lowered, changes: Effects, results: int) -> None:
-    """Raise `Unfusable` for what no later step could make up for."""
-    step = lowered.step
+def check_effects(changes: Effects, lowered: Lowered, output: Any, is_autocasting: bool) -> None:
+    """Raise `Unfusable` for what the step's calls do not show."""
     for reason in filter(None, (*changes.others, lowered.obstacle)):
         raise reason
     if changes.lost_track:
         raise Unfusable("it calls a function whose effects cannot be followed", "call that function directly")
+    if is_autocasting and any(_OF_AUTOCAST & set(code.co_names) for code in users_code(output)):
+        # It is not followed under the caller's autocast, since it is computed in the dtype of its states.
+        raise Unfusable("it asks whether autocast is on", "switch autocast off around the loop")
+
+
+def _check_alone(step: Step, changes: Effects, results: int) -> None:
+    """Raise `Unfusable` for what no later step could make up for."""
     check(step)
     varying = step.varying()
     for store, ref in zip([s for s in changes.stores if s.value.is_tensor()], step.outputs[results:], strict=True):

@@ -1,7 +1,8 @@
 """Indexing by a tensor without axes, as in `memory[:, t]`.
 
 PyTorch reads such an index as a Python number, which a trace does not have. So Dynamo is given the functions here,
-which select the first entry in its place, and the lowering notes a `select` whose index is the tensor.
+which select the first entry in its place, and the lowering notes a `select` whose index is the tensor. A symbolic
+int goes the same way, since indexing fixes its value up to PyTorch 2.13.
 """
 
 import contextlib
@@ -17,12 +18,12 @@ Select = Callable[[Tensor, int, Tensor], Tensor]
 
 
 def _first(x: Tensor, axis: int, position: Tensor) -> Tensor:
-    return x.select(axis, 0)
+    return x.select(axis, position if isinstance(position, torch.SymInt) else 0)
 
 
 def _get_item(x: Tensor, index: Any, select: Select = _first) -> Tensor:
     x, others = _selected(x, index, select)
-    return x[others]
+    return x[others] if others else x
 
 
 def _set_item(x: Tensor, index: Any, value: Any, select: Select = _first) -> None:
@@ -39,7 +40,8 @@ FUNCTIONS = tuple(_STAND_INS.values())
 
 
 def _is_position(item: Any) -> bool:
-    return isinstance(item, Tensor) and not item.dim() and item.dtype in (torch.int32, torch.int64)
+    is_integer = isinstance(item, Tensor) and not item.dim() and item.dtype in (torch.int32, torch.int64)
+    return is_integer or isinstance(item, torch.SymInt)
 
 
 def _selected(x: Tensor, index: Any, select: Select) -> tuple[Tensor, tuple[Any, ...]]:

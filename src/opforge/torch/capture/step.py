@@ -13,14 +13,17 @@ from opforge.ops.recurrent.custom import ROWS
 
 # These take an axis, but only move data along it.
 _MOVES = ("cat", "stack")
-# It stands in a call for a `torch.autograd.Function`, and has what a `Call` reads of an operator.
-AUTOGRAD_FUNCTION = SimpleNamespace(
-    namespace="aten",
-    overloadpacket=SimpleNamespace(__name__="an autograd function"),
-    tags=(),
-    is_view=False,
-    _schema=SimpleNamespace(is_mutable=False, arguments=()),
-)
+
+
+class _AutogradFunction:
+    """It stands in a call for a `torch.autograd.Function`, and has what a `Call` reads of an operator."""
+
+    namespace, tags, is_view = "aten", (), False
+    overloadpacket = SimpleNamespace(__name__="an autograd function")
+    _schema = SimpleNamespace(is_mutable=False, arguments=())
+
+
+AUTOGRAD_FUNCTION = _AutogradFunction()
 
 
 class Ref(NamedTuple):
@@ -196,13 +199,29 @@ class Step(NamedTuple):
                 found.update(call.results)
         return found
 
-    def written(self) -> dict[Ref, Call]:
-        """The tensors whose memory the step writes to, each with a call that does."""
+    def roots(self) -> dict[Ref, Ref]:
+        """For each view, the tensor that owns its memory."""
         roots: dict[Ref, Ref] = {}
         for call in self.calls:
             if call.is_view:
                 roots |= dict.fromkeys(call.results, roots.get(call.arguments[0], call.arguments[0]))
+        return roots
+
+    def written(self) -> dict[Ref, Call]:
+        """The tensors whose memory the step writes to, each with a call that does."""
+        roots = self.roots()
         return {roots.get(ref, ref): call for call in self.calls if call.is_in_place for ref in call.results}
+
+    def only_for(self, wanted: Iterable[Ref], checks: Sequence[Call] = ()) -> "Step":
+        """With only the calls and numbers that these results and `checks` need. None of them may be written to."""
+        needed, calls = set(wanted), []
+        for call in reversed(self.calls):
+            if call in checks or (not needed.isdisjoint(call.results) and not call.is_in_place):
+                needed.update(call.operands)
+                calls.append(call)
+        return self._replace(
+            calls=tuple(calls[::-1]), numbers=tuple([pair for pair in self.numbers if pair[0] in needed])
+        )
 
     def across_rows(self) -> Call | None:
         """A call through which one row of the batch may affect another. Rows are the first axis of each input."""

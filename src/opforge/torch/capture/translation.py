@@ -85,7 +85,7 @@ class Translation(NamedTuple):
         values.update(step.literals)
         if step.numbers:
             symbols = dict(zip(step.symbols, found[len(step.leaves) :], strict=True))
-            values |= {ref: eval(_compiled(text), internals.sympy_globals, symbols) for ref, text in step.numbers}
+            values |= {ref: evaluated(text, symbols) for ref, text in step.numbers}
         for call in step.calls:
             results = repeat(call, values.__getitem__, device, sizes)
             if call.name == "lift_fresh":
@@ -97,7 +97,11 @@ class Translation(NamedTuple):
         return [values[ref] for ref in self.weights]
 
 
-@functools.lru_cache(maxsize=256)
+def evaluated(expression: str, symbols: Mapping[str, Any], functions: dict[str, Any] | None = None) -> Any:
+    return eval(_compiled(expression), functions or internals.sympy_globals, symbols)
+
+
+@functools.lru_cache(maxsize=1024)
 def _compiled(expression: str) -> Any:
     """It holds only symbols, numbers and functions of PyTorch's making."""
     return compile(expression, "<a number of a step>", "eval")
@@ -206,15 +210,9 @@ def _as_body(step: Step, purpose: Purpose) -> Translation:
 
 def _ahead(step: Step, translator: Translator, weights: Sequence[Ref]) -> Step:
     """The step with only the calls that PyTorch makes before the loop."""
-    needed, calls = set(weights), []
-    for call in reversed(step.calls):
-        # A call without a result is a check, such as the one that follows a factorisation.
-        if not call.results and not translator.inside.isdisjoint(call.operands):
-            if call.name in _CHECKED_BY_RULES:
-                continue
+    # A call without a result is a check, such as the one that follows a factorisation.
+    checks = [call for call in step.calls if not call.results]
+    for call in checks:
+        if not translator.inside.isdisjoint(call.operands) and call.name not in _CHECKED_BY_RULES:
             raise Unfusable(f"it checks values that differ between steps ({call.name})", "check the output", call.place)
-        if not call.results or (not needed.isdisjoint(call.results) and not call.is_in_place):
-            needed.update(call.operands)
-            calls.append(call)
-    numbers = tuple([(ref, text) for ref, text in step.numbers if ref in needed])
-    return step._replace(calls=tuple(calls[::-1]), numbers=numbers)
+    return step.only_for(weights, [call for call in checks if translator.inside.isdisjoint(call.operands)])

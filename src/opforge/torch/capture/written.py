@@ -1,0 +1,269 @@
+"""Proving for how long the steps of a `for` statement are alike.
+
+Dynamo follows one step, with a symbol for its number and fresh tensors in the places of the loop's states. Say the step
+changes only those places, and leaves values of the same kind there. Then the next step meets all that this one met, but
+for its number. Whatever the step asked of its number is among Dynamo's guards, and those say where the proof ends.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import sympy  # type: ignore[import-untyped]
+import torch
+from torch import Tensor
+from torch._dynamo.comptime import comptime
+
+from opforge.arrays.torch import internals
+from opforge.torch.capture.lowering import Lowered, Lowering, example_of
+from opforge.torch.capture.missing_guards import add_missing_guards, users_code
+from opforge.torch.capture.outcomes import BY_NUMBER, Refusal
+from opforge.torch.capture.proof import Proof, Prover, check_effects, has_type_of, local, provers, translated
+from opforge.torch.capture.rolled import Rolled, Source
+from opforge.torch.capture.rolling import Ends, Rolling
+from opforge.torch.capture.translation import Translation
+from opforge.transforms.refusals import Unfusable
+
+# Such a state wants a gradient in the trace, whatever it does in the loop.
+_OF_AUTOGRAD = {"grad_fn", "is_leaf", "requires_grad"}
+_TOO_LONG = Unfusable("one step makes thousands of calls", "move its long inner loop to a function, and fuse that")
+_MOST_NODES = 3000
+
+
+def follow(flat: Any, given: list[Tensor]) -> None:
+    """Code for Dynamo to trace. `flat` is a `loops.flattening.Flat`."""
+    inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in given]
+    values, leaves = flat.values(inputs[1:])  # noqa: RUF059
+    counter = flat.scope._opforge_position  # noqa: F841
+    comptime(_begin)
+    placed = flat.place(values)
+    comptime(_placed)
+    flat.run()
+    taken = flat.taken(placed)
+    flat.restore(placed)
+    layouts = tuple([(each.layout, each.items) for each in taken])  # noqa: F841
+    states, added = [each.state for each in taken], [each.added for each in taken]  # noqa: F841
+    comptime(_end)
+
+
+def read_only(x: Tensor) -> Tensor:
+    comptime(_note_read_only)
+    return x
+
+
+def refuse(cause: str, remedy: str) -> None:
+    comptime(_refuse)
+
+
+def _prover(context: Any) -> Any:
+    return provers(context)[-1]
+
+
+def _begin(context: Any) -> None:
+    _prover(context).begin(local(context, "inputs").items)
+
+
+def _placed(context: Any) -> None:
+    _prover(context).placed()
+
+
+def _end(context: Any) -> None:
+    lists = (
+        [[x.realize() for x in own.items] for own in local(context, name).items]
+        for name in ("leaves", "states", "added")
+    )
+    _prover(context).judge(local(context, "counter").realize(), local(context, "layouts").as_python_constant(), *lists)
+
+
+def _note_read_only(context: Any) -> None:
+    _prover(context).read_only.append(local(context, "x").as_proxy().node)
+
+
+def _refuse(context: Any) -> None:
+    cause, remedy = (local(context, name).as_python_constant() for name in ("cause", "remedy"))
+    _prover(context).refuse(Unfusable(cause, remedy))
+
+
+class WrittenProver(Prover):
+    """`flat` is the real object whose methods the trace follows."""
+
+    flat: Any
+    counter: Any
+
+    def begin(self, inputs: Sequence[Any]) -> None:
+        super().begin(inputs)
+        self.read_only: list[Any] = []
+        self.effects.is_placing, create_node, first = True, self.output.graph.create_node, len(self.output.graph.nodes)
+
+        def counted(*arguments: Any, **keywords: Any) -> Any:
+            if len(self.output.graph.nodes) > first + _MOST_NODES:
+                self.refuse(_TOO_LONG)
+            return create_node(*arguments, **keywords)
+
+        self.output.graph.create_node = counted
+
+    def placed(self) -> None:
+        self.effects.end_placing()
+        self._unseen = [own for own in self.flat.originals() if own not in self.output.side_effects]
+
+    def refuse(self, reason: Unfusable, settles: bool = False) -> None:
+        self.outcome = Refusal(reason.at(""), False, False, self.has_seen_effects, settles)
+        raise reason
+
+    def judge(self, counter: Any, layouts: Any, before: Any, after: Any, added: Any) -> None:
+        self._watch.close()
+        self.effects.check_places()
+        self.counter = counter.sym_num.node._expr if isinstance(counter, internals.SymNodeVariable) else None
+        self._outputs: list[Any] = []
+        self._results: list[Any] = []
+        ends = self._ends(layouts, before, after, added)
+        nodes = [node for node in self.output.graph.nodes if node not in self._before and node.op != "placeholder"]
+        lowering = Lowering(self.output, self._inputs, nodes, [*self._outputs, *self.read_only], 1, self._widens)
+        lowering.follow_counter(self.counter)
+        free = lowering.finish(())
+        try:
+            self._check(free)
+            lowered, translation, rolled = self._translated(lowering, free, ends)
+        except Unfusable as reason:
+            self._check_not_pinned()
+            self.refuse(reason, settles=bool(self.effects))
+        lowered.guard()
+        self._check_not_pinned()
+        self.outcome = self._proof(lowered, translation, rolled._replace(layouts=layouts))
+        add_missing_guards(self.output)
+
+    def _ends(self, layouts: Any, before: Any, after: Any, added: Any) -> Ends:
+        carried, collected, layout = {}, set(), self.flat.layout
+        for place, old, (new, items), *leaves in zip(
+            layout.places, layout.trees, layouts, before, after, added, strict=True
+        ):
+            pairs = [] if place.is_result else list(zip(*leaves[:2], strict=False))
+            if not (self.flat.can_build(new, items) and (place.is_result or new == old) and all(map(_is_alike, pairs))):
+                cause = f"{place.name} changes its type, shape or Python value from step to step"
+                self.refuse(Unfusable(cause, "keep it in a tensor of one shape"), settles=True)
+            for position, variable in enumerate(leaves[1]):
+                if pairs and variable.is_tensor():
+                    carried[self._inputs.index(pairs[position][0].as_proxy().node)] = len(self._outputs)
+                self._add_result(variable, Source.NUMBER)
+            for variable in leaves[2]:
+                collected |= {len(self._outputs)} if variable.is_tensor() else set()
+                self._add_result(variable, Source.NUMBERS)
+        return Ends(carried, frozenset(collected), len(self._outputs))
+
+    def _add_result(self, variable: Any, source: Source) -> None:
+        if variable.is_tensor():
+            self._outputs.append(variable.as_proxy().node)
+        is_symbolic = isinstance(variable, internals.SymNodeVariable)
+        number = (
+            variable.sym_num.node.expr
+            if is_symbolic
+            else None
+            if variable.is_tensor()
+            else variable.as_python_constant()
+        )
+        self._results.append(None if variable.is_tensor() else (source if is_symbolic else Source.CONSTANT, number))
+
+    def _check(self, lowered: Lowered) -> None:
+        check_effects(self.effects, lowered, self.output, self.is_autocasting)
+        for store in self.effects.stores:
+            if store.value.is_tensor():
+                raise store.reason
+        if any(own in self.output.side_effects for own in self._unseen):
+            raise Unfusable("it reaches a list that it adds to under two names", "use one name for it")
+        if any(_OF_AUTOGRAD & set(code.co_names) for code in users_code(self.output)) and torch.is_grad_enabled():
+            raise Unfusable("it asks whether a tensor needs a gradient", "ask that before the loop")
+        for ref, node in zip(lowered.step.leaves, lowered.leaves, strict=True):
+            # Dynamo leaves out the backward pass of an autograd function whose inputs need no gradient yet.
+            if (
+                (call := lowered.step.written().get(ref))
+                and torch.is_grad_enabled()
+                and example_of(node).is_floating_point()
+            ):
+                raise Unfusable(
+                    "it changes a parameter, or a tensor that another function holds",
+                    "pass that tensor as a variable",
+                    call.place,
+                )
+
+    def _translated(self, lowering: Lowering, free: Lowered, ends: Ends) -> tuple[Lowered, Translation, Rolled]:
+        found: dict[int, Rolled] = {}
+
+        def translate(lowered: Lowered, as_cell: bool) -> Translation:
+            rolling = Rolling(lowered.step, ends, lowered.expressions, self.counter, self.flat.layout.period)
+            translation, found[id(lowered)] = rolling.finish(self.purpose, as_cell)
+            return translation
+
+        lowered, translation = translated(functools.partial(lowering.finish, ()), translate, free, self.purpose)
+        return lowered, translation, found[id(lowered)]
+
+    def _check_not_pinned(self) -> None:
+        shape_env = self.output.shape_env
+        if self.counter is None or self.counter not in shape_env.replace(self.counter).free_symbols:
+            self.refuse(BY_NUMBER, settles=True)
+
+    def _proof(self, lowered: Lowered, translation: Translation, rolled: Rolled) -> Proof:
+        shape_env, printed = self.output.shape_env, internals.PythonPrinter().doprint
+        limits, conditions = _limits(shape_env, self.counter)
+        numbers = [result[1] for result in self._results if result and result[0] is not Source.CONSTANT]
+        free = {symbol for value in (*limits, *conditions, *numbers) for symbol in value.free_symbols}
+        symbols = tuple(sorted({*lowered.symbols, *free, self.counter}, key=str))
+        tensors = iter(rolled.results)
+        results = [
+            next(tensors) if x is None else x if x[0] is Source.CONSTANT else (x[0], printed(x[1]))
+            for x in self._results
+        ]
+        moduli = [x.args[1] for value in conditions for x in value.atoms(sympy.Function) if "Mod" in type(x).__name__]
+
+        def with_symbols(own: Translation) -> Translation:
+            return own._replace(step=own.step._replace(symbols=tuple(map(str, symbols))))
+
+        rolled = rolled._replace(
+            ahead=with_symbols(rolled.ahead),
+            results=tuple(results),
+            runs_first=rolled.runs_first or bool(self.effects.stores),
+            counter=str(self.counter),
+            limits=tuple(map(printed, limits)),
+            conditions=tuple(map(printed, conditions)),
+            period=math.lcm(*[int(shape_env.size_hint(modulus)) for modulus in moduli]),
+        )
+        return Proof(with_symbols(translation), lowered.leaves, symbols, rolled, False)
+
+
+def _is_alike(pair: tuple[Any, Any]) -> bool:
+    old, new = pair
+    if old.is_tensor():
+        return has_type_of(new, old.as_proxy().node)
+    return bool(new.is_python_constant() and repr(new.as_python_constant()) == repr(old.as_python_constant()))
+
+
+def _limits(shape_env: Any, counter: Any) -> tuple[list[Any], list[Any]]:
+    """The largest values that the guards allow the counter, and the guards that give no such value.
+
+    All of them hold for the first step, since Dynamo checks that itself.
+    """
+    hints = {symbol: shape_env.size_hint(symbol) for symbol in shape_env.var_to_sources}
+    guards = [guard.expr for guard in shape_env.guards if counter in guard.expr.free_symbols]
+    limits, conditions, upper = [], [], shape_env.var_to_range[counter].upper
+    while guards:
+        guard = guards.pop()
+        if isinstance(guard, sympy.And | sympy.Or):
+            holding = [part for part in guard.args if part.xreplace(hints)]
+            guards += holding if isinstance(guard, sympy.And) else holding[:1]
+            continue
+        gap = sympy.expand(guard.rhs - guard.lhs) if isinstance(guard, sympy.Rel) else guard
+        slope, rest = gap.coeff(counter), gap.subs(counter, 0)
+        if not (gap.is_integer and slope.is_Integer and gap == slope * counter + rest and guard.rel_op != "=="):
+            conditions += [guard] if counter in guard.free_symbols else []
+            continue
+        if guard.rel_op == "!=":
+            # The proof is kept for the side that the traced step is on.
+            side = guard.lhs < guard.rhs if gap.xreplace(hints) > 0 else guard.lhs > guard.rhs
+            shape_env.evaluate_expr(side)
+            guards += [side] if isinstance(side, sympy.Rel) else []
+            continue
+        sign = 1 if guard.rel_op in ("<", "<=") else -1
+        if sign * slope < 0:
+            room = sign * rest - (guard.rel_op in ("<", ">"))
+            limits.append(room if abs(slope) == 1 else internals.FloorDiv(room, abs(slope)))
+    return list(dict.fromkeys(limits + ([upper] if upper.is_Integer else []))), list(dict.fromkeys(conditions))

@@ -1,0 +1,142 @@
+"""Reaching the loops of whatever a rewritten function calls. No function, class or module is changed for that."""
+
+import dis
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.utils.checkpoint import checkpoint
+
+from opforge.torch.loops import driving
+from opforge.torch.loops.deferred import Deferred
+from opforge.torch.loops.flattening import UNSET
+from opforge.torch.loops.frames import Frame
+from opforge.torch.loops.iterables import Steps
+from opforge.torch.loops.laziness import RUNTIME
+from opforge.torch.loops.reports import Report, reports
+from opforge.torch.loops.rewriting import SITES, Rewritten, rewritten
+from opforge.torch.loops.sources import definition_of
+from opforge.transforms.refusals import Unfusable, is_of_library, warn_once
+
+# Of the functions of PyTorch and Python, those that call a function of the user's.
+_PASSING_ON = ("_call_impl", "_run_ddp_forward", "decorate_autocast", "decorate_context", "forward", "inner")
+_SUSPENDING = 0x20 | 0x80 | 0x200
+# These see the variables of the function that calls them.
+_PRYING = {"eval", "exec", "locals"}
+_NO_SOURCE = Unfusable("its source code is missing, or has changed since it was imported", "define it in a file")
+
+# By the `id` of a code object, until it is collected. None for code that is called as it is.
+_known: dict[int, Rewritten | Unfusable | None] = {}
+_rewriting = threading.RLock()
+
+
+def reached(callee: Any) -> Any:
+    """What to call in its place."""
+    kind = type(callee)
+    if kind is FunctionType:
+        return _checkpoint if callee is checkpoint else _function(callee)
+    if kind is MethodType:
+        function, owner = callee.__func__, callee.__self__
+        if function is Module.__call__:
+            return _module(owner, callee)
+        return callee if (found := reached(function)) is function else MethodType(found, owner)
+    if kind is functools.partial:
+        found = reached(callee.func)
+        if found is _checkpoint or found is not callee.func:
+            return functools.partial(found, *callee.args, **callee.keywords)
+    elif callee is len:
+        return _length if torch.compiler.is_exporting() else len
+    elif type(call := getattr(kind, "__call__", None)) is FunctionType and not isinstance(callee, type):  # noqa: B004
+        bound = callee.__call__ if "__call__" not in getattr(callee, "__dict__", ()) else MethodType(call, callee)
+        return callee if (found := reached(bound)) is bound else found
+    return callee
+
+
+def _module(module: Module, call: Any) -> Any:
+    forward = getattr(module.forward, "__func__", None)
+    is_plain = type(forward) is FunctionType and not module._modules and is_of_library(forward.__code__.co_filename)
+    if is_plain or module._compiled_call_impl is not None:
+        return call
+    return MethodType(_function(Module._call_impl), module)  # type: ignore[arg-type]
+
+
+def _checkpoint(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    return checkpoint(reached(function), *arguments, **keywords)
+
+
+def _length(x: Any) -> Any:
+    """`len` would fix a size that an export leaves free."""
+    return (
+        x.count if isinstance(x, Steps) else x.shape[0] if isinstance(x, torch.Tensor | Deferred) and x.ndim else len(x)
+    )
+
+
+def _real(value: Any) -> Any:
+    return value.real() if isinstance(value, (Deferred, Steps)) else value
+
+
+# All that rewritten code uses.
+_runtime = ModuleType(RUNTIME)
+vars(_runtime).update(
+    Frame=functools.partial(Frame, reached), Loop=driving.Loop, UNSET=UNSET, reached=reached, real=_real
+)
+_RUNTIME_CELL = CellType(_runtime)
+
+
+def _function(function: FunctionType) -> Callable[..., Any]:
+    code = function.__code__
+    found = _known[id(code)] if id(code) in _known else _rewrite(function)
+    if found is None:
+        return function
+    if isinstance(found, Unfusable):
+        return functools.partial(_without_source, function)
+    cells = {RUNTIME: _RUNTIME_CELL, SITES: CellType(found.sites)}
+    cells.update(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    closure = tuple([cells[name] for name in found.code.co_freevars])
+    result = FunctionType(found.code, function.__globals__, function.__name__, function.__defaults__, closure)
+    result.__kwdefaults__ = function.__kwdefaults__
+    return result
+
+
+def _rewrite(function: FunctionType) -> Rewritten | Unfusable | None:
+    code, found = function.__code__, None
+    is_library = is_of_library(code.co_filename)
+    is_skipped = code.co_flags & _SUSPENDING or _PRYING & set(code.co_names) or RUNTIME in code.co_freevars
+    with _rewriting:
+        if id(code) in _known:
+            return _known[id(code)]
+        if not is_skipped and (
+            not is_library
+            or (code.co_name in _PASSING_ON and "opforge" not in function.__globals__.get("__name__", ""))
+        ):
+            definition = definition_of(function)
+            found = (
+                definition
+                and rewritten(function, definition, _RUNTIME_CELL)
+                or (_NO_SOURCE if _first_loop(code) and not is_library else None)
+            )
+        _known[id(code)] = found
+        weakref.finalize(code, _known.pop, id(code), None)
+    return found
+
+
+def _first_loop(code: CodeType) -> int | None:
+    return next(
+        (own.positions and own.positions.lineno for own in dis.get_instructions(code) if own.opname == "FOR_ITER"), None
+    )
+
+
+def _without_source(function: FunctionType, /, *arguments: Any, **keywords: Any) -> Any:
+    code = function.__code__
+    if any(isinstance(x, torch.Tensor) for x in (*arguments, *keywords.values())):
+        place = f"{code.co_filename}:{_first_loop(code)}"
+        if (found := reports.get()) is not None:
+            found.append(Report(place, None, (), True, _NO_SOURCE))
+        else:
+            warn_once(code, f"fuse: the loop at {place}", _NO_SOURCE.at(place))
+    return function(*arguments, **keywords)

@@ -1,0 +1,154 @@
+"""What one call of a rewritten function has not computed or built yet. `laziness` writes the calls of these methods."""
+
+import operator
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opforge.torch.loops import lists
+from opforge.torch.loops.deferred import Deferred, deferred_call, pointwise
+from opforge.torch.loops.iterables import Counted, Listed, Slices, Steps, has_slices, steps_of_call
+
+# A shorter list of tensors is more likely one of heads, scales or layers than of steps.
+_SHORTEST_LIST = 8
+
+
+class Frame:
+    """It owns a container that the function made, until other code gets to see that. Only such a list may hold a run."""
+
+    def __init__(self, reached: Any) -> None:
+        self._reached = reached
+        self._owned: dict[int, Any] = {}
+        self._pending: set[int] = set()
+
+    def __getitem__(self, key: Any) -> Any:
+        """`frame[1:]` is how code writes a slice as a value."""
+        return key
+
+    def own(self, container: Any) -> Any:
+        if self._pending:
+            self._forget_unused()
+        self._owned[id(container)] = container
+        return container
+
+    def _forget_unused(self) -> None:
+        """Otherwise the outputs of each layer would stay until the function returns."""
+        self._owned[0] = []
+        counts = {key: sys.getrefcount(self._owned[key]) for key in self._owned}
+        self._owned = {key: container for key, container in self._owned.items() if counts[key] > counts[0]}
+        self._pending.intersection_update(self._owned)
+
+    def holds_runs(self, value: Any) -> bool:
+        return id(value) in self._pending
+
+    def add(self, entries: list[Any], run: lists.Run, at_start: bool) -> None:
+        entries.insert(0 if at_start else len(entries), run)
+        self._pending.add(id(entries))
+        if id(entries) not in self._owned:
+            self.each(entries)
+
+    def real(self, value: Any) -> Any:
+        """The value of the plain function, for code that is not rewritten."""
+        if isinstance(value, Deferred | Steps):
+            return value.real()
+        if self._owned.pop(id(value), None) is not None:
+            for part in self.each(value).values() if type(value) is dict else self.each(value):
+                if id(part) in self._owned:
+                    self.real(part)
+        return value
+
+    def each(self, value: Any) -> Any:
+        """The container with its own runs expanded."""
+        if id(value) in self._pending:
+            self._pending.remove(id(value))
+            lists.expand(value)
+        return value
+
+    def expand_all(self, value: Any, but: set[int]) -> None:
+        if id(value) in self._owned and id(value) not in but and self._pending - but:
+            for part in value.values() if type(value) is dict else self.each(value):
+                self.expand_all(part, but)
+
+    def item(self, container: Any, key: Any) -> Any:
+        is_cut = type(key) is slice
+        if isinstance(container, Steps):
+            return (
+                container.cut(key) if is_cut and isinstance(container, Counted | Slices) else self.real(container)[key]
+            )
+        if id(container) in self._pending:
+            if isinstance(key, int | torch.SymInt):
+                return lists.item(container, key)
+            if is_cut and (found := lists.cut(container, key)) is not None:
+                self.own(found)
+                self._pending.update([id(found)] if lists.Run in map(type, found) else ())
+                return found
+        found = self.each(container)[key]
+        return self.own(found) if is_cut and id(container) in self._owned else found
+
+    def changed(self, container: Any, name: str, /, *arguments: Any, **keywords: Any) -> Any:
+        if type(container) is list and name == "reverse" and id(container) in self._pending and not arguments:
+            return lists.reverse(container)
+        is_safe = type(container) is list and (name == "reverse" or (arguments and arguments[0] == 0))
+        return self._call(getattr(container if is_safe else self.real(container), name), arguments, keywords)
+
+    def joined(self, function: Any, is_last_use: bool, items: Any, /, *others: Any, **keywords: Any) -> Any:
+        if id(items) in self._pending:
+            if (result := lists.joined(function, items, is_last_use, *others, **keywords)) is not None:
+                return result
+        elif function in (len, torch.cat, torch.stack):
+            return self._reached(function)(items, *others, **keywords)
+        return self._call(function, (items, *others), keywords)
+
+    def as_steps(self, items: Any) -> Steps | None:
+        if isinstance(items, Steps):
+            return items
+        if has_slices(items):
+            return Slices.of(items)
+        if type(items) is range:
+            return Counted(items.start, items.step, len(items))
+        if id(items) in self._pending and (whole := lists.stacked(items)) is not None:
+            # A step that runs as written may change its item in place, so the list must hold the same memory.
+            origin = lists.Origin({}, None, None, 0)
+            origin.is_shared, steps = True, Slices.of(whole, is_copy=True)
+            items[:] = [lists.Run(whole, steps.places, origin)]
+            return steps
+        is_long = type(self.each(items)) in (list, tuple) and len(items) >= _SHORTEST_LIST
+        return Listed(items) if is_long and type(items[0]) is Tensor else None
+
+    def iterable(self, items: Any) -> Any:
+        """For a `for` statement."""
+        steps = self.as_steps(items)
+        return steps if steps is not None else items if type(items) is dict else self.real(items)
+
+    def steps(self, owner: Any, name: str | None, /, *arguments: Any, **keywords: Any) -> Any:
+        function, given = self._callee(owner, name, arguments)
+        found = steps_of_call(function, given, keywords, self.as_steps)
+        return self._call(function, given, keywords) if found is None else found
+
+    def defer(self, owner: Any, name: str | None, /, *arguments: Any, **keywords: Any) -> Any:
+        function, given = self._callee(owner, name, arguments)
+        found = deferred_call(function, given, keywords)
+        return self._call(function, given, keywords) if found is None else found
+
+    def operate(self, name: str, *operands: Any) -> Any:
+        found = pointwise(getattr(operator, name), operands, {})
+        return getattr(operator, name)(*map(self.real, operands)) if found is None else found
+
+    def viewed(self, value: Any, key: Any) -> Any:
+        items = key if type(key) is tuple else (key,)
+        only_widens = all(x is None or x is ... or (type(x) is slice and x == slice(None)) for x in items)
+        if isinstance(value, Deferred) and only_widens and value.settled() is value:
+            return value.viewed(operator.itemgetter(key))
+        return value[key]
+
+    def _callee(self, owner: Any, name: str | None, arguments: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+        if name is None:
+            return owner, arguments
+        if has_slices(owner) and hasattr(Tensor, name):
+            return getattr(Tensor, name), (owner, *arguments)
+        return getattr(self.real(owner), name), arguments
+
+    def _call(self, function: Any, arguments: Any, keywords: Any) -> Any:
+        return self._reached(function)(*map(self.real, arguments), **keywords)

@@ -1,0 +1,156 @@
+"""Where a loop keeps its states and collects its outputs, found by looking at its variables around one real step.
+
+That is only a guess. The trace then proves that a step changes nothing else.
+"""
+
+import enum
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opforge.torch.loops.deferred import Deferred
+from opforge.torch.loops.iterables import Steps
+from opforge.torch.loops.lists import Run
+
+# Each link says whether it is an attribute, and gives its name or else its key.
+Path = tuple[tuple[bool, Any], ...]
+
+# A longer list is taken to hold data, and no states.
+_MOST_ITEMS, _MOST_SLOTS = 256, 100_000
+_OPAQUE = (Tensor, type, ModuleType, FunctionType, MethodType, Deferred, Steps, Run, enum.Enum)
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module())) - {"_modules", "training"}
+
+
+class Kind(enum.Enum):
+    STATE = enum.auto()
+    # A variable that each step assigns before it reads it.
+    RESULT = enum.auto()
+    # A variable that is assigned the container which it holds already.
+    SAME = enum.auto()
+    # An int that grows by `number` at each step.
+    COUNTER = enum.auto()
+    # A list, of which a step reads the last `number` items.
+    APPENDED = enum.auto()
+    PREPENDED = enum.auto()
+
+
+COLLECTING = (Kind.APPENDED, Kind.PREPENDED)
+
+
+class Place(NamedTuple):
+    path: Path
+    kind: Kind
+    number: int = 0
+
+    @property
+    def is_result(self) -> bool:
+        return self.kind is Kind.RESULT
+
+    @property
+    def name(self) -> str:
+        links = [f".{key}" if is_attribute else f"[{key!r}]" for is_attribute, key in self.path if key != "_modules"]
+        return "".join(links)[1:]
+
+
+def value_at(root: Any, path: Path) -> Any:
+    for is_attribute, key in path:
+        root = getattr(root, key) if is_attribute else root[key]
+    return root
+
+
+def put(root: Any, path: Path, value: Any) -> None:
+    owner, (is_attribute, key) = value_at(root, path[:-1]), path[-1]
+    if is_attribute:
+        setattr(owner, key, value)
+    else:
+        owner[key] = value
+
+
+def _parts(value: Any) -> dict[tuple[bool, Any], Any]:
+    if isinstance(value, _OPAQUE):
+        return {}
+    if isinstance(value, list | tuple | deque):
+        return {(False, key): item for key, item in enumerate(value)} if len(value) <= _MOST_ITEMS else {}
+    if isinstance(value, dict):
+        items = itertools.islice(dict.items(value), _MOST_SLOTS)
+        return {(False, key): item for key, item in items if isinstance(key, int | str)}
+    own = dict(getattr(value, "__dict__", {}))
+    if isinstance(value, torch.nn.Module):
+        own = {name: item for name, item in own.items() if name not in _OF_EVERY_MODULE} | own["_buffers"]
+    return {(True, name): item for name, item in own.items()}
+
+
+def _version(value: Any) -> int:
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else 0
+
+
+class _Seen(NamedTuple):
+    path: Path
+    owner: Any
+    parts: dict[tuple[bool, Any], tuple[Any, int]]
+    ends: tuple[int, Any]
+
+
+class Snapshot:
+    """All that can be reached from the `names` of a scope, nearest first."""
+
+    def __init__(self, scope: Any, names: Sequence[str]) -> None:
+        self._seen: list[_Seen] = []
+        queue, known, slots = deque[tuple[Path, Any]]([((), scope)]), {id(scope)}, 0
+        while queue and slots < _MOST_SLOTS:
+            path, owner = queue.popleft()
+            parts = _parts(owner) if path else {(True, name): getattr(scope, name) for name in names}
+            ends = (len(owner), owner[0] if owner else None) if isinstance(owner, list | deque) else (0, None)
+            self._seen.append(_Seen(path, owner, {link: (x, _version(x)) for link, x in parts.items()}, ends))
+            slots += len(parts)
+            for link, part in parts.items():
+                if id(part) not in known and not isinstance(part, (*_OPAQUE, int, float, str, type(None))):
+                    known.add(id(part))
+                    queue.append(((*path, link), part))
+
+    def changes(self, tails: dict[str, int]) -> list[Place]:
+        """The places that differ now. `tails` is as in `Usage`."""
+        found: dict[Path, Place] = {}
+        for seen in self._seen:
+            if not any(seen.path[:length] in found for length in range(len(seen.path) + 1)):
+                for place in _changes_in(seen, tails):
+                    found[place.path] = place
+        return list(found.values())
+
+
+def _changes_in(seen: _Seen, tails: dict[str, int]) -> Iterator[Place]:
+    path, owner, (count, first) = seen.path, seen.owner, seen.ends
+    if type(owner) is list and len(owner) > count:
+        is_prepended = count > 0 and owner[0] is not first
+        yield Place(path, Kind.PREPENDED) if is_prepended else Place(path, Kind.APPENDED, tails.get(path[0][1], 0))
+        return
+    if isinstance(owner, deque) and len(owner) != count:
+        return
+    for link, new in (_parts(owner) if path else {link: getattr(owner, link[1]) for link in seen.parts}).items():
+        old, version = seen.parts.get(link, (None, -1))
+        if type(old) is int and type(new) is int:
+            yield from [Place((*path, link), Kind.COUNTER, new - old)] if new != old else ()
+        elif new is not old or _version(new) != version:
+            yield Place(path if isinstance(owner, tuple) else (*path, link), Kind.STATE)
+
+
+def merged(
+    old: Sequence[Place], new: Sequence[Place], carried: Sequence[str], results: Sequence[str]
+) -> tuple[Place, ...]:
+    """Steps may differ in what they change, so earlier places stay, unless a new one holds them or lies in them."""
+
+    def overlap(a: Path, b: Path) -> bool:
+        return a[: len(b)] == b[: len(a)]
+
+    kept = [a for a in old if a.kind not in (Kind.RESULT, Kind.SAME) and not any(overlap(a.path, b.path) for b in new)]
+    found = sorted([*kept, *new], key=lambda place: repr(place.path))
+    for name in carried:
+        own = [place.path for place in found if place.path[0] == (True, name)]
+        if ((True, name),) not in own:
+            found.append(Place(((True, name),), Kind.SAME if own else Kind.STATE))
+    return (*found, *[Place(((True, name),), Kind.RESULT) for name in results])

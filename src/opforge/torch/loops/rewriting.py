@@ -1,0 +1,207 @@
+"""A function's new code, in which each call may reach further loops and each `for` statement may be taken over.
+
+    for x in xs:               with Loop(site, xs) as loop:
+        h = f(h, x)                for item in loop:
+                                       if item is loop:                 # between two steps
+                         ->                loop.scope.h = h
+                                           if loop.visit(): h = loop.scope.h
+                                           continue
+                                       x = item;  h = reached(f)(h, x)
+                                   else:
+                                       for x in loop.rest(): h = f(h, x)    # a loop that is refused loses no time
+
+The trace follows a third copy of the body, `step(scope, item)`, whose variables are attributes of the scope.
+"""
+
+import ast
+import copy
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from opforge.torch.loops.laziness import FRAME, RUNTIME, Forcing, Lazy, call_of, lazy_names
+from opforge.torch.loops.sites import Site
+from opforge.torch.loops.sources import compiled
+from opforge.torch.loops.variables import (
+    SCOPES,
+    Liveness,
+    Names,
+    assigned,
+    own_nodes,
+    parameters,
+    read,
+    shared_names,
+    usage,
+)
+from opforge.transforms.refusals import Unfusable
+
+SITES = "_opforge_sites"
+_CLASS = "_opforge_class"
+
+_LOOP = """
+with {runtime}.Loop({sites}[{number}], {frame}, ITEMS) as {loop}:
+    for {loop}_item in {loop}:
+        if {loop}_item is {loop}:
+{saves}
+            if {loop}.visit():
+                pass
+{loads}
+            continue
+        TARGET = {loop}_item
+    else:
+        pass
+"""
+_SAVE = """
+            try: {loop}.scope.{name} = {name}
+            except NameError: {loop}.scope.{name} = {runtime}.UNSET
+"""
+_LOAD = """
+                if {loop}.scope.{name} is not {runtime}.UNSET: {name} = {loop}.scope.{name}
+"""
+_STEP = """
+def step(_opforge_scope, _opforge_item):
+    {loads}
+    for TARGET in (_opforge_item,):
+        pass
+    else:
+        {saves}
+        return True
+    return False
+"""
+
+
+class Rewritten(NamedTuple):
+    """`code` has `RUNTIME` and `SITES` among its free variables."""
+
+    code: CodeType
+    sites: tuple[Site, ...]
+
+
+def rewritten(function: FunctionType, definition: ast.FunctionDef, runtime: Any) -> Rewritten:
+    code, loops = function.__code__, [node for node in own_nodes(*definition.body) if isinstance(node, ast.For)]
+    sites: dict[ast.For, Site] = {}
+    if loops:
+        liveness, (tensors, holders) = Liveness(definition.body), lazy_names(definition)
+        sites = {loop: _site(function, definition, loop, liveness, (tensors, holders), runtime) for loop in loops}
+        lazy = Lazy(definition, tensors, holders, liveness)
+        definition.body = [*_parsed(f"{FRAME} = {RUNTIME}.Frame()", definition), *_visited(lazy, definition.body)]
+        if "__class__" in code.co_freevars:
+            definition.body[:0] = _parsed(f"{_CLASS} = __class__", definition)
+    definition.body = _visited(_Reaching(sites), definition.body)
+    return Rewritten(compiled(definition, code, (*code.co_freevars, RUNTIME, SITES)), tuple(sites.values()))
+
+
+def _visited(transformer: ast.NodeTransformer, statements: list[ast.stmt]) -> list[ast.stmt]:
+    block: Any = transformer.generic_visit(ast.Module(statements, []))
+    return list(block.body)
+
+
+def _parsed(text: str, at: ast.stmt) -> Any:
+    """All on the first line of `at`. The text holds only our own words and the names of variables."""
+    statements = ast.parse(text).body
+    for node in [node for statement in statements for node in ast.walk(statement)]:
+        vars(node).update(lineno=at.lineno, end_lineno=at.lineno, col_offset=0, end_col_offset=0)
+    return statements
+
+
+class _Reaching(ast.NodeTransformer):
+    def __init__(self, sites: dict[ast.For, Site]) -> None:
+        self.sites = sites
+
+    def visit(self, node: ast.AST) -> Any:
+        return node if isinstance(node, SCOPES) else super().visit(node)
+
+    def visit_Call(self, node: ast.Call) -> ast.Call:
+        self.generic_visit(node)
+        owner = getattr(getattr(node.func, "value", node.func), "id", None)
+        if owner not in (FRAME, RUNTIME, "super"):
+            node.func = call_of(RUNTIME, "reached", node.func, at=node.func)
+        return node
+
+    def visit_For(self, node: ast.For) -> Any:
+        own, number = self.sites[node].usage, list(self.sites).index(node)
+        names = {"loop": f"_opforge_loop{number}", "runtime": RUNTIME}
+        saves = "".join([_SAVE.format(name=name, **names) for name in own.given])
+        loads = "".join([_LOAD.format(name=name, **names) for name in (*own.carried, *own.results)])
+        text = _LOOP.format(sites=SITES, frame=FRAME, number=number, saves=saves, loads=loads, **names)
+        (block,) = _parsed(text, node)
+        rest = call_of(names["loop"], "rest", at=node.iter)
+        plain = ast.copy_location(ast.For(copy.deepcopy(node.target), rest, copy.deepcopy(node.body), []), node)
+        self.generic_visit(node)
+        block.items[0].context_expr.args[-1], loop = node.iter, block.body[0]
+        loop.body[-1].targets, plain.orelse = [node.target], node.orelse
+        loop.body, loop.orelse = loop.body + node.body, [plain]
+        return block
+
+
+def _site(
+    function: FunctionType,
+    definition: ast.FunctionDef,
+    loop: ast.For,
+    liveness: Liveness,
+    lazy: tuple[Names, Names],
+    runtime: Any,
+) -> Site:
+    code, shared = function.__code__, shared_names(definition, loop)
+    # A global list or model may hold states too.
+    data = [
+        name
+        for name, value in function.__globals__.copy().items()
+        if not isinstance(value, ModuleType | FunctionType | type)
+    ]
+    known = assigned(*definition.body) | parameters(definition) | {*code.co_freevars, *data, _CLASS}
+    own = copy.deepcopy(loop)
+    own.body = _visited(_AsStep(definition), own.body)
+    used = usage(own, liveness.at_head[loop], known)
+
+    loads = [f"{name} = _opforge_scope.{name}" for name in used.given]
+    loads += [f"{name} = {RUNTIME}.UNSET" for name in used.results]
+    saves = [f"_opforge_scope.{name} = {name}" for name in (*used.carried, *used.results)]
+    (step,) = _parsed(_STEP.format(loads="; ".join(loads), saves="; ".join(saves)), loop)
+    step.body[-2].target, step.body[-2].body = own.target, _visited(Forcing(lazy[0]), own.body)
+    step_code = compiled(step, code, (RUNTIME,))
+    closure = tuple([runtime for _ in step_code.co_freevars])
+
+    obstacle = None
+    if names := sorted(assigned(loop.target, *loop.body) & shared):
+        cause = f"it assigns {names[0]!r}, which another function shares"
+        obstacle = Unfusable(cause, "pass that variable as an argument")
+    changed = assigned(loop.target)
+    subscripts = [n for n in own_nodes(*loop.body) if isinstance(n, ast.Subscript) and read(n.slice) & changed]
+    return Site(
+        f"{code.co_filename}:{loop.lineno}",
+        FunctionType(step_code, function.__globals__, closure=closure),
+        used,
+        (lazy[0] | lazy[1]) & set(used.given),
+        tuple(filter(None, [_dotted(node.value) for node in subscripts])),
+        bool(changed & read(*loop.body)),
+        obstacle,
+    )
+
+
+def _dotted(node: ast.expr) -> tuple[str, ...]:
+    if isinstance(node, ast.Attribute):
+        return (*first, node.attr) if (first := _dotted(node.value)) else ()
+    return (node.id,) if isinstance(node, ast.Name) else ()
+
+
+class _AsStep(ast.NodeTransformer):
+    """What in a loop's body depends on the function around it."""
+
+    def __init__(self, definition: ast.FunctionDef) -> None:
+        self.first = [argument.arg for argument in (*definition.args.posonlyargs, *definition.args.args)][:1]
+
+    def visit(self, node: ast.AST) -> Any:
+        return node if isinstance(node, SCOPES) else super().visit(node)
+
+    def visit_Return(self, node: ast.Return) -> ast.Return:
+        return ast.copy_location(ast.Return(ast.Constant(False)), node)
+
+    def visit_Global(self, node: ast.stmt) -> ast.Pass:
+        return ast.copy_location(ast.Pass(), node)
+
+    visit_Nonlocal = visit_Global
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        if getattr(node.func, "id", None) == "super" and not node.args:
+            node.args = [ast.Name(name, ast.Load()) for name in (_CLASS, *self.first)]
+        return self.generic_visit(node)

@@ -1,0 +1,165 @@
+"""Running some steps of a loop as one fused loop: the slices and states that go in, and the writes that follow."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opforge.arrays.torch import internals
+from opforge.core import dims
+from opforge.torch.capture.outcomes import Captured
+from opforge.torch.capture.rolled import Access, Counting, Rolled, Source
+from opforge.torch.capture.step import Ref
+from opforge.torch.capture.translation import evaluated
+
+# `loop(captured, xs, axes, states, output axes, reverse)` gives the final states, then the stacked outputs.
+RunLoop = Callable[..., Sequence[Tensor]]
+
+
+def _on_tensors(function: Any) -> Any:
+    return lambda *given: function(*[torch.as_tensor(x, dtype=torch.float64, device="cpu") for x in given])
+
+
+_MATH = {name: _on_tensors(getattr(torch, name)) for name in vars(math) if callable(getattr(torch, name, None))}
+# What the text of a number needs, to be computed for all steps at once. Whole numbers are exact in float64.
+_FOR_ALL_STEPS = {
+    "abs": abs,
+    "float": lambda x: x,
+    "int": _on_tensors(torch.trunc),
+    "math": SimpleNamespace(**_MATH),
+    "max": _on_tensors(lambda *given: functools.reduce(torch.maximum, given)),
+    "min": _on_tensors(lambda *given: functools.reduce(torch.minimum, given)),
+    "round": _on_tensors(lambda x, digits=0: torch.round(x, decimals=int(digits))),
+}
+
+
+class Segment:
+    """The steps from the present one on for which a proof holds. `given` are the tensors in the loop's places."""
+
+    def __init__(self, captured: Captured, given: Sequence[Tensor], remaining: Any, period: int) -> None:
+        self.rolled: Rolled = captured.layout
+        self.captured, self.period = captured._replace(found=[*given, *captured.found]), period
+        step = self.rolled.ahead.step
+        self.symbols = dict(zip(step.symbols, self.captured.found[len(step.leaves) :], strict=True))
+        self.first = self.symbols[self.rolled.counter]
+        for text in self.rolled.limits:
+            most = self._number(text) - self.first + period
+            remaining = most if most < remaining else remaining
+        self.count = remaining if period == 1 else remaining // period
+        for text in self.rolled.conditions:
+            self.count = int(self.count)
+            with internals.without_dispatch_modes():
+                self.count = int(self._for_all_steps(text).cumprod(0).sum())
+
+    def shares_memory(self) -> tuple[bool, bool]:
+        """Whether a tensor that the steps write to has its memory in common with a state, and with anything else."""
+        if not self.rolled.written:
+            return False, False
+        tensors = dict(zip(self.rolled.ahead.step.leaves, self.captured.found, strict=False))
+        memory = {ref: internals.memory_of(x) for ref, x in tensors.items() if ref in self.rolled.used}
+        others = [
+            other for ref in self.rolled.written for other in memory if other != ref and memory[other] == memory[ref]
+        ]
+        return bool(others), any(other not in self.rolled.lent for other in others)
+
+    def run(self, loop: RunLoop, axes: Sequence[int]) -> list[Any]:
+        """The value of each result. Those that are collected have the steps first, in the order of `rolled.reverse`.
+
+        `axes` says for each result where in memory the steps should lie.
+        """
+        rolled, found = self.rolled, self.captured.found
+        self.sizes, self.device = rolled.ahead.sizes_from((), found), found[0].device
+        self.values = dict(
+            zip(rolled.ahead.weights, rolled.ahead.weights_from(found, found[0], self.sizes), strict=True)
+        )
+        step = self.captured.translation.step
+        sequences = [self._sequence(*pair) for pair in zip(rolled.sequences, step.inputs, strict=False)]
+        states = [self._initial(*pair) for pair in zip(rolled.states, step.states, strict=True)]
+        wanted = {at: axis for (source, at), axis in zip(rolled.results, axes, strict=True) if source is Source.STACKED}
+        wanted |= {at: access.axis for access, (source, at) in rolled.writes if source is Source.STACKED}
+        stacked = [min(wanted.get(at, 0), len(ref.shape)) for at, ref in enumerate(step.outputs) if at >= len(states)]
+        outputs = list(loop(self.captured, *zip(*sequences, strict=True), states, stacked, rolled.reverse))
+        for target, (source, at) in rolled.writes:
+            self._write(target, outputs[at], stacked[at - len(states)] if source is Source.STACKED else None)
+        for at, axis in enumerate(stacked, len(states)):
+            outputs[at] = outputs[at].movedim(axis, 0) if axis else outputs[at]
+        return [self._result(source, at, outputs) for source, at in rolled.results]
+
+    def _number(self, text: str, step: Any = 0) -> Any:
+        symbols = {**self.symbols, self.rolled.counter: self.first + step * self.period}
+        return evaluated(text, symbols)
+
+    def _for_all_steps(self, text: str) -> Any:
+        steps = self.first + self.period * torch.arange(self.count, dtype=torch.float64, device="cpu")
+        return evaluated(text, {**self.symbols, self.rolled.counter: steps}, _FOR_ALL_STEPS)
+
+    def _in_order(self, x: Tensor, axis: int, descends: bool) -> Tensor:
+        """A reversed loop takes its first step from the end of each sequence."""
+        return x.flip(axis) if descends != self.rolled.reverse else x
+
+    def _zeros(self, shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
+        return torch.zeros((), dtype=dtype, device=self.device).expand(dims.substitute(tuple(shape), self.sizes))
+
+    def _sequence(self, source: Access | Counting | None, ref: Ref) -> tuple[Tensor, int]:
+        if source is None:
+            return self._zeros(ref.shape, ref.dtype).expand(self.count, *[-1] * len(ref.shape)), 0
+        if isinstance(source, Counting):
+            return self._in_order(self._for_all_steps(source.text).to(self.device, ref.dtype), 0, False), 0
+        if source.stride is None:
+            base = self.values[source.base]
+            places = self._in_order(self._for_all_steps(source.start).to(self.device, torch.int64), 0, False)
+            return base.index_select(source.axis, places), source.axis
+        x = self._in_order(self._all_steps(source), source.axis, source.stride < 0)
+        # The backward pass needs it as it was.
+        return x.clone() if source.base in self.rolled.written else x, source.axis
+
+    def _all_steps(self, access: Access) -> Tensor:
+        """A view with the steps along `axis`, in the order of memory."""
+        assert access.stride is not None
+        base, axis, stride, width = self.values[access.base], access.axis, abs(access.stride), access.width or 1
+        low, span = (
+            self._number(access.start, 0 if access.stride > 0 else self.count - 1),
+            (self.count - 1) * stride + width,
+        )
+        if type(span) is not int or span != base.shape[axis]:
+            base = base.narrow(axis, low, span)
+        if access.width is None:
+            return base if stride == 1 else base[(*[slice(None)] * axis, slice(None, None, stride))]
+        if width == stride:
+            return base.unflatten(axis, (self.count, width))
+        return base.unfold(axis, width, stride).movedim(-1, axis + 1)
+
+    def _one_step(self, access: Access, step: Any) -> Tensor:
+        base, start = self.values[access.base], self._number(access.start, step)
+        return (
+            base.select(access.axis, start) if access.width is None else base.narrow(access.axis, start, access.width)
+        )
+
+    def _initial(self, source: Any, ref: Ref) -> Tensor:
+        if source is None:
+            return self._zeros(ref.shape, ref.dtype)
+        if isinstance(source, Access):
+            return self._one_step(source, 0).clone()
+        value: Tensor = self.values[source]
+        return value.clone() if self.rolled.written else value
+
+    def _write(self, target: Access, value: Tensor, axis: int | None) -> None:
+        if target.stride is None:
+            self.values[target.base].copy_(value)
+        elif axis is None:
+            self._one_step(target, self.count).copy_(value)
+        else:
+            self._all_steps(target).copy_(self._in_order(value, axis, target.stride < 0))
+
+    def _result(self, source: Source, at: Any, outputs: Sequence[Tensor]) -> Any:
+        if source in (Source.FINAL, Source.STACKED):
+            return outputs[at]
+        if source is Source.NUMBER:
+            return self._number(at, self.count - 1)
+        if source is Source.NUMBERS:
+            return [self._number(at, step) for step in range(self.count)]
+        return self.values[at] if source is Source.VALUE else at
