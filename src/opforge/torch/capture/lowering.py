@@ -73,7 +73,7 @@ class Lowering:
         self._values: dict[Node, Any] = {}
         self._leaves: list[Node] = []
         self._obstacle: Unfusable | None = None
-        self._log, self._counter = _Log(), None
+        self._log, self._moving = _Log(), set[Any]()
         with modes.unwatched(), output.fake_mode, internals.python_dispatcher(), autocast_to_float32("cpu", widens):
             self._inputs = [_stand_in(example_of(node), True) for node in inputs]
             self._values |= zip(inputs, self._inputs, strict=True)
@@ -89,7 +89,7 @@ class Lowering:
         tensors = [self._values[node] for node in self._leaves]
         fixed: Mapping[Any, Any] = {}
         while True:
-            names = Names(self._shape_env, [*given, *tensors], self._log.aliases, freedom, fixed, self._counter)
+            names = Names(self._shape_env, [*given, *tensors], self._log.aliases, freedom, fixed, self._moving)
             inputs, leaves = names.describe(self._inputs), names.describe(tensors)
             calls, outputs = tuple(map(names.call, self._log.calls)), names.describe(self._outputs)
             # A size that had to be fixed may have been named before.
@@ -103,9 +103,9 @@ class Lowering:
         expressions = {ref: value for value, ref in names.numbers.items()}
         return Lowered(step, tuple(self._leaves), symbols, self._obstacle, tuple(fixed.values()), expressions)
 
-    def follow_counter(self, counter: Any) -> None:
-        """Guard that each index which moves with this symbol lies inside its axis, and count it from the start."""
-        self._counter = counter
+    def follow_counter(self, counter: Any, floats: set[Any]) -> None:
+        """Guard that each index which moves with these symbols lies inside its axis, and count it from the start."""
+        moving = self._moving = {counter, *floats}
 
         def inside(index: Any, size: Any, is_end: bool = False) -> Any:
             index = index + size if index < 0 else index
@@ -116,9 +116,7 @@ class Lowering:
             return index
 
         for position, call in enumerate(self._log.calls):
-            ends = [
-                x for x in call.arguments[2:4] if isinstance(x, torch.SymInt) and counter in x.node.expr.free_symbols
-            ]
+            ends = [x for x in call.arguments[2:4] if isinstance(x, torch.SymInt) and moving & x.node.expr.free_symbols]
             if call.name in ("select", "slice") and ends:
                 x, axis, start, *others = call.arguments
                 start = inside(

@@ -31,7 +31,7 @@ class Freedom(NamedTuple):
 class Names:
     """`fixed` has Dynamo's symbolic value for each expression whose present value has been taken.
 
-    `counter` is the symbol of the step's own number, if it has one. What follows from that is always data.
+    The symbols in `moving` change from step to step. What follows from them is always data.
     """
 
     def __init__(
@@ -41,9 +41,9 @@ class Names:
         aliases: Mapping[int, tuple[Tensor, Tensor]],
         freedom: Freedom,
         fixed: Mapping[Any, Any],
-        counter: Any = None,
+        moving: set[Any],
     ) -> None:
-        self._counter = counter
+        self._moving = moving
         self._shape_env, self._aliases, self._freedom, self.fixed = shape_env, aliases, freedom, dict(fixed)
         self._tensors: dict[int, Ref] = {}
         self.numbers: dict[Any, Ref] = {}
@@ -88,7 +88,7 @@ class Names:
         return self._size(item) if is_size else self._number(item)
 
     def _counts(self, item: Any) -> bool:
-        return isinstance(item, SYMBOLIC) and self._counter in item.node.expr.free_symbols
+        return isinstance(item, SYMBOLIC) and not self._moving.isdisjoint(item.node.expr.free_symbols)
 
     def _expression(self, size: Any) -> Any:
         if isinstance(size, int):

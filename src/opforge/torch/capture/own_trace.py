@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import itertools
 import logging
+import math
 import random
 import re
 import warnings
@@ -79,6 +80,7 @@ def _open(context: Any) -> None:
     job.prover = kind(output, signature.purpose, signature.sequences, signature.is_autocasting)
     if isinstance(job.prover, written.WrittenProver):
         job.prover.flat = signature.adapter(translator.f_locals["target"], signature.layout)
+        job.changing = {**job.changing, **dict.fromkeys(job.prover.flat.float_sources(), math.inf)}
     proof.provers(context).append(job.prover)
     substitutes.install(output, job.changing)
     # The guards are built once the trace has ended, from what this would clear.

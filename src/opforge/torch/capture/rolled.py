@@ -67,6 +67,8 @@ class Rolled(NamedTuple):
     takes_numbers: frozenset[int]
     runs_first: bool
     counter: str = ""
+    # The symbol of each Python float that changes, with what each step multiplies it by and adds to it.
+    floats: tuple[tuple[str, str, str], ...] = ()
     limits: tuple[str, ...] = ()
     conditions: tuple[str, ...] = ()
     period: int = 1

@@ -58,14 +58,22 @@ class _Index(NamedTuple):
 
 
 class Rolling:
-    """`expressions` has each number of the step in Dynamo's symbols, of which `counter` grows by `period`."""
+    """`expressions` has each number of the step in Dynamo's symbols, of which `counter` grows by `period`.
 
-    def __init__(self, step: Step, ends: Ends, expressions: Mapping[Ref, Any], counter: Any, period: int) -> None:
+    The symbols in `floats` change from step to step too.
+    """
+
+    def __init__(
+        self, step: Step, ends: Ends, expressions: Mapping[Ref, Any], counter: Any, floats: set[Any], period: int
+    ) -> None:
         self.ends, self.expressions, self.counter, self.period = ends, expressions, counter, period
+        self._floats = floats
         self.step = step = _without_idle_views(step)
         self.roots = step.roots()
         self.makers = {ref: call for call in step.calls if not call.is_in_place for ref in call.results}
-        self.counted = {ref for ref, value in expressions.items() if counter in value.free_symbols}
+        self.counted = {
+            ref for ref, value in expressions.items() if not value.free_symbols.isdisjoint({counter, *floats})
+        }
         self.following = {
             step.inputs[a]: step.outputs[b] for a, b in ends.carried.items() if step.inputs[a] != step.outputs[b]
         }
@@ -136,7 +144,11 @@ class Rolling:
         start = self.expressions[start]
         stride = sympy.expand(start.subs(self.counter, self.counter + self.period) - start)
         index = _Index(
-            base, axis, start, int(stride) if stride.is_Integer and stride else None, None if width == 1 else width
+            base,
+            axis,
+            start,
+            int(stride) if stride.is_Integer and stride and self._floats.isdisjoint(start.free_symbols) else None,
+            None if width == 1 else width,
         )
         return index if index.stride or index.width is None else None
 
@@ -191,7 +203,7 @@ class Rolling:
         ):
             raise Unfusable("it reads other steps' entries of a tensor that it writes to", AS_A_STATE, place)
         assert stride is not None
-        self.replaced |= dict.fromkeys(between, [])
+        self.replaced |= {view: [] for view in between}
         for rest in sorted({offset % stride for offset in offsets.values()}):
             steps = {call: int(offset // stride) for call, offset in offsets.items() if offset % stride == rest}
             lead = max(steps, key=steps.__getitem__)

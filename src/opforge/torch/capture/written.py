@@ -108,7 +108,9 @@ class WrittenProver(Prover):
         self._unseen = [own for own in self.flat.originals() if own not in self.output.side_effects]
 
     def refuse(self, reason: Unfusable, settles: bool = False) -> None:
-        self.outcome = Refusal(reason.at(""), False, False, self.has_seen_effects, settles)
+        # The loop's variables are attributes only in the trace.
+        own = Unfusable(reason.cause.replace("its attribute ", ""), reason.remedy, reason.place)
+        self.outcome = Refusal(own if reason.cause else None, False, False, self.has_seen_effects, settles)
         raise reason
 
     def judge(self, counter: Any, layouts: Any, before: Any, after: Any, added: Any) -> None:
@@ -116,11 +118,12 @@ class WrittenProver(Prover):
         self.effects.check_places()
         self.counter = counter.sym_num.node._expr if isinstance(counter, internals.SymNodeVariable) else None
         self._outputs: list[Any] = []
+        self._floats: dict[Any, tuple[Any, Any]] = {}
         self._results: list[Any] = []
         ends = self._ends(layouts, before, after, added)
         nodes = [node for node in self.output.graph.nodes if node not in self._before and node.op != "placeholder"]
         lowering = Lowering(self.output, self._inputs, nodes, [*self._outputs, *self.read_only], 1, self._widens)
-        lowering.follow_counter(self.counter)
+        lowering.follow_counter(self.counter, set(self._floats))
         free = lowering.finish(())
         try:
             self._check(free)
@@ -138,6 +141,8 @@ class WrittenProver(Prover):
         for place, old, (new, items), *leaves in zip(
             layout.places, layout.trees, layouts, before, after, added, strict=True
         ):
+            if place.is_float and len(leaves[1]) == 1 and self._note_float(leaves[0][0], leaves[1][0]):
+                continue
             pairs = [] if place.is_result else list(zip(*leaves[:2], strict=False))
             if not (self.flat.can_build(new, items) and (place.is_result or new == old) and all(map(_is_alike, pairs))):
                 cause = f"{place.name} changes its type, shape or Python value from step to step"
@@ -150,6 +155,21 @@ class WrittenProver(Prover):
                 collected |= {len(self._outputs)} if variable.is_tensor() else set()
                 self._add_result(variable, Source.NUMBERS)
         return Ends(carried, frozenset(collected), len(self._outputs))
+
+    def _note_float(self, old: Any, new: Any) -> bool:
+        """Whether each step adds the same to a Python float, or multiplies it by the same."""
+        if not all(isinstance(variable, internals.SymNodeVariable) for variable in (old, new)):
+            return False
+        symbol, following = old.sym_num.node.expr, new.sym_num.node.expr
+        for change in (
+            (sympy.S.One, sympy.expand(following - symbol)),
+            (sympy.expand(following / symbol), sympy.S.Zero),
+        ):
+            if symbol.is_Symbol and sympy.Tuple(*change).free_symbols.isdisjoint({symbol, self.counter}):
+                self._floats[symbol] = change
+                self._add_result(new, Source.NUMBER)
+                return True
+        return False
 
     def _add_result(self, variable: Any, source: Source) -> None:
         if variable.is_tensor():
@@ -190,7 +210,9 @@ class WrittenProver(Prover):
         found: dict[int, Rolled] = {}
 
         def translate(lowered: Lowered, as_cell: bool) -> Translation:
-            rolling = Rolling(lowered.step, ends, lowered.expressions, self.counter, self.flat.layout.period)
+            rolling = Rolling(
+                lowered.step, ends, lowered.expressions, self.counter, set(self._floats), self.flat.layout.period
+            )
             translation, found[id(lowered)] = rolling.finish(self.purpose, as_cell)
             return translation
 
@@ -205,8 +227,16 @@ class WrittenProver(Prover):
     def _proof(self, lowered: Lowered, translation: Translation, rolled: Rolled) -> Proof:
         shape_env, printed = self.output.shape_env, internals.PythonPrinter().doprint
         limits, conditions = _limits(shape_env, self.counter)
+        conditions += [guard.expr for guard in shape_env.guards if not guard.expr.free_symbols.isdisjoint(self._floats)]
+        changes = [part for change in self._floats.values() for part in change]
+        if any(not part.free_symbols.isdisjoint(self._floats) for part in changes):
+            self.refuse(Unfusable("its Python floats depend on one another", "keep them in tensors"))
         numbers = [result[1] for result in self._results if result and result[0] is not Source.CONSTANT]
-        free = {symbol for value in (*limits, *conditions, *numbers) for symbol in value.free_symbols}
+        free = {
+            symbol
+            for value in (*limits, *conditions, *numbers, *changes, *self._floats)
+            for symbol in value.free_symbols
+        }
         symbols = tuple(sorted({*lowered.symbols, *free, self.counter}, key=str))
         tensors = iter(rolled.results)
         results = [
@@ -223,6 +253,7 @@ class WrittenProver(Prover):
             results=tuple(results),
             runs_first=rolled.runs_first or bool(self.effects.stores),
             counter=str(self.counter),
+            floats=tuple([(str(symbol), *map(printed, change)) for symbol, change in self._floats.items()]),
             limits=tuple(map(printed, limits)),
             conditions=tuple(map(printed, conditions)),
             period=math.lcm(*[int(shape_env.size_hint(modulus)) for modulus in moduli]),
@@ -264,6 +295,6 @@ def _limits(shape_env: Any, counter: Any) -> tuple[list[Any], list[Any]]:
             continue
         sign = 1 if guard.rel_op in ("<", "<=") else -1
         if sign * slope < 0:
-            room = sign * rest - (guard.rel_op in ("<", ">"))
+            room = sign * rest - int(guard.rel_op in ("<", ">"))
             limits.append(room if abs(slope) == 1 else internals.FloorDiv(room, abs(slope)))
     return list(dict.fromkeys(limits + ([upper] if upper.is_Integer else []))), list(dict.fromkeys(conditions))

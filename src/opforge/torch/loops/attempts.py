@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opforge.arrays.torch import internals, modes
+from opforge.arrays.torch import modes
 from opforge.torch import fusing, proving
 from opforge.torch.capture.comparison import difference, translated_step
 from opforge.torch.capture.outcomes import Captured, Refusal
 from opforge.torch.capture.rolled import Source
+from opforge.torch.loops import lists
+from opforge.torch.loops.deferred import Deferred
 from opforge.torch.loops.flattening import (
     CONSTANT,
     KEPT,
@@ -25,18 +27,38 @@ from opforge.torch.loops.flattening import (
     leaf_kinds,
 )
 from opforge.torch.loops.frames import Frame
-from opforge.torch.loops.iterables import Counted
-from opforge.torch.loops.lists import Origin, Run
-from opforge.torch.loops.places import COLLECTING, Kind, Place, put, value_at
+from opforge.torch.loops.iterables import Counted, Steps
+from opforge.torch.loops.places import COLLECTING, TYPES, Kind, Place, put, value_at
+from opforge.torch.loops.recognising import UNEVEN
 from opforge.torch.loops.running import Segment
 from opforge.torch.loops.sites import Site
 from opforge.transforms.refusals import Unfusable
 
 _NOTHING = (CONSTANT, UNSET)
+_CPU = torch.device("cpu")
+_PURPOSES = {host: fusing.purpose_on(host, False, False)._replace(is_written=True) for host in (False, True)}
 
 
 class Missing(Exception):
     """A place does not hold what a step needs there. It may once another step has run."""
+
+    def __init__(self, reason: Unfusable | None = None) -> None:
+        self.reason = reason
+
+
+def shown_to_a_trace(site: Site, scope: Any, frame: Frame, items: Steps, position: Any) -> dict[str, Any]:
+    """Give the scope's variables a form that a trace can follow. Returns the values that they had."""
+    scope._opforge_step, scope._opforge_position, scope._opforge_items = site.step, position, items.traced()
+    originals = {name: getattr(scope, name) for name in site.usage.indexed | site.lazy}
+    for name, value in originals.items():
+        if isinstance(value, Deferred):
+            setattr(scope, name, value.real() if name in site.usage.carried else value.settled())
+        elif isinstance(value, Steps) and name in site.usage.carried:
+            setattr(scope, name, value.real())
+        elif isinstance(value, Steps) or (name in site.usage.indexed and type(value) in (list, tuple)):
+            steps = frame.as_steps(value)
+            setattr(scope, name, value if steps is None or (traced := steps.traced()) is None else traced)
+    return originals
 
 
 @functools.cache
@@ -46,105 +68,115 @@ def _on(device: torch.device) -> Tensor:
 
 
 class Attempt:
-    """With `fills`, a number that an earlier call saw turn into a tensor is taken for such a tensor. Raises `Missing`."""
+    """Raises `Missing`. With `fills`, a number that earlier calls saw turn into a tensor is taken for such a tensor.
 
-    def __init__(self, site: Site, scope: Any, frame: Frame, device: torch.device | None, fills: bool) -> None:
-        self.site, self.scope, self.frame = site, scope, frame
-        self.filled: set[int] = set()
-        self.values: list[Any] = []
-        leaves: list[Any] = []
-        layouts = tuple([self._read(place, leaves, fills) for place in site.places or ()])
-        tensors = [x for x in leaves if isinstance(x, Tensor)]
-        self.given = [_on(tensors[0].device if tensors else device or torch.device("cpu")), *tensors]
-        self.layout = Layout(
-            site.places or (), layouts, tuple([x for x in leaves if not isinstance(x, Tensor)]), site.period
-        )
-        pairs, position = zip(self.layout.places, self.values, strict=True), scope._opforge_position
-        scope._opforge_bases = tuple(
-            [x - own.number * position if own.kind is Kind.COUNTER else None for own, x in pairs]
-        )
+    `given` has a tensor that only stands for the device, then those in the places.
+    """
 
-    def _read(self, place: Place, leaves: list[Any], fills: bool) -> Any:
+    def __init__(self, site: Site, scope: Any, frame: Frame, fills: bool) -> None:
+        if scope._opforge_items is None:
+            raise Missing(UNEVEN)
+        self._site, self._scope, self._frame, places = site, scope, frame, site.places or ()
         try:
-            value = UNSET if place.is_result else value_at(self.scope, place.path)
+            self._values = [UNSET if place.is_result else value_at(scope, place.path) for place in places]
         except (AttributeError, LookupError, TypeError):
             raise Missing from None
-        self.values.append(value)
-        if place.kind in COLLECTING:
-            if type(value) is not list:
-                raise Missing
-            count = place.number if self.frame.holds_runs(value) else min(place.number, len(value))
-            value = [self.frame.item(value, position) for position in range(-count, 0)]
+        self._filled: set[int] = set()
+        leaves: list[Any] = []
+        trees = tuple([self._read(*pair, leaves, fills) for pair in zip(places, self._values, strict=True)])
+        tensors = [x for x in leaves if isinstance(x, Tensor)]
+        others = (x.device for x in (*tensors, *vars(scope).values()) if isinstance(x, Tensor | Deferred))
+        self.given = [_on(next(others, _CPU)), *tensors]
+        self._layout = Layout(places, trees, tuple([x for x in leaves if not isinstance(x, Tensor)]), site.period)
+        scope._opforge_bases = tuple(map(self._base, places, self._values))
+        for name in site.lazy:
+            frame.expand_all(getattr(scope, name), but=set(map(id, self._values)))
+
+    def _read(self, place: Place, value: Any, leaves: list[Any], fills: bool) -> Any:
+        if place.kind in TYPES and type(value) not in TYPES[place.kind]:
+            raise Missing
+        if place.kind is Kind.APPENDED:
+            count = place.tail and min(place.tail, lists.length(value) if self._frame.holds_runs(value) else len(value))
+            value = [self._frame.item(value, position) for position in range(-count, 0)]
+        elif place.kind in COLLECTING:
+            value = []
         elif place.kind is not Kind.STATE:
-            if place.kind is Kind.COUNTER and type(value) is not int:
-                raise Missing
             return _NOTHING
-        if len(place.path) == 1 and place.path[0][1] in self.site.usage.arithmetic:
-            if isinstance(value, Tensor) and not torch.compiler.is_exporting():
-                self.site.types[place] = value.shape, value.dtype, value.device
-            elif fills and type(value) in (int, float) and place in self.site.types:
-                shape, dtype, device = self.site.types[place]
+        elif len(place.path) == 1 and place.path[0][1] in self._site.usage.arithmetic:
+            if type(value) is Tensor:
+                self._site.types[place] = value.shape, value.dtype, value.device
+            elif fills and type(value) in (int, float) and place in self._site.types:
+                shape, dtype, device = self._site.types[place]
                 value = torch.full(shape, value, dtype=dtype, device=device)
-                self.filled.add(1 + sum(isinstance(x, Tensor) for x in leaves))
-        if has_others(layout := flatten(value, leaves)):
-            raise Missing(
-                Unfusable(
-                    f"{place.name} holds a {type(value).__name__} that changes from step to step",
-                    "keep its tensors in a tuple or a dict",
-                )
-            )
+                self._filled.add(1 + sum(isinstance(x, Tensor) for x in leaves))
+        if has_others(layout := flatten(self._frame.each(value), leaves)):
+            cause = f"{place.name} holds a {type(value).__name__} that changes from step to step"
+            raise Missing(Unfusable(cause, "keep its tensors in a tuple or a dict"))
         return layout
 
+    def _base(self, place: Place, value: Any) -> Any:
+        """What a number that moves with the step's own would be at step 0."""
+        if place.kind is Kind.APPENDED and place.tail:
+            value = lists.length(value) if self._frame.holds_runs(value) else len(value)
+        elif place.kind is not Kind.COUNTER:
+            return value if place.kind is Kind.FLOAT else None
+        return value - place.growth * self._scope._opforge_position
+
+    def has_tensors(self) -> bool:
+        lasts = [x[-1] for x in self._values if type(x) is list and x]
+        is_plain = all(isinstance(x, int | float | str) for x in lasts)
+        return len(self.given) > 1 or not is_plain or bool(self._site.usage.results)
+
     def outcome(self, may_trace: bool) -> Captured | Refusal:
-        given = self.given
-        if modes.is_autocasting(given[0].device):
-            given = list(map(modes.widened, given))
-        purpose = fusing.purpose_on(modes.is_host(given[0].device), False, False)._replace(is_written=True)
-        shapes, sizes = [(None,) * x.dim() for x in given], tuple([size for x in given for size in x.shape])
-        request = proving.Request(self.scope, Flat, self.layout, purpose, 1, given, shapes, sizes, lambda: given)
-        outcome = proving.outcome_of(request._replace(may_trace=may_trace, difference=self._difference))
-        return (
-            proving.UNKNOWN
-            if type(outcome) is Captured and not self.filled <= outcome.layout.takes_numbers
-            else outcome
+        given, device = self.given, self.given[0].device
+        given = list(map(modes.widened, given)) if modes.is_autocasting(device) else given
+        request = proving.Request(
+            target=self._scope,
+            adapter=Flat,
+            layout=self._layout,
+            purpose=_PURPOSES[modes.is_host(device)],
+            sequences=1,
+            tensors=given,
+            shapes=[(None,) * x.dim() for x in given],
+            sizes=tuple([size for x in given for size in x.shape]),
+            first_step=lambda: given,
+            may_trace=may_trace,
+            difference=self._difference,
         )
+        outcome = proving.outcome_of(request)
+        is_guess = type(outcome) is Captured and not self._filled <= outcome.layout.takes_numbers
+        return proving.UNKNOWN if is_guess else outcome
 
     def run(self, segment: Segment) -> None:
-        rolled, places = segment.rolled, self.layout.places
-        owners = [place for place, (own, items) in zip(places, rolled.layouts, strict=True) for _ in _kinds(own, items)]
-        results = iter(
-            zip(
-                segment.run(fusing.run_step, [self.site.axes.get(own, 0) for own in owners]),
-                rolled.results,
-                strict=True,
-            )
-        )
-        # The state that each final result is also the last item of a list for.
-        taken = [[next(results) for _ in _kinds(*layouts)] for layouts in rolled.layouts]
-        outputs = segment.captured.translation.step.outputs
-        finals = {outputs[at]: value for own in taken for value, (source, at) in own if source is Source.FINAL}
-        for place, old, (layout, items), own in zip(places, self.values, rolled.layouts, taken, strict=True):
-            leaves = iter([value for value, _ in own])
-            new = built(layout, leaves)
+        rolled, places, outputs = segment.rolled, self._layout.places, segment.captured.translation.step.outputs
+        counts = [_leaves(*layouts) for layouts in rolled.layouts]
+        axes = [
+            self._site.axes.get(place, 0) for place, count in zip(places, counts, strict=True) for _ in range(count)
+        ]
+        results = list(zip(segment.run(fusing.run_step, axes), rolled.results, strict=True))
+        finals = {outputs[at]: value for value, (source, at) in results if source is Source.FINAL}
+        for place, old, (layout, items), count in zip(places, self._values, rolled.layouts, counts, strict=True):
+            own, results = results[:count], results[count:]
             if place.kind is Kind.COUNTER:
-                put(self.scope, place.path, old + place.number * segment.count * segment.period)
+                put(self._scope, place.path, old + place.growth * segment.count * segment.period)
             elif place.kind in COLLECTING and items:
                 added = own[len(leaf_kinds(layout)) :]
                 state = finals.get(outputs[added[-1][1][1]]) if items[-1] == TENSOR else None
                 self._collect(place, old, items, added, state, segment)
-            elif place.is_result or (place.kind is Kind.STATE and items != KEPT):
-                put(self.scope, place.path, new)
+            elif place.is_result or (place.kind in (Kind.STATE, Kind.FLOAT) and items != KEPT):
+                put(self._scope, place.path, built(layout, iter([value for value, _ in own])))
 
-    def _collect(self, place: Place, entries: list[Any], items: Any, added: Any, state: Any, segment: Segment) -> None:
+    def _collect(self, place: Place, entries: Any, items: Any, added: Any, state: Any, segment: Segment) -> None:
+        """`state` is the final one that is also the last item."""
         reverse, at_start = segment.rolled.reverse, place.kind is Kind.PREPENDED
         columns = [value for value, _ in added]
         if all(item == TENSOR for item in items) and len({(x.dtype, *map(str, x.shape)) for x in columns}) == 1:
             whole = columns[0] if len(columns) == 1 else torch.stack(columns[:: -1 if reverse else 1], 1).flatten(0, 1)
-            places, origin = Counted(0, 1, whole.shape[0]), Origin(self.site.axes, place, state, 0 if reverse else -1)
+            places, origin = Counted(0, 1, whole.shape[0]), lists.Origin(self._site.axes, place, state, reverse - 1)
             # Another list may have the same items.
             origin.is_shared = segment.rolled.results.count(added[0][1]) > 1
-            run = Run(whole, places.cut(slice(None, None, -1)) if reverse != at_start else places, origin)
-            return self.frame.add(entries, run, at_start)
+            places = places.cut(slice(None, None, -1)) if reverse != at_start else places
+            return self._frame.add(entries, lists.Run(whole, places, origin), at_start)
         count = int(segment.count)
         for position, (value, (source, _)) in enumerate(added):
             if source is Source.STACKED:
@@ -153,40 +185,37 @@ class Attempt:
                 columns[position] = [value] * count
         steps = [iter([column[step] for column in columns]) for step in range(count)]
         found = [built(item, leaves) for leaves in steps for item in items]
-        entries[:] = [*found[::-1], *entries] if at_start else [*entries, *found]
+        if place.kind is Kind.FILLED:
+            for key, value in found:
+                entries[key] = value
+        else:
+            entries[:] = [*found[::-1], *entries] if at_start else [*entries, *found]
 
     def _difference(self, captured: Captured, given: Sequence[Tensor]) -> Unfusable | None:
-        flat, rolled = Flat(self.scope, self.layout), captured.layout
+        flat, rolled, period = Flat(self._scope, self._layout), captured.layout, self._layout.period
         # A write to a tensor that is not in a place could not be undone.
         if not rolled.written <= set(rolled.ahead.step.leaves[: len(given)]):
             return None
 
         def real(inputs: Sequence[Tensor]) -> list[Tensor]:
-            before = [
-                getattr(self.scope, own.path[0][1], UNSET) if own.is_result else value_at(self.scope, own.path)
-                for own in self.layout.places
-            ]
             try:
                 placed = flat.place(flat.values(inputs[1:])[0])
                 flat.run()
                 return [torch.as_tensor(x) for each in flat.taken(placed) for x in (*each.state, *each.added)]
             finally:
-                flat.restore(before)
+                flat.restore(self._values)
 
         def translated(inputs: Sequence[Tensor]) -> list[Tensor]:
-            results = Segment(captured, inputs, self.layout.period, self.layout.period).run(
-                _one_step, [0] * len(rolled.results)
-            )
-            pairs = zip(results, rolled.results, strict=True)
-            return [
-                torch.as_tensor(x[0] if source in (Source.STACKED, Source.NUMBERS) else x) for x, (source, _) in pairs
-            ]
+            results = Segment(captured, inputs, period, period).run(_one_step, [0] * len(rolled.results))
+            is_each = [source in (Source.STACKED, Source.NUMBERS) for source, _ in rolled.results]
+            return [torch.as_tensor(x[0] if each else x) for x, each in zip(results, is_each, strict=True)]
 
         return difference(captured, given, real, translated)
 
 
-def _kinds(layout: Any, items: Any) -> list[str]:
-    return [kind for own in (layout, *(() if items == KEPT else items)) for kind in leaf_kinds(own)]
+@functools.lru_cache(maxsize=1024)
+def _leaves(layout: Any, items: Any) -> int:
+    return sum(len(leaf_kinds(own)) for own in (layout, *(() if items == KEPT else items)))
 
 
 def _one_step(captured: Captured, xs: Any, axes: Any, states: Any, stacked: Any, reverse: bool) -> list[Tensor]:

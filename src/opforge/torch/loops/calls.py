@@ -16,7 +16,7 @@ from opforge.torch.loops import driving
 from opforge.torch.loops.deferred import Deferred
 from opforge.torch.loops.flattening import UNSET
 from opforge.torch.loops.frames import Frame
-from opforge.torch.loops.iterables import Steps
+from opforge.torch.loops.iterables import Endless, Steps
 from opforge.torch.loops.laziness import RUNTIME
 from opforge.torch.loops.reports import Report, reports
 from opforge.torch.loops.rewriting import SITES, Rewritten, rewritten
@@ -83,7 +83,12 @@ def _real(value: Any) -> Any:
 # All that rewritten code uses.
 _runtime = ModuleType(RUNTIME)
 vars(_runtime).update(
-    Frame=functools.partial(Frame, reached), Loop=driving.Loop, UNSET=UNSET, reached=reached, real=_real
+    Frame=functools.partial(Frame, reached),
+    Endless=Endless,
+    Loop=driving.Loop,
+    UNSET=UNSET,
+    reached=reached,
+    real=_real,
 )
 _RUNTIME_CELL = CellType(_runtime)
 
@@ -95,6 +100,8 @@ def _function(function: FunctionType) -> Callable[..., Any]:
         return function
     if isinstance(found, Unfusable):
         return functools.partial(_without_source, function)
+    if found.sites and found.sites[0].step.__globals__ is not function.__globals__:
+        return function
     cells = {RUNTIME: _RUNTIME_CELL, SITES: CellType(found.sites)}
     cells.update(zip(code.co_freevars, function.__closure__ or (), strict=True))
     closure = tuple([cells[name] for name in found.code.co_freevars])
@@ -136,7 +143,7 @@ def _without_source(function: FunctionType, /, *arguments: Any, **keywords: Any)
     if any(isinstance(x, torch.Tensor) for x in (*arguments, *keywords.values())):
         place = f"{code.co_filename}:{_first_loop(code)}"
         if (found := reports.get()) is not None:
-            found.append(Report(place, None, (), True, _NO_SOURCE))
+            found.append(Report(place, _NO_SOURCE))
         else:
             warn_once(code, f"fuse: the loop at {place}", _NO_SOURCE.at(place))
     return function(*arguments, **keywords)

@@ -4,6 +4,7 @@ Dynamo follows all of this. The comparison with a real step runs it too, and the
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -94,17 +95,17 @@ def leaf_kinds(layout: Any) -> list[str]:
 
 
 def refuse(cause: str, remedy: str) -> Any:
-    """End the trace. The step's own `except` cannot catch that."""
+    """End the trace. The step's own `except` cannot catch that. Without a cause, this is the loop's last step."""
     from opforge.torch.capture import written
 
     written.refuse(cause, remedy)
 
 
 class Collector:
-    """Stands for a list that the step adds to. It has only the `tail` of that list."""
+    """Stands for a list that the step adds to. It has only the `tail` of that list, and with a tail its `length`."""
 
-    def __init__(self, place: Place, tail: Sequence[Any]) -> None:
-        self._place, self.tail = place, tail
+    def __init__(self, place: Place, tail: Sequence[Any], length: Any) -> None:
+        self._place, self.tail, self._length, self.has_counted = place, tail, length, False
         self.added: list[Any] = []
 
     def append(self, item: Any) -> None:
@@ -112,6 +113,9 @@ class Collector:
 
     def insert(self, position: int, item: Any) -> None:
         self._add(item, Kind.PREPENDED if position == 0 else None)
+
+    def __setitem__(self, key: Any, item: Any) -> None:
+        self._add((key, item), Kind.FILLED if isinstance(key, int) else None)
 
     def extend(self, items: Any) -> None:
         for item in items:
@@ -123,17 +127,22 @@ class Collector:
 
     def __getitem__(self, position: Any) -> Any:
         known = [*self.tail, *self.added]
-        is_known = isinstance(position, int) and -len(known) <= position < 0 and self._place.kind is Kind.APPENDED
-        return known[position] if is_known else self.__len__()
+        if self._place.kind is not Kind.APPENDED or not isinstance(position, int):
+            return self.__iter__()
+        position = position if position < 0 else position - self.__len__()
+        return known[position] if -len(known) <= position < 0 else self.__iter__()
 
     def __bool__(self) -> bool:
-        return bool(self.tail or self.added or self.__len__())
+        return bool(self.tail or self.added or self.__iter__())
 
     def __len__(self) -> Any:
-        return refuse("it reads a list that it adds to", "keep what it needs of that list in a variable")
+        if self._length is None:
+            return self.__iter__()
+        self.has_counted = True
+        return self._length() + len(self.added)
 
     def __iter__(self) -> Any:
-        return self.__len__()
+        return refuse("it reads a list that it adds to", "keep what it needs of that list in a variable")
 
     def _add(self, item: Any, kind: Kind | None) -> None:
         if kind is not self._place.kind:
@@ -154,10 +163,19 @@ class Flat:
         values = [built(tree, iter(own)) for tree, own in zip(self.layout.trees, leaves, strict=True)]
         for position, place in enumerate(self.layout.places):
             if place.kind is Kind.COUNTER:
-                values[position] = scope._opforge_bases[position] + place.number * scope._opforge_position
+                values[position] = self._moved(position)
+            elif place.kind is Kind.FLOAT:
+                values[position], leaves[position] = scope._opforge_bases[position], [scope._opforge_bases[position]]
             elif place.kind is Kind.SAME:
                 values[position] = value_at(scope, place.path)
         return values, leaves
+
+    def _moved(self, position: int) -> Any:
+        return self.scope._opforge_bases[position] + self.layout.places[position].growth * self.scope._opforge_position
+
+    def float_sources(self) -> list[str]:
+        """Dynamo's names for the floats that are to be symbols."""
+        return [f"L['target']._opforge_bases[{at}]" for at, place in enumerate(self.layout.places) if place.is_float]
 
     def can_build(self, layout: Any, items: Any) -> bool:
         return not any(map(has_others, (layout, *(() if items == KEPT else items))))
@@ -167,8 +185,10 @@ class Flat:
 
     def place(self, values: Sequence[Any]) -> list[Any]:
         placed = [
-            Collector(place, value) if place.kind in COLLECTING else value
-            for place, value in zip(self.layout.places, values, strict=True)
+            Collector(place, values[at], functools.partial(self._moved, at) if place.tail else None)
+            if place.kind in COLLECTING
+            else values[at]
+            for at, place in enumerate(self.layout.places)
         ]
         self.restore(placed)
         return placed
@@ -181,7 +201,7 @@ class Flat:
         scope = self.scope
         for offset in range(self.layout.period):
             if not scope._opforge_step(scope, scope._opforge_items.at(scope._opforge_position + offset)):
-                refuse("it leaves the loop", "end the loop by its range")
+                refuse("", "")
 
     def taken(self, placed: Sequence[Any]) -> list[Taken]:
         found = []
@@ -191,8 +211,10 @@ class Flat:
             items: Any = ()
             own, new = tree, value_at(self.scope, place.path)
             if place.kind is Kind.COUNTER:
-                own = tree if isinstance(new, int) and new == old + place.number * self.layout.period else OTHER
+                own = tree if isinstance(new, int) and new == old + place.growth * self.layout.period else OTHER
             elif place.kind in (*COLLECTING, Kind.SAME) and new is not old:
+                own = OTHER
+            elif place.kind in COLLECTING and old.has_counted and len(old.added) != place.growth * self.layout.period:
                 own = OTHER
             elif place.kind in COLLECTING:
                 own = flatten([*old.tail, *old.added][len(old.added) :], state)

@@ -20,6 +20,7 @@ class Steps:
     """`count` is symbolic under `torch.export`."""
 
     count: Any
+    most_at_once: int | None = None
 
     def at(self, position: Any) -> Any:
         raise NotImplementedError
@@ -69,6 +70,15 @@ class Counted(Steps):
         starts_late, stops_late = stride < 0 if start is None else start < 0, stride > 0 if stop is None else stop < 0
         first, count = kept.start + more * starts_late, len(kept) + more * (stops_late - starts_late) * stride
         return Counted(self.at(first), self.stride * stride, count)
+
+
+class Endless(Counted):
+    """For a `while` statement, whose test is the first thing in its step."""
+
+    most_at_once = 1 << 16
+
+    def __init__(self) -> None:
+        super().__init__(0, 1, 1 << 62)
 
 
 class Slices(Steps):

@@ -16,6 +16,7 @@ from torch import Tensor
 from opforge.torch.loops.deferred import Deferred
 from opforge.torch.loops.iterables import Steps
 from opforge.torch.loops.lists import Run
+from opforge.torch.loops.variables import Usage
 
 # Each link says whether it is an attribute, and gives its name or else its key.
 Path = tuple[tuple[bool, Any], ...]
@@ -32,24 +33,40 @@ class Kind(enum.Enum):
     RESULT = enum.auto()
     # A variable that is assigned the container which it holds already.
     SAME = enum.auto()
-    # An int that grows by `number` at each step.
+    # Python numbers: an int that grows evenly, and a float that is added to or multiplied.
     COUNTER = enum.auto()
-    # A list, of which a step reads the last `number` items.
+    FLOAT = enum.auto()
+    # Lists, and for the last also dicts, whose entries are assigned by the step's number.
     APPENDED = enum.auto()
     PREPENDED = enum.auto()
+    FILLED = enum.auto()
 
 
-COLLECTING = (Kind.APPENDED, Kind.PREPENDED)
+COLLECTING = (Kind.APPENDED, Kind.PREPENDED, Kind.FILLED)
+TYPES = {
+    Kind.COUNTER: (int,),
+    Kind.FLOAT: (float,),
+    Kind.APPENDED: (list,),
+    Kind.PREPENDED: (list,),
+    Kind.FILLED: (list, dict),
+}
 
 
 class Place(NamedTuple):
+    """At each step a counter or a list grows by `growth`. A step may read the last `tail` items of a list."""
+
     path: Path
     kind: Kind
-    number: int = 0
+    growth: int = 0
+    tail: int = 0
 
     @property
     def is_result(self) -> bool:
         return self.kind is Kind.RESULT
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind is Kind.FLOAT
 
     @property
     def name(self) -> str:
@@ -113,44 +130,59 @@ class Snapshot:
                     known.add(id(part))
                     queue.append(((*path, link), part))
 
-    def changes(self, tails: dict[str, int]) -> list[Place]:
-        """The places that differ now. `tails` is as in `Usage`."""
+    def changes(self, usage: Usage) -> list[Place]:
+        """The places that differ now."""
         found: dict[Path, Place] = {}
         for seen in self._seen:
             if not any(seen.path[:length] in found for length in range(len(seen.path) + 1)):
-                for place in _changes_in(seen, tails):
-                    found[place.path] = place
+                found |= {place.path: place for place in _changes_in(seen, usage)}
         return list(found.values())
 
 
-def _changes_in(seen: _Seen, tails: dict[str, int]) -> Iterator[Place]:
+def _changes_in(seen: _Seen, usage: Usage) -> Iterator[Place]:
     path, owner, (count, first) = seen.path, seen.owner, seen.ends
-    if type(owner) is list and len(owner) > count:
-        is_prepended = count > 0 and owner[0] is not first
-        yield Place(path, Kind.PREPENDED) if is_prepended else Place(path, Kind.APPENDED, tails.get(path[0][1], 0))
-        return
-    if isinstance(owner, deque) and len(owner) != count:
-        return
-    for link, new in (_parts(owner) if path else {link: getattr(owner, link[1]) for link in seen.parts}).items():
-        old, version = seen.parts.get(link, (None, -1))
-        if type(old) is int and type(new) is int:
-            yield from [Place((*path, link), Kind.COUNTER, new - old)] if new != old else ()
-        elif new is not old or _version(new) != version:
-            yield Place(path if isinstance(owner, tuple) else (*path, link), Kind.STATE)
+    name = path[0][1] if path else ""
+    if len(path) == 1 and name in usage.filled and type(owner) in (list, dict):
+        yield Place(path, Kind.FILLED)
+    elif type(owner) is list and len(owner) > count:
+        is_prepended = owner[0] is not first if count else name in usage.inserted
+        tail = usage.tail.get(name, 0)
+        yield (
+            Place(path, Kind.PREPENDED)
+            if is_prepended
+            else Place(path, Kind.APPENDED, tail and len(owner) - count, tail)
+        )
+    elif not isinstance(owner, deque) or len(owner) == count:
+        parts = _parts(owner) if path else {link: getattr(owner, link[1]) for link in seen.parts}
+        changed = [place for link, new in parts.items() if (place := _change((*path, link), seen.parts.get(link), new))]
+        if changed and isinstance(owner, tuple):
+            changed = [Place(path, Kind.STATE)]
+        elif changed and isinstance(owner, list | deque):
+            # The items of a queue may be the same tensor at first.
+            changed += [Place((*path, link), Kind.STATE) for link, x in parts.items() if isinstance(x, Tensor)]
+        yield from changed
 
 
-def merged(
-    old: Sequence[Place], new: Sequence[Place], carried: Sequence[str], results: Sequence[str]
-) -> tuple[Place, ...]:
+def _change(path: Path, before: tuple[Any, int] | None, new: Any) -> Place | None:
+    old, version = before or (None, -1)
+    if type(new) is float and type(old) in (int, float):
+        return Place(path, Kind.FLOAT) if new != old else None
+    if type(old) is int and type(new) is int:
+        return Place(path, Kind.COUNTER, new - old) if new != old else None
+    return Place(path, Kind.STATE) if new is not old or _version(new) != version else None
+
+
+def merged(old: Sequence[Place], new: Sequence[Place], usage: Usage) -> tuple[Place, ...]:
     """Steps may differ in what they change, so earlier places stay, unless a new one holds them or lies in them."""
 
     def overlap(a: Path, b: Path) -> bool:
         return a[: len(b)] == b[: len(a)]
 
     kept = [a for a in old if a.kind not in (Kind.RESULT, Kind.SAME) and not any(overlap(a.path, b.path) for b in new)]
-    found = sorted([*kept, *new], key=lambda place: repr(place.path))
-    for name in carried:
+    found = [*kept, *new]
+    for name in usage.carried:
         own = [place.path for place in found if place.path[0] == (True, name)]
         if ((True, name),) not in own:
             found.append(Place(((True, name),), Kind.SAME if own else Kind.STATE))
-    return (*found, *[Place(((True, name),), Kind.RESULT) for name in results])
+    found.sort(key=lambda place: repr(place.path))
+    return (*found, *[Place(((True, name),), Kind.RESULT) for name in usage.results])

@@ -35,7 +35,7 @@ from opforge.torch.loops.variables import (
 from opforge.transforms.refusals import Unfusable
 
 SITES = "_opforge_sites"
-_CLASS = "_opforge_class"
+_CLASS, _UNUSED = "_opforge_class", "_opforge_unused"
 
 _LOOP = """
 with {runtime}.Loop({sites}[{number}], {frame}, ITEMS) as {loop}:
@@ -77,7 +77,8 @@ class Rewritten(NamedTuple):
 
 
 def rewritten(function: FunctionType, definition: ast.FunctionDef, runtime: Any) -> Rewritten:
-    code, loops = function.__code__, [node for node in own_nodes(*definition.body) if isinstance(node, ast.For)]
+    code, definition.body = function.__code__, _visited(_AsFor(), definition.body)
+    loops = [node for node in own_nodes(*definition.body) if isinstance(node, ast.For)]
     sites: dict[ast.For, Site] = {}
     if loops:
         liveness, (tensors, holders) = Liveness(definition.body), lazy_names(definition)
@@ -101,6 +102,24 @@ def _parsed(text: str, at: ast.stmt) -> Any:
     for node in [node for statement in statements for node in ast.walk(statement)]:
         vars(node).update(lineno=at.lineno, end_lineno=at.lineno, col_offset=0, end_col_offset=0)
     return statements
+
+
+class _AsFor(ast.NodeTransformer):
+    """A `while` statement that indexes by a variable which it counts with."""
+
+    def visit(self, node: ast.AST) -> Any:
+        return node if isinstance(node, SCOPES) else super().visit(node)
+
+    def visit_While(self, node: ast.While) -> ast.stmt:
+        self.generic_visit(node)
+        nodes = list(own_nodes(*node.body))
+        counters = read(node.test) & assigned(*node.body)
+        if node.orelse or not any(isinstance(own, ast.Subscript) and read(own.slice) & counters for own in nodes):
+            return node
+        (loop,) = _parsed(f"for {_UNUSED} in {RUNTIME}.Endless():\n if not TEST: break", node)
+        loop.body[0].test.operand = node.test
+        loop.body += node.body
+        return loop  # type: ignore[no-any-return]
 
 
 class _Reaching(ast.NodeTransformer):
@@ -165,7 +184,9 @@ def _site(
     if names := sorted(assigned(loop.target, *loop.body) & shared):
         cause = f"it assigns {names[0]!r}, which another function shares"
         obstacle = Unfusable(cause, "pass that variable as an argument")
-    changed = assigned(loop.target)
+    changed = (
+        assigned(loop.target) if _UNUSED not in assigned(loop.target) else read(loop.body[0]) & assigned(*loop.body)
+    )
     subscripts = [n for n in own_nodes(*loop.body) if isinstance(n, ast.Subscript) and read(n.slice) & changed]
     return Site(
         f"{code.co_filename}:{loop.lineno}",

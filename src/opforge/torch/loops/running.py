@@ -46,10 +46,12 @@ class Segment:
         step = self.rolled.ahead.step
         self.symbols = dict(zip(step.symbols, self.captured.found[len(step.leaves) :], strict=True))
         self.first = self.symbols[self.rolled.counter]
+        self._floats: dict[str, Tensor] = {}
         for text in self.rolled.limits:
             most = self._number(text) - self.first + period
             remaining = most if most < remaining else remaining
         self.count = remaining if period == 1 else remaining // period
+        self._floats = {name: self._float(name, factor, term) for name, factor, term in self.rolled.floats}
         for text in self.rolled.conditions:
             self.count = int(self.count)
             with internals.without_dispatch_modes():
@@ -90,12 +92,22 @@ class Segment:
         return [self._result(source, at, outputs) for source, at in rolled.results]
 
     def _number(self, text: str, step: Any = 0) -> Any:
-        symbols = {**self.symbols, self.rolled.counter: self.first + step * self.period}
-        return evaluated(text, symbols)
+        floats = {name: values[step].item() for name, values in self._floats.items()}
+        return evaluated(text, {**self.symbols, **floats, self.rolled.counter: self.first + step * self.period})
 
     def _for_all_steps(self, text: str) -> Any:
         steps = self.first + self.period * torch.arange(self.count, dtype=torch.float64, device="cpu")
-        return evaluated(text, {**self.symbols, self.rolled.counter: steps}, _FOR_ALL_STEPS)
+        floats = {name: values[: self.count] for name, values in self._floats.items()}
+        return evaluated(text, {**self.symbols, **floats, self.rolled.counter: steps}, _FOR_ALL_STEPS)
+
+    def _float(self, name: str, factor: str, term: str) -> Tensor:
+        """Its value before each step and after the last, rounded as Python's own arithmetic rounds it."""
+        is_sum = factor == "1"
+        values = torch.full(
+            (self.count + 1,), self._number(term if is_sum else factor), dtype=torch.float64, device="cpu"
+        )
+        values[0] = self.symbols[name]
+        return values.cumsum(0) if is_sum else values.cumprod(0)
 
     def _in_order(self, x: Tensor, axis: int, descends: bool) -> Tensor:
         """A reversed loop takes its first step from the end of each sequence."""

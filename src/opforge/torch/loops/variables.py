@@ -117,42 +117,57 @@ def _blocks(node: ast.AST) -> Iterable[list[ast.stmt]]:
 
 
 class Usage(NamedTuple):
-    """Of one loop. A step reads the `given` variables, and may assign those that are `carried` or are `results`.
-
-    Those that are `indexed` are only ever subscripted by what the loop assigns. Those that are `arithmetic` are only
-    added, subtracted and multiplied, so a step cannot tell a number from a tensor. `tail` is the `k` of `ys[-k]`.
-    """
+    """Of one loop. A step reads the `given` variables, and may assign those that are `carried` or are `results`."""
 
     given: tuple[str, ...]
     carried: tuple[str, ...]
     results: tuple[str, ...]
+    # Only ever subscripted, by what the loop assigns.
     indexed: Names
+    # Only added, subtracted and multiplied, so that a step cannot tell a number there from a tensor.
     arithmetic: Names
+    # Assigned to by the loop's own variable, as in `ys[t] = y`, and those that have `insert` called.
+    filled: Names
+    inserted: Names
+    # How many of a list's last items a step may read, as in `ys[-2]` or `ys[t - 1]`.
     tail: dict[str, int]
 
 
 def usage(loop: ast.For, live: Names, known: Names) -> Usage:
     """`live` are the variables live between its steps, and `known` those that it may be given."""
-    changed = assigned(loop.target, *loop.body)
-    given = ((Liveness(loop.body).at_start - assigned(loop.target)) | read(loop.target)) & known
+    own, changed = assigned(loop.target), assigned(loop.target, *loop.body)
+    given = ((Liveness(loop.body).at_start - own) | read(loop.target)) & known
     nodes = [node for statement in loop.body for node in ast.walk(statement)]
-    subscripts = [node for node in nodes if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load)]
-    by_step = [
-        n.value for n in subscripts if read(n.slice) & changed and not isinstance(n.slice, ast.Slice | ast.Tuple)
+    loads = [node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
+    items = [
+        node for node in nodes if isinstance(node, ast.Subscript) and not isinstance(node.slice, ast.Slice | ast.Tuple)
     ]
+    reads = [node for node in items if isinstance(node.ctx, ast.Load)]
+    by_step = [node.value for node in reads if read(node.slice) & changed]
     sums = [node for node in nodes if isinstance(node, ast.BinOp | ast.AugAssign) and isinstance(node.op, _ARITHMETIC)]
     operands = [child for node in sums for child in ast.iter_child_nodes(node)]
-    loads = [node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
     tail: dict[str, int] = {}
-    for node in subscripts:
-        match node.slice:
-            case ast.UnaryOp(ast.USub(), ast.Constant(int(count))) if name := root_of(node):
-                tail[name] = max(tail.get(name, 0), count)
+    for node in reads:
+        if name := root_of(node):
+            tail[name] = max(tail.get(name, 0), _reach(node.slice, own))
     return Usage(
-        tuple(sorted(given)),
-        tuple(sorted(given & changed)),
-        tuple(sorted((changed & live) - given)),
-        given - changed - {node.id for node in loads if node not in by_step},
-        given - {node.id for node in loads if node not in operands},
-        tail,
+        given=tuple(sorted(given)),
+        carried=tuple(sorted(given & changed)),
+        results=tuple(sorted((changed & live) - given)),
+        indexed=given - changed - {node.id for node in loads if node not in by_step},
+        arithmetic=given - {node.id for node in loads if node not in operands},
+        filled=frozenset([getattr(n.value, "id", "") for n in items if n not in reads and read(n.slice) & own]),
+        inserted=frozenset(
+            [root_of(n.value) or "" for n in nodes if isinstance(n, ast.Attribute) and n.attr == "insert"]
+        ),
+        tail=tail,
     )
+
+
+def _reach(index: ast.expr, own: Names) -> int:
+    match index:
+        case ast.UnaryOp(ast.USub(), ast.Constant(int(count))):
+            return count
+        case ast.BinOp(ast.Name(name), ast.Sub(), ast.Constant(int(count))) if name in own:
+            return count + 1
+    return int(isinstance(index, ast.Name) and index.id in own)

@@ -1,0 +1,69 @@
+"""Telling a loop over time from one over layers, heads or stages, which runs as written with no warning."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opforge.arrays.torch import internals
+from opforge.compiler.loops import LARGE_PRODUCTS
+from opforge.torch.capture.outcomes import BY_NUMBER
+from opforge.torch.capture.rolled import NOTHING_VARIES
+from opforge.torch.loops.deferred import Deferred
+from opforge.torch.loops.iterables import Endless, Steps
+from opforge.torch.loops.sites import Site
+from opforge.transforms.refusals import Unfusable
+
+# A loop that indexes no tensor is taken for one over time from so many steps.
+_FEWEST_UNINDEXED = 8
+# A loop of up to so many steps may be one over layers or stages.
+_SHORT = 32
+_CONTAINERS = (torch.nn.ModuleList, torch.nn.ParameterList, torch.nn.Sequential, list, tuple)
+UNEVEN = Unfusable("its items differ in shape or dtype", "pad them to one shape")
+
+
+class Signs(NamedTuple):
+    """Of a loop that may be one over time. It `picks` if it indexes a list or a dict by its number."""
+
+    count: Any
+    indexes_tensors: bool
+    picks: bool
+
+    def is_part_of(self, outer: "Signs") -> bool:
+        """Whether it is better unrolled in the step of the loop around it."""
+        is_short = isinstance(self.count, int) and self.count <= _SHORT
+        return is_short and not (self.indexes_tensors and self.count > internals.hint_of(outer.count))
+
+    def deserves_warning(self, reason: Unfusable, steps: int) -> bool:
+        is_over_layers = (
+            reason.cause == BY_NUMBER.cause and steps <= _SHORT and (self.picks or not self.indexes_tensors)
+        )
+        if is_over_layers or reason.cause in (NOTHING_VARIES.cause, UNEVEN.cause):
+            return False
+        return self.indexes_tensors or (steps >= _FEWEST_UNINDEXED and reason.cause != LARGE_PRODUCTS.cause)
+
+
+def signs_of(site: Site, scope: Any, items: Steps) -> Signs | None:
+    """None for a loop that is not over time."""
+    indexed = [_resolved(scope, names) for names in site.subscripted]
+    firsts = [x[0] for x in indexed if isinstance(x, _CONTAINERS) and len(x)]
+    if any(callable(x) or isinstance(x, torch.nn.Parameter) for x in firsts):
+        return None
+    is_plain = all(isinstance(x, int | float | str) for x in firsts)
+    indexes_tensors = (
+        items.has_tensors or not is_plain or any(isinstance(x, Tensor | Deferred | Steps) for x in indexed)
+    )
+    may_count = not isinstance(items.count, int) or items.count >= _FEWEST_UNINDEXED or site.reads_its_number
+    if not indexes_tensors and (site.has_no_tensors or isinstance(items, Endless) or not may_count):
+        return None
+    return Signs(items.count, indexes_tensors, any(isinstance(x, list | tuple | dict) for x in indexed))
+
+
+def _resolved(scope: Any, names: tuple[str, ...]) -> Any:
+    """Without running a property."""
+    value = scope
+    for name in names:
+        own = getattr(value, "__dict__", {})
+        tables = own, own.get("_modules", ()), own.get("_parameters", ()), own.get("_buffers", ())
+        value = next((table[name] for table in tables if name in table), None)
+    return value
