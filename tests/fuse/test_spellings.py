@@ -208,7 +208,7 @@ def after_a_warm_up(x):
     return ys
 
 
-@case(spare=3)
+@case(spare=4)
 def every_third(x):
     h, ys = x[0], []
     for t in range(len(x)):
@@ -436,6 +436,15 @@ def large_producers(a, b):
         h = decay[t] * h + own
     decay[0] = 0
     return h, decay
+
+
+@case(trains=False, make=lambda steps: [sequence(steps, 40, 1), sequence(steps, 1, 50)])
+def a_write_to_a_producer(a, b):
+    product = a * b
+    for t in range(len(a)):
+        own = product[t]
+        own += t
+    return product
 
 
 class Leak(nn.Module):

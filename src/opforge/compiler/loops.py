@@ -84,7 +84,9 @@ def schedule_of(body: LoopBody) -> str:
     """In a few words, for the forward pass."""
     if _as_cell(body) is not None:
         return "staged"
-    return " or ".join(map(summary, _listed(forward_sweep(_after_hoisting(body, True), False, None))))
+    body = _after_hoisting(body, True)
+    sweep = forward_sweep(body if (parts := sunk(body)) is None else parts.first, False, None)
+    return "resident, " + " or ".join(map(summary, _listed(sweep)))
 
 
 def _listed(sweep: Sweep) -> list[Schedule]:
@@ -104,7 +106,7 @@ def explain(body: LoopBody) -> str:
         sweeps |= {"Backward": backward_sweep(own, given, wanted, None)} if any(wanted) else {}
         for title, sweep in sweeps.items():
             sections.append([f"{title}, one step", *sweep_lines(sweep)])
-            sections += [[f"{title}, {summary(s)}", *schedule_lines(s)] for s in _listed(sweep)]
+            sections += [[f"{title}, resident, {summary(s)}", *schedule_lines(s)] for s in _listed(sweep)]
     return "\n\n".join("\n  ".join(lines) for lines in sections)
 
 

@@ -33,7 +33,7 @@ class Request(NamedTuple):
     """
 
     target: Any
-    adapter: Callable[[Any, Any], Callable[..., Any]]
+    adapter: Callable[[Any, Any], Any]
     layout: Any
     purpose: Purpose
     sequences: int

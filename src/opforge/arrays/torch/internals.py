@@ -1,5 +1,6 @@
 """PyTorch's private names. Each is looked up on first use, so a release that moves one cannot break the import."""
 
+import contextlib
 import functools
 import pkgutil
 import threading
@@ -42,6 +43,7 @@ _PLACES = {
     "without_dispatch": "torch._C:_DisableTorchDispatch",
     "without_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "without_functorch": "torch._C:_DisableFuncTorch",
+    "without_recording": "torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing",
     "without_top_mode": "torch.utils._python_dispatch:_pop_mode_temporarily",
     "without_torch_function": "torch._C:DisableTorchFunction",
     "without_transforms": "torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack",
@@ -139,7 +141,12 @@ def set_up_absent_cuda() -> None:
 
 def hint_of(size: Any) -> int:
     """The size in the example being traced, without a guard on it. One that depends on data is taken for 2."""
-    return size if isinstance(size, int) else int(size.node.hint or 2)
+    return size if isinstance(size, int) else 2 if size.node.hint is None else int(size.node.hint)
+
+
+def unguarded(size: Any) -> Any:
+    """A context in which questions about sizes, such as whether one is 1, do not narrow those that an export allows."""
+    return size.node.shape_env.suppress_guards() if isinstance(size, torch.SymInt) else contextlib.nullcontext()
 
 
 def memory_of(x: torch.Tensor) -> int:

@@ -61,7 +61,8 @@ def _scan(*operands: torch.Tensor, body: Graph, carries: int, sequences: int, re
     unread = _reading_no_sequence(body, carries, sequences)
     xs += [torch.ones(xs[0].shape[0], dtype=torch.bool, device=xs[0].device)] if unread else []
     # OpenVINO 2026.5 cannot read a Scan whose body uses values from outside, so those are carried too.
-    initial = [x.contiguous() for x in (*carried, *closed)]
+    # PyTorch refuses operands that share memory.
+    initial = [x.clone(memory_format=torch.contiguous_format) for x in (*carried, *closed)]
     step = functools.partial(_step, body, carries, len(initial), unread)
     results = torch.ops.higher_order.scan(step, initial, xs, ())
     ran = torch.full((), steps, dtype=torch.int64, device=xs[0].device) > 0

@@ -21,7 +21,7 @@ _TITLES = {
 def summary(schedule: Schedule) -> str:
     tiling = schedule.tiling
     axes = [f"{tiling.width} of {axis.size}" if axis is tiling.lanes else f"1 of {axis.size}" for axis in tiling.axes]
-    return f"resident, in tiles of {', '.join(axes)}" if axes else "resident, in one tile"
+    return f"in tiles of {', '.join(axes)}" if axes else "in one tile"
 
 
 def schedule_lines(schedule: Schedule) -> Iterator[str]:

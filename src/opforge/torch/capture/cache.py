@@ -31,6 +31,8 @@ _KEPT = 16
 _SIGNATURES = 32
 # Once a target has had this many traces with one signature, further ones may take this share of the time.
 _FREE_TRACES, _SHARE_OF_TIME = 16, 0.05
+# A `for` statement serves all models of a class, and its inputs are among what is guarded. It gets this many times more.
+_FOR_STATEMENTS = 3
 _KEEPS_CHANGING = Unfusable(
     "a Python value that it depends on keeps changing, and each change needs a new trace",
     "keep that value in a tensor",
@@ -40,7 +42,8 @@ _KEEPS_CHANGING = Unfusable(
 class _Site:
     """What is known of one target with one signature. `changing` is for `own_trace.capture`."""
 
-    def __init__(self) -> None:
+    def __init__(self, room: int) -> None:
+        self.room = room
         self.kept: tuple[Guarded, ...] = ()
         self.changing: dict[str, Any] = {}
         self.traces, self.rests_until = 0, 0.0
@@ -52,7 +55,7 @@ class _Site:
             self.changing[name] = change | known if isinstance(change, set) and isinstance(known, set) else change
 
     def put_first(self, guarded: "Guarded") -> None:
-        self.kept = (guarded, *[other for other in self.kept if other is not guarded])[:_KEPT]
+        self.kept = (guarded, *[other for other in self.kept if other is not guarded])[: _KEPT * self.room]
 
 
 # By the `id` of a module, a class or a code object, until it is collected.
@@ -68,7 +71,7 @@ def _site_of(owner: Any, signature: Signature) -> _Site:
     if site is None:
         if len(sites) >= _SIGNATURES:
             sites.clear()
-        site = sites[signature] = _Site()
+        site = sites[signature] = _Site(_FOR_STATEMENTS if signature.purpose.is_written else 1)
     return site
 
 
@@ -124,7 +127,7 @@ def traced(target: Any, signature: Signature, sizes: Sequence[int]) -> tuple["Gu
     names = {"target": target, "sizes": sizes}
     if site.failure is not None:
         return None, site.failure
-    if site.traces >= _FREE_TRACES and time.monotonic() < site.rests_until:
+    if site.traces >= _FREE_TRACES * site.room and time.monotonic() < site.rests_until:
         return None, Refusal(_KEEPS_CHANGING)
     if site.kept:
         site.note(site.kept[0].changes(names))

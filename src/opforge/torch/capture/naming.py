@@ -16,7 +16,7 @@ from opforge.ops.recurrent.custom import ROWS
 from opforge.torch.capture.step import Backward, Call, Ref
 
 _DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
-SYMBOLIC = tuple(_DTYPES)
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SIZE_ARGUMENT = re.compile(r"SymInt\S* (\w+)")
 
 

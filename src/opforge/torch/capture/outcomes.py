@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 # Dynamo names a value by a Python expression, its source, in which `L` holds the arguments of the trace.
 SIZES_SOURCE = "L['sizes']"
 COUNTER_SOURCE = "L['target']._opforge_position"
+READS_ITS_LIST = Unfusable("it reads a list that it adds to", "keep what it needs of that list in a variable")
 BY_NUMBER = Unfusable(
     "each step uses its number in a way of its own, such as to pick from a list or to set a size",
     "index only tensors by it, and keep each slice's size the same",
@@ -43,7 +44,7 @@ class Signature(NamedTuple):
     those sizes, and has None for each of the others.
     """
 
-    adapter: Callable[[Any, Any], Callable[..., Any]]
+    adapter: Callable[[Any, Any], Any]
     layout: Any
     purpose: Purpose
     sequences: int

@@ -19,7 +19,7 @@ from opforge.arrays.torch import internals
 from opforge.torch.capture import proof, substitutes, written
 from opforge.torch.capture.effects import FOREIGN_DRAW
 from opforge.torch.capture.guards import Guarded, add_guards, conditions_on_sizes, finder
-from opforge.torch.capture.outcomes import COUNTER_SOURCE, SIZES_SOURCE, Refusal, Signature
+from opforge.torch.capture.outcomes import COUNTER_SOURCE, READS_ITS_LIST, SIZES_SOURCE, Refusal, Signature
 from opforge.torch.capture.proof import Proof, Prover
 from opforge.transforms.refusals import AS_A_STATE, MOVE_OUT, USE_WHERE, Unfusable, users_place
 
@@ -198,6 +198,8 @@ def _refusal(error: Exception, prover: Prover) -> Refusal:
         reason = Unfusable("its control flow depends on the data", USE_WHERE)
     elif re.search(r"random|Generator\b", explanation) or "(Generator)" in str(error):
         reason = FOREIGN_DRAW
+    elif "UserDefinedObjectVariable(Collector)" in str(error):
+        reason = READS_ITS_LIST
     elif "Script" in explanation:
         reason = Unfusable("it is TorchScript, whose code Dynamo cannot follow", "pass the module unscripted")
     elif "__setattr__" in explanation:

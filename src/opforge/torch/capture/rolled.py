@@ -51,7 +51,7 @@ class Rolled(NamedTuple):
 
     The proof holds while the symbol `counter` is at most each of the `limits` and meets the `conditions`, which repeat
     after `period` steps. The written leaves must share no memory with other `used` ones. One that is `lent` is a state,
-    and may share some if a step like the proved one has made it. A step that `runs_first` needs such a step in any case.
+    and may share some if a step like the proved one has made it. One that `runs_first` always needs such a step.
     """
 
     ahead: Translation

@@ -236,8 +236,8 @@ class Rolling:
         for call, lag in lags.items():
             entry, axis, calls = entries[lag], lead.axis, []
             for view in self._views_to(indices[call].base):
-                own, shape = (view.argument("dim") or 0) % len(view.arguments[0].shape), view.results[0].shape
-                dim, axis = own - (lead.width is None and own > axis), axis - (view.name == "select" and own < axis)
+                cut, shape = (view.argument("dim") or 0) % len(view.arguments[0].shape), view.results[0].shape
+                dim, axis = cut - (lead.width is None and cut > axis), axis - (view.name == "select" and cut < axis)
                 part = self._new(
                     self._shape_of(lead._replace(base=entry._replace(shape=shape), axis=axis)), entry.dtype
                 )
@@ -250,7 +250,7 @@ class Rolling:
 
         changed = [lag_of(ref) for call in self.step.calls if call.is_in_place for ref in call.results]
         last = max([lag for lag in changed if lag is not None], default=-1)
-        if any((lag := lag_of(ref)) is not None and lag < last for ref in self.step.outputs):
+        if any((own := lag_of(ref)) is not None and own < last for ref in self.step.outputs):
             raise Unfusable("it keeps a view of an entry that a later step writes to", "keep a clone of it", place)
         if last >= 0:
             self.stacked.append(entries[last])

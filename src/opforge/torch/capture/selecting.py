@@ -26,7 +26,7 @@ def _get_item(x: Tensor, index: Any, select: Select = _first) -> Tensor:
     return x[others] if others else x
 
 
-def _set_item(x: Tensor, index: Any, value: Any, select: Select = _first) -> None:
+def set_item(x: Tensor, index: Any, value: Any, select: Select = _first) -> None:
     x, others = _selected(x, index, select)
     x[others] = value
 
@@ -35,7 +35,7 @@ def _select(x: Tensor, axis: int, position: Tensor, select: Select = _first) -> 
     return select(x, axis, position)
 
 
-_STAND_INS: dict[Any, Any] = {operator.getitem: _get_item, operator.setitem: _set_item, torch.select: _select}
+_STAND_INS: dict[Any, Any] = {operator.getitem: _get_item, operator.setitem: set_item, torch.select: _select}
 FUNCTIONS = tuple(_STAND_INS.values())
 
 

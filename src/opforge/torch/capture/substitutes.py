@@ -1,5 +1,6 @@
 """Where a trace of our own must differ from one of `torch.compile`'s, so that it stands for the plain loop."""
 
+import collections
 import contextlib
 import functools
 import math
@@ -82,7 +83,12 @@ def in_effect() -> Iterator[None]:
             builder.install_guards(internals.GuardBuilder.ID_MATCH)
             source = internals.AttrSource(internals.AttrSource(builder.tx.import_source(__name__), "_STAND_INS"), name)
             return type(builder)(builder.tx, source)(getattr(_STAND_INS, name))
-        return wrap(builder, value)
+        variable = wrap(builder, value)
+        if type(value) is collections.deque:
+            # Dynamo would let it grow.
+            source = internals.AttrSource(builder.source, "maxlen")
+            variable.maxlen = type(builder)(builder.tx, source)(value.maxlen)
+        return variable
 
     def call_numpy(variable: Any, translator: Any, arguments: Any, keywords: Any) -> Any:
         """A number that NumPy computes from constants, as in `np.prod(x.shape[1:])`, is a constant."""

@@ -220,8 +220,8 @@ class WrittenProver(Prover):
         return lowered, translation, found[id(lowered)]
 
     def _check_not_pinned(self) -> None:
-        shape_env = self.output.shape_env
-        if self.counter is None or self.counter not in shape_env.replace(self.counter).free_symbols:
+        equations = [guard.expr for guard in self.output.shape_env.guards if isinstance(guard.expr, sympy.Eq)]
+        if self.counter is None or any(sympy.expand(own.lhs - own.rhs).coeff(self.counter) for own in equations):
             self.refuse(BY_NUMBER, settles=True)
 
     def _proof(self, lowered: Lowered, translation: Translation, rolled: Rolled) -> Proof:
@@ -253,7 +253,7 @@ class WrittenProver(Prover):
             results=tuple(results),
             runs_first=rolled.runs_first or bool(self.effects.stores),
             counter=str(self.counter),
-            floats=tuple([(str(symbol), *map(printed, change)) for symbol, change in self._floats.items()]),
+            floats=tuple([(str(symbol), printed(a), printed(b)) for symbol, (a, b) in self._floats.items()]),
             limits=tuple(map(printed, limits)),
             conditions=tuple(map(printed, conditions)),
             period=math.lcm(*[int(shape_env.size_hint(modulus)) for modulus in moduli]),

@@ -1,7 +1,7 @@
 """One attempt to fuse a loop's next steps: its places are read, a proof is looked up, and the results are put back."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,12 +15,14 @@ from opforge.torch.capture.rolled import Source
 from opforge.torch.loops import lists
 from opforge.torch.loops.deferred import Deferred
 from opforge.torch.loops.flattening import (
+    CHECKS,
     CONSTANT,
     KEPT,
     TENSOR,
     UNSET,
     Flat,
     Layout,
+    Taken,
     built,
     flatten,
     has_others,
@@ -49,6 +51,7 @@ class Missing(Exception):
 def shown_to_a_trace(site: Site, scope: Any, frame: Frame, items: Steps, position: Any) -> dict[str, Any]:
     """Give the scope's variables a form that a trace can follow. Returns the values that they had."""
     scope._opforge_step, scope._opforge_position, scope._opforge_items = site.step, position, items.traced()
+    vars(scope).update(dict.fromkeys(site.usage.results, UNSET))
     originals = {name: getattr(scope, name) for name in site.usage.indexed | site.lazy}
     for name, value in originals.items():
         if isinstance(value, Deferred):
@@ -68,22 +71,26 @@ def _on(device: torch.device) -> Tensor:
 
 
 class Attempt:
-    """Raises `Missing`. With `fills`, a number that earlier calls saw turn into a tensor is taken for such a tensor.
+    """Raises `Missing`. A number in a place that has one of the `types` is taken for a tensor that is filled with it.
 
     `given` has a tensor that only stands for the device, then those in the places.
     """
 
-    def __init__(self, site: Site, scope: Any, frame: Frame, fills: bool) -> None:
+    def __init__(self, site: Site, scope: Any, frame: Frame, types: Mapping[Place, Any]) -> None:
         if scope._opforge_items is None:
             raise Missing(UNEVEN)
         self._site, self._scope, self._frame, places = site, scope, frame, site.places or ()
+        # The check needs the flags' values.
+        assumes = site.assumes and modes.is_eager(()) and not torch.compiler.is_exporting()
+        scope._opforge_checks, places = ([], (*places, CHECKS)) if assumes else (None, places)
         try:
             self._values = [UNSET if place.is_result else value_at(scope, place.path) for place in places]
         except (AttributeError, LookupError, TypeError):
             raise Missing from None
         self._filled: set[int] = set()
+        self._dtypes: list[Any] | None = None
         leaves: list[Any] = []
-        trees = tuple([self._read(*pair, leaves, fills) for pair in zip(places, self._values, strict=True)])
+        trees = tuple([self._read(*pair, leaves, types) for pair in zip(places, self._values, strict=True)])
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         others = (x.device for x in (*tensors, *vars(scope).values()) if isinstance(x, Tensor | Deferred))
         self.given = [_on(next(others, _CPU)), *tensors]
@@ -92,7 +99,7 @@ class Attempt:
         for name in site.lazy:
             frame.expand_all(getattr(scope, name), but=set(map(id, self._values)))
 
-    def _read(self, place: Place, value: Any, leaves: list[Any], fills: bool) -> Any:
+    def _read(self, place: Place, value: Any, leaves: list[Any], types: Mapping[Place, Any]) -> Any:
         if place.kind in TYPES and type(value) not in TYPES[place.kind]:
             raise Missing
         if place.kind is Kind.APPENDED:
@@ -105,8 +112,8 @@ class Attempt:
         elif len(place.path) == 1 and place.path[0][1] in self._site.usage.arithmetic:
             if type(value) is Tensor:
                 self._site.types[place] = value.shape, value.dtype, value.device
-            elif fills and type(value) in (int, float) and place in self._site.types:
-                shape, dtype, device = self._site.types[place]
+            elif type(value) in (int, float) and place in types:
+                shape, dtype, device = types[place]
                 value = torch.full(shape, value, dtype=dtype, device=device)
                 self._filled.add(1 + sum(isinstance(x, Tensor) for x in leaves))
         if has_others(layout := flatten(self._frame.each(value), leaves)):
@@ -129,6 +136,8 @@ class Attempt:
 
     def outcome(self, may_trace: bool) -> Captured | Refusal:
         given, device = self.given, self.given[0].device
+        if device.type == "meta":
+            return Refusal(None)
         given = list(map(modes.widened, given)) if modes.is_autocasting(device) else given
         request = proving.Request(
             target=self._scope,
@@ -145,21 +154,49 @@ class Attempt:
         )
         outcome = proving.outcome_of(request)
         is_guess = type(outcome) is Captured and not self._filled <= outcome.layout.takes_numbers
-        return proving.UNKNOWN if is_guess else outcome
+        if is_guess or type(outcome) is not Captured or not modes.is_autocasting(device):
+            return proving.UNKNOWN if is_guess else outcome
+        key = id(outcome.translation), torch.get_autocast_dtype(device.type), *[x.dtype for x in self.given]
+        if key not in self._site.dtypes:
+            self._site.dtypes[key] = outcome.translation, self._real_dtypes(outcome)
+        self._dtypes = self._site.dtypes[key][1]
+        return proving.UNKNOWN if self._dtypes is None else outcome
+
+    def _real_dtypes(self, captured: Captured) -> list[Any] | None:
+        """A fused step is computed in float32, but its results get autocast's dtypes. None if a state's changes."""
+        if not self._can_be_undone(captured):
+            return None
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng([x.device for x in self.given[:1] if x.is_cuda]),
+            modes.uncounted(self.given[0]),
+        ):
+            taken = self._real_step([x.clone() for x in self.given])
+        states = [
+            x for place, own in zip(self._layout.places, taken, strict=True) for x in own.state if not place.is_result
+        ]
+        if [x.dtype for x in states if isinstance(x, Tensor)] != [x.dtype for x in self.given[1:]]:
+            return None
+        return [getattr(x, "dtype", None) for own in taken for x in (*own.state, *own.added)]
 
     def run(self, segment: Segment) -> None:
+        """Raises `Mistaken` before it changes anything."""
         rolled, places, outputs = segment.rolled, self._layout.places, segment.captured.translation.step.outputs
         counts = [_leaves(*layouts) for layouts in rolled.layouts]
         axes = [
             self._site.axes.get(place, 0) for place, count in zip(places, counts, strict=True) for _ in range(count)
         ]
-        results = list(zip(segment.run(fusing.run_step, axes), rolled.results, strict=True))
+        checks = counts[-1] if CHECKS in places else 0
+        values = segment.run(fusing.run_step, axes, checks)
+        if self._dtypes is not None:
+            values = [x if dtype is None else x.to(dtype) for x, dtype in zip(values, self._dtypes, strict=True)]
+        results = list(zip(values, rolled.results, strict=True))
         finals = {outputs[at]: value for value, (source, at) in results if source is Source.FINAL}
         for place, old, (layout, items), count in zip(places, self._values, rolled.layouts, counts, strict=True):
             own, results = results[:count], results[count:]
             if place.kind is Kind.COUNTER:
                 put(self._scope, place.path, old + place.growth * segment.count * segment.period)
-            elif place.kind in COLLECTING and items:
+            elif place.kind in COLLECTING and items and place is not CHECKS:
                 added = own[len(leaf_kinds(layout)) :]
                 state = finals.get(outputs[added[-1][1][1]]) if items[-1] == TENSOR else None
                 self._collect(place, old, items, added, state, segment)
@@ -180,7 +217,7 @@ class Attempt:
         count = int(segment.count)
         for position, (value, (source, _)) in enumerate(added):
             if source is Source.STACKED:
-                columns[position] = torch.unbind_copy(value)[:: -1 if reverse else 1]
+                columns[position] = lists.separate(value)[:: -1 if reverse else 1]
             elif source is Source.CONSTANT:
                 columns[position] = [value] * count
         steps = [iter([column[step] for column in columns]) for step in range(count)]
@@ -191,26 +228,31 @@ class Attempt:
         else:
             entries[:] = [*found[::-1], *entries] if at_start else [*entries, *found]
 
+    def _can_be_undone(self, captured: Captured) -> bool:
+        """Not a write to a tensor that is in no place."""
+        return bool(captured.layout.written <= set(captured.layout.ahead.step.leaves[: len(self.given)]))
+
+    def _real_step(self, inputs: Sequence[Tensor]) -> list[Taken]:
+        flat = Flat(self._scope, self._layout)
+        try:
+            placed = flat.place(flat.values(inputs[1:])[0])
+            flat.run()
+            return flat.taken(placed)
+        finally:
+            flat.restore(self._values)
+
     def _difference(self, captured: Captured, given: Sequence[Tensor]) -> Unfusable | None:
-        flat, rolled, period = Flat(self._scope, self._layout), captured.layout, self._layout.period
-        # A write to a tensor that is not in a place could not be undone.
-        if not rolled.written <= set(rolled.ahead.step.leaves[: len(given)]):
-            return None
+        rolled, period = captured.layout, self._layout.period
 
         def real(inputs: Sequence[Tensor]) -> list[Tensor]:
-            try:
-                placed = flat.place(flat.values(inputs[1:])[0])
-                flat.run()
-                return [torch.as_tensor(x) for each in flat.taken(placed) for x in (*each.state, *each.added)]
-            finally:
-                flat.restore(self._values)
+            return [torch.as_tensor(x) for own in self._real_step(inputs) for x in (*own.state, *own.added)]
 
         def translated(inputs: Sequence[Tensor]) -> list[Tensor]:
             results = Segment(captured, inputs, period, period).run(_one_step, [0] * len(rolled.results))
             is_each = [source in (Source.STACKED, Source.NUMBERS) for source, _ in rolled.results]
             return [torch.as_tensor(x[0] if each else x) for x, each in zip(results, is_each, strict=True)]
 
-        return difference(captured, given, real, translated)
+        return difference(captured, given, real, translated) if self._can_be_undone(captured) else None
 
 
 @functools.lru_cache(maxsize=1024)

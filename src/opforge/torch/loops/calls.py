@@ -1,7 +1,9 @@
 """Reaching the loops of whatever a rewritten function calls. No function, class or module is changed for that."""
 
+import ast
 import dis
 import functools
+import inspect
 import threading
 import weakref
 from collections.abc import Callable
@@ -14,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from opforge.torch.loops import driving
 from opforge.torch.loops.deferred import Deferred
-from opforge.torch.loops.flattening import UNSET
+from opforge.torch.loops.flattening import UNSET, assumed
 from opforge.torch.loops.frames import Frame
 from opforge.torch.loops.iterables import Endless, Steps
 from opforge.torch.loops.laziness import RUNTIME
@@ -25,9 +27,9 @@ from opforge.transforms.refusals import Unfusable, is_of_library, warn_once
 
 # Of the functions of PyTorch and Python, those that call a function of the user's.
 _PASSING_ON = ("_call_impl", "_run_ddp_forward", "decorate_autocast", "decorate_context", "forward", "inner")
-_SUSPENDING = 0x20 | 0x80 | 0x200
+_SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # These see the variables of the function that calls them.
-_PRYING = {"eval", "exec", "locals"}
+_PRYING = ("eval", "exec", "locals")
 _NO_SOURCE = Unfusable("its source code is missing, or has changed since it was imported", "define it in a file")
 
 # By the `id` of a code object, until it is collected. None for code that is called as it is.
@@ -84,6 +86,7 @@ def _real(value: Any) -> Any:
 _runtime = ModuleType(RUNTIME)
 vars(_runtime).update(
     Frame=functools.partial(Frame, reached),
+    assumed=assumed,
     Endless=Endless,
     Loop=driving.Loop,
     UNSET=UNSET,
@@ -99,7 +102,7 @@ def _function(function: FunctionType) -> Callable[..., Any]:
     if found is None:
         return function
     if isinstance(found, Unfusable):
-        return functools.partial(_without_source, function)
+        return functools.partial(_without_source, found, function)
     if found.sites and found.sites[0].step.__globals__ is not function.__globals__:
         return function
     cells = {RUNTIME: _RUNTIME_CELL, SITES: CellType(found.sites)}
@@ -111,25 +114,24 @@ def _function(function: FunctionType) -> Callable[..., Any]:
 
 
 def _rewrite(function: FunctionType) -> Rewritten | Unfusable | None:
-    code, found = function.__code__, None
-    is_library = is_of_library(code.co_filename)
-    is_skipped = code.co_flags & _SUSPENDING or _PRYING & set(code.co_names) or RUNTIME in code.co_freevars
+    code = function.__code__
     with _rewriting:
-        if id(code) in _known:
-            return _known[id(code)]
-        if not is_skipped and (
-            not is_library
-            or (code.co_name in _PASSING_ON and "opforge" not in function.__globals__.get("__name__", ""))
-        ):
-            definition = definition_of(function)
-            found = (
-                definition
-                and rewritten(function, definition, _RUNTIME_CELL)
-                or (_NO_SOURCE if _first_loop(code) and not is_library else None)
-            )
-        _known[id(code)] = found
-        weakref.finalize(code, _known.pop, id(code), None)
-    return found
+        if id(code) not in _known:
+            _known[id(code)] = _rewritten(function)
+            weakref.finalize(code, _known.pop, id(code), None)
+        return _known[id(code)]
+
+
+def _rewritten(function: FunctionType) -> Rewritten | Unfusable | None:
+    code, is_library = function.__code__, is_of_library(function.__code__.co_filename)
+    if code.co_flags & _SUSPENDING or RUNTIME in code.co_freevars or (is_library and code.co_name not in _PASSING_ON):
+        return None
+    if (definition := definition_of(function)) is None:
+        return _NO_SOURCE.at(f"{code.co_filename}:{line}") if (line := _first_loop(code)) and not is_library else None
+    calls = [node for node in ast.walk(definition) if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
+    if any(node.func.id in (_PRYING if node.args else (*_PRYING, "dir", "vars")) for node in calls):  # type: ignore[attr-defined]
+        return None
+    return rewritten(function, definition, _RUNTIME_CELL)
 
 
 def _first_loop(code: CodeType) -> int | None:
@@ -138,12 +140,10 @@ def _first_loop(code: CodeType) -> int | None:
     )
 
 
-def _without_source(function: FunctionType, /, *arguments: Any, **keywords: Any) -> Any:
-    code = function.__code__
+def _without_source(reason: Unfusable, function: FunctionType, /, *arguments: Any, **keywords: Any) -> Any:
     if any(isinstance(x, torch.Tensor) for x in (*arguments, *keywords.values())):
-        place = f"{code.co_filename}:{_first_loop(code)}"
         if (found := reports.get()) is not None:
-            found.append(Report(place, _NO_SOURCE))
+            found.append(Report(reason.place, reason))
         else:
-            warn_once(code, f"fuse: the loop at {place}", _NO_SOURCE.at(place))
+            warn_once(reason, f"fuse: the loop at {reason.place}", reason)
     return function(*arguments, **keywords)

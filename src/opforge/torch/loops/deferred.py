@@ -135,12 +135,8 @@ def read_only(x: Tensor) -> Tensor:
 
 def _is_basic(key: Any) -> bool:
     items = key if isinstance(key, tuple) else (key,)
-    return all(
-        [
-            x is None or x is ... or (isinstance(x, (int, slice, torch.SymInt)) and not isinstance(x, bool))
-            for x in items
-        ]
-    )  # noqa: C419
+    others = [x for x in items if not (x is None or x is ... or isinstance(x, (int, slice, torch.SymInt)))]
+    return not others and not [x for x in items if isinstance(x, bool)]
 
 
 def _broadcast(shapes: Sequence[Sequence[Any]]) -> list[Any]:

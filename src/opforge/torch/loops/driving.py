@@ -4,6 +4,7 @@ A step is traced only after a real one. That shows where the states are kept and
 and it gives a state that starts as None its first value. Later calls find the proof, and need no such step.
 """
 
+import contextlib
 import contextvars
 import itertools
 from collections.abc import Iterator
@@ -16,13 +17,14 @@ from opforge.torch import proving
 from opforge.torch.capture.outcomes import Captured, Refusal
 from opforge.torch.capture.rolled import NOTHING_VARIES
 from opforge.torch.looping import DATA_ERRORS
+from opforge.torch.loops import exporting
 from opforge.torch.loops.attempts import Attempt, Missing, shown_to_a_trace
 from opforge.torch.loops.frames import Frame
 from opforge.torch.loops.iterables import Steps
 from opforge.torch.loops.places import Snapshot, merged
 from opforge.torch.loops.recognising import Signs, signs_of
 from opforge.torch.loops.reports import Report, reports
-from opforge.torch.loops.running import Segment
+from opforge.torch.loops.running import Mistaken, Segment
 from opforge.torch.loops.sites import Site
 from opforge.transforms.refusals import Unfusable, warn_once
 
@@ -51,6 +53,8 @@ class Loop:
     _snapshot: Snapshot | None = None
     _misses = _failures = _fused = 0
     _ends_plainly = False
+    # Under an export with a free length, what holds the mode for steps that run as written.
+    _writes: contextlib.ExitStack | None = None
     # The translation of a proof that held before the last step, which ran as written.
     _held: Any = None
     # Where an earlier call found its proofs, if this call must fuse the same steps.
@@ -65,6 +69,8 @@ class Loop:
         return self
 
     def __exit__(self, error: Any, *others: Any) -> None:
+        if self._writes is not None:
+            self._writes.close()
         if self._token is not None:
             _around.reset(self._token)
         site, steps, translations = self._site, internals.hint_of(self._position), list(self._found.values())
@@ -113,10 +119,19 @@ class Loop:
 
     def visit(self) -> bool:
         """Whether it has run steps, and left the loop's variables in the scope."""
-        site = self._site
         if self._signs is None and not self._start():
             self._visits = False
             return False
+        if self._writes is None:
+            return self._try_to_fuse()
+        self._writes.close()
+        try:
+            return self._try_to_fuse()
+        finally:
+            self._writes.enter_context(exporting.SymbolicWrites())
+
+    def _try_to_fuse(self) -> bool:
+        site = self._site
         if self._snapshot is not None:
             site.places = merged(site.places or (), self._snapshot.changes(site.usage), site.usage)
         may_trace, held = self._snapshot is not None or self._route is not None, self._held
@@ -126,11 +141,16 @@ class Loop:
             return False
         if internals.hint_of(self._items.count - self._position) < _FEWEST_STEPS:
             return False
-        if site.places is None:
+        rehearses = self._writes is not None and not (may_trace or self._fused or self._failures or held)
+        if site.places is None and not rehearses:
             return self._watch_next_step()
         originals = shown_to_a_trace(site, self.scope, self._frame, self._items, self._position)
+        types = {} if may_trace or self._writes else site.types
         try:
-            attempt = Attempt(site, self.scope, self._frame, fills=not may_trace)
+            if rehearses:
+                types = exporting.rehearse(site, self.scope, self._items.count)
+            may_trace |= self._writes is not None
+            attempt = Attempt(site, self.scope, self._frame, types)
             is_idle = may_trace and self._signs and not self._signs.indexes_tensors and not attempt.has_tensors()
             outcome = Refusal(NOTHING_VARIES) if is_idle else attempt.outcome(may_trace)
         except Missing as missing:
@@ -151,6 +171,7 @@ class Loop:
                 return False
             outer._visits, outer._signs = False, None
         self._signs, self._token, self._reason = signs, _around.set(self), site.obstacle
+        self._writes = contextlib.ExitStack() if isinstance(signs.count, torch.SymInt) else None
         if type(signs.count) is int and (known := site.routes.get((signs.count, torch.is_grad_enabled()))):
             self._route = known[0] if known[1] or internals.saving_hooks(True) else None
         return site.obstacle is None
@@ -164,17 +185,19 @@ class Loop:
             self._site.period = rolled.period
             return self._watch_next_step()
         if (rolled.runs_first or is_shared) and not held_before:
-            self._found[self._position] = self._held = captured.translation
+            self._found[internals.hint_of(self._position)] = self._held = captured.translation
             return False
         if with_others:
             return self._failed(Refusal(_SHARED))
         if internals.hint_of(steps) < _FEWEST_STEPS:
             return self._failed(Refusal(_ALTERNATES, settles=True)) if rolled.conditions else False
         try:
-            attempt.run(segment)
-        except DATA_ERRORS:
-            # The plain steps raise PyTorch's own error.
-            return self._failed(Refusal(None))
+            with internals.unguarded(steps):
+                attempt.run(segment)
+        except (Mistaken, *DATA_ERRORS):
+            # The plain steps raise PyTorch's own error, unless that came from the wrong side of a branch.
+            assumed, self._site.assumes = self._site.assumes, False
+            return self._failed(Refusal(None, settles=assumed))
         self._found[internals.hint_of(self._position)] = captured.translation
         self._position, self._fused = self._position + steps, self._fused + internals.hint_of(steps)
         self._misses = self._failures = 0

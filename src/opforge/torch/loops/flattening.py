@@ -13,11 +13,14 @@ import torch
 from torch import Tensor
 
 from opforge.torch import trees
+from opforge.torch.capture.outcomes import READS_ITS_LIST
 from opforge.torch.loops.places import COLLECTING, Kind, Place, put, value_at
 
 TENSOR, NUMBER, CONSTANT, OTHER, KEPT = "tensor", "number", "constant", "other", "kept"
 # It stands for a variable that has no value.
 UNSET = NotImplemented
+CHECKS = Place(((True, "_opforge_checks"),), Kind.APPENDED)
+_READS = READS_ITS_LIST.cause, READS_ITS_LIST.remedy
 _CONSTANTS = (bool, str, type(None), torch.dtype, torch.device)
 
 
@@ -101,6 +104,15 @@ def refuse(cause: str, remedy: str) -> Any:
     written.refuse(cause, remedy)
 
 
+def assumed(scope: Any, owner: Any, name: str, *arguments: Any) -> Any:
+    """`owner.any(*arguments)` or `all`, with the usual answer. The flags that make it true go to the place `CHECKS`."""
+    flags = arguments[0] if owner is torch and arguments else None if arguments else owner
+    if scope._opforge_checks is None or not isinstance(flags, Tensor):
+        return getattr(owner, name)(*arguments)
+    scope._opforge_checks.append(flags.bool() if name == "all" else flags.logical_not())
+    return name == "all"
+
+
 class Collector:
     """Stands for a list that the step adds to. It has only the `tail` of that list, and with a tail its `length`."""
 
@@ -142,7 +154,7 @@ class Collector:
         return self._length() + len(self.added)
 
     def __iter__(self) -> Any:
-        return refuse("it reads a list that it adds to", "keep what it needs of that list in a variable")
+        return refuse(*_READS)
 
     def _add(self, item: Any, kind: Kind | None) -> None:
         if kind is not self._place.kind:
@@ -214,10 +226,9 @@ class Flat:
                 own = tree if isinstance(new, int) and new == old + place.growth * self.layout.period else OTHER
             elif place.kind in (*COLLECTING, Kind.SAME) and new is not old:
                 own = OTHER
-            elif place.kind in COLLECTING and old.has_counted and len(old.added) != place.growth * self.layout.period:
-                own = OTHER
             elif place.kind in COLLECTING:
                 own = flatten([*old.tail, *old.added][len(old.added) :], state)
+                own = OTHER if old.has_counted and len(old.added) != place.growth * self.layout.period else own
                 items = tuple([flatten(item, added) for item in old.added])
             elif place.kind is not Kind.SAME:
                 own = flatten(new, state)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opforge.arrays.torch import internals
 from opforge.torch.loops import lists
 from opforge.torch.loops.deferred import Deferred, deferred_call, pointwise
 from opforge.torch.loops.iterables import Counted, Listed, Slices, Steps, has_slices, steps_of_call
@@ -16,7 +17,7 @@ _SHORTEST_LIST = 8
 
 
 class Frame:
-    """It owns a container that the function made, until other code gets to see that. Only such a list may hold a run."""
+    """It owns each container that the function makes, until other code sees that. Only its lists may hold a run."""
 
     def __init__(self, reached: Any) -> None:
         self._reached = reached
@@ -95,7 +96,9 @@ class Frame:
 
     def joined(self, function: Any, is_last_use: bool, items: Any, /, *others: Any, **keywords: Any) -> Any:
         if id(items) in self._pending:
-            if (result := lists.joined(function, items, is_last_use, *others, **keywords)) is not None:
+            with internals.unguarded(lists.length(items)):
+                result = lists.joined(function, items, is_last_use, *others, **keywords)
+            if result is not None:
                 return result
         elif function in (len, torch.cat, torch.stack):
             return self._reached(function)(items, *others, **keywords)

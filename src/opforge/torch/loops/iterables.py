@@ -1,6 +1,7 @@
 """What a loop runs over, in a form that gives the item of any step. A trace follows `at` with a symbol for the step."""
 
 import itertools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -38,7 +39,8 @@ class Steps:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.real())
+        items: Iterator[Any] = iter(self.real())
+        return items
 
 
 class Counted(Steps):
@@ -62,9 +64,9 @@ class Counted(Steps):
         return range(self.first, self.at(self.count), self.stride)
 
     def cut(self, key: slice) -> "Counted":
-        hint, (start, stop, stride) = internals.hint_of(self.count), (key.start, key.stop, key.step or 1)
-        if abs(stride) > 1 or not all(isinstance(end, int | None) for end in (start, stop)):
-            hint = int(self.count)
+        start, stop, stride = (None if end is None else operator.index(end) for end in (key.start, key.stop, key.step))
+        stride = stride or 1
+        hint = internals.hint_of(self.count) if abs(stride) == 1 else int(self.count)
         kept, more = range(hint)[key], self.count - hint
         # Which ends are counted from the last item, and so move with a symbolic count.
         starts_late, stops_late = stride < 0 if start is None else start < 0, stride > 0 if stop is None else stop < 0
@@ -104,9 +106,9 @@ class Slices(Steps):
         return self.count  # type: ignore[no-any-return]
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, _INTEGERS) and -self.count <= key < self.count:
-            if torch.compiler.is_dynamo_compiling() or self._real is None:
-                return self.at(key + self.count if key < 0 else key)
+        is_lazy = torch.compiler.is_dynamo_compiling() or self._real is None
+        if is_lazy and isinstance(key, _INTEGERS) and -self.count <= key < self.count:
+            return self.at(key + self.count if key < 0 else key)
         return self.real()[key]
 
     def cut(self, key: slice) -> "Slices":
@@ -134,7 +136,7 @@ class Listed(Steps):
         self._stacked: tuple[list[Any], Slices] | None = None
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def count(self) -> int:
         return len(self.items)
 
     def at(self, position: int) -> Any:
@@ -157,7 +159,7 @@ class Zipped(Steps):
         self.parts, self.is_counted = parts, is_counted
 
     @property
-    def count(self) -> Any:  # type: ignore[override]
+    def count(self) -> Any:
         return min([part.count for part in self.parts[self.is_counted :]])
 
     @property

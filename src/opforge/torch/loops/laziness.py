@@ -17,9 +17,9 @@ from typing import Any
 from opforge.torch.loops import deferred, iterables, lists
 from opforge.torch.loops.variables import (
     COMPREHENSIONS,
-    SCOPES,
     Liveness,
     Names,
+    Transformer,
     assigned,
     own_nodes,
     parameters,
@@ -74,7 +74,7 @@ def lazy_names(definition: ast.FunctionDef) -> tuple[Names, Names]:
             elif isinstance(node, ast.comprehension) and root_of(_container_of(node.iter)) in holders:
                 holders |= assigned(node.target) - shared
     targets = {_only_target(node) for node in _before_loops(definition) if _may_defer(node.value)}
-    return frozenset((feeding & targets) - holders), frozenset(holders)  # type: ignore[operator]
+    return frozenset((feeding & targets) - holders), frozenset(holders)
 
 
 def _before_loops(owner: ast.FunctionDef | ast.For) -> set[ast.Assign]:
@@ -103,16 +103,13 @@ def _may_defer(node: ast.expr) -> bool:
     return isinstance(node, ast.BinOp | ast.UnaryOp) and type(node.op) in _OPERATORS
 
 
-class Forcing(ast.NodeTransformer):
+class Forcing(Transformer):
     """Guards the uses of the `tensors`. That is all that the copy of a loop's body for the trace needs."""
 
     owner = RUNTIME
 
     def __init__(self, tensors: Names) -> None:
         self.tensors = tensors
-
-    def visit(self, node: ast.AST) -> Any:
-        return node if isinstance(node, SCOPES) else super().visit(node)
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         is_lazy = node.id in self.tensors and isinstance(node.ctx, ast.Load)

@@ -55,11 +55,15 @@ class Run:
         return self.origin.state if is_state else self.stacked[place]  # type: ignore[return-value]
 
     def items(self) -> list[Tensor]:
-        """Each a tensor of its own, which may be changed in place."""
-        found = list(torch.unbind_copy(self.tensor()))
+        found = separate(self.tensor())
         if self.origin.state is not None and (last := self.origin.at % self.stacked.shape[0]) in self.places.real():
             found[self.places.real().index(last)] = self.origin.state
         return found
+
+
+def separate(stacked: Tensor) -> list[Tensor]:
+    """Each a tensor of its own, which may be changed in place."""
+    return list(torch.ops.aten.unbind_copy(stacked))
 
 
 def _count(entry: Any) -> Any:

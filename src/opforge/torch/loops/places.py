@@ -5,6 +5,8 @@ That is only a guess. The trace then proves that a step changes nothing else.
 
 import enum
 import itertools
+import operator
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from types import FunctionType, MethodType, ModuleType
@@ -70,8 +72,8 @@ class Place(NamedTuple):
 
     @property
     def name(self) -> str:
-        links = [f".{key}" if is_attribute else f"[{key!r}]" for is_attribute, key in self.path if key != "_modules"]
-        return "".join(links)[1:]
+        text = "".join([f".{key}" if is_attribute else f"[{key!r}]" for is_attribute, key in self.path])
+        return re.sub(r"\._modules\['(\w+)'\]", r".\1", text)[1:]
 
 
 def value_at(root: Any, path: Path) -> Any:
@@ -110,7 +112,7 @@ class _Seen(NamedTuple):
     path: Path
     owner: Any
     parts: dict[tuple[bool, Any], tuple[Any, int]]
-    ends: tuple[int, Any]
+    items: Sequence[Any]
 
 
 class Snapshot:
@@ -122,8 +124,8 @@ class Snapshot:
         while queue and slots < _MOST_SLOTS:
             path, owner = queue.popleft()
             parts = _parts(owner) if path else {(True, name): getattr(scope, name) for name in names}
-            ends = (len(owner), owner[0] if owner else None) if isinstance(owner, list | deque) else (0, None)
-            self._seen.append(_Seen(path, owner, {link: (x, _version(x)) for link, x in parts.items()}, ends))
+            items = list(owner) if isinstance(owner, list | deque) else ()
+            self._seen.append(_Seen(path, owner, {link: (x, _version(x)) for link, x in parts.items()}, items))
             slots += len(parts)
             for link, part in parts.items():
                 if id(part) not in known and not isinstance(part, (*_OPAQUE, int, float, str, type(None))):
@@ -138,14 +140,28 @@ class Snapshot:
                 found |= {place.path: place for place in _changes_in(seen, usage)}
         return list(found.values())
 
+    def restore(self) -> None:
+        """Undo the changes to all but the scope itself and the contents of tensors."""
+        for _, owner, parts, items in self._seen[1:]:
+            if isinstance(owner, list | deque):
+                owner.clear()
+                owner.extend(items)
+                continue
+            now = _parts(owner)
+            for link in now.keys() - parts.keys():
+                (delattr if link[0] else operator.delitem)(owner, link[1])
+            for link, (old, _) in parts.items():
+                if now.get(link, now) is not old:
+                    put(owner, (link,), old)
+
 
 def _changes_in(seen: _Seen, usage: Usage) -> Iterator[Place]:
-    path, owner, (count, first) = seen.path, seen.owner, seen.ends
+    path, owner, count = seen.path, seen.owner, len(seen.items)
     name = path[0][1] if path else ""
     if len(path) == 1 and name in usage.filled and type(owner) in (list, dict):
         yield Place(path, Kind.FILLED)
     elif type(owner) is list and len(owner) > count:
-        is_prepended = owner[0] is not first if count else name in usage.inserted
+        is_prepended = owner[0] is not seen.items[0] if count else name in usage.inserted
         tail = usage.tail.get(name, 0)
         yield (
             Place(path, Kind.PREPENDED)

@@ -35,9 +35,8 @@ class Signs(NamedTuple):
         return is_short and not (self.indexes_tensors and self.count > internals.hint_of(outer.count))
 
     def deserves_warning(self, reason: Unfusable, steps: int) -> bool:
-        is_over_layers = (
-            reason.cause == BY_NUMBER.cause and steps <= _SHORT and (self.picks or not self.indexes_tensors)
-        )
+        is_by_number = reason.cause == BY_NUMBER.cause and (self.picks or not self.indexes_tensors)
+        is_over_layers = (self.picks and steps < _FEWEST_UNINDEXED) or (is_by_number and steps <= _SHORT)
         if is_over_layers or reason.cause in (NOTHING_VARIES.cause, UNEVEN.cause):
             return False
         return self.indexes_tensors or (steps >= _FEWEST_UNINDEXED and reason.cause != LARGE_PRODUCTS.cause)

@@ -22,9 +22,9 @@ from opforge.torch.loops.laziness import FRAME, RUNTIME, Forcing, Lazy, call_of,
 from opforge.torch.loops.sites import Site
 from opforge.torch.loops.sources import compiled
 from opforge.torch.loops.variables import (
-    SCOPES,
     Liveness,
     Names,
+    Transformer,
     assigned,
     own_nodes,
     parameters,
@@ -104,11 +104,8 @@ def _parsed(text: str, at: ast.stmt) -> Any:
     return statements
 
 
-class _AsFor(ast.NodeTransformer):
+class _AsFor(Transformer):
     """A `while` statement that indexes by a variable which it counts with."""
-
-    def visit(self, node: ast.AST) -> Any:
-        return node if isinstance(node, SCOPES) else super().visit(node)
 
     def visit_While(self, node: ast.While) -> ast.stmt:
         self.generic_visit(node)
@@ -122,12 +119,9 @@ class _AsFor(ast.NodeTransformer):
         return loop  # type: ignore[no-any-return]
 
 
-class _Reaching(ast.NodeTransformer):
+class _Reaching(Transformer):
     def __init__(self, sites: dict[ast.For, Site]) -> None:
         self.sites = sites
-
-    def visit(self, node: ast.AST) -> Any:
-        return node if isinstance(node, SCOPES) else super().visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.Call:
         self.generic_visit(node)
@@ -170,7 +164,9 @@ def _site(
     known = assigned(*definition.body) | parameters(definition) | {*code.co_freevars, *data, _CLASS}
     own = copy.deepcopy(loop)
     own.body = _visited(_AsStep(definition), own.body)
-    used = usage(own, liveness.at_head[loop], known)
+    used, assuming = usage(own, liveness.at_head[loop], known), _Assuming()
+    if not any(isinstance(node, ast.Break | ast.Return) for node in own_nodes(*own.body)):
+        own.body = _visited(assuming, own.body)
 
     loads = [f"{name} = _opforge_scope.{name}" for name in used.given]
     loads += [f"{name} = {RUNTIME}.UNSET" for name in used.results]
@@ -196,6 +192,7 @@ def _site(
         tuple(filter(None, [_dotted(node.value) for node in subscripts])),
         bool(changed & read(*loop.body)),
         obstacle,
+        assuming.has_found,
     )
 
 
@@ -205,14 +202,34 @@ def _dotted(node: ast.expr) -> tuple[str, ...]:
     return (node.id,) if isinstance(node, ast.Name) else ()
 
 
-class _AsStep(ast.NodeTransformer):
+class _Assuming(Transformer):
+    """`if mask.any():` guards a rare case. The trace takes the usual side, and the fused loop checks that it was."""
+
+    has_found = False
+
+    def visit_If(self, node: ast.If | ast.Assert) -> Any:
+        node.test = self._assumed(node.test)
+        return self.generic_visit(node)
+
+    visit_Assert = visit_If
+
+    def _assumed(self, test: ast.expr) -> ast.expr:
+        match test:
+            case ast.UnaryOp(ast.Not(), operand):
+                test.operand = self._assumed(operand)
+            case ast.BoolOp(_, values):
+                test.values = list(map(self._assumed, values))
+            case ast.Call(ast.Attribute(owner, "all" | "any" as name), [] | [_] as arguments, []):
+                self.has_found, scope = True, ast.Name("_opforge_scope", ast.Load())
+                return call_of(RUNTIME, "assumed", scope, owner, name, *arguments, at=test)
+        return test
+
+
+class _AsStep(Transformer):
     """What in a loop's body depends on the function around it."""
 
     def __init__(self, definition: ast.FunctionDef) -> None:
         self.first = [argument.arg for argument in (*definition.args.posonlyargs, *definition.args.args)][:1]
-
-    def visit(self, node: ast.AST) -> Any:
-        return node if isinstance(node, SCOPES) else super().visit(node)
 
     def visit_Return(self, node: ast.Return) -> ast.Return:
         return ast.copy_location(ast.Return(ast.Constant(False)), node)

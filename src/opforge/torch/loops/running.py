@@ -20,6 +20,10 @@ from opforge.torch.capture.translation import evaluated
 RunLoop = Callable[..., Sequence[Tensor]]
 
 
+def _same(x: Any) -> Any:
+    return x
+
+
 def _on_tensors(function: Any) -> Any:
     return lambda *given: function(*[torch.as_tensor(x, dtype=torch.float64, device="cpu") for x in given])
 
@@ -28,13 +32,18 @@ _MATH = {name: _on_tensors(getattr(torch, name)) for name in vars(math) if calla
 # What the text of a number needs, to be computed for all steps at once. Whole numbers are exact in float64.
 _FOR_ALL_STEPS = {
     "abs": abs,
-    "float": lambda x: x,
+    "float": _same,
     "int": _on_tensors(torch.trunc),
     "math": SimpleNamespace(**_MATH),
     "max": _on_tensors(lambda *given: functools.reduce(torch.maximum, given)),
     "min": _on_tensors(lambda *given: functools.reduce(torch.minimum, given)),
+    "torch": SimpleNamespace(sym_float=_same, **{f"_sym_{name}": function for name, function in _MATH.items()}),
     "round": _on_tensors(lambda x, digits=0: torch.round(x, decimals=int(digits))),
 }
+
+
+class Mistaken(Exception):
+    """A step would have taken the rare side of a branch."""
 
 
 class Segment:
@@ -68,14 +77,14 @@ class Segment:
         ]
         return bool(others), any(other not in self.rolled.lent for other in others)
 
-    def run(self, loop: RunLoop, axes: Sequence[int]) -> list[Any]:
+    def run(self, loop: RunLoop, axes: Sequence[int], checks: int = 0) -> list[Any]:
         """The value of each result. Those that are collected have the steps first, in the order of `rolled.reverse`.
 
-        `axes` says for each result where in memory the steps should lie.
+        `axes` says for each result where in memory the steps should lie. The last so many `checks` must be true.
         """
         rolled, found = self.rolled, self.captured.found
         self.sizes, self.device = rolled.ahead.sizes_from((), found), found[0].device
-        self.values = dict(
+        self.values: dict[Ref, Tensor] = dict(
             zip(rolled.ahead.weights, rolled.ahead.weights_from(found, found[0], self.sizes), strict=True)
         )
         step = self.captured.translation.step
@@ -85,6 +94,8 @@ class Segment:
         wanted |= {at: access.axis for access, (source, at) in rolled.writes if source is Source.STACKED}
         stacked = [min(wanted.get(at, 0), len(ref.shape)) for at, ref in enumerate(step.outputs) if at >= len(states)]
         outputs = list(loop(self.captured, *zip(*sequences, strict=True), states, stacked, rolled.reverse))
+        if checks and not all(outputs[at].all() for _, at in rolled.results[-checks:]):
+            raise Mistaken
         for target, (source, at) in rolled.writes:
             self._write(target, outputs[at], stacked[at - len(states)] if source is Source.STACKED else None)
         for at, axis in enumerate(stacked, len(states)):
@@ -98,7 +109,11 @@ class Segment:
     def _for_all_steps(self, text: str) -> Any:
         steps = self.first + self.period * torch.arange(self.count, dtype=torch.float64, device="cpu")
         floats = {name: values[: self.count] for name, values in self._floats.items()}
-        return evaluated(text, {**self.symbols, **floats, self.rolled.counter: steps}, _FOR_ALL_STEPS)
+        try:
+            return evaluated(text, {**self.symbols, **floats, self.rolled.counter: steps}, _FOR_ALL_STEPS)
+        except (AttributeError, NameError, RuntimeError):
+            # Such as `and`, which has no form for tensors.
+            return torch.tensor([self._number(text, step) for step in range(self.count)], dtype=torch.float64)
 
     def _float(self, name: str, factor: str, term: str) -> Tensor:
         """Its value before each step and after the last, rounded as Python's own arithmetic rounds it."""
@@ -142,7 +157,7 @@ class Segment:
         if access.width is None:
             return base if stride == 1 else base[(*[slice(None)] * axis, slice(None, None, stride))]
         if width == stride:
-            return base.unflatten(axis, (self.count, width))
+            return torch.unflatten(base, axis, (self.count, width))
         return base.unfold(axis, width, stride).movedim(-1, axis + 1)
 
     def _one_step(self, access: Access, step: Any) -> Tensor:
@@ -156,8 +171,7 @@ class Segment:
             return self._zeros(ref.shape, ref.dtype)
         if isinstance(source, Access):
             return self._one_step(source, 0).clone()
-        value: Tensor = self.values[source]
-        return value.clone() if self.rolled.written else value
+        return self.values[source].clone() if self.rolled.written else self.values[source]
 
     def _write(self, target: Access, value: Tensor, axis: int | None) -> None:
         if target.stride is None:

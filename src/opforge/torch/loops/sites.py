@@ -21,6 +21,8 @@ class Site:
     subscripted: tuple[tuple[str, ...], ...]
     reads_its_number: bool
     obstacle: Unfusable | None
+    # Whether a trace may take the usual side of a branch on `any` or `all`. No longer once that has been wrong.
+    assumes: bool
 
     # The class of its scopes, under which its proofs are kept.
     scope: type = field(default_factory=lambda: type("Scope", (), {}))
@@ -32,6 +34,8 @@ class Site:
     types: dict[Any, tuple[Any, ...]] = field(default_factory=dict)
     # By the number of steps and the gradient mode: where an earlier call started to fuse, and whether it drew.
     routes: dict[Any, tuple[tuple[int, ...], bool]] = field(default_factory=dict)
+    # Under autocast, by a translation and the dtypes that it is given: it, and the dtypes of a real step's results.
+    dtypes: dict[Any, tuple[Any, list[Any] | None]] = field(default_factory=dict)
     # The gradient modes in which a step has been watched.
     modes: set[bool] = field(default_factory=set)
     holds_loops: bool = False

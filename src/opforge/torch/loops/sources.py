@@ -54,7 +54,7 @@ def _definitions(text: str) -> dict[tuple[str, int], list[Any]]:
         return found
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):
-            found[node.name, (*node.decorator_list, node)[0].lineno] = [node]
+            found[node.name, min([node.lineno, *[own.lineno for own in node.decorator_list]])] = [node]
         elif isinstance(node, ast.Lambda):
             found.setdefault(("<lambda>", node.lineno), []).append(node)
     return found

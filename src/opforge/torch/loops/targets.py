@@ -35,7 +35,7 @@ def fuse(target: Target) -> Target:
     tensor([1.0000, 1.5000, 1.7500, 1.8750])
     """
     if isinstance(target, staticmethod | classmethod):
-        return type(target)(fuse(target.__func__))  # type: ignore[return-value]
+        return type(target)(fuse(target.__func__))
     if isinstance(target, type) or not callable(target):
         kind = f"the class {target.__name__}" if isinstance(target, type) else type(target).__name__
         raise DTypeError(f"fuse: needs a function, a method or a torch.nn.Module, got {kind}")
@@ -97,15 +97,15 @@ def _fuse_module(module: Module) -> None:
         _originals[module.forward] = own
 
 
-def _fused_class(original: type) -> type:
+def _fused_class(original: Any) -> type:
     """A subclass under the same name. A copy or a pickle of its instance is fused too."""
 
-    def __reduce_ex__(self: Module, protocol: Any) -> Any:  # noqa: N807
-        make, arguments, *rest = original.__reduce_ex__(self, protocol)  # type: ignore[call-arg]
+    def __reduce_ex__(self: Module, protocol: Any) -> Any:
+        make, arguments, *rest = original.__reduce_ex__(self, protocol)
         return _remade, (make, tuple([original if item is kind else item for item in arguments])), *rest
 
     members = {name: getattr(original, name) for name in ("__doc__", "__module__", "__qualname__")}
-    members |= {"forward": _fused_function(original.forward), "__reduce_ex__": __reduce_ex__}  # type: ignore[attr-defined]
+    members |= {"forward": _fused_function(original.forward), "__reduce_ex__": __reduce_ex__}
     kind = type(original)(original.__name__, (original,), members)
     _originals[kind] = original
     return kind  # type: ignore[no-any-return]

@@ -11,6 +11,13 @@ SCOPES = (ast.AsyncFunctionDef, ast.ClassDef, ast.FunctionDef, ast.Lambda)
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult)
 
 
+class Transformer(ast.NodeTransformer):
+    """It leaves nested functions alone. Each is rewritten when it is called."""
+
+    def visit(self, node: ast.AST) -> Any:
+        return node if isinstance(node, SCOPES) else super().visit(node)
+
+
 def own_nodes(*roots: ast.AST) -> Iterator[Any]:
     """In the order of the tree, without what is inside nested functions and classes."""
     for root in roots:
@@ -58,7 +65,7 @@ def shared_names(definition: ast.FunctionDef, outside: ast.AST | None = None) ->
     """Variables that other code can see: a nested function or generator that is not in `outside`, or outer scopes."""
     nodes, inside = list(own_nodes(*definition.body)), set(own_nodes(outside) if outside else ())
     consumed = {argument for node in nodes if isinstance(node, ast.Call) for argument in node.args}
-    later = [node for node in nodes if isinstance(node, ast.GeneratorExp) and node not in consumed]
+    later: list[ast.AST] = [node for node in nodes if isinstance(node, ast.GeneratorExp) and node not in consumed]
     declared = [name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names]
     later += [node for node in nodes if isinstance(node, SCOPES)]
     return read(*[node for node in later if node not in inside]) | frozenset(declared)
