@@ -96,7 +96,7 @@ class _Rewriter:
         attrs = _from_the_front(name, inputs, attrs)
         if name == "reshape":
             return with_shape(inputs[0], op.output_types([inputs[0].type], attrs)[0].shape or ())
-        if name == "take" and inputs[1].constant is not None and (run := _as_run(*inputs, attrs["axis"])):
+        if name == "take" and inputs[1].constant is not None and (run := _as_run(inputs[0], inputs[1], attrs["axis"])):
             taken = self(
                 SLICE, inputs[:1], {"start": run.start, "stop": run.stop, "step": run.step, "axis": attrs["axis"]}
             )

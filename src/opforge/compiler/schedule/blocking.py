@@ -116,7 +116,7 @@ class _Model:
         self.is_small = all(usual_size(x.buffer.size) <= SMALL_BUFFER for x in targets)
         self.at_least = max(self._instructions(self.whole), 1)
         # All that the choice depends on. Many nests of a step are alike in it.
-        counts = [frozenset(own.items()) for own in (self.arithmetic, self.loads, self.stores, self.sums)]
+        tables = [frozenset(own.items()) for own in (self.arithmetic, self.loads, self.stores, self.sums)]
         self._key = (
             nest.axes,
             nest.phase,
@@ -124,7 +124,7 @@ class _Model:
             vector,
             self.width,
             self.is_small,
-            *counts,
+            *tables,
             *self.transposable,
             *self.long,
         )

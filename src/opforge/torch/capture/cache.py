@@ -31,7 +31,7 @@ _KEPT = 16
 _SIGNATURES = 32
 # Once a target has had this many traces with one signature, further ones may take this share of the time.
 _FREE_TRACES, _SHARE_OF_TIME = 16, 0.05
-# A `for` statement serves all models of a class, and its inputs are among what is guarded. It gets this many times more.
+# A `for` statement serves all models of a class, and its inputs are guarded too. It gets this many times more.
 _FOR_STATEMENTS = 3
 _KEEPS_CHANGING = Unfusable(
     "a Python value that it depends on keeps changing, and each change needs a new trace",
