@@ -41,8 +41,9 @@ def install(output: Any, changing: Mapping[str, Any]) -> None:
                 context.dynamic_sizes[axis], context.constraint_sizes[axis] = internals.DimDynamic.STATIC, None
         # The wrappers of `torch.func` belong to the caller's thread, and the sizes of a fake tensor to its tracer.
         if internals.is_wrapped(tensor) or any(isinstance(size, torch.SymInt) for size in tensor.shape):
-            shape = list(map(internals.hint_of, tensor.shape))
-            tensor = torch.empty(shape, dtype=tensor.dtype, device=tensor.device, requires_grad=tensor.requires_grad)
+            shape, strides = (list(map(internals.hint_of, sizes)) for sizes in (tensor.shape, tensor.stride()))
+            empty = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+            tensor = empty.requires_grad_(tensor.requires_grad)
         return from_tensor(tensor, **options)
 
     def create_symbolic_proxy(kind: str, target: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -50,6 +50,7 @@ class Loop:
     _signs: Signs | None = None
     _reason: Unfusable | None = None
     _token: Any = None
+    _types: tuple[type, ...] = ()
     _snapshot: Snapshot | None = None
     _misses = _failures = _fused = 0
     _ends_plainly = False
@@ -123,12 +124,18 @@ class Loop:
             self._visits = False
             return False
         if self._writes is None:
-            return self._try_to_fuse()
+            return not (self._position == 0 and self._starts_late()) and self._try_to_fuse()
         self._writes.close()
         try:
             return self._try_to_fuse()
         finally:
             self._writes.enter_context(exporting.SymbolicWrites())
+
+    def _starts_late(self) -> bool:
+        """Whether earlier calls with variables of these types found a proof only for their second step."""
+        self._types = tuple(map(type, vars(self.scope).values()))
+        self._misses = self._route is None and self._types in self._site.late
+        return self._misses
 
     def _try_to_fuse(self) -> bool:
         site = self._site
@@ -157,6 +164,8 @@ class Loop:
             outcome = Refusal(missing.reason, settles=True) if may_trace else proving.UNKNOWN
         vars(self.scope).update(originals)
         if isinstance(outcome, Captured):
+            if self._misses and not may_trace and self._position == 1:
+                site.late.add(self._types)
             return self._run(attempt, outcome, held is outcome.translation)
         return self._missed() if outcome is proving.UNKNOWN and not may_trace else self._failed(outcome)
 

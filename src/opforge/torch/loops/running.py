@@ -103,8 +103,11 @@ class Segment:
         return [self._result(source, at, outputs) for source, at in rolled.results]
 
     def _number(self, text: str, step: Any = 0) -> Any:
-        floats = {name: values[step].item() for name, values in self._floats.items()}
-        return evaluated(text, {**self.symbols, **floats, self.rolled.counter: self.first + step * self.period})
+        symbols = self.symbols
+        symbols[self.rolled.counter] = self.first + step * self.period
+        for name, values in self._floats.items():
+            symbols[name] = values[step].item()
+        return evaluated(text, symbols)
 
     def _for_all_steps(self, text: str) -> Any:
         steps = self.first + self.period * torch.arange(self.count, dtype=torch.float64, device="cpu")
@@ -128,12 +131,13 @@ class Segment:
         """A reversed loop takes its first step from the end of each sequence."""
         return x.flip(axis) if descends != self.rolled.reverse else x
 
-    def _zeros(self, shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
-        return torch.zeros((), dtype=dtype, device=self.device).expand(dims.substitute(tuple(shape), self.sizes))
+    def _zeros(self, ref: Ref, *steps: Any) -> Tensor:
+        shape = dims.substitute(ref.shape, self.sizes) if self.sizes else ref.shape
+        return torch.zeros((), dtype=ref.dtype, device=self.device).expand((*steps, *shape))
 
     def _sequence(self, source: Access | Counting | None, ref: Ref) -> tuple[Tensor, int]:
         if source is None:
-            return self._zeros(ref.shape, ref.dtype).expand(self.count, *[-1] * len(ref.shape)), 0
+            return self._zeros(ref, self.count), 0
         if isinstance(source, Counting):
             return self._in_order(self._for_all_steps(source.text).to(self.device, ref.dtype), 0, False), 0
         if source.stride is None:
@@ -168,7 +172,7 @@ class Segment:
 
     def _initial(self, source: Any, ref: Ref) -> Tensor:
         if source is None:
-            return self._zeros(ref.shape, ref.dtype)
+            return self._zeros(ref)
         if isinstance(source, Access):
             return self._one_step(source, 0).clone()
         return self.values[source].clone() if self.rolled.written else self.values[source]

@@ -36,6 +36,8 @@ class Site:
     routes: dict[Any, tuple[tuple[int, ...], bool]] = field(default_factory=dict)
     # Under autocast, by a translation and the dtypes that it is given: it, and the dtypes of a real step's results.
     dtypes: dict[Any, tuple[Any, list[Any] | None]] = field(default_factory=dict)
+    # The types of the variables with which the first step is unlike the others.
+    late: set[tuple[type, ...]] = field(default_factory=set)
     # The gradient modes in which a step has been watched.
     modes: set[bool] = field(default_factory=set)
     holds_loops: bool = False
