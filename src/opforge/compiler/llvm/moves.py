@@ -49,6 +49,7 @@ class Cursor(enum.IntEnum):
 # What a plane does: the dtype that it moves, and whether it adds. Its number is the item size, plus 16 if it adds.
 _PLANES = {1: "int8", 2: "int16", 4: "float32", 8: "float64", 20: "float32", 24: "float64"}
 _ADDS = 16
+_ROWS_AHEAD = 8
 
 
 def word(builder: Builder, record: Register, position: Operand) -> Register:
@@ -138,8 +139,12 @@ def _plane(number: int, declarations: set[str]) -> str:
         at = b.at(to, to_row * i + to_column * j)
         b.store(at, b.load(at, dtype, value.lanes) + value if number > _ADDS else value)
 
+    outer, outer_row = b.select(from_row > to_row, source, to), b.select(from_row > to_row, from_row, to_row)
+
     def along_rows(lanes: int, value: Callable[[Register, Register], Register]) -> None:
         with b.loop(0, rows) as i, b.loop(0, columns & -lanes, lanes) as j:
+            # The processor does not foresee the caller's next rows, which may lie pages away.
+            b.prefetch(b.at(outer, outer_row * (i + _ROWS_AHEAD) + size * j))
             put(i, j, value(i, j))
         whole_rows.value, whole_columns.value = rows, columns & -lanes
 
