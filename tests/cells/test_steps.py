@@ -319,7 +319,7 @@ def test_products_of_the_input_leave_the_loop_and_little_is_saved():
     x, h, c, *weights = lstm_arrays(32, 64)
     graph = of.trace(lambda x: of.recurrent(norm_lstm, x, None, (h, c), weights)[0], of.TensorType("float32", x.shape))
     program = program_for(next(node.attrs["cell"] for node in graph.nodes if node.op == "recurrent"))
-    assert [stage.matrix.shape for stage in program.ahead] == [(32, 256)]
+    assert [stage.matrix.shape for stage in program.before_loop] == [(32, 256)]
     assert program.pitches[0] < 32 + 16 * 64
 
 
