@@ -1,5 +1,6 @@
 """The formulas against NumPy and PyTorch, traced with a symbolic batch, and the draws by their statistics."""
 
+import itertools
 import math
 
 import numpy as np
@@ -130,6 +131,24 @@ def test_singular_matrices():
     (gradient,) = traced(gradients_of(lambda a: [linalg.determinant(a)]), 0)(a)
     np.testing.assert_allclose(gradient, cofactors * np.cos([1, 0, 0, 0])[:, None, None], atol=1e-14)
     assert traced(linalg.cholesky, 0)(np.array([np.eye(2), [[1, 2], [2, 1]]]))[1].tolist() == [True, False]
+
+
+def by_permutations(a):
+    """The determinant as a polynomial, so that PyTorch differentiates it exactly. Its own `det` divides."""
+    orders = torch.tensor(list(itertools.permutations(range(a.shape[-1]))))
+    signs = 1 - 2 * ((orders[:, :, None] > orders[:, None]).triu().sum((1, 2)) % 2)
+    return [(signs * math.prod(a[:, torch.arange(a.shape[-1]), orders].unbind(-1))).sum(-1)]
+
+
+@pytest.mark.parametrize("order", [2, 3, 4, 5, 6])
+def test_three_derivatives_of_the_determinant_at_singular_matrices(order):
+    """Of every rank, exactly or up to rounding, and with the first zero pivot in every place."""
+    rng, columns = np.random.default_rng(0), np.arange(order)
+    whole, rough = rng.integers(-1, 2, (2, order, order)) / 2, normal(2, order, order) / 2
+    a = [x[0, :, :rank] @ x[1, :rank] for x in (whole, rough) for rank in range(order)]
+    a += [rough[0] * np.where(columns == k, scale, 1) for k in columns for scale in (0, 1e-20)]
+    a += [np.diag(1.0 * (columns >= k)) for k in columns]
+    compare(lambda a: [linalg.determinant(a)], by_permutations, [np.stack(a)], orders=4)
 
 
 def test_the_graph_grows_with_the_order_up_to_a_limit():

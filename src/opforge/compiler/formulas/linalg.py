@@ -55,7 +55,7 @@ def inverse(a: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def determinant(a: Tensor) -> Tensor:
-    """Its gradient is the matrix of cofactors, also where `a` is singular."""
+    """Its gradient is the matrix of cofactors. That and the next two derivatives hold where `a` is singular too."""
     factors = _factor(a)
     return _scalar(_differentiated(_determinant_backward, _signed(factors, _product(factors.pivots)), [a], [a]))
 
@@ -170,15 +170,44 @@ def _solve(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return _substitute(factors.pivots, factors.tails, _eliminated(factors, b)), _scalar(is_regular)
 
 
-def _adjugate(a: Tensor) -> Tensor:
-    """`determinant(a) * inverse(a)`: the substitution, with the other rows multiplied by a pivot that would divide."""
-    factors = _factor(a)
-    sides = _eliminated(factors, _identity(a))
-    x, scale = sides[-1], factors.pivots[-1]
-    for k in reversed(range(len(factors.tails))):
-        x = ops.concat([sides[k] * scale - _times(factors.tails[k], x), x * factors.pivots[k]], -2)
-        scale = scale * factors.pivots[k]
-    return _signed(factors, x)
+def _cofactors(a: Tensor) -> tuple[Tensor, Tensor]:
+    """The cofactors, and the determinant as [..., 1, 1], in a form whose own derivatives hold at singular matrices.
+
+    A division by a pivot near zero would spoil them. So the pivot is the largest entry that is left, which is small
+    only if all are, and the last three rows need no division. Only from the fourth derivative on can they be wrong.
+    """
+    if (order := _order(a)) <= 3:
+        cofactors = _small_cofactors(a, order)
+        return cofactors, ops.sum(_rows(a, 0, 1) * _rows(cofactors, 0, 1), -1, keepdims=True)
+    column = ops.argmax(ops.max(ops.abs(a), -2, keepdims=True), -1, keepdims=True)
+    a = _with_column_first(a, column)
+    row = ops.argmax(ops.abs(_columns(a, 0, 1)), -2, keepdims=True)
+    first, others = _swapped(a, row)
+    pivot, tail, below = _columns(first, 0, 1), _columns(first, 1), _columns(others, 0, 1)
+    multiples = below / ops.where(pivot == 0, 1, pivot)
+    inner, minor = _cofactors(_columns(others, 1) - multiples * tail)
+    left = -ops.sum(inner * tail, -1, keepdims=True)
+    top = [minor - ops.sum(multiples * left, -2, keepdims=True), -ops.sum(below * inner, -2, keepdims=True)]
+    cofactors = ops.concat([ops.concat(top, -1), ops.concat([left, pivot * inner], -1)], -2)
+    cofactors, is_odd = (
+        _with_column_first(ops.concat(_swapped(cofactors, row), -2), column),
+        (row == 0) != (column == 0),
+    )
+    return ops.where(is_odd, 0 - cofactors, cofactors), ops.where(is_odd, 0 - pivot, pivot) * minor
+
+
+def _small_cofactors(a: Tensor, order: int) -> Tensor:
+    def rolled(rows: int, columns: int) -> Tensor:
+        x = ops.concat([_rows(a, rows), _rows(a, 0, rows)], -2)
+        return ops.concat([_columns(x, columns), _columns(x, 0, columns)], -1)
+
+    if order == 3:
+        return rolled(1, 1) * rolled(2, 2) - rolled(1, 2) * rolled(2, 1)
+    return rolled(1, 1) * (2 * _identity(a) - 1) if order == 2 else ops.ones_like(a)
+
+
+def _with_column_first(x: Tensor, choice: Tensor) -> Tensor:
+    return ops.matrix_transpose(ops.concat(_swapped(ops.matrix_transpose(x), choice), -2))
 
 
 def _signed(factors: _Factors, x: Tensor) -> Tensor:
@@ -198,7 +227,7 @@ def _inverse_backward(x: Tensor, cotangent: Tensor) -> Tensor:
 
 
 def _determinant_backward(a: Tensor, cotangent: Tensor) -> Tensor:
-    return cotangent * ops.matrix_transpose(_adjugate(a))
+    return cotangent * _cofactors(a)[0]
 
 
 def _log_determinant_backward(a: Tensor, cotangent: Tensor) -> Tensor:
