@@ -73,6 +73,8 @@ _PLACES = {
     "DictVariable": "torch._dynamo.variables:ConstDictVariable",
     "enter_new_scope": "torch._dynamo.current_scope_id:enter_new_scope",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
+    "imported_module": "torch._dynamo.symbolic_convert:_import_module",
+    "InliningTranslator": "torch._dynamo.symbolic_convert:InliningInstructionTranslator",
     "is_side_effect_safe": "torch._dynamo.variables.base:is_side_effect_safe",
     "note_value": "torch._dynamo.pgo:process_automatic_dynamic",
     "NotedValue": "torch._dynamo.pgo:FrameStateSizeEntry",
@@ -87,6 +89,7 @@ _PLACES = {
     "wrap_fx_proxy": "torch._dynamo.variables.builder:wrap_fx_proxy",
     # Guards and symbolic numbers.
     "AttrSource": "torch._dynamo.source:AttrSource",
+    "DictItemSource": "torch._dynamo.source:DictGetItemSource",
     "DimDynamic": "torch.fx.experimental.symbolic_shapes:DimDynamic",
     "FloorDiv": "torch.utils._sympy.functions:FloorDiv",
     "GetItemSource": "torch._dynamo.source:GetItemSource",

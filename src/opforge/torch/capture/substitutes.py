@@ -5,6 +5,7 @@ import contextlib
 import functools
 import math
 import os
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
@@ -18,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from opforge.arrays.torch import internals, modes
 from opforge.torch.capture.effects import FOREIGN_DRAW
-from opforge.transforms.refusals import Unfusable
+from opforge.transforms.refusals import AS_A_STATE, Unfusable
 
 # Dynamo would fix the argument of these, and so trace again whenever it changes.
 _SYMBOLIC_MATH: dict[Any, Any] = {
@@ -59,6 +60,7 @@ def in_effect() -> Iterator[None]:
     answers, is_exporting = internals.torch_variables.tracing_state_functions, torch.compiler.is_exporting()
     wrap, by_dynamo = internals.VariableBuilder._wrap, internals.NumpyVariable.call_function
     through_wrapper = internals.WrapperVariable.call_function
+    by_module = internals.InliningTranslator.get_globals_source_and_value
 
     def truthful_answers() -> Any:
         """The user's `if not torch.compiler.is_compiling()` must go the way that it goes in the loop."""
@@ -112,6 +114,17 @@ def in_effect() -> Iterator[None]:
             raise Unfusable("it reads from an lru_cache of objects", "keep what is cached in an attribute")
         return through_wrapper(variable, translator, arguments, keywords)
 
+    def find_global(translator: Any, name: str) -> Any:
+        """Dynamo looks for a global in the module of the namespace's `__name__`. After `exec`, that is another dict."""
+        namespace = translator.f_globals
+        if _is_of_its_module(namespace) or (function := _function_with(namespace, translator)) is None:
+            return by_module(translator, name)
+        if translator.current_instruction.opname != "LOAD_GLOBAL":
+            raise Unfusable(f"each step changes the global {name!r}", AS_A_STATE)
+        source = internals.DictItemSource(internals.AttrSource(function, "__globals__"), name)
+        # The second stands for the namespace among Dynamo's pending changes, of which it has none.
+        return namespace, internals.ConstantVariable.create(None), source
+
     # `FlopCounterMode` counts a fused cell for the layer.
     hooks = [*module._global_forward_pre_hooks.values(), *module._global_forward_hooks.values()]
     trackers = set(filter(modes.tracks_modules, hooks))
@@ -120,11 +133,27 @@ def in_effect() -> Iterator[None]:
         mock.patch.object(internals.VariableBuilder, "_wrap", wrap_plainly),
         mock.patch.object(internals.NumpyVariable, "call_function", call_numpy),
         mock.patch.object(internals.WrapperVariable, "call_function", call_wrapped),
+        mock.patch.object(internals.InliningTranslator, "get_globals_source_and_value", find_global),
         # As under `torch.compile`, since these checks branch on the data.
         mock.patch.object(torch.distributions.Distribution, "_validate_args", False),
         internals.dynamo_config.patch(ignore_logging_functions=trackers),
     ):
         yield
+
+
+def _is_of_its_module(namespace: dict[str, Any]) -> bool:
+    """Dynamo keeps the first module that it found under a name, although `sys.modules` may now hold another."""
+    name = namespace.get("__name__", "")
+    return name in sys.modules and getattr(internals.imported_module(name), "__dict__", None) is namespace
+
+
+def _function_with(namespace: dict[str, Any], translator: Any) -> Any:
+    """The source of a function with these globals: the running one, or a caller if the step itself defined it."""
+    while hasattr(translator, "funcvar"):
+        if translator.f_globals is namespace and translator.funcvar.source is not None:
+            return translator.funcvar.source
+        translator = translator.parent
+    return None
 
 
 def _checkpoint(function: Any, *arguments: Any, use_reentrant: Any = None, **keywords: Any) -> Any:
