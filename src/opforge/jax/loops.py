@@ -18,6 +18,7 @@ from opforge.core.types import Tensor
 from opforge.jax import padding
 from opforge.jax.bodies import Translated, from_held, translate, work_of
 from opforge.jax.programs import Program, avals_of, place_of_equation
+from opforge.jax.rows import row_axes
 from opforge.jax.translation import HOLDS_A_KERNEL
 from opforge.transforms.refusals import MOVE_OUT, Blame, Unfusable
 
@@ -65,6 +66,9 @@ class Loop:
     def plain(self, *operands: Tensor, scan: Callable[..., Any] | None = None) -> list[Tensor]:
         """`scan` takes the place of `lax.scan`."""
         states, xs, constants, marks = self.grouped(operands)
+        if "lengths" in marks and marks["lengths"].shape[0] not in (0, 1):
+            axes = self.kept("row axes", lambda: row_axes(self.step, self.states + self.sequences))
+            constants = padding.lent_constants(constants, axes, marks["lengths"])
 
         def step(states: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
             results = self.step(*states, *slices, *constants)
@@ -122,7 +126,7 @@ class Loop:
         return outcome
 
     def is_worth_fusing(self) -> bool:
-        """With lengths it always is: only the kernel keeps an empty row's constants, NaN perhaps, out of gradients."""
+        """With lengths it always is: the compiler finds each constant that has rows, where `row_axes` may miss one."""
         if (translated := self.translation(trains=False)) is None:
             return False
         return "lengths" in self.marks or self.length * work_of(translated.body.graph) >= FUSED_FROM

@@ -1,7 +1,7 @@
 """Lengths and resets for a loop that runs as `lax.scan`, by the rules of every recurrent layer."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from opforge.arrays.jax import control
+from opforge.arrays.jax import control, meshes
 from opforge.arrays.jax.linear import Tensors
 from opforge.core.errors import OpforgeError, ShapeError, TracingError
 from opforge.core.kinds import as_tensor, type_of
@@ -17,7 +17,7 @@ from opforge.core.types import Tensor, format_shape
 from opforge.jax.programs import is_key
 from opforge.ops.lengths import as_lengths, bounded_lengths
 from opforge.ops.recurrent.signature import Named, check_marks
-from opforge.ops.recurrent.stepping import Batch
+from opforge.ops.recurrent.stepping import Batch, select
 from opforge.transforms.refusals import Unfusable
 
 MIXES_ROWS = Unfusable(
@@ -49,22 +49,61 @@ def checked(lengths: Any, resets: Any, steps: Any, avals: Sequence[Any]) -> Name
 def run(
     step: Any, states: Tensors, xs: Tensors, marks: Named, reverse: bool, scan: Any, with_live: bool = False
 ) -> tuple[Tensors, Tensors]:
-    """`scan(step, states, xs)` on a padded batch. `with_live` adds a last slice, which marks the live rows."""
+    """`scan(step, states, xs)` on a padded batch. `with_live` adds a last slice, which marks the live rows.
+
+    As in a fused loop, a padded step repeats its row's first real step, so that it makes no NaN of its own.
+    """
     outputs: list[Any] = []
 
     def on_words(slices: Tensors, carried: Tensors) -> tuple[Tensors, Tensors]:
-        following, ys = step(_as_keys(carried, states), [*_as_keys(slices[: len(xs)], xs), *slices[len(xs) :]])
+        given = [*carried, *slices[: len(xs)]]
+        if firsts:
+            given = [select(slices[-1], x, first) for x, first in zip(given, firsts, strict=True)]
+        given = _as_keys(given, [*states, *xs])
+        following, ys = step(given[: len(states)], [*given[len(states) :], *slices[-1:] * with_live])
         outputs[:] = map(jax.typeof, ys)
         return _as_words(ys), _as_words(following)
 
     def loop(masked: Any, carried: Tensors, inputs: Tensors, reverse: bool) -> Any:
         return control.scan(masked, carried, inputs, reverse, (), scan)
 
-    x, *others = _as_words(xs)
-    batch = Batch("scan", {"x": x, **jax.tree.map(jnp.asarray, dict(marks))}, 0, borrowing=True)
-    sequences = [batch.x, *map(batch.filled, others), *[batch.real] * with_live]
-    ys, finals = batch.run_many(on_words, sequences, (*_as_words(states),), reverse, loop)
+    carried, sequences = _as_words(states), _as_words(xs)
+    batch = Batch("scan", {"x": sequences[0], **jax.tree.map(jnp.asarray, dict(marks))}, 0, borrowing=False)
+    firsts = [] if batch.real is None else _first_inputs(batch, carried, sequences, reverse)
+    ys, finals = batch.run_many(on_words, [*sequences, *[batch.real] * bool(firsts)], (*carried,), reverse, loop)
     return _as_keys(finals, states), _as_keys(ys, outputs)
+
+
+def _first_inputs(batch: Batch, states: Tensors, xs: Tensors, reverse: bool) -> Tensors:
+    """What each row's first real step is given. A row with no steps takes that of the longest."""
+    real: Any = batch.real
+    is_first, lengths = real & ~jnp.pad(real[1:], [(0, 1), (0, 0)]) if reverse else real[:1], real.sum(0)
+    if batch.resets is not None and not reverse:
+        states = [select(~batch.resets[0], state, None) for state in states]
+    slices = [_only(is_first, x if reverse else x[:1]) for x in xs]
+    return [lax.stop_gradient(_lent(x, lengths)) for x in (*states, *slices)]
+
+
+def lent_constants(constants: Tensors, axes: Mapping[int, int], lengths: Tensor) -> Tensors:
+    """A row with no steps takes the longest row's constants too. `axes` is as `rows.row_axes` gives it."""
+    found, lengths = list(constants), jnp.asarray(lengths)
+    for position, axis in axes.items():
+        # Under `shard_map`, a constant that is the same on all devices must stay so.
+        if meshes.varying_axes(jax.typeof(lengths)) <= meshes.varying_axes(jax.typeof(found[position])):
+            (words,) = _as_words([found[position]])
+            lent = jnp.moveaxis(_lent(jnp.moveaxis(words, axis, 0), lengths), 0, axis)
+            (found[position],) = _as_keys([lent], [found[position]])
+    return found
+
+
+def _lent(x: Tensor, lengths: Tensor) -> Tensor:
+    is_longest = jnp.arange(lengths.shape[0]) == jnp.argmax(jnp.pad(lengths, (0, 1)))
+    return select(lengths > 0, x, lax.stop_gradient(_only(is_longest, x)))
+
+
+def _only(is_chosen: Tensor, x: Tensor) -> Tensor:
+    """The chosen entry along the first axis. It is found by a sum, since that axis may be split over devices."""
+    return select(is_chosen, x, None).sum(0, dtype=x.dtype)
 
 
 def run_on_live_rows(

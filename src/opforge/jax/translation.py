@@ -40,10 +40,10 @@ _RULES = {**_LAZY_RULES, **axes.RULES, **indexing.RULES, **products.RULES}
 # A constant is moved inside the body, where that is free, so that a broadcast weight is not copied for each row.
 _FREE = ("broadcast_in_dim", "transpose", "squeeze")
 # For each primitive that only calls a jaxpr, the parameter that holds it.
-_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr", "custom_vmap_call": "call"}
-_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr", "custom_vmap_call": "call"}
+CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 # Their gradient is JAX's own rule, translated. That of our formula would differ, as at ties.
-_OWN_GRADIENT = {*_CUSTOM, "custom_linear_solve", "cholesky", "clamp", "cummax", "cummin", "cumlogsumexp"}
+_OWN_GRADIENT = {*CUSTOM, "custom_linear_solve", "cholesky", "clamp", "cummax", "cummin", "cumlogsumexp"}
 _MOST_EQUATIONS = 4000
 _MOST_INNER_STEPS = 64
 # A longer loop of our own is the one over time, and the loop around it, as over layers, needs no warning.
@@ -104,8 +104,8 @@ class Translator:
     def _equation(self, equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
         name, params = equation.primitive.name, equation.params
         site = Site(params, avals_of(equation.invars), avals_of(equation.outvars), self._trains)
-        if name in _CALLS:
-            return self._call(params[_CALLS[name]], inputs)
+        if name in CALLS:
+            return self._call(params[CALLS[name]], inputs)
         if all(isinstance(x, Constant) for x in inputs):
             return self._before_loop(equation, site, inputs)
         self._equations += 1
@@ -115,7 +115,7 @@ class Translator:
             return [short]
         if name in _OWN_GRADIENT and self._follows_rules and any(map(is_float, site.outputs)):
             return self._with_own_gradient(equation, site, inputs)
-        if name in _CUSTOM:
+        if name in CUSTOM:
             return self._call(params["call_jaxpr"], inputs)
         if name == "custom_linear_solve":
             counts = params["const_lengths"]
