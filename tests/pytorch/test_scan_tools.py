@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional as f
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import opforge as of
 from opforge.torch import Recurrent, scan
 from tests.pytorch.scanning import assert_alike, plain_scan
 from tests.pytorch.test_scan_steps import Fire, Memory
@@ -206,6 +208,35 @@ def test_forward_mode_ignores_no_grad_as_the_plain_loop_does():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
-def test_a_torchscript_trace_takes_any_number_of_steps():
+def test_a_torchscript_trace_takes_any_number_of_steps_and_rows():
     model, given = Reader(fires=False), inputs(3, 8)
     assert_close(torch.jit.trace(model, inputs())(*given), plain(model)(*given), rtol=1e-4, atol=1e-5)
+
+    def run(xs, scan=scan):
+        def step(h, x):
+            return 0.5 * h + x[:, :, None] * x[:, None], h.flatten(1).softmax(1)
+
+        return scan(step, xs.new_zeros(xs.shape[1], 4, 4), xs)
+
+    traced = torch.jit.trace(run, torch.randn(5, 3, 4))
+    for xs in (torch.randn(2, 1, 4), torch.randn(7, 6, 4)):
+        assert_close(traced(xs), run(xs, plain_scan))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
+def test_a_torchscript_trace_names_a_size_that_it_has_fixed():
+    def run(xs, scan=scan):
+        return scan(lambda h, x: (h + x.mean(0), h), torch.zeros_like(xs[0]), xs)
+
+    traced, xs = torch.jit.trace(run, torch.randn(5, 3, 4)), torch.randn(7, 3, 4)
+    assert_close(traced(xs), run(xs, plain_scan))
+    with pytest.raises((RuntimeError, torch.jit.Error), match=r"shape \[3, 4\], but got \[2, 4\]; trace it again"):
+        traced(xs[:, :2])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_the_torchscript_exporter_does_not_unroll_a_loop_that_it_cannot_script(monkeypatch):
+    monkeypatch.delattr(torch.jit, "script", raising=False)
+    with pytest.raises(of.ArgumentError, match="without dynamo=False"):
+        torch.onnx.export(Reader(fires=False), tuple(inputs()), io.BytesIO(), dynamo=False)

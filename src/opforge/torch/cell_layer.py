@@ -16,7 +16,7 @@ from opforge.torch import trees
 from opforge.torch.capture.outcomes import Captured, Refusal
 from opforge.torch.forms import state_layout, step_of_cell
 from opforge.torch.int8_weights import has_int8_weights
-from opforge.torch.looping import AFTER_DATA_ERROR, DATA_ERRORS, FusableLoop, fusing
+from opforge.torch.looping import AFTER_DATA_ERROR, FusableLoop, data_errors, fusing
 from opforge.torch.stepping import (
     Batch,
     Results,
@@ -84,7 +84,7 @@ def _run(
     if isinstance(outcomes[-1], Captured):
         try:
             results = fusing().run_fused(outcomes, x, states, lengths, resets, seq_axis, False)
-        except DATA_ERRORS:
+        except data_errors():
             outcomes = [AFTER_DATA_ERROR] * len(cells)
     if results is None:
         steps, rows, parts = x.shape[seq_axis], x.shape[1 - seq_axis], []

@@ -25,6 +25,11 @@ _NEVER_FILLED = Unfusable("its first step keeps differing from the others", "fil
 _settled: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
+def data_errors() -> tuple[type[Exception], ...]:
+    """A tracer runs no kernel. An error there has another cause, and the plain loop would be unrolled in silence."""
+    return () if modes.in_jit_trace() or torch.compiler.is_exporting() else DATA_ERRORS
+
+
 def fusing() -> Any:
     """On use, because it builds on PyTorch's private names."""
     if torch.compiler.is_dynamo_compiling():
@@ -86,7 +91,7 @@ class FusableLoop(Loop):
         if isinstance(outcome, Captured):
             try:
                 return self.run_fused(outcome, batch, states)
-            except DATA_ERRORS:
+            except data_errors():
                 outcome = AFTER_DATA_ERROR
         if torch.compiler.is_dynamo_compiling() and batch.lengths is not None and not may_see_padding(outcome):
             torch._dynamo.graph_break(f"{self.name}: this step must be given only the rows that have not ended")

@@ -11,7 +11,7 @@ from opforge.core.errors import ArgumentError, DTypeError, ShapeError
 from opforge.torch import trees
 from opforge.torch.capture.outcomes import Captured, Refusal
 from opforge.torch.forms import NUMBERS
-from opforge.torch.looping import AFTER_DATA_ERROR, DATA_ERRORS, FusableLoop, fusing
+from opforge.torch.looping import AFTER_DATA_ERROR, FusableLoop, data_errors, fusing
 from opforge.torch.stepping import Batch, Results, as_marks, batch_of, checked_resets, with_bad_rows_spoiled
 
 
@@ -72,7 +72,7 @@ def _run(
     if isinstance(outcome, Captured):
         try:
             results = loop.fused(outcome, sequences, axes, states, lengths, resets)
-        except DATA_ERRORS:
+        except data_errors():
             outcome = AFTER_DATA_ERROR
     if results is None:
         time_major = [x.movedim(axis, 0) if axis else x for x, axis in zip(sequences, axes, strict=True)]
@@ -102,9 +102,14 @@ class _Scan(FusableLoop):
     def capture(self, xs: Sequence[Tensor], axes: Sequence[int], states: Sequence[Tensor]) -> Captured | Refusal:
         if modes.is_autocasting(xs[0].device):
             xs, states = [modes.widened(x) for x in xs], [modes.widened(state) for state in states]
-        outcome: Captured | Refusal = fusing().outcome_of_step(
-            self.target, self.layouts, xs, axes, states, self.has_rows, self.numbers
-        )
+        arguments = self.target, self.layouts, xs, axes, states
+        outcome: Captured | Refusal
+        if not self.has_rows and modes.in_jit_trace() and _start_alike(xs, axes, states, self.numbers):
+            # A trace serves other batch sizes, which only a proof for rows leaves open.
+            outcome = fusing().outcome_of_step(*arguments, True, self.numbers)
+            if isinstance(outcome, Captured):
+                return outcome
+        outcome = fusing().outcome_of_step(*arguments, self.has_rows, self.numbers)
         return outcome
 
     def fused(
@@ -118,6 +123,14 @@ class _Scan(FusableLoop):
 
     def warn(self, reason: Any) -> None:
         fusing().warn_of_step(self.target, reason)
+
+
+def _start_alike(xs: Sequence[Tensor], axes: Sequence[int], states: Sequence[Tensor], numbers: Sequence[int]) -> bool:
+    """Whether each x and carry of a step has a first axis of one size, which may then be the rows."""
+    with modes.unseen_by_jit():
+        firsts = {(*x.shape[:axis], *x.shape[axis + 1 :])[:1] for x, axis in zip(xs, axes, strict=True)}
+        firsts |= {tuple(state.shape[:1]) for k, state in enumerate(states) if k not in numbers}
+    return len(firsts) == 1 and () not in firsts
 
 
 def _time_axes(sequences: Sequence[Any], dim: int, length: Any) -> list[int]:

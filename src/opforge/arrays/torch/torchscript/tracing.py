@@ -172,6 +172,7 @@ def _scripted_steps(body: LoopBody, states: list[Tensor], xs: list[Tensor], cons
     h, x, c, y = ([f"{letter}{k}" for k in range(count)] for letter, count in zip("hxcy", counts, strict=True))
     lines = [
         f"def loop({', '.join(h + x + c)}):",
+        *_checks_of_sizes(body, [*h, *x, *c]),
         *[f"    {name}s: list[Tensor] = []" for name in y],
         "    for t in range(x0.size(0)):",
         f"        {', '.join(h + y)}, = step({', '.join([*h, *[f'{name}[t]' for name in x], *c])})",
@@ -184,6 +185,20 @@ def _scripted_steps(body: LoopBody, states: list[Tensor], xs: list[Tensor], cons
         loop = _scripted([f"{line}\n" for line in lines], traced)
     results = loop(*states, *xs, *constants)
     return results[: len(states)], results[len(states) :]
+
+
+def _checks_of_sizes(body: LoopBody, names: Sequence[str]) -> list[str]:
+    """A fixed size may be written into the step, where another would give an obscure error or a wrong mean."""
+    lines = []
+    for position, (name, x) in enumerate(zip(names, body.graph.inputs, strict=True)):
+        steps = int(body.states <= position < body.states + body.sequences)
+        sizes = enumerate(x.shape or (), steps)
+        if tests := " and ".join(f"{name}.size({axis}) == {size}" for axis, size in sizes if isinstance(size, int)):
+            shape = ", ".join(str(size) if isinstance(size, int) else "any" for size in x.shape or ())
+            problem = f"scan: this trace is for a step with an input of shape [{shape}], but got "
+            remedy = "; trace it again at the new sizes, or use torch.export with dynamic shapes"
+            lines.append(f"    assert {tests}, {problem!r} + str({name}.size()[{steps}:]) + {remedy!r}")
+    return lines
 
 
 def _scripted(lines: list[str], step: Any) -> Any:
