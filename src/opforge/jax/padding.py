@@ -60,7 +60,7 @@ def run(
         if firsts:
             given = [select(slices[-1], x, first) for x, first in zip(given, firsts, strict=True)]
         given = _as_keys(given, [*states, *xs])
-        following, ys = step(given[: len(states)], [*given[len(states) :], *slices[-1:] * with_live])
+        following, ys = step(given[: len(states)], [*given[len(states) :], *[slices[-1]] * with_live])
         outputs[:] = map(jax.typeof, ys)
         return _as_words(ys), _as_words(following)
 

@@ -103,13 +103,12 @@ class _Scan(FusableLoop):
         if modes.is_autocasting(xs[0].device):
             xs, states = [modes.widened(x) for x in xs], [modes.widened(state) for state in states]
         arguments = self.target, self.layouts, xs, axes, states
-        outcome: Captured | Refusal
         if not self.has_rows and modes.in_jit_trace() and _start_alike(xs, axes, states, self.numbers):
             # A trace serves other batch sizes, which only a proof for rows leaves open.
-            outcome = fusing().outcome_of_step(*arguments, True, self.numbers)
-            if isinstance(outcome, Captured):
-                return outcome
-        outcome = fusing().outcome_of_step(*arguments, self.has_rows, self.numbers)
+            by_rows = fusing().outcome_of_step(*arguments, True, self.numbers)
+            if isinstance(by_rows, Captured):
+                return by_rows
+        outcome: Captured | Refusal = fusing().outcome_of_step(*arguments, self.has_rows, self.numbers)
         return outcome
 
     def fused(
