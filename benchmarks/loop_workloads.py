@@ -1,6 +1,7 @@
 """Loops over time, each as people write it in PyTorch and as a `scan`, with inputs of a usual size.
 
 `WORKLOADS[name](T=...)` takes the number of steps and other sizes. `jax_loops.py` has the same loops in JAX.
+The plain forms are also what `fuse` is timed on, so each has its own spelling, and none is arranged around a step.
 """
 
 import math
@@ -110,7 +111,11 @@ def delta_rule(T=256, B=2, H=8, K=64):
         q, k = F.normalize(q, dim=-1), F.normalize(k, dim=-1)
         memory, out = q.new_zeros(*q.shape[:2], q.shape[-1], v.shape[-1]), torch.zeros_like(v)
         for t in range(q.shape[2]):
-            memory, out[:, :, t] = step(memory, [x[:, :, t] for x in (q, k, v, log_decay, beta)])
+            k_t, v_t, beta_t = k[:, :, t, :, None], v[:, :, t], beta[:, :, t].unsqueeze(-1)
+            memory = memory * torch.exp(log_decay[:, :, t, None, None])
+            recalled = (memory * k_t).sum(dim=-2)
+            memory = memory + k_t * (beta_t * (v_t - recalled)).unsqueeze(-2)
+            out[:, :, t] = torch.einsum("bhkv,bhk->bhv", memory, q[:, :, t])
         return out, memory
 
     def scanned(q, k, v, log_decay, beta):
@@ -145,11 +150,20 @@ def kalman(T=200, B=256):
         return step, (seen.new_zeros(rows, 4, 1), spread, seen.new_zeros(rows))
 
     def plain(seen, present, move, noise):
-        (step, state), means = prepared(seen, move, noise), []
-        for now in zip(seen, present, strict=True):
-            state, mean = step(state, now)
-            means.append(mean)
-        return torch.stack(means), state[2]
+        look, rows = torch.eye(2, 4, dtype=seen.dtype), seen.shape[1]
+        mean, spread = seen.new_zeros(rows, 4, 1), torch.eye(4, dtype=seen.dtype).expand(rows, 4, 4)
+        likelihood, track = 0.0, []
+        for measure, is_present in zip(seen, present, strict=True):
+            mean, spread = move @ mean, move @ spread @ move.T + torch.diag(noise[:4])
+            residual = measure[..., None] - look @ mean
+            covariance = look @ spread @ look.T + torch.diag(noise[4:])
+            gain = torch.linalg.solve(covariance, look @ spread).mT * is_present[:, None, None]
+            mean = mean + gain @ residual
+            spread = spread - gain @ look @ spread
+            distance = (residual.mT @ torch.linalg.inv(covariance) @ residual).flatten()
+            likelihood = likelihood - 0.5 * is_present * (distance + torch.logdet(covariance))
+            track.append(mean[..., 0])
+        return torch.stack(track), likelihood
 
     def scanned(seen, present, move, noise):
         state, means = opforge.torch.scan(*prepared(seen, move, noise), (seen, present))
@@ -211,8 +225,11 @@ def biquad(T=8000, B=16):
 def buckets(T=730, B=256):
     """A rainfall-runoff model: three stores, parameters for each basin, and thresholds."""
 
+    def in_units(p):
+        return 4 * p[:, 0], 50 + 200 * p[:, 1], 1 + 2 * p[:, 2], 0.3 * p[:, 3]
+
     def prepared(p):
-        melt_rate, capacity, shape, drain = 4 * p[:, 0], 50 + 200 * p[:, 1], 1 + 2 * p[:, 2], 0.3 * p[:, 3]
+        melt_rate, capacity, shape, drain = in_units(p)
 
         def step(state, now):
             (snow, soil, ground), (rain, heat) = state, now
@@ -229,9 +246,20 @@ def buckets(T=730, B=256):
         return step, (torch.zeros_like(drain), capacity / 2, torch.ones_like(drain))
 
     def plain(rain, heat, p):
-        (step, state), flow = prepared(p), torch.zeros_like(rain)
-        for day in range(len(rain)):
-            state, flow[day] = step(state, (rain[day], heat[day]))
+        melt_rate, capacity, shape, drain = in_units(p)
+        snow, soil, ground = torch.zeros_like(drain), capacity / 2, torch.ones_like(drain)
+        flow = torch.zeros_like(rain)
+        for t in range(rain.shape[0]):
+            is_cold = (heat[t] < 0).to(rain.dtype)
+            snow = snow + is_cold * rain[t]
+            melt = torch.min((melt_rate * heat[t]).clamp(min=0), snow)
+            snow, water = snow - melt, (1 - is_cold) * rain[t] + melt
+            wetness = torch.clamp(soil / capacity, 1e-4, 1) ** shape
+            recharge, evaporation = water * wetness, 0.02 * soil * F.relu(heat[t]) / 10
+            soil = (soil + water - recharge - evaporation).clamp(min=1e-3)
+            ground = ground + recharge
+            flow[t] = drain * ground
+            ground = ground - flow[t]
         return flow
 
     def scanned(rain, heat, p):
@@ -286,8 +314,10 @@ def neural_ode(T=100, B=64):
 
         def forward(self, y, grid):
             path = [y]
-            for t in range(len(grid) - 1):
-                path.append(self.advance(path[-1], grid[t + 1] - grid[t]))
+            starts, ends = grid[:-1], grid[1:]
+            for t0, t1 in zip(starts, ends, strict=True):
+                y = self.advance(y, t1 - t0)
+                path.append(y)
             return torch.stack(path)
 
     class Scanned(Plain):
@@ -324,11 +354,38 @@ class Neurons(nn.Module):
         return spikes, voltage - spikes.detach()
 
 
+class StatefulNeurons(Neurons):
+    """They keep their voltage in an attribute, as the neurons of spiking libraries do."""
+
+    def reset(self):
+        self.voltage = None
+
+    def forward(self, x):
+        if self.voltage is None:
+            self.voltage = x.new_zeros(x.shape[0], len(self.leak))
+        spikes, self.voltage = super().forward(x, self.voltage)
+        return spikes
+
+
 @workload
 def spiking(T=100, B=32):
     """Two layers in one loop, with a surrogate gradient."""
 
     class Plain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.hidden, self.output = StatefulNeurons(64, 128), StatefulNeurons(128, 10)
+
+        def forward(self, x):
+            self.hidden.reset()
+            self.output.reset()
+            spike_record, voltage_record = [], []
+            for t in range(x.size(0)):
+                spike_record.append(self.output(self.hidden(x[t])))
+                voltage_record.append(self.output.voltage)
+            return torch.stack(spike_record), torch.stack(voltage_record)
+
+    class Scanned(nn.Module):
         def __init__(self):
             super().__init__()
             self.hidden, self.output = Neurons(64, 128), Neurons(128, 10)
@@ -341,14 +398,6 @@ def spiking(T=100, B=32):
             spikes, output = self.output(spikes, voltages[1])
             return (hidden, output), (spikes, output)
 
-        def forward(self, x):
-            voltages, results = self.at_rest(x), []
-            for t in range(x.size(0)):
-                voltages, result = self.step(voltages, x[t])
-                results.append(result)
-            return tuple(map(torch.stack, zip(*results, strict=True)))
-
-    class Scanned(Plain):
         def forward(self, x):
             return opforge.torch.scan(self.step, self.at_rest(x), x)[1]
 
@@ -375,9 +424,9 @@ def attention_decoder(T=50, B=16, S=40, H=128):
             keys, h, states, alignments = self.key(memory), memory.mean(1), [], []
             for t in range(tokens.shape[1]):
                 h, weights = self.decode(h, tokens[:, t], keys, memory, padding)
-                states.append(h)
-                alignments.append(weights)
-            return torch.stack(states, 1), torch.stack(alignments, 1)
+                states += [h.unsqueeze(1)]
+                alignments += [weights]
+            return torch.cat(states, 1), torch.stack(alignments, 1)
 
     class Scanned(Plain):
         def forward(self, tokens, memory, padding):
@@ -415,11 +464,12 @@ def world_model(T=64, B=16, H=128):
             return {"memory": memory, "code": code}, {"code": code, "prior": self.prior(memory), "posterior": logits}
 
         def forward(self, actions, seen, is_first):
-            state, log = self.initial(seen), []
-            for now in zip(actions, seen, is_first, strict=True):
-                state, entry = self.observe(state, now)
-                log.append(entry)
-            return tuple(torch.stack([entry[name] for entry in log]) for name in ("code", "prior", "posterior"))
+            state, log = self.initial(seen), {"code": [], "prior": [], "posterior": []}
+            for t, action in enumerate(actions):
+                state, entry = self.observe(state, (action, seen[t], is_first[t]))
+                for name, value in entry.items():
+                    log[name].append(value)
+            return tuple(torch.stack(values) for values in log.values())
 
     class Scanned(Plain):
         def forward(self, actions, seen, is_first):
