@@ -9,7 +9,7 @@ PYTEST := -m pytest -q -n 2 --dist worksteal
 export CI := true
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-oldest test-newest newest-packages test-arm lint bench zoo gpu-check
+.PHONY: demo test test-published test-oldest test-newest newest-packages test-arm lint bench zoo gpu-check
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -24,8 +24,12 @@ $(BIN)/python:
 	$(BIN)/python -m compileall -q src
 	touch $@ .venv/base
 
+.venv/published: .venv/dev
+	$(BIN)/python -m pip install --quiet -e '.[dev,published]'
+	touch $@
+
 # Without a C++ compiler this fails, and the suite says which peer is missing.
-.venv/bench: .venv/dev
+.venv/bench: .venv/published
 	-$(BIN)/python -m pip install --quiet -e '.[bench]'
 	touch $@
 
@@ -58,6 +62,10 @@ demo: .venv/base
 
 test: .venv/dev
 	$(BIN)/python $(PYTEST)
+
+# `fuse` on the models of other libraries.
+test-published: .venv/published
+	$(BIN)/python $(PYTEST) tests/published
 
 # make test-oldest TESTS="tests/backends tests/cli"
 test-oldest: .venv-oldest/ready

@@ -1,7 +1,12 @@
 """Models of other libraries, unchanged and with random weights. Each gives a module, and arguments for one call."""
 
+import os
+
 import torch
 from torch import nn
+
+# Otherwise transformers may look for kernels on its hub.
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 MODELS = {}
 
@@ -9,6 +14,12 @@ MODELS = {}
 def model(make):
     MODELS[make.__name__] = make
     return make
+
+
+def train(module, arguments):
+    """The loss, and the gradient of each parameter."""
+    loss, parameters = module(*arguments), [own for own in module.parameters() if own.requires_grad]
+    return [loss.detach(), *torch.autograd.grad(loss, parameters, materialize_grads=True)]
 
 
 class Loss(nn.Module):
@@ -156,7 +167,7 @@ def kalman(T=200, B=64, H=4):
             self.move = nn.Parameter(0.9 * torch.eye(H) + 0.1 * torch.eye(H).roll(1, 1))
 
         def forward(self, seen):
-            start = GaussianState(torch.zeros(B, H, 1), torch.eye(H).repeat(B, 1, 1))
+            start = GaussianState(torch.zeros(seen.shape[1], H, 1), torch.eye(H).repeat(seen.shape[1], 1, 1))
             tracker = KalmanFilter(self.move, torch.eye(2, H), 0.1 * torch.eye(H), torch.eye(2))
             return tracker.filter(start, seen, return_all=True).mean.square().mean()
 
