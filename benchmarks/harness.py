@@ -51,6 +51,8 @@ class Row:
     flops: float | None = None
     # One of many rows gets a single round, unless it misses a target there.
     is_quick: bool = False
+    # For a row with a contender that takes seconds a call.
+    most_rounds: int | None = None
 
 
 @dataclass
@@ -120,7 +122,7 @@ def measure(row: Row, rounds: int, announce: Callable[[str], None], timer: Timer
 def _take_turns(row: Row, rounds: int, announce: Callable[[str], None], timer: Timer) -> Turns:
     contenders = {OURS: row.ours, **row.peers, **row.baselines}
     turns: Turns = {name: [] for name in contenders}
-    for index in range(rounds * _MORE_ROUNDS):
+    for index in range(rounds * _MORE_ROUNDS)[: row.most_rounds]:
         if index >= rounds and _spread(row, turns) <= REPEATS_WITHIN:
             break
         names = _within(row, turns, _HOPELESS if index < rounds else 1) if index else list(contenders)

@@ -164,6 +164,12 @@ def spiking(scan, x, leak1, w1, b1, leak2, w2, b2):
     return neurons(neurons(x @ w1.T + b1, leak1)[0] @ w2.T + b2, leak2)
 
 
+def _gru(x, h, w_ih, w_hh, b_ih, b_hh):
+    (xr, xz, xn), (hr, hz, hn) = jnp.split(x @ w_ih.T + b_ih, 3, 1), jnp.split(h @ w_hh.T + b_hh, 3, 1)
+    keep = jax.nn.sigmoid(xz + hz)
+    return keep * h + (1 - keep) * jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn)
+
+
 @form
 def attention_decoder(scan, tokens, memory, padding, table, w_ih, w_hh, b_ih, b_hh, w_key, b_key, w_query, w_score):
     keys = memory @ w_key.T + b_key
@@ -172,9 +178,29 @@ def attention_decoder(scan, tokens, memory, padding, table, w_ih, w_hh, b_ih, b_
         energy = jnp.tanh(keys + (h @ w_query.T)[:, None]) @ w_score[0]
         weights = jax.nn.softmax(jnp.where(padding, -jnp.inf, energy))
         x = jnp.concatenate([embedded, jnp.einsum("bs,bsh->bh", weights, memory)], -1)
-        (xr, xz, xn), (hr, hz, hn) = jnp.split(x @ w_ih.T + b_ih, 3, 1), jnp.split(h @ w_hh.T + b_hh, 3, 1)
-        keep = jax.nn.sigmoid(xz + hz)
-        h = keep * h + (1 - keep) * jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn)
+        h = _gru(x, h, w_ih, w_hh, b_ih, b_hh)
         return h, (h, weights)
 
     return tuple(a.swapaxes(0, 1) for a in scan(step, memory.mean(1), table[tokens.T])[1])
+
+
+def world_model(scan, actions, seen, is_first, w_in, b_in, gain, shift, w_ih, w_hh, b_ih, b_hh, *heads):
+    """It draws other numbers than PyTorch, so it is not among the `FORMS`, whose results agree with the workloads'."""
+    w_prior, b_prior, w_posterior, b_posterior = heads
+
+    def step(state, now):
+        action, seen, is_first, (dropping, choosing) = now
+        memory, code = (value * (1 - is_first[:, None]) for value in state)
+        x = jax.nn.silu(jax.nn.standardize(jnp.concatenate([code, action], -1) @ w_in.T + b_in) * gain + shift)
+        x = x * jax.random.bernoulli(dropping, 0.9, x.shape) / 0.9
+        memory = _gru(x, memory, w_ih, w_hh, b_ih, b_hh)
+        logits = (jnp.concatenate([memory, seen], -1) @ w_posterior.T + b_posterior).reshape(-1, 8, 8)
+        odds = jax.nn.softmax(logits)
+        code = jax.nn.one_hot(jax.random.categorical(choosing, logits), 8) + odds - jax.lax.stop_gradient(odds)
+        code = code.reshape(-1, 64)
+        return (memory, code), (code, memory, logits)
+
+    start = jnp.zeros_like(seen[0]), jnp.zeros((seen.shape[1], 64))
+    keys = jax.random.split(jax.random.key(0), (len(seen), 2))
+    codes, memories, logits = scan(step, start, (actions, seen, is_first, keys))[1]
+    return codes, memories @ w_prior.T + b_prior, logits

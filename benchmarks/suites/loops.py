@@ -61,7 +61,7 @@ def rows() -> Iterator[Row]:
     for order in (2, 16) if importlib.util.find_spec("torchlpc") else ():
         workload = loop_specialists.all_pole_filter(order)
         for job, word in JOBS.items():
-            ours, theirs = _torch_contenders(workload, job)
+            ours, theirs = torch_contenders(workload, job)
             title = f"all-pole filter of order {order} {word}"
             yield Row(title, ours, {"torchlpc": theirs}, [Target("torchlpc", 1)], tolerance=1e-4)
     yield loop_specialists.gated_delta_net()
@@ -73,7 +73,7 @@ def loop_rows(
 ) -> Iterator[Row]:
     """`form` is the workload in JAX. One that draws has none, and is only timed."""
     for job in list(JOBS)[: 1 + bool(workload.leaves)]:
-        ours, plain = _torch_contenders(workload, job)
+        ours, plain = torch_contenders(workload, job)
         title = f"{name} {JOBS[job]}, from"
         if form is None:
             yield Row(f"{title} PyTorch", ours, {}, baselines={PLAIN: plain})
@@ -87,9 +87,13 @@ def loop_rows(
             yield Row(f"{title} {library}", *contenders, targets, tolerance=1e-3)
 
 
-def _torch_contenders(workload: Workload, job: str) -> tuple[Contender, Contender]:
-    """Ours and the plain form. Results are compared on the scale of the plain ones, as gradients are far below 1."""
-    ours, plain = (functools.partial(getattr(workload, job), form) for form in (workload.scanned, workload.plain))
+def torch_contenders(workload: Workload, job: str) -> tuple[Contender, Contender]:
+    """Ours and the plain form."""
+    return on_one_scale(*[functools.partial(getattr(workload, job), own) for own in (workload.scanned, workload.plain)])
+
+
+def on_one_scale(ours: Callable[[], Any], plain: Callable[[], Any]) -> tuple[Contender, Contender]:
+    """Results are compared on the scale of the plain ones, as gradients are far below 1."""
     scales = functools.cache(lambda: [float(y.abs().max()) or 1.0 for y in plain()])
 
     def scaled(results: Sequence[Any]) -> list[Any]:
@@ -111,14 +115,7 @@ def _summary(library: str, results: Sequence[Result]) -> str:
     named, others = ([result for result in own if bool(result.targets) == wanted] for wanted in (True, False))
     parts = []
     if named:
-        speedups = [result.speedup(LAX) for result in named]
-        slow = [result for result in named if result.speedup(LAX) < least]
-        quick = [result for result in slow if library == "PyTorch" and result.seconds[OURS] <= QUICK_ENOUGH]
-        parts.append(
-            f"From {library}, {len(named)} rows gain {statistics.geometric_mean(speedups):.2f}x over {LAX} in "
-            f"geometric mean (target {mean}x), and {min(speedups):.2f}x at the least. {len(slow)} are under {least}x"
-            + (f", of which {len(quick)} pass by ending within {QUICK_ENOUGH * 1e3} ms." if quick else ".")
-        )
+        parts.append(f"From {library}, {gains(named, LAX, least, mean, QUICK_ENOUGH * (library == 'PyTorch'))}")
     if others:
         speedups = [result.speedup(LAX) for result in others]
         parts.append(
@@ -126,6 +123,17 @@ def _summary(library: str, results: Sequence[Result]) -> str:
             f"{library}, and {min(speedups):.2f}x at the least."
         )
     return " ".join(parts)
+
+
+def gains(results: Sequence[Result], against: str, least: float, mean: float, quick_enough: float = 0) -> str:
+    speedups = [result.speedup(against) for result in results]
+    slow = [result for result in results if result.speedup(against) < least]
+    quick = [result for result in slow if result.seconds[OURS] <= quick_enough]
+    return (
+        f"{len(results)} rows gain {statistics.geometric_mean(speedups):.2f}x over {against} in geometric mean "
+        f"(target {mean}x), and {min(speedups):.2f}x at the least. {len(slow)} are under {least}x"
+        + (f", of which {len(quick)} pass by ending within {quick_enough * 1e3} ms." if quick else ".")
+    )
 
 
 def _first_calls() -> str:
