@@ -3,9 +3,11 @@
 import __future__
 
 import ast
+import contextlib
 import copy
 import dis
 import functools
+import inspect
 import itertools
 import linecache
 import warnings
@@ -20,7 +22,12 @@ _WITH_OPERANDS |= {dis.opmap[name] for name in ("BINARY_OP", "CONTAINS_OP", "IS_
 def definition_of(function: FunctionType) -> ast.FunctionDef | None:
     """A tree of the caller's own, without decorators. None if the source is missing, or was edited since."""
     code = function.__code__
-    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    lines = linecache.getlines(code.co_filename, function.__globals__)
+    if not lines and code.co_filename.startswith("<"):
+        # From Python 3.13 the prompt keeps what was typed.
+        with contextlib.suppress(OSError):
+            lines = inspect.findsource(code)[0]
+    text = "".join(lines)
     for found in _definitions(text).get((code.co_name, code.co_firstlineno), ()):
         definition = _as_definition(copy.deepcopy(found))
         _mangle(definition, code.co_qualname)
@@ -86,7 +93,9 @@ def _operands(code: CodeType, skipped: set[int]) -> Iterator[Any]:
             yield from _operands(value, skipped)
         elif instruction.opcode in _WITH_OPERANDS and place and place.lineno and place.lineno not in skipped:
             is_own = instruction.opname == "LOAD_CLOSURE" or (isinstance(value, str) and "<locals>" in value)
-            if instruction.opname == "KW_NAMES":
-                yield code.co_consts[instruction.arg or 0]
+            value = code.co_consts[instruction.arg or 0] if instruction.opname == "KW_NAMES" else value
+            if instruction.opcode in dis.hasconst and isinstance(value, tuple) and set(map(type, value)) == {str}:
+                # The place of a call's keywords depends on whether its owner was imported.
+                yield value
             elif value is not None and not is_own:
                 yield place.end_lineno, place.end_col_offset, value if isinstance(value, frozenset) else repr(value)
