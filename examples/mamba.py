@@ -18,7 +18,7 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 try:
     import torch
-    from transformers import MambaConfig, MambaForCausalLM
+    from transformers import MambaConfig, MambaForCausalLM, logging
 except ImportError as error:
     sys.exit(f"mamba: {error}. In a clone, run: pip install '.[torch]' transformers")
 
@@ -52,7 +52,7 @@ def train(model: torch.nn.Module, batches: torch.Tensor) -> tuple[list[float], l
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="a text file; by default, Python's help topics")
-    parser.add_argument("--updates", type=int, default=40)
+    parser.add_argument("--updates", type=int, default=30)
     arguments = parser.parse_args(argv)
     if arguments.updates < 2:
         parser.error(f"--updates must be at least 2, got {arguments.updates}")
@@ -63,6 +63,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if len(text) < LENGTH:
         parser.exit(1, f"{str(arguments.text)!r} has {len(text)} bytes, and one sequence needs {LENGTH}\n")
 
+    # Its advice to install GPU kernels would land in the middle of the table.
+    logging.set_verbosity_error()
     torch.manual_seed(0)
     windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, LENGTH, 1)
     batches = windows[torch.randint(len(windows), (arguments.updates, ROWS))].long()
