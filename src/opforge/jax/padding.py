@@ -17,7 +17,7 @@ from opforge.core.types import Tensor, format_shape
 from opforge.jax.programs import is_key
 from opforge.ops.lengths import as_lengths, bounded_lengths
 from opforge.ops.recurrent.signature import Named, check_marks
-from opforge.ops.recurrent.stepping import Batch, select
+from opforge.ops.recurrent.stepping import Batch, is_longest, select
 from opforge.transforms.refusals import Unfusable
 
 MIXES_ROWS = Unfusable(
@@ -97,8 +97,8 @@ def lent_constants(constants: Tensors, axes: Mapping[int, int], lengths: Tensor)
 
 
 def _lent(x: Tensor, lengths: Tensor) -> Tensor:
-    is_longest = jnp.arange(lengths.shape[0]) == jnp.argmax(jnp.pad(lengths, (0, 1)))
-    return select(lengths > 0, x, lax.stop_gradient(_only(is_longest, x)))
+    longest = _only(is_longest(lengths, lengths.shape[0], lengths), x)
+    return select(lengths > 0, x, lax.stop_gradient(longest))
 
 
 def _only(is_chosen: Tensor, x: Tensor) -> Tensor:

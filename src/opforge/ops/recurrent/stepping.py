@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opforge import ops
+from opforge.core.dims import Size
 from opforge.core.kinds import dtype_of
 from opforge.core.replay import replay
 from opforge.core.types import Tensor, known_shape
@@ -39,8 +40,7 @@ class Batch:
             self.bad = unchecked_bad_rows(operands["lengths"], self.steps)
             self.real = ops.less(ops.expand_dims(ops.arange(self.steps, like=x), 1), lengths)
             if borrowing:
-                longest = ops.equal(ops.arange(self.rows, like=x), ops.argmax(ops.pad(lengths, [(0, 1)]), 0))
-                self.lender = ops.logical_and(longest, ops.greater(lengths, 0))
+                self.lender = ops.logical_and(is_longest(lengths, self.rows, x), ops.greater(lengths, 0))
         if "resets" in operands:
             self.resets = ops.moveaxis(beside(operands["resets"], x), seq_axis, 0)
             self.resets = self.resets if self.real is None else ops.logical_and(self.resets, self.real)
@@ -129,6 +129,11 @@ def by_steps(op: str, cell: Cell, operands: Named, *, seq_axis: int, reverse: bo
         results.append([y, *finals])
     outputs, *finals = zip(*results, strict=True)
     return ops.concat(outputs, -1), *map(ops.stack, finals)
+
+
+def is_longest(lengths: Tensor, rows: Size, like: Tensor) -> Tensor:
+    """Marks the first of the longest rows. There may be no rows."""
+    return ops.equal(ops.arange(rows, like=like), ops.argmax(ops.pad(lengths, [(0, 1)]), 0))
 
 
 def select(mask: Tensor, chosen: Tensor, other: Tensor | None) -> Tensor:
