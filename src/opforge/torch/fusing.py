@@ -11,6 +11,7 @@ from opforge.arrays.torch import internals, modes
 from opforge.compiler.loops import run_loop
 from opforge.core.errors import ShapeError
 from opforge.ops.lengths import as_lengths
+from opforge.ops.loops.timed import reached_outputs
 from opforge.ops.recurrent.custom import ROWS, run_cell
 from opforge.ops.recurrent.layer import precision_of
 from opforge.torch import direct, proving
@@ -136,6 +137,13 @@ def run_step(
         resets=resets,
         owner=owner,
     )
+    if torch.is_grad_enabled() and modes.is_eager(operands):
+        # Autograd would have every result need a gradient, and so refuse `numpy()` on a detached one.
+        reached = reached_outputs(body, tuple([x.requires_grad for x in operands]))
+        results = [
+            y if is_reached or not y.requires_grad else y.detach()
+            for y, is_reached in zip(results, reached, strict=True)
+        ]
     if not has_halves:
         return list(results)
     dtypes = [*[state.dtype for state in given], *[ref.dtype for ref in step.outputs[len(states) :]]]

@@ -21,6 +21,7 @@ _PLACES = {
     "saving_hooks": "torch._C._autograd:_top_saved_tensors_default_hooks",
     "transforms": "torch._C._functorch:get_interpreter_stack",
     "TransformType": "torch._C._functorch:TransformType",
+    "will_run": "torch._C:_will_engine_execute_node",
     # What a tensor is.
     "has_storage": "torch._C:_has_storage",
     "is_functional": "torch:_is_functional_tensor",
@@ -73,7 +74,7 @@ _PLACES = {
     "DictVariable": "torch._dynamo.variables:ConstDictVariable",
     "enter_new_scope": "torch._dynamo.current_scope_id:enter_new_scope",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
-    "imported_module": "torch._dynamo.symbolic_convert:_import_module",
+    "symbolic_convert": "torch._dynamo:symbolic_convert",
     "InliningTranslator": "torch._dynamo.symbolic_convert:InliningInstructionTranslator",
     "is_side_effect_safe": "torch._dynamo.variables.base:is_side_effect_safe",
     "note_value": "torch._dynamo.pgo:process_automatic_dynamic",
@@ -152,12 +153,14 @@ def unguarded(size: Any) -> Any:
     return size.node.shape_env.suppress_guards() if isinstance(size, torch.SymInt) else contextlib.nullcontext()
 
 
-def memory_of(x: torch.Tensor) -> int:
-    """Equal for tensors that are views of one another, or of one NumPy array from its start."""
+def memory_of(x: torch.Tensor) -> range:
+    """The addresses of all the memory that `x` is a view of. For a tensor without data, a number of its storage's own."""
     while torch._C._functorch.is_functorch_wrapped_tensor(x):
         x = torch._C._functorch.get_unwrapped(x)
     storage = x.untyped_storage()
-    return (storage.device.type != "meta" and storage.data_ptr()) or int(storage._cdata)
+    if storage.device.type == "meta":
+        return range(storage._cdata, storage._cdata + 1)
+    return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
 
 
 def in_forward_mode() -> bool:

@@ -15,6 +15,7 @@ from opforge.core.types import Tensor, TensorType, known_shape
 T = TypeVar("T")
 
 # A value is saved for every step if it is at most this many times as large as what a step reads and writes anyway.
+# For a state, no more than two of those count.
 _SAVED_SHARE = 4
 # A product over fewer terms is quicker to compute again than to save.
 _SAVED_DEPTH = 32
@@ -59,14 +60,16 @@ class LoopBody(Subgraph):
     @functools.cached_property
     def replays(self) -> bool:
         """Whether the state is so large that the backward pass computes each chunk's steps again."""
-        return usual_bytes(self.graph.inputs[: self.states]) > _SAVED_SHARE * self._streamed_bytes
+        largest = max([usual_bytes([x]) for x in self._streamed], default=0)
+        limit = _SAVED_SHARE * min(usual_bytes(self._streamed), 2 * largest)
+        return usual_bytes(self.graph.inputs[: self.states]) > limit
 
     @functools.cached_property
     def saved_products(self) -> tuple[Value, ...]:
         """The products with weights that the backward pass reads and does not compute again."""
         states, slices, _ = self.grouped(self.graph.inputs)
         varying = descendants(self.graph, [*states, *slices])
-        limit = _SAVED_SHARE * (self._streamed_bytes + (0 if self.replays else usual_bytes(states)))
+        limit = _SAVED_SHARE * (usual_bytes(self._streamed) + (0 if self.replays else usual_bytes(states)))
         return tuple(
             node.outputs[0]
             for node in self.graph.nodes
@@ -88,8 +91,8 @@ class LoopBody(Subgraph):
         ]
 
     @property
-    def _streamed_bytes(self) -> int:
-        return usual_bytes([*self.grouped(self.graph.inputs)[1], *self.graph.outputs[self.states :]])
+    def _streamed(self) -> list[Value]:
+        return [*self.grouped(self.graph.inputs)[1], *self.graph.outputs[self.states :]]
 
 
 def replayed_chunk(steps: int) -> int:

@@ -151,6 +151,14 @@ def reached_inputs(body: LoopBody, given: Flags) -> Flags:
         seeds[: body.states] = states
 
 
+@functools.lru_cache(maxsize=256)
+def reached_outputs(body: LoopBody, wanted: Flags) -> Flags:
+    """For each output of the body, whether a gradient may pass from it to one of the `wanted` inputs."""
+    count = len(body.graph.outputs)
+    reached = [reached_inputs(body, tuple([k == own for k in range(count)])) for own in range(count)]
+    return tuple([any(_picked(wanted, flags)) for flags in reached])
+
+
 def _vjp_backward(back: Backward, **attrs: Any) -> list[Tensor | None]:
     _, pullback = linearize(functools.partial(_backward_by_steps, **attrs), back.inputs, back.wanted)
     return pullback(back.cotangents)

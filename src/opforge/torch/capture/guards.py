@@ -39,6 +39,8 @@ class Guarded:
         # Guards depend on the dispatcher's settings for the thread, which autocast and the like change.
         self.keys = internals.included_keys(), internals.excluded_keys()
         self.watched: list[Any] = []
+        # Expressions for the objects that the steps change.
+        self.owners: Sequence[str] = ()
 
     def outcome_for(self, target: Any, sizes: Sequence[int]) -> Captured | Refusal | None:
         """None unless the guards hold."""
@@ -146,7 +148,7 @@ def add_guards(guarded: Guarded, code: Any, output: Any, names: Mapping[str, Any
 
     # Guards hold the values of the moment when they are built. Another thread may have changed one since it was traced.
     try:
-        check = _checker(Manager, code, output, guarded.scope)
+        check = _checker(Manager, code, output, guarded.scope, _aliasing(guarded, values, names))
         if is_as_traced() and check(names) and is_as_traced():
             guarded.check = check
     except Exception as error:
@@ -156,9 +158,26 @@ def add_guards(guarded: Guarded, code: Any, output: Any, names: Mapping[str, Any
         guarded.check = lambda names: True
 
 
-def _checker(manager: type, code: Any, output: Any, scope: dict[str, Any]) -> Callable[[Any], bool]:
+def _aliasing(guarded: Guarded, values: Mapping[str, Any], names: Mapping[str, Any]) -> list[str]:
+    """Dynamo has no guard that two objects stay two. That matters for one that the steps change."""
+    kinds = {type(guarded.value(source, names)) for source in guarded.owners}
+    others = [
+        name for name, value in values.items() if type(value) in kinds and ("L[" not in name or "L['target']" in name)
+    ]
+    if len(sources := list(dict.fromkeys([*guarded.owners, *others]))) < 2:
+        return []
+    guarded.scope["___aliases"] = _aliases
+    text = f"___aliases({len(guarded.owners)}, {', '.join(sources)})"
+    return [f"{text} == {guarded.value(text, names)!r}"]
+
+
+def _aliases(owners: int, *objects: Any) -> list[list[int]]:
+    return [[position for position, other in enumerate(objects) if other is own] for own in objects[:owners]]
+
+
+def _checker(manager: type, code: Any, output: Any, scope: dict[str, Any], others: list[str]) -> Callable[[Any], bool]:
     """Dynamo calls its guards on sizes from C++, where a Ctrl-C would be lost. Here Python calls them."""
-    parts: list[str] = []
+    parts = list(others)
 
     def take(builder: Any, code_parts: list[str], verbose: Any, closure_vars: Any = None, is_epilogue: Any = 0) -> None:
         parts.extend(code_parts)

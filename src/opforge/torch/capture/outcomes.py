@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 SIZES_SOURCE = "L['sizes']"
 COUNTER_SOURCE = "L['target']._opforge_position"
 READS_ITS_LIST = Unfusable("it reads a list that it adds to", "keep what it needs of that list in a variable")
+TWO_NAMES = Unfusable("it reaches a list that it adds to under two names", "use one name for it")
+ASKS_FOR_GRADIENTS = Unfusable("it asks whether a tensor needs a gradient", "ask that before the loop")
 BY_NUMBER = Unfusable(
     "each step uses its number in a way of its own, such as to pick from a list or to set a size",
     "index only tensors by it, and keep each slice's size the same",

@@ -140,6 +140,8 @@ def capture(
         if isinstance(found := guarded.outcome, Proof):
             guarded.find = finder(found, output, guarded.scope)
             guarded.outcome = found._replace(leaves=(), symbols=())
+        if isinstance(job.prover, written.WrittenProver) and isinstance(guarded.outcome, Proof):
+            guarded.owners = job.prover.flat.owner_sources()
         guarded.conditions = conditions_on_sizes(output)
         if keep:
             add_guards(guarded, code, output, {"target": target, "sizes": sizes}, is_mistake)

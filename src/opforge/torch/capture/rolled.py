@@ -1,9 +1,10 @@
 """A step that names its own place in each tensor, as a loop over sequences."""
 
 import enum
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from opforge.torch.capture.step import Ref
+from opforge.torch.capture.step import Call, Ref
 from opforge.torch.capture.translation import Translation
 from opforge.transforms.refusals import Unfusable
 
@@ -66,11 +67,17 @@ class Rolled(NamedTuple):
     # The positions of the tensors for which a number gives the same as a tensor that is filled with it.
     takes_numbers: frozenset[int]
     runs_first: bool
+    # By their positions among the loop's results: those that are views of one entry of a tensor, with the calls that
+    # make them from it, and the stacked ones that the loop itself goes on to use.
+    views: Mapping[int, tuple[Access, tuple[Call, ...]]]
+    feeding: frozenset[int]
+    # Whether the proof holds only for states that all need a gradient.
+    asks_for_gradients: bool = False
     counter: str = ""
     # The symbol of each Python float that changes, with what each step multiplies it by and adds to it.
     floats: tuple[tuple[str, str, str], ...] = ()
     limits: tuple[str, ...] = ()
     conditions: tuple[str, ...] = ()
     period: int = 1
-    # For each place: the layout of its new value, and those of the items that a step adds to it.
-    layouts: tuple[tuple[Any, Any], ...] = ()
+    # For each place: the layout of its new value, those of the items that a step adds to it, and what it keeps.
+    layouts: tuple[tuple[Any, Any, Any], ...] = ()

@@ -28,6 +28,7 @@ _aten = torch.ops.aten
 _MOST_LAG = 32
 # A tensor that is written at uneven places is carried whole.
 _LONGEST_RING = 64
+_ON_ANY_STRIDES = ("alias", "detach", "expand", "permute", "select", "slice", "squeeze", "t", "transpose", "unsqueeze")
 _SUMS = ("add", "add_", "mul", "mul_", "sub", "sub_")
 
 
@@ -300,8 +301,17 @@ class Rolling:
         states = tuple([source if is_read[ref] else None for ref, (source, _) in self.states.items()])
         accesses = [x for x in (*sequences, *states, *[target for target, *_ in self.writes]) if isinstance(x, Access)]
         values = [*[x.base for x in accesses], *[x for x in states if isinstance(x, Ref)]]
+        values += [
+            x.base
+            for x in (*self.sequences.values(), *[own for own, _ in self.states.values()])
+            if isinstance(x, Access)
+        ]
         values = list(dict.fromkeys(values + [ref for source, ref in results if source is Source.VALUE]))
         ahead = self.step._replace(inputs=(), leaves=self.given, sequences=0).only_for(values)
+        outputs = [*[new for _, new in self.states.values()], *self.stacked]
+        makers = {ref: call for call in calls if call.is_view for ref in call.results}
+        feeding = {self._root(ref) for call in calls if not call.is_view for ref in call.operands}
+        feeding |= {self._root(new) for source, new in self.states.values() if source is not None}
         return Rolled(
             ahead=Translation(None, None, ahead, tuple(values), None, sizes=tuple(ahead.named_sizes().items())),
             sequences=sequences,
@@ -318,8 +328,17 @@ class Rolling:
             takes_numbers=frozenset(
                 [at for at, ref in enumerate(self.step.inputs) if self._takes_a_number(ref, calls)]
             ),
+            views={at: view for at, ref in enumerate(outputs) if (view := self._view_of(ref, makers)) is not None},
+            feeding=frozenset([at for at, ref in enumerate(outputs) if self._root(ref) in feeding]),
             runs_first=not self.following.keys().isdisjoint(self.written),
         )
+
+    def _view_of(self, ref: Ref, makers: Mapping[Ref, Call]) -> tuple[Access, tuple[Call, ...]] | None:
+        chain: list[Call] = []
+        while (call := makers.get(ref)) is not None and call.name in _ON_ANY_STRIDES and len(call.operands) == 1:
+            chain, ref = [call, *chain], call.arguments[0]
+        access = self.sequences.get(ref) or self.states.get(ref, (None,))[0]
+        return (access, tuple(chain)) if chain and isinstance(access, Access) else None
 
     def _takes_a_number(self, ref: Ref, calls: Sequence[Call]) -> bool:
         """Whether it only meets tensors that decide the type of the result by themselves."""

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import importlib
 import math
 import os
 import sys
@@ -133,6 +134,7 @@ def in_effect() -> Iterator[None]:
         mock.patch.object(internals.VariableBuilder, "_wrap", wrap_plainly),
         mock.patch.object(internals.NumpyVariable, "call_function", call_numpy),
         mock.patch.object(internals.WrapperVariable, "call_function", call_wrapped),
+        mock.patch.object(internals.symbolic_convert, "_import_module", _module),
         mock.patch.object(internals.InliningTranslator, "get_globals_source_and_value", find_global),
         # As under `torch.compile`, since these checks branch on the data.
         mock.patch.object(torch.distributions.Distribution, "_validate_args", False),
@@ -142,9 +144,12 @@ def in_effect() -> Iterator[None]:
 
 
 def _is_of_its_module(namespace: dict[str, Any]) -> bool:
-    """Dynamo keeps the first module that it found under a name, although `sys.modules` may now hold another."""
-    name = namespace.get("__name__", "")
-    return name in sys.modules and getattr(internals.imported_module(name), "__dict__", None) is namespace
+    return getattr(sys.modules.get(namespace.get("__name__", "")), "__dict__", None) is namespace
+
+
+def _module(name: str) -> Any:
+    """Dynamo keeps the first module that it found under a name, and waits for one that the caller is importing."""
+    return sys.modules.get(name) or importlib.import_module(name)
 
 
 def _function_with(namespace: dict[str, Any], translator: Any) -> Any:

@@ -18,7 +18,7 @@ from torch._dynamo.comptime import comptime
 from opforge.arrays.torch import internals
 from opforge.torch.capture.lowering import Lowered, Lowering, example_of
 from opforge.torch.capture.missing_guards import add_missing_guards, users_code
-from opforge.torch.capture.outcomes import BY_NUMBER, Refusal
+from opforge.torch.capture.outcomes import ASKS_FOR_GRADIENTS, BY_NUMBER, TWO_NAMES, Refusal
 from opforge.torch.capture.proof import Proof, Prover, check_effects, has_type_of, local, provers, translated
 from opforge.torch.capture.rolled import Rolled, Source
 from opforge.torch.capture.rolling import Ends, Rolling
@@ -42,7 +42,7 @@ def follow(flat: Any, given: list[Tensor]) -> None:
     flat.run()
     taken = flat.taken(placed)
     flat.restore(placed)
-    layouts = tuple([(each.layout, each.items) for each in taken])  # noqa: F841
+    layouts = tuple([(each.layout, each.items, each.kept) for each in taken])  # noqa: F841
     states, added = [each.state for each in taken], [each.added for each in taken]  # noqa: F841
     comptime(_end)
 
@@ -126,7 +126,7 @@ class WrittenProver(Prover):
         lowering.follow_counter(self.counter, set(self._floats))
         free = lowering.finish(())
         try:
-            self._check(free)
+            self._check(free, ends)
             lowered, translation, rolled = self._translated(lowering, free, ends)
         except Unfusable as reason:
             self._check_not_pinned()
@@ -138,7 +138,7 @@ class WrittenProver(Prover):
 
     def _ends(self, layouts: Any, before: Any, after: Any, added: Any) -> Ends:
         carried, collected, layout = {}, set(), self.flat.layout
-        for place, old, (new, items), *leaves in zip(
+        for place, old, (new, items, _), *leaves in zip(
             layout.places, layout.trees, layouts, before, after, added, strict=True
         ):
             if place.is_float and len(leaves[1]) == 1 and self._note_float(leaves[0][0], leaves[1][0]):
@@ -184,15 +184,19 @@ class WrittenProver(Prover):
         )
         self._results.append(None if variable.is_tensor() else (source if is_symbolic else Source.CONSTANT, number))
 
-    def _check(self, lowered: Lowered) -> None:
+    def _asks_for_gradients(self) -> bool:
+        return torch.is_grad_enabled() and any(_OF_AUTOGRAD & set(code.co_names) for code in users_code(self.output))
+
+    def _check(self, lowered: Lowered, ends: Ends) -> None:
         check_effects(self.effects, lowered, self.output, self.is_autocasting)
         for store in self.effects.stores:
             if store.value.is_tensor():
                 raise store.reason
         if any(own in self.output.side_effects for own in self._unseen):
-            raise Unfusable("it reaches a list that it adds to under two names", "use one name for it")
-        if any(_OF_AUTOGRAD & set(code.co_names) for code in users_code(self.output)) and torch.is_grad_enabled():
-            raise Unfusable("it asks whether a tensor needs a gradient", "ask that before the loop")
+            raise TWO_NAMES.at("")
+        states = [example_of(self._outputs[position]) for position in ends.carried.values()]
+        if self._asks_for_gradients() and not all(x.requires_grad for x in states if x.is_floating_point()):
+            raise ASKS_FOR_GRADIENTS.at("")
         for ref, node in zip(lowered.step.leaves, lowered.leaves, strict=True):
             # Dynamo leaves out the backward pass of an autograd function whose inputs need no gradient yet.
             if (
@@ -252,6 +256,7 @@ class WrittenProver(Prover):
             ahead=with_symbols(rolled.ahead),
             results=tuple(results),
             runs_first=rolled.runs_first or bool(self.effects.stores),
+            asks_for_gradients=self._asks_for_gradients(),
             counter=str(self.counter),
             floats=tuple([(str(symbol), printed(a), printed(b)) for symbol, (a, b) in self._floats.items()]),
             limits=tuple(map(printed, limits)),

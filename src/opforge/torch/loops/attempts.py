@@ -10,15 +10,13 @@ from torch import Tensor
 from opforge.arrays.torch import modes
 from opforge.torch import fusing, proving
 from opforge.torch.capture.comparison import difference, translated_step
-from opforge.torch.capture.outcomes import Captured, Refusal
+from opforge.torch.capture.outcomes import ASKS_FOR_GRADIENTS, TWO_NAMES, Captured, Refusal
 from opforge.torch.capture.rolled import Source
-from opforge.torch.loops import lists
+from opforge.torch.loops import collecting, lists
 from opforge.torch.loops.deferred import Deferred
 from opforge.torch.loops.flattening import (
     CHECKS,
     CONSTANT,
-    KEPT,
-    TENSOR,
     UNSET,
     Flat,
     Layout,
@@ -28,8 +26,8 @@ from opforge.torch.loops.flattening import (
     has_others,
     leaf_kinds,
 )
-from opforge.torch.loops.frames import Frame
-from opforge.torch.loops.iterables import Counted, Steps
+from opforge.torch.loops.frames import Frame, Listed
+from opforge.torch.loops.iterables import Steps
 from opforge.torch.loops.places import COLLECTING, TYPES, Kind, Place, put, value_at
 from opforge.torch.loops.recognising import UNEVEN
 from opforge.torch.loops.running import Segment
@@ -37,6 +35,7 @@ from opforge.torch.loops.sites import Site
 from opforge.transforms.refusals import Unfusable
 
 _NOTHING = (CONSTANT, UNSET)
+_CHANGES_ITS_ITEMS = Unfusable("it changes the list that it runs over", "append to a new list")
 _CPU = torch.device("cpu")
 _PURPOSES = {host: fusing.purpose_on(host, False, False)._replace(is_written=True) for host in (False, True)}
 
@@ -53,14 +52,19 @@ def shown_to_a_trace(site: Site, scope: Any, frame: Frame, items: Steps, positio
     scope._opforge_step, scope._opforge_position, scope._opforge_items = site.step, position, items.traced()
     vars(scope).update(dict.fromkeys(site.usage.results, UNSET))
     originals = {name: getattr(scope, name) for name in site.usage.indexed | site.lazy}
+    # What the steps read in the place of other tensors.
+    scope._opforge_copies = copies = list[Any](items.leaves())
     for name, value in originals.items():
-        if isinstance(value, Deferred):
-            setattr(scope, name, value.real() if name in site.usage.carried else value.settled())
-        elif isinstance(value, Steps) and name in site.usage.carried:
+        if isinstance(value, Deferred | Steps) and name in site.usage.carried:
             setattr(scope, name, value.real())
+        elif isinstance(value, Deferred):
+            setattr(scope, name, value.settled())
+            copies.append(value)
         elif isinstance(value, Steps) or (name in site.usage.indexed and type(value) in (list, tuple)):
             steps = frame.as_steps(value)
-            setattr(scope, name, value if steps is None or (traced := steps.traced()) is None else traced)
+            if steps is not None and (traced := steps.traced()) is not None:
+                setattr(scope, name, traced)
+                copies.append(steps)
     return originals
 
 
@@ -87,6 +91,7 @@ class Attempt:
             self._values = [UNSET if place.is_result else value_at(scope, place.path) for place in places]
         except (AttributeError, LookupError, TypeError):
             raise Missing from None
+        self._check_lists(places)
         self._filled: set[int] = set()
         self._dtypes: list[Any] | None = None
         leaves: list[Any] = []
@@ -99,14 +104,27 @@ class Attempt:
         for name in site.lazy:
             frame.expand_all(getattr(scope, name), but=set(map(id, self._values)))
 
+    def _check_lists(self, places: Sequence[Place]) -> None:
+        collected = [id(x) for place, x in zip(places, self._values, strict=True) if place.kind in COLLECTING]
+        if len(set(collected)) < len(collected):
+            raise Missing(TWO_NAMES)
+        read = {id(own.items) for own in self._scope._opforge_copies if isinstance(own, Listed)}
+        if read and not read.isdisjoint(
+            [*collected, *[id(value_at(self._scope, place.path[:-1])) for place in places]]
+        ):
+            raise Missing(_CHANGES_ITS_ITEMS)
+
     def _read(self, place: Place, value: Any, leaves: list[Any], types: Mapping[Place, Any]) -> Any:
         if place.kind in TYPES and type(value) not in TYPES[place.kind]:
             raise Missing
         if place.kind is Kind.APPENDED:
-            count = place.tail and min(place.tail, lists.length(value) if self._frame.holds_runs(value) else len(value))
+            count = place.tail and min(place.tail, self._frame.length(value))
             value = [self._frame.item(value, position) for position in range(-count, 0)]
         elif place.kind in COLLECTING:
-            value = []
+            keys = [self._next_key(place) - place.growth * back for back in range(place.tail, 0, -1)]
+            if not all(key in value if type(value) is dict else 0 <= key < len(value) for key in keys):
+                raise Missing
+            value = [self._frame.item(value, key) for key in keys]
         elif place.kind is not Kind.STATE:
             return _NOTHING
         elif len(place.path) == 1 and place.path[0][1] in self._site.usage.arithmetic:
@@ -121,10 +139,17 @@ class Attempt:
             raise Missing(Unfusable(cause, "keep its tensors in a tuple or a dict"))
         return layout
 
+    def _next_key(self, place: Place) -> Any:
+        """A guess, which the trace checks."""
+        number = self._scope._opforge_items.leaves()[0].at(self._scope._opforge_position)
+        return number + self._site.usage.filled[place.path[0][1]][0]
+
     def _base(self, place: Place, value: Any) -> Any:
         """What a number that moves with the step's own would be at step 0."""
         if place.kind is Kind.APPENDED and place.tail:
-            value = lists.length(value) if self._frame.holds_runs(value) else len(value)
+            value = self._frame.length(value)
+        elif place.tail:
+            value = self._next_key(place)
         elif place.kind is not Kind.COUNTER:
             return value if place.kind is Kind.FLOAT else None
         return value - place.growth * self._scope._opforge_position
@@ -132,7 +157,7 @@ class Attempt:
     def has_tensors(self) -> bool:
         lasts = [x[-1] for x in self._values if type(x) is list and x]
         is_plain = all(isinstance(x, int | float | str) for x in lasts)
-        return len(self.given) > 1 or not is_plain or bool(self._site.usage.results)
+        return len(self.given) > 1 or not is_plain
 
     def outcome(self, may_trace: bool) -> Captured | Refusal:
         given, device = self.given, self.given[0].device
@@ -154,6 +179,9 @@ class Attempt:
         )
         outcome = proving.outcome_of(request)
         is_guess = type(outcome) is Captured and not self._filled <= outcome.layout.takes_numbers
+        asks = type(outcome) is Captured and outcome.layout.asks_for_gradients
+        if asks and not all(x.requires_grad for x in self.given if x.is_floating_point()):
+            return Refusal(ASKS_FOR_GRADIENTS, settles=True)
         if is_guess or type(outcome) is not Captured or not modes.is_autocasting(device):
             return proving.UNKNOWN if is_guess else outcome
         key = id(outcome.translation), torch.get_autocast_dtype(device.type), *[x.dtype for x in self.given]
@@ -179,54 +207,33 @@ class Attempt:
             return None
         return [getattr(x, "dtype", None) for own in taken for x in (*own.state, *own.added)]
 
+    def copied_tensors(self) -> list[Tensor]:
+        """Those of which the steps read a copy, which a write would not reach."""
+        found: list[Any] = []
+        for own in self._scope._opforge_copies:
+            own = getattr(own, "base", own)
+            found += own.slices() if isinstance(own, Deferred) else own.items if isinstance(own, Listed) else ()
+        return [y for x in found for y in (x.output.tensors() if type(x) is lists.Run else (x,))]
+
     def run(self, segment: Segment) -> None:
         """Raises `Mistaken` before it changes anything."""
-        rolled, places, outputs = segment.rolled, self._layout.places, segment.captured.translation.step.outputs
-        counts = [_leaves(*layouts) for layouts in rolled.layouts]
-        axes = [
-            self._site.axes.get(place, 0) for place, count in zip(places, counts, strict=True) for _ in range(count)
-        ]
-        checks = counts[-1] if CHECKS in places else 0
-        values = segment.run(fusing.run_step, axes, checks)
+        rolled, places = segment.rolled, self._layout.places
+        counts = [_leaves(*layouts[:2]) for layouts in rolled.layouts]
+        owners = [place for place, count in zip(places, counts, strict=True) for _ in range(count)]
+        values = segment.run(
+            fusing.run_step, [self._site.axes.get(own, 0) for own in owners], counts[-1] * (CHECKS in places)
+        )
         if self._dtypes is not None:
             values = [x if dtype is None else x.to(dtype) for x, dtype in zip(values, self._dtypes, strict=True)]
-        results = list(zip(values, rolled.results, strict=True))
-        finals = {outputs[at]: value for value, (source, at) in results if source is Source.FINAL}
-        for place, old, (layout, items), count in zip(places, self._values, rolled.layouts, counts, strict=True):
-            own, results = results[:count], results[count:]
+        values = collecting.with_outputs(values, owners, segment, self._site.axes)
+        for place, old, (layout, items, kept), count in zip(places, self._values, rolled.layouts, counts, strict=True):
+            own, values = values[:count], values[count:]
             if place.kind is Kind.COUNTER:
                 put(self._scope, place.path, old + place.growth * segment.count * segment.period)
             elif place.kind in COLLECTING and items and place is not CHECKS:
-                added = own[len(leaf_kinds(layout)) :]
-                state = finals.get(outputs[added[-1][1][1]]) if items[-1] == TENSOR else None
-                self._collect(place, old, items, added, state, segment)
-            elif place.is_result or (place.kind in (Kind.STATE, Kind.FLOAT) and items != KEPT):
-                put(self._scope, place.path, built(layout, iter([value for value, _ in own])))
-
-    def _collect(self, place: Place, entries: Any, items: Any, added: Any, state: Any, segment: Segment) -> None:
-        """`state` is the final one that is also the last item."""
-        reverse, at_start = segment.rolled.reverse, place.kind is Kind.PREPENDED
-        columns = [value for value, _ in added]
-        if all(item == TENSOR for item in items) and len({(x.dtype, *map(str, x.shape)) for x in columns}) == 1:
-            whole = columns[0] if len(columns) == 1 else torch.stack(columns[:: -1 if reverse else 1], 1).flatten(0, 1)
-            places, origin = Counted(0, 1, whole.shape[0]), lists.Origin(self._site.axes, place, state, reverse - 1)
-            # Another list may have the same items.
-            origin.is_shared = segment.rolled.results.count(added[0][1]) > 1
-            places = places.cut(slice(None, None, -1)) if reverse != at_start else places
-            return self._frame.add(entries, lists.Run(whole, places, origin), at_start)
-        count = int(segment.count)
-        for position, (value, (source, _)) in enumerate(added):
-            if source is Source.STACKED:
-                columns[position] = lists.separate(value)[:: -1 if reverse else 1]
-            elif source is Source.CONSTANT:
-                columns[position] = [value] * count
-        steps = [iter([column[step] for column in columns]) for step in range(count)]
-        found = [built(item, leaves) for leaves in steps for item in items]
-        if place.kind is Kind.FILLED:
-            for key, value in found:
-                entries[key] = value
-        else:
-            entries[:] = [*found[::-1], *entries] if at_start else [*entries, *found]
+                collecting.add(self._frame, place, old, items, own[len(leaf_kinds(layout)) :], segment)
+            elif place.kind in (Kind.FLOAT, Kind.RESULT, Kind.STATE):
+                put(self._scope, place.path, built(layout, iter(own), old, kept))
 
     def _can_be_undone(self, captured: Captured) -> bool:
         """Not a write to a tensor that is in no place."""
@@ -257,7 +264,7 @@ class Attempt:
 
 @functools.lru_cache(maxsize=1024)
 def _leaves(layout: Any, items: Any) -> int:
-    return sum(len(leaf_kinds(own)) for own in (layout, *(() if items == KEPT else items)))
+    return sum(len(leaf_kinds(own)) for own in (layout, *items))
 
 
 def _one_step(captured: Captured, xs: Any, axes: Any, states: Any, stacked: Any, reverse: bool) -> list[Tensor]:

@@ -18,7 +18,7 @@ from opforge.torch.loops import driving
 from opforge.torch.loops.deferred import Deferred
 from opforge.torch.loops.flattening import UNSET, assumed
 from opforge.torch.loops.frames import Frame
-from opforge.torch.loops.iterables import Endless, Steps
+from opforge.torch.loops.iterables import Endless, Steps, real
 from opforge.torch.loops.laziness import RUNTIME
 from opforge.torch.loops.reports import Report, reports
 from opforge.torch.loops.rewriting import SITES, Rewritten, rewritten
@@ -78,10 +78,6 @@ def _length(x: Any) -> Any:
     )
 
 
-def _real(value: Any) -> Any:
-    return value.real() if isinstance(value, (Deferred, Steps)) else value
-
-
 # All that rewritten code uses.
 _runtime = ModuleType(RUNTIME)
 vars(_runtime).update(
@@ -91,7 +87,7 @@ vars(_runtime).update(
     Loop=driving.Loop,
     UNSET=UNSET,
     reached=reached,
-    real=_real,
+    real=real,
 )
 _RUNTIME_CELL = CellType(_runtime)
 

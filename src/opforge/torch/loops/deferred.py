@@ -5,17 +5,19 @@
 A `Deferred` holds the expression. Indexing it indexes the operands, so the whole result exists only if other code asks.
 """
 
+import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opforge.arrays.torch import internals
+from opforge.arrays.torch import internals, modes
 
 _POINTWISE = ("abs", "add", "clamp", "cos", "div", "exp", "expm1", "log", "log1p", "maximum", "minimum", "mul", "neg")
 _POINTWISE += ("pow", "reciprocal", "relu", "rsqrt", "sigmoid", "sin", "sqrt", "square", "sub", "tanh")  # type: ignore[assignment]
@@ -70,8 +72,7 @@ class Deferred:
             return read_only(self._computed(key))
         if self.settled() is not self or len(self._slices) >= _MOST_SLICES:
             return self.real()[key]
-        # Only outside inference mode does a tensor count the writes to it.
-        with torch.inference_mode(False), torch.set_grad_enabled(torch.is_grad_enabled()), internals.without_autocast():
+        with recording(torch.is_grad_enabled()), internals.without_autocast():
             part = self._computed(key)
         self._slices.append((key, part, part._version))
         return part
@@ -80,15 +81,21 @@ class Deferred:
         if torch.compiler.is_dynamo_compiling():
             return read_only(self._computed(()))
         if self._value is None:
-            with torch.set_grad_enabled(self.has_gradient), internals.without_autocast():
+            with recording(self.has_gradient), internals.without_autocast():
                 self._value = self._computed(())
                 for key, part in self._written():
                     self._value[key] = part
+                # From here on they are the views that they stand for.
+                for key, part, _ in self._slices if modes.is_eager([self._value]) else ():
+                    part.data = self._value.detach()[key]
         return self._value
 
     def settled(self) -> "Deferred | Tensor":
         """The tensor, once that exists or a slice of it has been written to."""
         return self if self._value is None and not self._written() else self.real()
+
+    def slices(self) -> list[Tensor]:
+        return [part for _, part, _ in self._slices]
 
     def viewed(self, view: Callable[[Tensor], Tensor]) -> "Deferred":
         parts = [
@@ -126,6 +133,13 @@ class Deferred:
         return tuple(found)
 
 
+@contextlib.contextmanager
+def recording(has_gradient: bool) -> Iterator[None]:
+    """Whatever the mode around it. Only outside inference mode does a tensor count the writes to it."""
+    with torch.inference_mode(False), torch.set_grad_enabled(has_gradient):
+        yield
+
+
 def read_only(x: Tensor) -> Tensor:
     """For a trace: `x` stands for a part of another tensor, which a write to `x` would not reach."""
     from opforge.torch.capture import written
@@ -158,12 +172,37 @@ def _elements(shape: Sequence[Any]) -> int:
     return math.prod(map(internals.hint_of, shape))
 
 
-def deferred_call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Deferred | None:
+class Copies:
+    """An operand of two expressions is copied once, and so is one sequence of the loop."""
+
+    def __init__(self) -> None:
+        self._last: list[tuple[Any, Any, Any]] = []
+
+    def of(self, x: Tensor) -> Tensor:
+        if x.is_inference() or not modes.is_eager([x]):
+            return x.clone()
+        base, mark = (
+            x if x._base is None else x._base,
+            (x._version, x.shape, x.stride(), x.storage_offset(), x.grad_fn is None),
+        )
+        for source, own, kept in self._last:
+            if source() is base and own == mark and (found := kept()) is not None:
+                return found  # type: ignore[no-any-return]
+        copy = x.clone()
+        self._last = [(weakref.ref(base), mark, weakref.ref(copy)), *self._last[:_MOST_CALLS]]
+        return copy
+
+
+def deferred_call(
+    function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], copies: Copies
+) -> Deferred | None:
     """None for a call that is to be made now."""
     if function is torch.einsum and arguments and not keywords:
-        return _outer_product(*arguments)
+        return _outer_product(copies, *arguments)
     name = getattr(function, "__name__", "")
     if arguments and isinstance(first := arguments[0], Deferred) and first.settled() is first:
+        if function is Tensor.contiguous and len(arguments) == 1 and not keywords:
+            return Deferred(function, [first], {})
         if name in CASTS and all(isinstance(x, torch.dtype) for x in arguments[1:]) and not keywords:
             return (
                 first if getattr(function(first.new_empty(0), *arguments[1:]), "dtype", None) == first.dtype else None
@@ -174,10 +213,10 @@ def deferred_call(function: Any, arguments: Sequence[Any], keywords: Mapping[str
     if not is_pointwise or "inplace" in keywords or not all(isinstance(x, _NUMBERS) for x in keywords.values()):
         return None
     # An activation's second argument may be `inplace`.
-    return None if any(x is True for x in arguments) else pointwise(function, arguments, keywords)
+    return None if any(x is True for x in arguments) else pointwise(function, arguments, keywords, copies)
 
 
-def pointwise(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Deferred | None:
+def pointwise(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], copies: Copies) -> Deferred | None:
     arguments = [x.settled() if isinstance(x, Deferred) else x for x in arguments]
     operands = [x for x in arguments if not isinstance(x, _NUMBERS)]
     lazy = [x for x in operands if isinstance(x, Deferred)]
@@ -199,7 +238,7 @@ def pointwise(function: Any, arguments: Sequence[Any], keywords: Mapping[str, An
 
     def aligned(x: Any) -> Any:
         widen = operator.itemgetter((None,) * (rank - x.ndim))
-        return (x if x.ndim == rank else x.viewed(widen)) if isinstance(x, Deferred) else widen(x.clone())
+        return (x if x.ndim == rank else x.viewed(widen)) if isinstance(x, Deferred) else copies.of(widen(x))
 
     return Deferred(function, [x if isinstance(x, _NUMBERS) else aligned(x) for x in arguments], keywords)
 
@@ -209,7 +248,7 @@ def is_plain(x: Tensor) -> bool:
     return type(x).__name__ in ("FakeTensor", "Parameter", "Tensor") and x.layout == torch.strided and not x.is_nested
 
 
-def _outer_product(equation: Any, *operands: Any) -> Deferred | None:
+def _outer_product(copies: Copies, equation: Any, *operands: Any) -> Deferred | None:
     """An `einsum` that sums over nothing."""
     inputs, _, output = equation.replace(" ", "").partition("->") if isinstance(equation, str) else ("", "", "")
     terms = inputs.split(",")
@@ -221,7 +260,7 @@ def _outer_product(equation: Any, *operands: Any) -> Deferred | None:
             return None
         ordered = x.permute([term.index(letter) for letter in output if letter in term])
         factors.append(ordered[tuple([slice(None) if letter in term else None for letter in output])])
-    return pointwise(_product, factors, {})
+    return pointwise(_product, factors, {}, copies)
 
 
 def _product(*factors: Tensor) -> Tensor:

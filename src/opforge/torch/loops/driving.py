@@ -22,11 +22,11 @@ from opforge.torch.loops.attempts import Attempt, Missing, shown_to_a_trace
 from opforge.torch.loops.frames import Frame
 from opforge.torch.loops.iterables import Steps
 from opforge.torch.loops.places import Snapshot, merged
-from opforge.torch.loops.recognising import Signs, signs_of
+from opforge.torch.loops.recognising import FOREIGN, Signs, signs_of, signs_of_foreign
 from opforge.torch.loops.reports import Report, reports
 from opforge.torch.loops.running import Mistaken, Segment
 from opforge.torch.loops.sites import Site
-from opforge.transforms.refusals import Unfusable, warn_once
+from opforge.transforms.refusals import USE_WHERE, Unfusable, warn_once
 
 # Fewer steps are not worth a call.
 _FEWEST_STEPS = 2
@@ -36,7 +36,8 @@ _LONGEST_PERIOD = 8
 _MOST_FAILURES = 3
 
 _SHARED = Unfusable("it writes to a tensor whose memory it also reaches under another name", "clone that tensor first")
-_ALTERNATES = Unfusable("its steps keep taking different branches", "compute both sides and choose with where")
+_RARE_CASE = Unfusable("its control flow depends on the data, and a step takes the rare side", USE_WHERE)
+_ALTERNATES = Unfusable("its steps keep taking different branches", USE_WHERE)
 
 # The innermost loop that may be one over time.
 _around: contextvars.ContextVar["Loop | None"] = contextvars.ContextVar("around", default=None)
@@ -64,6 +65,7 @@ class Loop:
     def __init__(self, site: Site, frame: Frame, items: Any) -> None:
         self._site, self._frame, self._items = site, frame, items
         self._visits = isinstance(items, Steps) and internals.hint_of(items.count) > _FEWEST_STEPS
+        self._may_be_foreign = not isinstance(items, Steps) and bool(site.subscripted or site.zips)
         self._found: dict[Any, Any] = {}
 
     def __enter__(self) -> "Loop":
@@ -81,20 +83,33 @@ class Loop:
         draws = any(own.draws for own in translations)
         if (
             self._signs
+            and not self._may_be_foreign
             and self._route is None
             and (draws or internals.saving_hooks(True))
             and type(self._signs.count) is int
         ):
             site.routes[self._signs.count, torch.is_grad_enabled()] = tuple(self._found), draws
         reason = self._reason if self._signs and 2 * self._fused <= steps else None
-        reason = reason if reason and self._signs and self._signs.deserves_warning(reason, steps) else None
+        reason = (
+            reason if reason and self._signs and self._signs.deserves_warning(reason, steps, site.carries) else None
+        )
         if (found := reports.get()) is not None:
             found.append(Report(site.place, reason, steps, self._fused, translations))
         elif reason is not None:
             warn_once(site, f"fuse: the loop at {site.place}", reason.at(site.place))
 
     def __iter__(self) -> Iterator[Any]:
-        return self._with_visits() if self._visits else iter(self._items)
+        return self._with_visits() if self._visits else self._counted() if self._may_be_foreign else iter(self._items)
+
+    def _counted(self) -> Iterator[Any]:
+        """Items that are known only one by one. One visit tells whether that deserves a warning."""
+        for item in self._items:
+            if self._position == 0 and self.scope is None:
+                self.scope = self._site.scope()
+                self.scope._opforge_item = item
+                yield self
+            self._position += 1
+            yield item
 
     def _with_visits(self) -> Iterator[Any]:
         self.scope = self._site.scope()
@@ -120,6 +135,9 @@ class Loop:
 
     def visit(self) -> bool:
         """Whether it has run steps, and left the loop's variables in the scope."""
+        if self._may_be_foreign:
+            self._signs, self._reason = signs_of_foreign(self._site, self.scope), FOREIGN
+            return False
         if self._signs is None and not self._start():
             self._visits = False
             return False
@@ -141,6 +159,7 @@ class Loop:
         site = self._site
         if self._snapshot is not None:
             site.places = merged(site.places or (), self._snapshot.changes(site.usage), site.usage)
+            site.carries |= self._snapshot.has_seen_a_new_state(site.places)
         may_trace, held = self._snapshot is not None or self._route is not None, self._held
         self._snapshot = self._held = None
         if self._route is not None and self._position not in self._route:
@@ -167,7 +186,7 @@ class Loop:
             if self._misses and not may_trace and self._position == 1:
                 site.late.add(self._types)
             return self._run(attempt, outcome, held is outcome.translation)
-        return self._missed() if outcome is proving.UNKNOWN and not may_trace else self._failed(outcome)
+        return self._missed() if outcome is proving.UNKNOWN and not may_trace else self._failed(outcome, may_trace)
 
     def _start(self) -> bool:
         """Whether this loop is to be fused, if it can be."""
@@ -188,7 +207,7 @@ class Loop:
     def _run(self, attempt: Attempt, captured: Captured, held_before: bool) -> bool:
         remaining, period = self._items.count - self._position, self._site.period
         segment = Segment(captured, attempt.given, min(remaining, self._items.most_at_once or remaining), period)
-        rolled, (is_shared, with_others) = segment.rolled, segment.shares_memory()
+        rolled, (is_shared, with_others) = segment.rolled, segment.shares_memory(attempt.copied_tensors)
         steps = segment.count * period
         if period < rolled.period <= min(_LONGEST_PERIOD, internals.hint_of(remaining) // 2) and period == 1:
             self._site.period = rolled.period
@@ -203,10 +222,11 @@ class Loop:
         try:
             with internals.unguarded(steps):
                 attempt.run(segment)
-        except (Mistaken, *DATA_ERRORS):
+        except Mistaken:
+            return self._failed(Refusal(_RARE_CASE))
+        except DATA_ERRORS:
             # The plain steps raise PyTorch's own error, unless that came from the wrong side of a branch.
-            assumed, self._site.assumes = self._site.assumes, False
-            return self._failed(Refusal(None, settles=assumed))
+            return self._failed(Refusal(_RARE_CASE if self._site.assumes else None))
         self._found[internals.hint_of(self._position)] = captured.translation
         self._position, self._fused = self._position + steps, self._fused + internals.hint_of(steps)
         self._misses = self._failures = 0
@@ -219,12 +239,12 @@ class Loop:
 
     def _watch_next_step(self) -> bool:
         self._site.modes.add(torch.is_grad_enabled())
-        self._snapshot = Snapshot(self.scope, self._site.usage.given)
+        self._snapshot = Snapshot(self.scope, self._site.usage.given, internals.hint_of(self._position), self._items)
         return False
 
-    def _failed(self, refusal: Refusal) -> bool:
+    def _failed(self, refusal: Refusal, is_new: bool = True) -> bool:
         self._failures += 1
         self._reason = refusal.reason or self._reason
         self._visits = refusal.settles and self._failures < _MOST_FAILURES
         self._site.has_no_tensors |= refusal.reason is NOTHING_VARIES
-        return self._visits and self._watch_next_step()
+        return self._visits and is_new and self._watch_next_step()

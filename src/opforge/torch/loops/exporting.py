@@ -32,7 +32,7 @@ def rehearse(site: Site, scope: Any, count: Any) -> dict[Any, Any]:
     """
     variables = dict(vars(scope))
     vars(scope).update({name: copy.copy(x) for name, x in variables.items() if isinstance(x, Deferred)})
-    snapshot = Snapshot(scope, site.usage.given)
+    snapshot = Snapshot(scope, site.usage.given, 0, scope._opforge_items)
     try:
         # As in the trace, since these checks branch on the data.
         unchecked = mock.patch.object(torch.distributions.Distribution, "_validate_args", False)

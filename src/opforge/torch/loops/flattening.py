@@ -16,7 +16,7 @@ from opforge.torch import trees
 from opforge.torch.capture.outcomes import READS_ITS_LIST
 from opforge.torch.loops.places import COLLECTING, Kind, Place, put, value_at
 
-TENSOR, NUMBER, CONSTANT, OTHER, KEPT = "tensor", "number", "constant", "other", "kept"
+TENSOR, NUMBER, CONSTANT, OTHER = "tensor", "number", "constant", "other"
 # It stands for a variable that has no value.
 UNSET = NotImplemented
 CHECKS = Place(((True, "_opforge_checks"),), Kind.APPENDED)
@@ -36,12 +36,16 @@ class Layout(NamedTuple):
 
 
 class Taken(NamedTuple):
-    """What a step has left in a place: the layout of its value and the leaves, then those of the items it has added."""
+    """What a step has left in a place: the layout of its value and the leaves, then those of the items it has added.
+
+    `kept` is true for a container that is the one which the step was given, or else has that for each of its parts.
+    """
 
     layout: Any
     state: list[Any]
     items: Any
     added: list[Any]
+    kept: Any
 
 
 def flatten(value: Any, leaves: list[Any]) -> Any:
@@ -74,13 +78,35 @@ def has_others(layout: Any) -> bool:
     return layout == OTHER or (isinstance(layout, tuple) and len(layout) == 3 and any(map(has_others, layout[2])))
 
 
-def built(layout: Any, leaves: Iterator[Any]) -> Any:
+def _parts(value: Any, keys: Any) -> list[Any]:
+    return (
+        list(value)
+        if keys is None
+        else [value[key] if isinstance(value, dict) else getattr(value, key) for key in keys]
+    )
+
+
+def _kept(new: Any, old: Any, layout: Any) -> Any:
+    if isinstance(layout, str) or len(layout) == 2:
+        return None
+    if not isinstance(new, tuple) and new is old:
+        return True
+    return tuple([_kept(*own) for own in zip(_parts(new, layout[1]), _parts(old, layout[1]), layout[2], strict=True)])
+
+
+def built(layout: Any, leaves: Iterator[Any], old: Any = None, kept: Any = None) -> Any:
+    """With the parts of `old` that are `kept`."""
     if isinstance(layout, str):
         return next(leaves)
     if len(layout) == 2:
         return layout[1]
     kind, keys, parts = layout
-    items = [built(part, leaves) for part in parts]
+    if kept is None or kept is True:
+        items = [built(part, leaves) for part in parts]
+    else:
+        items = [built(part, leaves, *own) for part, *own in zip(parts, _parts(old, keys), kept, strict=True)]
+    if kept is True:
+        return old
     if keys is None or kind is dict:
         return trees.container(kind, keys, items)
     if kind is SimpleNamespace:
@@ -119,6 +145,7 @@ class Collector:
     def __init__(self, place: Place, tail: Sequence[Any], length: Any) -> None:
         self._place, self.tail, self._length, self.has_counted = place, tail, length, False
         self.added: list[Any] = []
+        self.keys: list[Any] = []
 
     def append(self, item: Any) -> None:
         self._add(item, Kind.APPENDED)
@@ -126,8 +153,13 @@ class Collector:
     def insert(self, position: int, item: Any) -> None:
         self._add(item, Kind.PREPENDED if position == 0 else None)
 
+    def appendleft(self, item: Any) -> None:
+        self.insert(0, item)
+
     def __setitem__(self, key: Any, item: Any) -> None:
-        self._add((key, item), Kind.FILLED if isinstance(key, int) else None)
+        is_next = isinstance(key, int) and (not self.tail or key == self._next())
+        self._add(item, Kind.FILLED if is_next else None)
+        self.keys.append(key)
 
     def extend(self, items: Any) -> None:
         for item in items:
@@ -139,19 +171,27 @@ class Collector:
 
     def __getitem__(self, position: Any) -> Any:
         known = [*self.tail, *self.added]
-        if self._place.kind is not Kind.APPENDED or not isinstance(position, int):
+        if self._place.kind is Kind.PREPENDED or not isinstance(position, int):
             return self.__iter__()
-        position = position if position < 0 else position - self.__len__()
+        if self._place.kind is Kind.FILLED:
+            is_last = self.keys and position == self.keys[-1]
+            position = -1 if is_last else (position - self._next()) * self._place.growth
+        elif position >= 0:
+            position = position - self._next()
         return known[position] if -len(known) <= position < 0 else self.__iter__()
 
     def __bool__(self) -> bool:
         return bool(self.tail or self.added or self.__iter__())
 
     def __len__(self) -> Any:
+        return self._next() if self._place.kind is Kind.APPENDED else self.__iter__()
+
+    def _next(self) -> Any:
+        """The index of the next item to be added."""
         if self._length is None:
             return self.__iter__()
         self.has_counted = True
-        return self._length() + len(self.added)
+        return self._length() + len(self.added) * (self._place.growth if self._place.kind is Kind.FILLED else 1)
 
     def __iter__(self) -> Any:
         return refuse(*_READS)
@@ -189,8 +229,18 @@ class Flat:
         """Dynamo's names for the floats that are to be symbols."""
         return [f"L['target']._opforge_bases[{at}]" for at, place in enumerate(self.layout.places) if place.is_float]
 
+    def owner_sources(self) -> list[str]:
+        """Python expressions for the objects that the steps change. Keys and names are quoted."""
+        found = []
+        for place in self.layout.places:
+            text = "L['target']"
+            for is_attribute, key in (path := place.path if place.kind in COLLECTING else place.path[:-1]):
+                text = f"getattr({text}, {key!r})" if is_attribute else f"{text}[{key!r}]"
+            found += [text] if path and place is not CHECKS else []
+        return list(dict.fromkeys(found))
+
     def can_build(self, layout: Any, items: Any) -> bool:
-        return not any(map(has_others, (layout, *(() if items == KEPT else items))))
+        return not any(map(has_others, (layout, *items)))
 
     def originals(self) -> list[Any]:
         return [value_at(self.scope, place.path) for place in self.layout.places if place.kind in COLLECTING]
@@ -221,17 +271,22 @@ class Flat:
             state: list[Any] = []
             added: list[Any] = []
             items: Any = ()
-            own, new = tree, value_at(self.scope, place.path)
+            own, kept, new = tree, None, value_at(self.scope, place.path)
             if place.kind is Kind.COUNTER:
                 own = tree if isinstance(new, int) and new == old + place.growth * self.layout.period else OTHER
             elif place.kind in (*COLLECTING, Kind.SAME) and new is not old:
                 own = OTHER
             elif place.kind in COLLECTING:
                 own = flatten([*old.tail, *old.added][len(old.added) :], state)
-                own = OTHER if old.has_counted and len(old.added) != place.growth * self.layout.period else own
-                items = tuple([flatten(item, added) for item in old.added])
+                own = OTHER if old.has_counted and len(old.added) != abs(place.growth) * self.layout.period else own
+                items = tuple(
+                    [
+                        flatten(item, added)
+                        for item in (zip(old.keys, old.added, strict=True) if old.keys else old.added)
+                    ]
+                )
             elif place.kind is not Kind.SAME:
                 own = flatten(new, state)
-                items = KEPT if isinstance(new, (list, dict)) and new is old else ()
-            found.append(Taken(own, state, items, added))
+                kept = _kept(new, old, own) if own == tree else None
+            found.append(Taken(own, state, items, added, kept))
         return found

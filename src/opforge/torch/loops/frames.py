@@ -2,6 +2,7 @@
 
 import operator
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from opforge.arrays.torch import internals
 from opforge.torch.loops import lists
-from opforge.torch.loops.deferred import Deferred, deferred_call, pointwise
-from opforge.torch.loops.iterables import Counted, Listed, Slices, Steps, has_slices, steps_of_call
+from opforge.torch.loops.deferred import Copies, Deferred, deferred_call, pointwise
+from opforge.torch.loops.iterables import Counted, Slices, Steps, has_slices, real, steps_of_call
 
 # A shorter list of tensors is more likely one of heads, scales or layers than of steps.
 _SHORTEST_LIST = 8
@@ -20,7 +21,7 @@ class Frame:
     """It owns each container that the function makes, until other code sees that. Only its lists may hold a run."""
 
     def __init__(self, reached: Any) -> None:
-        self._reached = reached
+        self._reached, self._copies = reached, Copies()
         self._owned: dict[int, Any] = {}
         self._pending: set[int] = set()
 
@@ -41,9 +42,6 @@ class Frame:
         self._owned = {key: container for key, container in self._owned.items() if counts[key] > counts[0]}
         self._pending.intersection_update(self._owned)
 
-    def holds_runs(self, value: Any) -> bool:
-        return id(value) in self._pending
-
     def add(self, entries: list[Any], run: lists.Run, at_start: bool) -> None:
         entries.insert(0 if at_start else len(entries), run)
         self._pending.add(id(entries))
@@ -52,8 +50,7 @@ class Frame:
 
     def real(self, value: Any) -> Any:
         """The value of the plain function, for code that is not rewritten."""
-        if isinstance(value, Deferred | Steps):
-            return value.real()
+        value = real(value)
         if self._owned.pop(id(value), None) is not None:
             for part in self.each(value).values() if type(value) is dict else self.each(value):
                 if id(part) in self._owned:
@@ -76,7 +73,11 @@ class Frame:
         is_cut = type(key) is slice
         if isinstance(container, Steps):
             return (
-                container.cut(key) if is_cut and isinstance(container, Counted | Slices) else self.real(container)[key]
+                container.copied().cut(key)
+                if is_cut
+                else container[key]
+                if isinstance(container, Slices)
+                else container.real()[key]
             )
         if id(container) in self._pending:
             if isinstance(key, int | torch.SymInt):
@@ -87,6 +88,9 @@ class Frame:
                 return found
         found = self.each(container)[key]
         return self.own(found) if is_cut and id(container) in self._owned else found
+
+    def length(self, items: Any) -> Any:
+        return lists.length(items) if id(items) in self._pending else len(items)
 
     def changed(self, container: Any, name: str, /, *arguments: Any, **keywords: Any) -> Any:
         if type(container) is list and name == "reverse" and id(container) in self._pending and not arguments:
@@ -111,14 +115,10 @@ class Frame:
             return Slices.of(items)
         if type(items) is range:
             return Counted(items.start, items.step, len(items))
-        if id(items) in self._pending and (whole := lists.stacked(items)) is not None:
-            # A step that runs as written may change its item in place, so the list must hold the same memory.
-            origin = lists.Origin({}, None, None, 0)
-            origin.is_shared, steps = True, Slices.of(whole, is_copy=True)
-            items[:] = [lists.Run(whole, steps.places, origin)]
-            return steps
-        is_long = type(self.each(items)) in (list, tuple) and len(items) >= _SHORTEST_LIST
-        return Listed(items) if is_long and type(items[0]) is Tensor else None
+        if type(items) not in (list, tuple):
+            return None
+        is_long = id(items) in self._pending or (len(items) >= _SHORTEST_LIST and type(items[0]) is Tensor)
+        return Listed(self, items) if is_long else None
 
     def iterable(self, items: Any) -> Any:
         """For a `for` statement."""
@@ -132,11 +132,11 @@ class Frame:
 
     def defer(self, owner: Any, name: str | None, /, *arguments: Any, **keywords: Any) -> Any:
         function, given = self._callee(owner, name, arguments)
-        found = deferred_call(function, given, keywords)
+        found = deferred_call(function, given, keywords, self._copies)
         return self._call(function, given, keywords) if found is None else found
 
     def operate(self, name: str, *operands: Any) -> Any:
-        found = pointwise(getattr(operator, name), operands, {})
+        found = pointwise(getattr(operator, name), operands, {}, self._copies)
         return getattr(operator, name)(*map(self.real, operands)) if found is None else found
 
     def viewed(self, value: Any, key: Any) -> Any:
@@ -155,3 +155,39 @@ class Frame:
 
     def _call(self, function: Any, arguments: Any, keywords: Any) -> Any:
         return self._reached(function)(*map(self.real, arguments), **keywords)
+
+
+class Listed(Steps):
+    """A list of tensors, or its entries at `places`. It may hold runs, and the loop's body may change it."""
+
+    def __init__(self, frame: Frame, items: Any, places: Counted | None = None) -> None:
+        self.frame, self.items, self.places = frame, items, places
+
+    @property
+    def count(self) -> Any:
+        return self.frame.length(self.items) if self.places is None else self.places.count
+
+    def at(self, position: Any) -> Any:
+        return self.frame.item(self.items, self._places().at(position))
+
+    def real(self) -> Any:
+        items = self.frame.real(self.items)
+        return items if self.places is None else [items[place] for place in self.places.real()]
+
+    def __iter__(self) -> Iterator[Any]:
+        items = self.frame.real(self.items)
+        return iter(items) if self.places is None else map(items.__getitem__, self.places.real())
+
+    def cut(self, key: slice) -> "Listed":
+        return Listed(self.frame, self.items, self._places().cut(key))
+
+    def copied(self) -> "Listed":
+        return Listed(self.frame, self.frame.item(self.items, slice(None)), self.places)
+
+    def traced(self) -> Slices | None:
+        with internals.unguarded(self.count):
+            whole = lists.stacked(self.items)
+        return None if whole is None else Slices(whole, 0, self._places(), is_copy=True)
+
+    def _places(self) -> Counted:
+        return Counted(0, 1, self.count) if self.places is None else self.places

@@ -1,5 +1,6 @@
 """What a loop runs over, in a form that gives the item of any step. A trace follows `at` with a symbol for the step."""
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opforge.arrays.torch import internals
-from opforge.torch.loops.deferred import Deferred, is_plain, read_only
+from opforge.torch.loops.deferred import Deferred, is_plain, read_only, recording
 
 CUTS = ("chunk", "split", "unbind")
 # The calls that may give `Steps`.
@@ -33,6 +34,16 @@ class Steps:
     def traced(self) -> "Steps | None":
         """The same items in a form that a trace can follow, if they have one."""
         return self
+
+    def cut(self, key: slice) -> "Steps":
+        raise NotImplementedError
+
+    def copied(self) -> "Steps":
+        """As by `list`."""
+        return self
+
+    def leaves(self) -> Sequence["Steps"]:
+        return (self,)
 
     @property
     def has_tensors(self) -> bool:
@@ -90,6 +101,7 @@ class Slices(Steps):
         self.base, self.axis, self.places, self.width, self.is_copy = base, axis, places, width, is_copy
         self.count = places.count
         self._real: tuple[Tensor, ...] | None = None
+        self._has_gradient = torch.is_grad_enabled()
 
     @classmethod
     def of(cls, base: Any, axis: int = 0, is_copy: bool = False) -> "Slices":
@@ -106,7 +118,9 @@ class Slices(Steps):
         return self.count  # type: ignore[no-any-return]
 
     def __getitem__(self, key: Any) -> Any:
-        is_lazy = torch.compiler.is_dynamo_compiling() or self._real is None
+        is_lazy = (
+            torch.compiler.is_dynamo_compiling() or self._real is None
+        ) and self._has_gradient == torch.is_grad_enabled()
         if is_lazy and isinstance(key, _INTEGERS) and -self.count <= key < self.count:
             return self.at(key + self.count if key < 0 else key)
         return self.real()[key]
@@ -116,42 +130,18 @@ class Slices(Steps):
 
     def real(self) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return tuple([self.at(position) for position in range(self.count)])
+            with torch.set_grad_enabled(self._has_gradient):
+                return tuple([self.at(position) for position in range(self.count)])
         if self._real is None:
-            base = self.base.real() if isinstance(self.base, Deferred) else self.base
-            pieces = base.unbind(self.axis) if self.width is None else base.split(self.width, self.axis)
+            base = real(self.base)
+            with recording(self._has_gradient) if base.requires_grad else contextlib.nullcontext():
+                pieces = base.unbind(self.axis) if self.width is None else base.split(self.width, self.axis)
             self._real = tuple(map(pieces.__getitem__, self.places.real()))
         return self._real
 
     def traced(self) -> "Slices":
-        base = self.base.settled() if isinstance(self.base, Deferred) else self.base
-        return self if base is self.base else Slices(base, self.axis, self.places, self.width, self.is_copy)
-
-
-class Listed(Steps):
-    """A list of tensors that exists already. The loop's body may change it."""
-
-    def __init__(self, items: Sequence[Any]) -> None:
-        self.items = items
-        self._stacked: tuple[list[Any], Slices] | None = None
-
-    @property
-    def count(self) -> int:
-        return len(self.items)
-
-    def at(self, position: int) -> Any:
-        return self.items[position]
-
-    def real(self) -> Sequence[Any]:
-        return self.items
-
-    def traced(self) -> Slices | None:
-        if not are_alike(self.items):
-            return None
-        marks = [(id(x), x.is_inference() or x._version) for x in self.items]
-        if self._stacked is None or self._stacked[0] != marks:
-            self._stacked = marks, Slices.of(torch.stack(tuple(self.items)), is_copy=True)
-        return self._stacked[1]
+        self.base = self.base.settled() if isinstance(self.base, Deferred) else self.base
+        return self
 
 
 class Zipped(Steps):
@@ -173,18 +163,28 @@ class Zipped(Steps):
         first = itertools.count(self.parts[0].at(0)) if self.is_counted else self.parts[0]
         return zip(first, *self.parts[1:], strict=False)
 
+    def cut(self, key: slice) -> "Zipped":
+        count, first = self.count, self.parts[0]
+        parts = [Counted(first.at(0), 1, count) if self.is_counted else first, *self.parts[1:]]
+        return Zipped([(part if part.count == count else part.cut(slice(count))).cut(key) for part in parts])
+
+    def copied(self) -> "Zipped":
+        return Zipped([part.copied() for part in self.parts], self.is_counted)
+
+    def leaves(self) -> Sequence[Steps]:
+        return [leaf for part in self.parts for leaf in part.leaves()]
+
     def traced(self) -> Steps | None:
         parts = [own for part in self.parts if (own := part.traced()) is not None]
         return Zipped(parts, self.is_counted) if len(parts) == len(self.parts) else None
 
 
-def are_alike(items: Sequence[Any]) -> bool:
-    """Whether they are tensors that can be stacked, and are no weights, which a loop over layers would run over."""
-    if not all(isinstance(x, Tensor) and is_plain(x) and not isinstance(x, torch.nn.Parameter) for x in items):
-        return False
-    return bool(items) and all(
-        (x.shape, x.dtype, x.device) == (items[0].shape, items[0].dtype, items[0].device) for x in items
-    )
+def real(value: Any) -> Any:
+    return value.real() if isinstance(value, (Deferred, Steps)) else value
+
+
+def _flipped(x: Tensor) -> Tensor:
+    return x.flip(0)
 
 
 def has_slices(x: Any) -> bool:
@@ -213,28 +213,14 @@ def steps_of_call(function: Any, arguments: Sequence[Any], keywords: Mapping[str
         return None if is_uneven or keywords.keys() - {"strict"} else Zipped(parts)
     if len(parts) > 1 or keywords:
         return None
-    return _reversed(parts[0]) if function is reversed else _copied(parts[0])
-
-
-def _copied(steps: Any) -> Steps:
-    if isinstance(steps, Zipped):
-        return Zipped(list(map(_copied, steps.parts)), steps.is_counted)
-    return Listed(list(steps.items)) if isinstance(steps, Listed) else steps
-
-
-def _reversed(steps: Any) -> Steps:
-    """Of pairs too, as in `reversed(list(zip(a, b)))`."""
-    if isinstance(steps, Zipped):
-        count, first = steps.count, steps.parts[0]
-        parts = [Counted(first.at(0), 1, count) if steps.is_counted else first, *steps.parts[1:]]
-        return Zipped([_reversed(part if part.count == count else _first(part, count)) for part in parts])
-    return Listed(steps.items[::-1]) if isinstance(steps, Listed) else steps.cut(slice(None, None, -1))
-
-
-def _first(steps: Any, count: Any) -> Steps:
-    if isinstance(steps, Zipped):
-        return Zipped([_first(part, count) for part in steps.parts], steps.is_counted)
-    return Listed(steps.items[:count]) if isinstance(steps, Listed) else steps.cut(slice(count))
+    if function is reversed and has_slices(arguments[0]):
+        # That is a copy.
+        return Slices.of(
+            arguments[0].viewed(_flipped)
+            if isinstance(arguments[0], Deferred) and arguments[0].settled() is arguments[0]
+            else _flipped(real(arguments[0]))
+        )
+    return parts[0].cut(slice(None, None, -1)) if function is reversed else parts[0].copied()  # type: ignore[no-any-return]
 
 
 def _cut(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Slices | None:

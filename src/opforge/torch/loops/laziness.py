@@ -16,7 +16,6 @@ from typing import Any
 
 from opforge.torch.loops import deferred, iterables, lists
 from opforge.torch.loops.variables import (
-    COMPREHENSIONS,
     Liveness,
     Names,
     Transformer,
@@ -156,14 +155,26 @@ class Lazy(Forcing):
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, ast.stmt):
-            names = [own.id for own in ast.walk(node) if isinstance(own, ast.Name)]
-            once = frozenset([name for name in names if names.count(name) == 1 and name not in self._aliased])
-            is_simple = isinstance(node, ast.Assign) and not any(isinstance(n, COMPREHENSIONS) for n in ast.walk(node))
-            self._unneeded = once - self._liveness.after[node] if is_simple else frozenset()
-            self._unneeded = self.holders if isinstance(node, ast.Return) else self._unneeded
+            self._unneeded = self._used_up_by(node)
         if isinstance(node, ast.expr) and self._is_list(node) and isinstance(getattr(node, "ctx", None), ast.Load):
             return call_of(FRAME, "real", self._path(node), at=node)
         return super().visit(node)
+
+    def _used_up_by(self, node: ast.stmt) -> Names:
+        if not isinstance(node, ast.Assign | ast.Return):
+            return frozenset()
+        names = [own.id for own in ast.walk(node) if isinstance(own, ast.Name) and isinstance(own.ctx, ast.Load)]
+        once, loops = (
+            {name for name in names if names.count(name) == 1},
+            [n for n in ast.walk(node) if isinstance(n, ast.comprehension)],
+        )
+        once -= self._aliased if isinstance(node, ast.Assign) or len(self.holders.intersection(names)) > 1 else set()
+        if not loops:
+            return frozenset(once - (self._liveness.after[node] if isinstance(node, ast.Assign) else frozenset()))
+        takes_each_once = (
+            isinstance(node, ast.Return) and len(loops) == 1 and root_of(_container_of(loops[0].iter)) in once
+        )
+        return assigned(loops[0].target) & once if takes_each_once else frozenset()
 
     def visit_Assign(self, node: ast.Assign) -> Any:
         name = _only_target(node)

@@ -1,12 +1,16 @@
 """Lists in which one `Run` stands for all that a fused loop has appended, so that stacking them costs nothing."""
 
+import contextlib
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opforge.arrays.torch import internals
+from opforge.arrays.torch import internals, modes
+from opforge.core.errors import GradientError
+from opforge.torch.loops.deferred import is_plain, recording
 from opforge.torch.loops.iterables import Counted
 
 # The calls that may take such a list as it is.
@@ -15,55 +19,106 @@ METHODS = ("insert", "reverse")
 _CATS = (torch.cat, torch.concat, torch.concatenate)
 
 
-class Origin:
-    """What the parts of a run share. `axes[key]` tells the loop's next call along which axis to stack.
+class Output:
+    """All that the steps have left in one place, along the first axis of `stacked`. Several lists may hold it.
 
-    The last item may also be a `state` of the loop, which the function can go on to change in place.
+    `axes[key]` tells the loop's next call along which axis to stack. One that `is_view` is a part of a tensor that the
+    loop has read. One that `feeds` later work of the loop has more gradient than autograd can show for its items.
     """
 
-    def __init__(self, axes: dict[Any, int], key: Any, state: Tensor | None, at: int) -> None:
-        self.axes, self.key, self.state, self.at = axes, key, state, at
-        self.version = None if state is None or state.is_inference() else state._version
-        self.is_shared = False
+    def __init__(self, stacked: Tensor, axes: dict[Any, int], key: Any, *, is_view: bool, feeds: bool) -> None:
+        self.stacked, self.axes, self.key, self.is_view, self.feeds = stacked, axes, key, is_view, feeds
+        self.is_shared = is_view
+        # The items that are tensors of their own by now, which the function may change in place, and their versions.
+        self._made: dict[int, tuple[Tensor, int | None]] = {}
+
+    def set_item(self, place: int, item: Tensor) -> None:
+        self._made[self._key(place)] = item, None if item.is_inference() else item._version
+
+    def item(self, place: Any) -> Tensor:
+        if self._key(place) not in self._made:
+            with self.as_made():
+                self._add(
+                    place,
+                    self.stacked[place]
+                    if self.is_view
+                    else self.stacked[place].clone(memory_format=torch.contiguous_format),
+                )
+        return self._made[self._key(place)][0]
+
+    def items(self) -> list[Tensor]:
+        count = int(self.stacked.shape[0])
+        with self.as_made():
+            if not self.is_view and len(self._made) < count:
+                for place, item in enumerate(torch.ops.aten.unbind_copy(self.stacked.contiguous())):
+                    self._add(place, item) if place not in self._made else None
+        return list(map(self.item, range(count)))
+
+    def tensors(self) -> list[Tensor]:
+        return [self.stacked, *[item for item, _ in self._made.values()]]
+
+    def whole(self) -> Tensor:
+        """With what has been written to its items."""
+        changed = {at: x for at, (x, version) in self._made.items() if version is None or x._version != version}
+        if self.is_view or not changed:
+            return self.stacked
+        whole = (
+            self.stacked if self.stacked.is_inference() and torch.is_inference_mode_enabled() else self.stacked.clone()
+        )
+        for at, item in changed.items():
+            whole[at] = item
+        return whole
+
+    def as_made(self) -> Any:
+        """The function may first look at the items under `no_grad`, and need their gradients later."""
+        return recording(True) if self.stacked.requires_grad else contextlib.nullcontext()
+
+    def _key(self, place: Any) -> int:
+        """Under an export with a free length, places near the end are counted from there."""
+        count = self.stacked.shape[0]
+        if isinstance(count, int):
+            return int(place % count)
+        return int(place if 2 * internals.hint_of(place) < internals.hint_of(count) else place - count)
+
+    def _add(self, place: Any, item: Tensor) -> None:
+        if self.feeds and item.requires_grad and not self.is_view and modes.is_eager([item]):
+            item.register_hook(_Watcher(item, self.stacked.grad_fn))  # type: ignore[no-untyped-call]
+        self.set_item(place, item)
+
+
+class _Watcher:
+    """Refuses to show the gradient of one item, which lacks what flows through the fused loop's later steps."""
+
+    __torch_unserializable__ = True
+
+    def __init__(self, item: Tensor, source: Any) -> None:
+        self._item, self._source = weakref.ref(item), source
+
+    def __call__(self, gradient: Tensor) -> None:
+        item: Any = self._item()
+        if item is not None and (
+            item.retains_grad or len(item._backward_hooks or ()) > 1 or not internals.will_run(self._source)
+        ):
+            raise GradientError("fuse: a fused loop keeps no gradient for one step's state; run that loop without fuse")
 
 
 class Run:
-    """The items are the entries of `stacked` along its first axis, at `places`."""
+    """The items of `output` at `places`."""
 
-    def __init__(self, stacked: Tensor, places: Counted, origin: Origin) -> None:
-        self.stacked, self.places, self.origin = stacked, places, origin
+    def __init__(self, output: Output, places: Counted) -> None:
+        self.output, self.places = output, places
 
     def cut(self, key: slice) -> "Run":
-        return Run(self.stacked, self.places.cut(key), self.origin)
+        return Run(self.output, self.places.cut(key))
 
     def tensor(self) -> Tensor:
-        stacked, places, origin = self.stacked, self.places, self.origin
-        if origin.state is not None and (origin.version is None or origin.state._version != origin.version):
-            stacked[origin.at] = origin.state
-        low, stride = (
-            (places.first, places.stride) if places.stride > 0 else (places.at(places.count - 1), -places.stride)
-        )
-        if stride > 1:
-            stacked = stacked[low : low + stride * places.count : stride]
-        elif internals.hint_of(places.count) != internals.hint_of(stacked.shape[0]):
-            stacked = stacked.narrow(0, low, places.count)
-        return stacked if places.stride > 0 else stacked.flip(0)
-
-    def item(self, position: Any) -> Tensor:
-        place, self.origin.is_shared = self.places.at(position), True
-        is_state = self.origin.state is not None and place == self.origin.at % self.stacked.shape[0]
-        return self.origin.state if is_state else self.stacked[place]  # type: ignore[return-value]
+        whole, places = self.output.whole(), self.places
+        if internals.hint_of(places.count) != internals.hint_of(whole.shape[0]):
+            whole = whole.narrow(0, places.first if places.stride > 0 else places.at(places.count - 1), places.count)
+        return whole if places.stride > 0 else whole.flip(0)
 
     def items(self) -> list[Tensor]:
-        found = separate(self.tensor())
-        if self.origin.state is not None and (last := self.origin.at % self.stacked.shape[0]) in self.places.real():
-            found[self.places.real().index(last)] = self.origin.state
-        return found
-
-
-def separate(stacked: Tensor) -> list[Tensor]:
-    """Each a tensor of its own, which may be changed in place."""
-    return list(torch.ops.aten.unbind_copy(stacked))
+        return list(map(self.output.items().__getitem__, self.places.real()))
 
 
 def _count(entry: Any) -> Any:
@@ -84,10 +139,11 @@ def reverse(entries: list[Any]) -> None:
 
 def item(entries: Sequence[Any], position: Any) -> Any:
     is_from_end = position < 0
-    rest = ~position if isinstance(position, int) and is_from_end else -1 - position if is_from_end else position
+    rest = -1 - position if is_from_end else position
     for entry in entries[::-1] if is_from_end else entries:
         if rest < _count(entry):
-            return entry.item(_count(entry) - 1 - rest if is_from_end else rest) if type(entry) is Run else entry
+            place = _count(entry) - 1 - rest if is_from_end else rest
+            return entry.output.item(entry.places.at(place)) if type(entry) is Run else entry
         rest -= _count(entry)
     raise IndexError("list index out of range")
 
@@ -113,7 +169,7 @@ def cut(entries: Sequence[Any], key: slice) -> list[Any] | None:
 def stacked(entries: Sequence[Any], axis: int = 0) -> Tensor | None:
     """It may share memory with a run. None unless the items are alike."""
     parts = [entry.tensor() if type(entry) is Run else entry for entry in entries]
-    if not all(isinstance(part, Tensor) for part in parts):
+    if not all(isinstance(part, Tensor) and is_plain(part) for part in parts):
         return None
     parts = [part if type(entry) is Run else part[None] for entry, part in zip(entries, parts, strict=True)]
     kinds = [(part.shape[1:], part.dtype, part.device) for part in parts]
@@ -121,7 +177,7 @@ def stacked(entries: Sequence[Any], axis: int = 0) -> Tensor | None:
         return None
     for entry in entries:
         if type(entry) is Run:
-            entry.origin.axes[entry.origin.key] = axis % parts[0].ndim
+            entry.output.axes[entry.output.key] = axis % parts[0].ndim
     parts = [part.movedim(0, axis) if axis else part for part in parts]
     return torch.cat(parts, axis) if len(parts) > 1 else parts[0]
 
@@ -129,7 +185,7 @@ def stacked(entries: Sequence[Any], axis: int = 0) -> Tensor | None:
 def joined(function: Any, entries: Sequence[Any], is_last_use: bool, *others: Any, **keywords: Any) -> Any:
     """`function(entries, ...)`, or None if the items have to be made first."""
     runs = [entry for entry in entries if type(entry) is Run]
-    axis, rank = (*others, *keywords.values(), 0)[0], runs[0].stacked.ndim - 1
+    axis, rank = (*others, *keywords.values(), 0)[0], runs[0].output.stacked.ndim - 1
     if len(others) + len(keywords) > 1 or keywords.keys() - {"axis", "dim"} or type(axis) is not int:
         return None
     is_bare = not (others or keywords)
@@ -149,8 +205,8 @@ def joined(function: Any, entries: Sequence[Any], is_last_use: bool, *others: An
         result = torch.cat(pieces, axis) if len(pieces) > 1 else pieces[0]
     elif function is not torch.stack or (result := stacked(entries, axis)) is None:
         return None
-    origin = runs[0].origin
+    output = runs[0].output
     if len(entries) > 1:
         return result.contiguous()
-    is_shared, origin.is_shared = origin.is_shared or not is_last_use, True
+    is_shared, output.is_shared = output.is_shared or not is_last_use, True
     return result.clone(memory_format=torch.contiguous_format) if is_shared else result.contiguous()

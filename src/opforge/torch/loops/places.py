@@ -25,6 +25,7 @@ Path = tuple[tuple[bool, Any], ...]
 
 # A longer list is taken to hold data, and no states.
 _MOST_ITEMS, _MOST_SLOTS = 256, 100_000
+_LONGEST_TAIL = 32
 _OPAQUE = (Tensor, type, ModuleType, FunctionType, MethodType, Deferred, Steps, Run, enum.Enum)
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module())) - {"_modules", "training"}
 
@@ -48,8 +49,8 @@ COLLECTING = (Kind.APPENDED, Kind.PREPENDED, Kind.FILLED)
 TYPES = {
     Kind.COUNTER: (int,),
     Kind.FLOAT: (float,),
-    Kind.APPENDED: (list,),
-    Kind.PREPENDED: (list,),
+    Kind.APPENDED: (list, deque),
+    Kind.PREPENDED: (list, deque),
     Kind.FILLED: (list, dict),
 }
 
@@ -116,9 +117,10 @@ class _Seen(NamedTuple):
 
 
 class Snapshot:
-    """All that can be reached from the `names` of a scope, nearest first."""
+    """All that can be reached from the `names` of a scope, nearest first, before the step at `position`."""
 
-    def __init__(self, scope: Any, names: Sequence[str]) -> None:
+    def __init__(self, scope: Any, names: Sequence[str], position: int, items: Steps) -> None:
+        self._position, self._stride = position, getattr(items.leaves()[0], "stride", 0)
         self._seen: list[_Seen] = []
         queue, known, slots = deque[tuple[Path, Any]]([((), scope)]), {id(scope)}, 0
         while queue and slots < _MOST_SLOTS:
@@ -137,8 +139,18 @@ class Snapshot:
         found: dict[Path, Place] = {}
         for seen in self._seen:
             if not any(seen.path[:length] in found for length in range(len(seen.path) + 1)):
-                found |= {place.path: place for place in _changes_in(seen, usage)}
+                found |= {place.path: place for place in _changes_in(seen, usage, self._position, self._stride)}
         return list(found.values())
+
+    def has_seen_a_new_state(self, places: Sequence[Place]) -> bool:
+        """Whether the step has replaced a tensor or added to a list that it reads, as a recurrence does."""
+        before = {
+            (*seen.path, link): (seen.owner, link, old) for seen in self._seen for link, (old, _) in seen.parts.items()
+        }
+        slots = [before[place.path] for place in places if place.kind is Kind.STATE and place.path in before]
+        return any(place.tail for place in places) or any(
+            _parts(owner).get(link) is not old for owner, link, old in slots
+        )
 
     def restore(self) -> None:
         """Undo the changes to all but the scope itself and the contents of tensors."""
@@ -155,14 +167,19 @@ class Snapshot:
                     put(owner, (link,), old)
 
 
-def _changes_in(seen: _Seen, usage: Usage) -> Iterator[Place]:
+def _changes_in(seen: _Seen, usage: Usage, position: int, stride: int) -> Iterator[Place]:
     path, owner, count = seen.path, seen.owner, len(seen.items)
     name = path[0][1] if path else ""
     if len(path) == 1 and name in usage.filled and type(owner) in (list, dict):
-        yield Place(path, Kind.FILLED)
-    elif type(owner) is list and len(owner) > count:
-        is_prepended = owner[0] is not seen.items[0] if count else name in usage.inserted
-        tail = usage.tail.get(name, 0)
+        tail = usage.filled[name][1] if abs(stride) == 1 else 0
+        yield Place(path, Kind.FILLED, tail and stride, tail)
+    elif (type(owner) is list or getattr(owner, "maxlen", 0) is None) and len(owner) > count:
+        is_prepended = (
+            owner[0] is not seen.items[0] if count else not usage.inserted.isdisjoint([key for _, key in path])
+        )
+        tail, first = usage.tail.get(name, 0), count - (len(owner) - count) * position
+        # An index that starts at 0 lies as far behind as the list was long.
+        tail = max(tail, first) if tail and name in usage.counted and first <= _LONGEST_TAIL else tail
         yield (
             Place(path, Kind.PREPENDED)
             if is_prepended

@@ -37,6 +37,8 @@ from opforge.transforms.refusals import Unfusable
 SITES = "_opforge_sites"
 _CLASS, _UNUSED = "_opforge_class", "_opforge_unused"
 
+_WATCHING = ("grad", "register_hook", "retain_grad")
+
 _LOOP = """
 with {runtime}.Loop({sites}[{number}], {frame}, ITEMS) as {loop}:
     for {loop}_item in {loop}:
@@ -105,13 +107,17 @@ def _parsed(text: str, at: ast.stmt) -> Any:
 
 
 class _AsFor(Transformer):
-    """A `while` statement that indexes by a variable which it counts with."""
+    """A `while` statement that counts, or that indexes by a variable of its test."""
 
     def visit_While(self, node: ast.While) -> ast.stmt:
         self.generic_visit(node)
         nodes = list(own_nodes(*node.body))
         counters = read(node.test) & assigned(*node.body)
-        if node.orelse or not any(isinstance(own, ast.Subscript) and read(own.slice) & counters for own in nodes):
+        indexes = any(isinstance(own, ast.Subscript) and read(own.slice) & counters for own in nodes)
+        counts = isinstance(node.test, ast.Compare) and counters & assigned(
+            *[own for own in node.body if isinstance(own, ast.AugAssign)]
+        )
+        if node.orelse or not (indexes or counts):
             return node
         (loop,) = _parsed(f"for {_UNUSED} in {RUNTIME}.Endless():\n if not TEST: break", node)
         loop.body[0].test.operand = node.test
@@ -180,6 +186,11 @@ def _site(
     if names := sorted(assigned(loop.target, *loop.body) & shared):
         cause = f"it assigns {names[0]!r}, which another function shares"
         obstacle = Unfusable(cause, "pass that variable as an argument")
+    watched = [
+        call for call in _calls(definition) if getattr(call.func, "attr", getattr(call.func, "id", "")) in _WATCHING
+    ]
+    if lazy[1] & set(used.given) and any(read(*call.args[1:2]) & lazy[1] or not call.args[1:] for call in watched):
+        obstacle = Unfusable("its function looks at the gradients of single tensors", "do that without fuse")
     changed = (
         assigned(loop.target) if _UNUSED not in assigned(loop.target) else read(loop.body[0]) & assigned(*loop.body)
     )
@@ -191,9 +202,15 @@ def _site(
         (lazy[0] | lazy[1]) & set(used.given),
         tuple(filter(None, [_dotted(node.value) for node in subscripts])),
         bool(changed & read(*loop.body)),
+        isinstance(loop.target, ast.Tuple),
+        any(getattr(call.func, "id", "") == "getattr" and read(*call.args[1:2]) & changed for call in _calls(loop)),
         obstacle,
         assuming.has_found,
     )
+
+
+def _calls(node: ast.For | ast.FunctionDef) -> list[ast.Call]:
+    return [own for own in own_nodes(*node.body) if isinstance(own, ast.Call)]
 
 
 def _dotted(node: ast.expr) -> tuple[str, ...]:

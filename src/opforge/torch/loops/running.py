@@ -1,7 +1,9 @@
 """Running some steps of a loop as one fused loop: the slices and states that go in, and the writes that follow."""
 
+import contextlib
 import functools
 import math
+import re
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -9,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opforge.arrays.torch import internals
+from opforge.arrays.torch import internals, modes
 from opforge.core import dims
 from opforge.torch.capture.outcomes import Captured
 from opforge.torch.capture.rolled import Access, Counting, Rolled, Source
-from opforge.torch.capture.step import Ref
+from opforge.torch.capture.step import Call, Ref
 from opforge.torch.capture.translation import evaluated
 
 # `loop(captured, xs, axes, states, output axes, reverse)` gives the final states, then the stacked outputs.
@@ -42,8 +44,15 @@ _FOR_ALL_STEPS = {
 }
 
 
+_CUTS, _LARGE = re.compile("%|//"), re.compile(r"\*\*|(?<![.\w])\d{7}")
+
+
+def _overlap(a: range, b: range) -> bool:
+    return a.start < b.stop and b.start < a.stop
+
+
 class Mistaken(Exception):
-    """A step would have taken the rare side of a branch."""
+    """A step would have taken the rare side of a branch, or would raise an error of Python's."""
 
 
 class Segment:
@@ -66,16 +75,19 @@ class Segment:
             with internals.without_dispatch_modes():
                 self.count = int(self._for_all_steps(text).cumprod(0).sum())
 
-    def shares_memory(self) -> tuple[bool, bool]:
-        """Whether a tensor that the steps write to has its memory in common with a state, and with anything else."""
+    def shares_memory(self, copied: Callable[[], Sequence[Tensor]]) -> tuple[bool, bool]:
+        """Whether a tensor that the steps write to has its memory in common with a state, and with anything else.
+
+        That includes the tensors that the steps read a `copied` form of.
+        """
         if not self.rolled.written:
             return False, False
         tensors = dict(zip(self.rolled.ahead.step.leaves, self.captured.found, strict=False))
         memory = {ref: internals.memory_of(x) for ref, x in tensors.items() if ref in self.rolled.used}
-        others = [
-            other for ref in self.rolled.written for other in memory if other != ref and memory[other] == memory[ref]
-        ]
-        return bool(others), any(other not in self.rolled.lent for other in others)
+        written = [(ref, memory[ref]) for ref in self.rolled.written]
+        others = [other for ref, own in written for other in memory if other != ref and _overlap(own, memory[other])]
+        is_copied = any(_overlap(own, other) for other in map(internals.memory_of, copied()) for _, own in written)
+        return bool(others), is_copied or any(other not in self.rolled.lent for other in others)
 
     def run(self, loop: RunLoop, axes: Sequence[int], checks: int = 0) -> list[Any]:
         """The value of each result. Those that are collected have the steps first, in the order of `rolled.reverse`.
@@ -100,7 +112,20 @@ class Segment:
             self._write(target, outputs[at], stacked[at - len(states)] if source is Source.STACKED else None)
         for at, axis in enumerate(stacked, len(states)):
             outputs[at] = outputs[at].movedim(axis, 0) if axis else outputs[at]
+        self.viewed = set[int]()
+        for at, (access, calls) in rolled.views.items():
+            view = functools.partial(self._view, calls)
+            if at < len(states):
+                outputs[at] = view(self._one_step(access, self.count - 1))
+            elif access.stride and (access.stride < 0) == rolled.reverse and modes.is_eager([outputs[at]]):
+                outputs[at] = torch.vmap(view, access.axis)(self._all_steps(access))
+                self.viewed.add(at)
         return [self._result(source, at, outputs) for source, at in rolled.results]
+
+    def _view(self, calls: Sequence[Call], x: Tensor) -> Tensor:
+        for call in calls:
+            (x,) = call.repeat(lambda _, x=x: x, self.device, self.sizes)  # type: ignore[misc]
+        return x
 
     def _number(self, text: str, step: Any = 0) -> Any:
         symbols = self.symbols
@@ -112,11 +137,17 @@ class Segment:
     def _for_all_steps(self, text: str) -> Any:
         steps = self.first + self.period * torch.arange(self.count, dtype=torch.float64, device="cpu")
         floats = {name: values[: self.count] for name, values in self._floats.items()}
-        try:
-            return evaluated(text, {**self.symbols, **floats, self.rolled.counter: steps}, _FOR_ALL_STEPS)
-        except (AttributeError, NameError, RuntimeError):
+        # Python's ints have no limit, which matters where only their last digits are kept.
+        if not (_CUTS.search(text) and _LARGE.search(f"{text} {list(self.symbols.values())}")):
             # Such as `and`, which has no form for tensors.
+            with contextlib.suppress(AttributeError, NameError, RuntimeError):
+                found = evaluated(text, {**self.symbols, **floats, self.rolled.counter: steps}, _FOR_ALL_STEPS)
+                if not modes.is_eager([found]) or found.isfinite().all():
+                    return found
+        try:
             return torch.tensor([self._number(text, step) for step in range(self.count)], dtype=torch.float64)
+        except (ArithmeticError, TypeError, ValueError):
+            raise Mistaken from None
 
     def _float(self, name: str, factor: str, term: str) -> Tensor:
         """Its value before each step and after the last, rounded as Python's own arithmetic rounds it."""
@@ -175,7 +206,8 @@ class Segment:
             return self._zeros(ref)
         if isinstance(source, Access):
             return self._one_step(source, 0).clone()
-        return self.values[source].clone() if self.rolled.written else self.values[source]
+        # The function may change it in place before the backward pass, as the plain loop often allows.
+        return self.values[source].clone() if self.rolled.written or torch.is_grad_enabled() else self.values[source]
 
     def _write(self, target: Access, value: Tensor, axis: int | None) -> None:
         if target.stride is None:

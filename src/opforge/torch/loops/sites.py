@@ -20,8 +20,11 @@ class Site:
     lazy: Names
     subscripted: tuple[tuple[str, ...], ...]
     reads_its_number: bool
+    # Whether it has several variables, and whether it gets an attribute by one.
+    zips: bool
+    picks_attributes: bool
     obstacle: Unfusable | None
-    # Whether a trace may take the usual side of a branch on `any` or `all`. No longer once that has been wrong.
+    # Whether a trace may take the usual side of a branch on `any` or `all`.
     assumes: bool
 
     # The class of its scopes, under which its proofs are kept.
@@ -40,5 +43,7 @@ class Site:
     late: set[tuple[type, ...]] = field(default_factory=set)
     # The gradient modes in which a step has been watched.
     modes: set[bool] = field(default_factory=set)
+    # Whether a step has been seen to replace a state.
+    carries: bool = False
     holds_loops: bool = False
     has_no_tensors: bool = False

@@ -52,8 +52,8 @@ def assigned(*roots: ast.AST) -> Names:
         elif isinstance(root, ast.alias):
             found.add(root.asname or root.name.partition(".")[0])
         found.update(filter(None, [getattr(root, field, None) for field in ("name", "rest")]))
-        if not isinstance(root, (*SCOPES, ast.comprehension)):
-            found |= assigned(*ast.iter_child_nodes(root))
+        if not isinstance(root, SCOPES):
+            found |= assigned(*(root.ifs if isinstance(root, ast.comprehension) else ast.iter_child_nodes(root)))
     return frozenset(filter(str.isidentifier, found))
 
 
@@ -81,7 +81,8 @@ def root_of(node: ast.AST) -> str | None:
 class Liveness:
     """A variable is live where its value may still be read. `after` and `at_head` may hold too many, never too few."""
 
-    def __init__(self, statements: Sequence[ast.stmt]) -> None:
+    def __init__(self, statements: Sequence[ast.stmt], skips: bool = True) -> None:
+        self._skips = skips
         self.after: dict[ast.stmt, Names] = {}
         self.at_head: dict[ast.stmt, Names] = {}
         self.at_start = self._before_all(statements, frozenset(), frozenset())
@@ -102,7 +103,9 @@ class Liveness:
             sides = [self._before_all(side, live, on_jumps) for side in (node.body, node.orelse)]
             return read(node.test).union(*sides)
         if isinstance(node, ast.With):
-            return read(*node.items) | self._before_all(node.body, live, on_jumps)
+            # A context may swallow an exception, and so skip the rest of its body.
+            skipping = live if self._skips else frozenset()
+            return read(*node.items) | self._before_all(node.body, live, on_jumps | skipping) | skipping
         if isinstance(node, ast.For | ast.While):
             first, each = (node.iter, node.target) if isinstance(node, ast.For) else (node.test, node.test)
             head = self._before_all(node.orelse, live, on_jumps) | read(each)
@@ -133,9 +136,12 @@ class Usage(NamedTuple):
     indexed: Names
     # Only added, subtracted and multiplied, so that a step cannot tell a number there from a tensor.
     arithmetic: Names
-    # Assigned to by the loop's own variable, as in `ys[t] = y`, and those that have `insert` called.
-    filled: Names
+    # Assigned to by the loop's own variable, as in `ys[t + 1] = f(ys[t])`: that 1, and how far away a step reads.
+    filled: dict[str, tuple[int, int]]
+    # The last name on the way to an `insert`.
     inserted: Names
+    # Read at an index that follows from the loop's own variable.
+    counted: Names
     # How many of a list's last items a step may read, as in `ys[-2]` or `ys[t - 1]`.
     tail: dict[str, int]
 
@@ -143,7 +149,7 @@ class Usage(NamedTuple):
 def usage(loop: ast.For, live: Names, known: Names) -> Usage:
     """`live` are the variables live between its steps, and `known` those that it may be given."""
     own, changed = assigned(loop.target), assigned(loop.target, *loop.body)
-    given = ((Liveness(loop.body).at_start - own) | read(loop.target)) & known
+    given = ((Liveness(loop.body, skips=False).at_start - own) | read(loop.target)) & known
     nodes = [node for statement in loop.body for node in ast.walk(statement)]
     loads = [node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
     items = [
@@ -153,22 +159,37 @@ def usage(loop: ast.For, live: Names, known: Names) -> Usage:
     by_step = [node.value for node in reads if read(node.slice) & changed]
     sums = [node for node in nodes if isinstance(node, ast.BinOp | ast.AugAssign) and isinstance(node.op, _ARITHMETIC)]
     operands = [child for node in sums for child in ast.iter_child_nodes(node)]
+    inserting = [n.value for n in nodes if isinstance(n, ast.Attribute) and n.attr in ("appendleft", "insert")]
     tail: dict[str, int] = {}
     for node in reads:
         if name := root_of(node):
             tail[name] = max(tail.get(name, 0), _reach(node.slice, own))
+    stores = {getattr(n.value, "id", ""): _offset(n.slice) for n in items if n not in reads and read(n.slice) & own}
+
+    def offsets(nodes: Sequence[ast.Subscript], name: str) -> list[int]:
+        return [_offset(node.slice) for node in nodes if getattr(node.value, "id", "") == name]
+
     return Usage(
         given=tuple(sorted(given)),
         carried=tuple(sorted(given & changed)),
         results=tuple(sorted((changed & live) - given)),
         indexed=given - changed - {node.id for node in loads if node not in by_step},
         arithmetic=given - {node.id for node in loads if node not in operands},
-        filled=frozenset([getattr(n.value, "id", "") for n in items if n not in reads and read(n.slice) & own]),
-        inserted=frozenset(
-            [root_of(n.value) or "" for n in nodes if isinstance(n, ast.Attribute) and n.attr == "insert"]
-        ),
+        filled={
+            name: (at, max([abs(at - other) for other in offsets(reads, name)], default=0))
+            for name, at in stores.items()
+        },
+        inserted=frozenset([getattr(path, "attr", None) or root_of(path) or "" for path in inserting]),
+        counted=frozenset([root_of(node) or "" for node in reads if read(node.slice) & own]),
         tail=tail,
     )
+
+
+def _offset(index: ast.expr) -> int:
+    match index:
+        case ast.BinOp(_, ast.Add() | ast.Sub() as sign, ast.Constant(int(count))):
+            return count if isinstance(sign, ast.Add) else -count
+    return 0
 
 
 def _reach(index: ast.expr, own: Names) -> int:
