@@ -53,7 +53,7 @@ def compare(target, make=lambda steps: [sequence(steps)], *, trains=True, length
         given = make(steps)
         try:
             expected = outcome(plain, given, trains)
-        except (IndexError, RuntimeError):
+        except (IndexError, NameError, RuntimeError):
             assert steps == 1
             continue
         assert_same(outcome(fused, given, trains), expected)

@@ -239,6 +239,25 @@ def a_break_on_the_number(x):
     return h, t
 
 
+@case(spare=4)
+def at_a_few_steps(x):
+    h, ys = x[0], []
+    for t in range(len(x)):
+        h = torch.tanh(h + x[t])
+        if t in (5, 30):
+            ys.append(h)
+    return h, ys
+
+
+@case(make=lambda steps: [sequence(steps, 2, 40), sequence(40, 40)])
+def a_product_that_is_an_output(x, weight):
+    h, ys = x[0], []
+    for a in x:
+        ys.append(h @ weight)
+        h = torch.tanh(0.1 * ys[-1] + a)
+    return torch.stack(ys)
+
+
 @case
 def none_at_first(x):
     state = None

@@ -16,13 +16,13 @@ from opforge.compiler.schedule.listing import schedule_lines, summary
 from opforge.compiler.schedule.resident import Schedule, schedules
 from opforge.compiler.schedule.tiling import Tiling, fixed_symbols
 from opforge.compiler.staged.bodies import Staged, staged
-from opforge.compiler.sweeps import Sweep, backward_sweep, forward_sweep
+from opforge.compiler.sweeps import Role, Sweep, backward_sweep, forward_sweep
 from opforge.core.dims import symbol
 from opforge.core.errors import ShapeError
 from opforge.core.types import Tensor
 from opforge.ops.lengths import as_lengths, spoiled_with_gradient, unchecked_bad_rows
 from opforge.ops.loops import LoopBody, time_loop
-from opforge.ops.loops.bodies import usual_size
+from opforge.ops.loops.bodies import usual_bytes, usual_size
 from opforge.ops.loops.timed import reached_inputs
 from opforge.transforms.refusals import Unfusable
 
@@ -30,6 +30,7 @@ from opforge.transforms.refusals import Unfusable
 # from its threads within a step. From the second, the library's own products are as quick as the resident schedule's.
 _STAGED_PRODUCTS, _LARGE_PRODUCTS = 1 << 14, 1 << 20
 LARGE_PRODUCTS = Unfusable("large products take nearly all of its time, so fusing gains nothing", "use smaller ones")
+_LARGE_WEIGHTS = 32 << 10
 # Products dominate a step where they outnumber its other operations by this much.
 _DOMINATING = 16
 # A move also has dims for the steps and the lanes, and a tiled axis may cut a dim in two.
@@ -49,7 +50,7 @@ def _obstacle(body: LoopBody, has_lengths: bool) -> Unfusable | None:
     if any(len(x.shape or ()) > MAX_RANK for x in (*body.graph.inputs, *body.graph.outputs)):
         return Unfusable(f"it takes or returns a tensor of rank above {MAX_RANK}", "merge some of its axes")
     try:
-        if _as_cell(body) is None and _has_products(body, _LARGE_PRODUCTS):
+        if _as_cell(body) is None and (_has_products(body, _LARGE_PRODUCTS) or _has_weights_per_step(body)):
             return LARGE_PRODUCTS
         if has_lengths:
             masked(_after_hoisting(body, False), True, False)
@@ -73,6 +74,14 @@ def _has_products(body: LoopBody, count: int) -> bool:
     )
     products = sum(by_row.work(node) for node in nodes if node.op == "matmul")
     return products > max(count, _DOMINATING * (sum(map(by_row.work, nodes)) - products))
+
+
+def _has_weights_per_step(body: LoopBody) -> bool:
+    """As in a loop over stacked layers. Each tile would copy them all, to use each once."""
+    sweep = forward_sweep(_after_hoisting(body, False), False, None)
+    rows = independence(sweep).rows
+    shared = [x for x in sweep.values(Role.READ) if rows is not None and x not in rows.places]
+    return usual_bytes(shared) >= _LARGE_WEIGHTS and _has_products(body, _STAGED_PRODUCTS // 4)
 
 
 @functools.lru_cache(maxsize=256)

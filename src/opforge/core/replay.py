@@ -66,7 +66,9 @@ def rebuild(graph: Graph, rewrite: Rewrite = apply, types: Sequence[TensorType] 
     with Trace() as builder:
         types = [value.type for value in graph.inputs] if types is None else types
         inputs = [builder.input(value.name, type) for value, type in zip(graph.inputs, types, strict=True)]
-        rebuilt = builder.finish(replay(graph, inputs, rewrite, traced=True), [value.name for value in graph.outputs])
+        # A graph that a pass has put together may return one value twice.
+        names = [value.name for value in graph.outputs] if len(set(graph.outputs)) == len(graph.outputs) else None
+        rebuilt = builder.finish(replay(graph, inputs, rewrite, traced=True), names)
     return rebuilt.with_metadata(graph.metadata)
 
 

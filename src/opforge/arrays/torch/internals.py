@@ -154,7 +154,7 @@ def unguarded(size: Any) -> Any:
 
 
 def memory_of(x: torch.Tensor) -> range:
-    """The addresses of all the memory that `x` is a view of. For a tensor without data, a number of its storage's own."""
+    """The addresses of all the memory that `x` is a view of. Without data, a number of its storage's own."""
     while torch._C._functorch.is_functorch_wrapped_tensor(x):
         x = torch._C._functorch.get_unwrapped(x)
     storage = x.untyped_storage()

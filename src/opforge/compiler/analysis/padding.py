@@ -73,7 +73,7 @@ class Masked(NamedTuple):
                 ops.stop_gradient(ops.take(x, lenders, 0)) for x in _first_inputs(states, xs, masks, lengths, reverse)
             ]
             constants = [
-                _rows_taken(x, lenders, self.places[position], sizes) if position in self.places else x
+                _lent(x, lenders, lengths, self.places[position], sizes) if position in self.places else x
                 for position, x in enumerate(constants, len(given) - len(constants))
             ]
         all_axes = [*axes[: source.sequences], *[0] * len(masks), *axes[source.sequences :]]
@@ -163,7 +163,11 @@ def _only_step(is_chosen: Tensor, x: Tensor) -> Tensor:
     return ops.any(chosen, 0) if dtype_of(x).kind == "b" else ops.sum(chosen, 0, dtype=dtype_of(x))
 
 
-def _rows_taken(x: Tensor, rows: Tensor, place: Place, sizes: dict[str, Size]) -> Tensor:
-    shape, count, dim, inner = tuple(x.shape), rows.shape[0], place.dim, dims.substitute(place.inner, sizes)
-    split = (*shape[:dim], shape[dim] // dims.maximum(count * inner, 1), count, inner, *shape[dim + 1 :])
-    return ops.reshape(ops.take(ops.reshape(x, split, allowzero=True), rows, dim + 1), shape, allowzero=True)
+def _lent(x: Tensor, lenders: Tensor, lengths: Tensor, place: Place, sizes: dict[str, Size]) -> Tensor:
+    """A constant in which each row with no steps has its lender's part, and passes no gradient to it."""
+    shape, count, dim, inner = tuple(x.shape), lenders.shape[0], place.dim, dims.substitute(place.inner, sizes)
+    x = ops.reshape(
+        x, (*shape[:dim], shape[dim] // dims.maximum(count * inner, 1), count, inner, *shape[dim + 1 :]), allowzero=True
+    )
+    has_steps = ops.reshape(ops.greater(lengths, 0), (count, *[1] * (len(shape) - dim)), allowzero=True)
+    return ops.reshape(ops.where(has_steps, x, ops.stop_gradient(ops.take(x, lenders, dim + 1))), shape, allowzero=True)

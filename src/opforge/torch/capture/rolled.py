@@ -67,6 +67,7 @@ class Rolled(NamedTuple):
     # The positions of the tensors for which a number gives the same as a tensor that is filled with it.
     takes_numbers: frozenset[int]
     runs_first: bool
+    calls: int
     # By their positions among the loop's results: those that are views of one entry of a tensor, with the calls that
     # make them from it, and the stacked ones that the loop itself goes on to use.
     views: Mapping[int, tuple[Access, tuple[Call, ...]]]

@@ -330,6 +330,7 @@ class Rolling:
             ),
             views={at: view for at, ref in enumerate(outputs) if (view := self._view_of(ref, makers)) is not None},
             feeding=frozenset([at for at, ref in enumerate(outputs) if self._root(ref) in feeding]),
+            calls=sum(not call.is_view for call in calls),
             runs_first=not self.following.keys().isdisjoint(self.written),
         )
 

@@ -282,12 +282,12 @@ def _limits(shape_env: Any, counter: Any) -> tuple[list[Any], list[Any]]:
     guards = [guard.expr for guard in shape_env.guards if counter in guard.expr.free_symbols]
     limits, conditions, upper = [], [], shape_env.var_to_range[counter].upper
     while guards:
-        guard = guards.pop()
+        guard = sympy.to_nnf(guard, simplify=False) if isinstance(guard := guards.pop(), sympy.Not) else guard
         if isinstance(guard, sympy.And | sympy.Or):
             holding = [part for part in guard.args if part.xreplace(hints)]
             guards += holding if isinstance(guard, sympy.And) else holding[:1]
             continue
-        gap = sympy.expand(guard.rhs - guard.lhs) if isinstance(guard, sympy.Rel) else guard
+        gap = sympy.expand(guard.rhs - guard.lhs) if isinstance(guard, sympy.Rel) else sympy.S.Half
         slope, rest = gap.coeff(counter), gap.subs(counter, 0)
         if not (gap.is_integer and slope.is_Integer and gap == slope * counter + rest and guard.rel_op != "=="):
             conditions += [guard] if counter in guard.free_symbols else []

@@ -95,7 +95,8 @@ class Deferred:
         return self if self._value is None and not self._written() else self.real()
 
     def slices(self) -> list[Tensor]:
-        return [part for _, part, _ in self._slices]
+        """Those that are not yet views."""
+        return [part for _, part, _ in self._slices if self._value is None]
 
     def viewed(self, view: Callable[[Tensor], Tensor]) -> "Deferred":
         parts = [

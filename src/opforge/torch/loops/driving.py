@@ -6,6 +6,7 @@ and it gives a state that starts as None its first value. Later calls find the p
 
 import contextlib
 import contextvars
+import gc
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -16,9 +17,10 @@ from opforge.arrays.torch import internals
 from opforge.torch import proving
 from opforge.torch.capture.outcomes import Captured, Refusal
 from opforge.torch.capture.rolled import NOTHING_VARIES
-from opforge.torch.looping import DATA_ERRORS
+from opforge.torch.looping import data_errors
 from opforge.torch.loops import exporting
 from opforge.torch.loops.attempts import Attempt, Missing, shown_to_a_trace
+from opforge.torch.loops.deferred import Deferred
 from opforge.torch.loops.frames import Frame
 from opforge.torch.loops.iterables import Steps
 from opforge.torch.loops.places import Snapshot, merged
@@ -30,8 +32,8 @@ from opforge.transforms.refusals import USE_WHERE, Unfusable, warn_once
 
 # Fewer steps are not worth a call.
 _FEWEST_STEPS = 2
-# A branch that repeats within so many steps makes them one step.
-_LONGEST_PERIOD = 8
+# A branch that repeats within so many steps, or so many calls, makes them one step.
+_PERIOD, _PERIOD_CALLS = 8, 256
 # Attempts in a row that may fail, because early steps differ from later ones.
 _MOST_FAILURES = 3
 
@@ -121,6 +123,7 @@ class Loop:
                 yield self._items.at(position)
         # A refused loop that holds no other loop goes on in the copy of its body that is not rewritten.
         self._ends_plainly = bool(self._signs and self._reason and not self._site.holds_loops)
+        vars(self.scope).clear()
         self.scope = self._snapshot = None
         yield from () if self._ends_plainly else self._remaining()
 
@@ -182,6 +185,9 @@ class Loop:
         except Missing as missing:
             outcome = Refusal(missing.reason, settles=True) if may_trace else proving.UNKNOWN
         vars(self.scope).update(originals)
+        if may_trace and self._route is None and any(isinstance(x, Deferred) for x in originals.values()):
+            # A trace leaves cycles, which would keep the copies of large operands until some later collection.
+            gc.collect()
         if isinstance(outcome, Captured):
             if self._misses and not may_trace and self._position == 1:
                 site.late.add(self._types)
@@ -209,7 +215,12 @@ class Loop:
         segment = Segment(captured, attempt.given, min(remaining, self._items.most_at_once or remaining), period)
         rolled, (is_shared, with_others) = segment.rolled, segment.shares_memory(attempt.copied_tensors)
         steps = segment.count * period
-        if period < rolled.period <= min(_LONGEST_PERIOD, internals.hint_of(remaining) // 2) and period == 1:
+        if (
+            period
+            < rolled.period
+            <= min(max(_PERIOD, _PERIOD_CALLS // max(rolled.calls, 1)), internals.hint_of(remaining) // 2)
+            and period == 1
+        ):
             self._site.period = rolled.period
             return self._watch_next_step()
         if (rolled.runs_first or is_shared) and not held_before:
@@ -224,7 +235,7 @@ class Loop:
                 attempt.run(segment)
         except Mistaken:
             return self._failed(Refusal(_RARE_CASE))
-        except DATA_ERRORS:
+        except data_errors():
             # The plain steps raise PyTorch's own error, unless that came from the wrong side of a branch.
             return self._failed(Refusal(_RARE_CASE if self._site.assumes else None))
         self._found[internals.hint_of(self._position)] = captured.translation

@@ -47,7 +47,9 @@ class Signs(NamedTuple):
         is_over_layers = (self.picks and steps < _FEWEST_UNINDEXED) or (is_by_number and steps <= _SHORT)
         if is_over_layers or reason.cause in (NOTHING_VARIES.cause, UNEVEN.cause):
             return False
-        return self.indexes_tensors or (steps >= _FEWEST_UNINDEXED and reason.cause != LARGE_PRODUCTS.cause)
+        if reason.cause == LARGE_PRODUCTS.cause:
+            return self.indexes_tensors and carries and steps > _SHORT
+        return self.indexes_tensors or steps >= _FEWEST_UNINDEXED
 
 
 def signs_of(site: Site, scope: Any, items: Steps) -> Signs | None:
