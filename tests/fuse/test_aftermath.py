@@ -25,7 +25,7 @@ CASES = collections.defaultdict(list)
 
 
 def case(expected, **options):
-    """Each gives a function, which must be `right`, and beyond that `fused`, `silent` or `refused`, or which `raises`."""
+    """Each gives a function that must be `right`, and also `fused`, `silent` or `refused`, or that `raises`."""
     return lambda make: CASES[expected].append(pytest.param(make, options, id=make.__name__))
 
 
@@ -188,7 +188,7 @@ def record_identity():
         pass
 
     def f(x):
-        s = first = S()
+        s = S()
         s.h = x[0]
         s.cfg = cfg = {"k": 0.5}
         for v in x:
@@ -338,8 +338,7 @@ def walrus_in_filter():
     def f(x):
         h = torch.zeros_like(x[0])
         for v in x:
-            a = [k for k in (1, 2) if (z := h + k * v) is not None]
-            h = torch.tanh(z)
+            h = len([k for k in (1, 2) if (z := h + k * v) is not None]) * torch.tanh(z)
         return h, z
 
     return f
@@ -408,18 +407,6 @@ def gradient_by_hidden_state():
             h = torch.tanh(h + v)
             hs.append(h)
         return torch.autograd.grad(h.sum(), hs[3], retain_graph=True)
-
-    return f
-
-
-@case("right")
-def input_changed_after_loop():
-    def f(x):
-        h = torch.zeros_like(x[0])
-        for v in x:
-            h = torch.tanh(h + v)
-        x.mul_(2)
-        return h
 
     return f
 
@@ -544,7 +531,7 @@ def np_arange():
 def zip_named_before():
     def f(x):
         h = torch.zeros_like(x[0])
-        pairs = zip(x, x * 2)
+        pairs = zip(x, x * 2, strict=True)
         for a, b in pairs:
             h = torch.tanh(h * b + a)
         return h

@@ -219,11 +219,11 @@ def every_third(x):
     return torch.stack(ys), h
 
 
-@case(spare=3, lengths=(40, 40, 50))
+@case(spare=3, lengths=(40, 40, 330))
 def truncated(x):
     h = x[0]
     for t, a in enumerate(x):
-        h = 0.9 * (h.detach() if t % 16 == 0 else h) + a
+        h = 0.9 * (h.detach() if t % 150 == 20 else h) + a
     return h
 
 

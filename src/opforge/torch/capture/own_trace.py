@@ -134,7 +134,7 @@ def capture(
         if output.random_calls:
             # Dynamo really draws, to learn the type of the result.
             random.setstate(state)
-        guarded.scope = {**internals.guard_globals(), "G": scope}
+        guarded.scope = {**internals.guard_globals(), "G": scope, "___layout": signature.layout}
         if isinstance(guarded.outcome, Proof) and guarded.outcome.fills:
             guarded.outcome = Refusal(None, settles=True, fills=True)
         if isinstance(found := guarded.outcome, Proof):

@@ -221,7 +221,7 @@ class Attempt:
         counts = [_leaves(*layouts[:2]) for layouts in rolled.layouts]
         owners = [place for place, count in zip(places, counts, strict=True) for _ in range(count)]
         values = segment.run(
-            fusing.run_step, [self._site.axes.get(own, 0) for own in owners], counts[-1] * (CHECKS in places)
+            fusing.run_step, [self._site.axes.get(own, 0) for own in owners], counts[-1] if CHECKS in places else 0
         )
         if self._dtypes is not None:
             values = [x if dtype is None else x.to(dtype) for x, dtype in zip(values, self._dtypes, strict=True)]

@@ -168,7 +168,7 @@ class Loop:
         if self._route is not None and self._position not in self._route:
             self._visits = self._position < max(self._route, default=0)
             return False
-        if internals.hint_of(self._items.count - self._position) < _FEWEST_STEPS:
+        if internals.hint_of(self._items.count - self._position) < max(_FEWEST_STEPS, site.period):
             return False
         rehearses = self._writes is not None and not (may_trace or self._fused or self._failures or held)
         if site.places is None and not rehearses:

@@ -126,8 +126,8 @@ class Snapshot:
         while queue and slots < _MOST_SLOTS:
             path, owner = queue.popleft()
             parts = _parts(owner) if path else {(True, name): getattr(scope, name) for name in names}
-            items = list(owner) if isinstance(owner, list | deque) else ()
-            self._seen.append(_Seen(path, owner, {link: (x, _version(x)) for link, x in parts.items()}, items))
+            held = list(owner) if isinstance(owner, list | deque) else ()
+            self._seen.append(_Seen(path, owner, {link: (x, _version(x)) for link, x in parts.items()}, held))
             slots += len(parts)
             for link, part in parts.items():
                 if id(part) not in known and not isinstance(part, (*_OPAQUE, int, float, str, type(None))):
