@@ -30,7 +30,7 @@ class Counting(NamedTuple):
     text: str
 
 
-class Source(enum.Enum):
+class Source(enum.IntEnum):
     """Where a result comes from, and what stands beside it."""
 
     # A position among the fused loop's results.

@@ -5,6 +5,7 @@ changes only those places, and leaves values of the same kind there. Then the ne
 for its number. Whatever the step asked of its number is among Dynamo's guards, and those say where the proof ends.
 """
 
+import dis
 import functools
 import math
 from collections.abc import Sequence
@@ -185,7 +186,10 @@ class WrittenProver(Prover):
         self._results.append(None if variable.is_tensor() else (source if is_symbolic else Source.CONSTANT, number))
 
     def _asks_for_gradients(self) -> bool:
-        return torch.is_grad_enabled() and any(_OF_AUTOGRAD & set(code.co_names) for code in users_code(self.output))
+        instructions = (own for code in users_code(self.output) for own in dis.get_instructions(code))
+        return torch.is_grad_enabled() and any(
+            own.opname == "LOAD_ATTR" and own.argval in _OF_AUTOGRAD for own in instructions
+        )
 
     def _check(self, lowered: Lowered, ends: Ends) -> None:
         check_effects(self.effects, lowered, self.output, self.is_autocasting)

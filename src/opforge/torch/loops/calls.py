@@ -84,7 +84,7 @@ vars(_runtime).update(
     Frame=functools.partial(Frame, reached),
     assumed=assumed,
     Endless=Endless,
-    Loop=driving.Loop,
+    loop_over=driving.loop_over,
     UNSET=UNSET,
     reached=reached,
     real=real,

@@ -22,7 +22,7 @@ from opforge.torch.loops import exporting
 from opforge.torch.loops.attempts import Attempt, Missing, shown_to_a_trace
 from opforge.torch.loops.deferred import Deferred
 from opforge.torch.loops.frames import Frame
-from opforge.torch.loops.iterables import Steps
+from opforge.torch.loops.iterables import Endless, Steps
 from opforge.torch.loops.places import Snapshot, merged
 from opforge.torch.loops.recognising import FOREIGN, Signs, signs_of, signs_of_foreign
 from opforge.torch.loops.reports import Report, reports
@@ -42,21 +42,79 @@ _RARE_CASE = Unfusable("its control flow depends on the data, and a step takes t
 _ALTERNATES = Unfusable("its steps keep taking different branches", USE_WHERE)
 
 # The innermost loop that may be one over time.
-_around: contextvars.ContextVar["Loop | None"] = contextvars.ContextVar("around", default=None)
+_around: contextvars.ContextVar["StepsLoop | None"] = contextvars.ContextVar("around", default=None)
+
+
+def loop_over(site: Site, frame: Frame, items: Any) -> "Loop":
+    if isinstance(items, Steps):
+        return (StepsLoop if internals.hint_of(items.count) > _FEWEST_STEPS else Loop)(site, frame, items)
+    return (ForeignLoop if site.subscripted or site.zips else Loop)(site, frame, items)
 
 
 class Loop:
-    """Iterating gives the loop's items, and between them this object wherever it wants a `visit`."""
+    """One that runs as written. Others also give this object between their items, wherever they want a `visit`."""
 
     scope: Any = None
     _position: Any = 0
+    _fused = 0
     _signs: Signs | None = None
     _reason: Unfusable | None = None
+
+    def __init__(self, site: Site, frame: Frame, items: Any) -> None:
+        self._site, self._frame, self._items = site, frame, items
+        # By the position where each was found.
+        self._translations: dict[int, Any] = {}
+
+    def __iter__(self) -> Iterator[Any]:
+        items: Iterator[Any] = iter(self._items)
+        return items
+
+    def rest(self) -> Any:
+        """The items for the copy of the body that is not rewritten."""
+        return ()
+
+    def __enter__(self) -> "Loop":
+        return self
+
+    def __exit__(self, error: Any, *others: Any) -> None:
+        site, signs, reason, steps = self._site, self._signs, self._reason, internals.hint_of(self._position)
+        if not (signs and reason and 2 * self._fused <= steps and signs.deserves_warning(reason, steps, site.carries)):
+            reason = None
+        if (found := reports.get()) is not None:
+            found.append(Report(site.place, reason, steps, self._fused, list(self._translations.values())))
+        elif reason is not None and error is None:
+            warn_once(site, f"fuse: the loop at {site.place}", reason.at(site.place))
+
+    def _counted(self, items: Any) -> Iterator[Any]:
+        for item in items:
+            self._position += 1
+            yield item
+
+
+class ForeignLoop(Loop):
+    """Its items are known only one by one. One visit tells whether that deserves a warning."""
+
+    def __iter__(self) -> Iterator[Any]:
+        for item in self._counted(self._items):
+            if self._position == 1:
+                self.scope, self._first = self._site.scope(), item
+                yield self
+                self.scope = self._first = None
+            yield item
+
+    def visit(self) -> bool:
+        self._signs, self._reason = signs_of_foreign(self._site, self.scope, self._first), FOREIGN
+        return False
+
+
+class StepsLoop(Loop):
+    """Any of its steps' items can be named, so steps can be fused."""
+
+    _visits, _ends_plainly = True, False
+    _misses = _failures = 0
     _token: Any = None
     _types: tuple[type, ...] = ()
     _snapshot: Snapshot | None = None
-    _misses = _failures = _fused = 0
-    _ends_plainly = False
     # Under an export with a free length, what holds the mode for steps that run as written.
     _writes: contextlib.ExitStack | None = None
     # The translation of a proof that held before the last step, which ran as written.
@@ -64,56 +122,19 @@ class Loop:
     # Where an earlier call found its proofs, if this call must fuse the same steps.
     _route: tuple[int, ...] | None = None
 
-    def __init__(self, site: Site, frame: Frame, items: Any) -> None:
-        self._site, self._frame, self._items = site, frame, items
-        self._visits = isinstance(items, Steps) and internals.hint_of(items.count) > _FEWEST_STEPS
-        self._may_be_foreign = not isinstance(items, Steps) and bool(site.subscripted or site.zips)
-        self._found: dict[Any, Any] = {}
-
-    def __enter__(self) -> "Loop":
-        return self
-
     def __exit__(self, error: Any, *others: Any) -> None:
-        if self._writes is not None:
-            self._writes.close()
         if self._token is not None:
             _around.reset(self._token)
-        site, steps, translations = self._site, internals.hint_of(self._position), list(self._found.values())
-        if error is not None:
-            return
-        # Checkpointing runs a loop again, and a seed must give the same numbers again.
-        draws = any(own.draws for own in translations)
-        if (
-            self._signs
-            and not self._may_be_foreign
-            and self._route is None
-            and (draws or internals.saving_hooks(True))
-            and type(self._signs.count) is int
-        ):
-            site.routes[self._signs.count, torch.is_grad_enabled()] = tuple(self._found), draws
-        reason = self._reason if self._signs and 2 * self._fused <= steps else None
-        reason = (
-            reason if reason and self._signs and self._signs.deserves_warning(reason, steps, site.carries) else None
-        )
-        if (found := reports.get()) is not None:
-            found.append(Report(site.place, reason, steps, self._fused, translations))
-        elif reason is not None:
-            warn_once(site, f"fuse: the loop at {site.place}", reason.at(site.place))
+        if self._writes is not None:
+            self._writes.close()
+        elif self._signs and self._route is None and error is None:
+            # Checkpointing runs a loop again, and a seed must give the same numbers again.
+            draws = any(own.draws for own in self._translations.values())
+            if draws or internals.saving_hooks(True):
+                self._site.routes[self._signs.count, torch.is_grad_enabled()] = tuple(self._translations), draws
+        super().__exit__(error)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._with_visits() if self._visits else self._counted() if self._may_be_foreign else iter(self._items)
-
-    def _counted(self) -> Iterator[Any]:
-        """Items that are known only one by one. One visit tells whether that deserves a warning."""
-        for item in self._items:
-            if self._position == 0 and self.scope is None:
-                self.scope = self._site.scope()
-                self.scope._opforge_item = item
-                yield self
-            self._position += 1
-            yield item
-
-    def _with_visits(self) -> Iterator[Any]:
         self.scope = self._site.scope()
         while self._visits and self._position < self._items.count:
             position = self._position
@@ -133,14 +154,13 @@ class Loop:
     def _remaining(self) -> Any:
         if not self._position < self._items.count:
             return ()
+        if isinstance(self._items, Endless):
+            return self._counted(itertools.count(self._position))
         first, self._position = int(self._position), self._items.count
         return itertools.islice(self._items, first, None) if first else self._items
 
     def visit(self) -> bool:
         """Whether it has run steps, and left the loop's variables in the scope."""
-        if self._may_be_foreign:
-            self._signs, self._reason = signs_of_foreign(self._site, self.scope), FOREIGN
-            return False
         if self._signs is None and not self._start():
             self._visits = False
             return False
@@ -215,16 +235,12 @@ class Loop:
         segment = Segment(captured, attempt.given, min(remaining, self._items.most_at_once or remaining), period)
         rolled, (is_shared, with_others) = segment.rolled, segment.shares_memory(attempt.copied_tensors)
         steps = segment.count * period
-        if (
-            period
-            < rolled.period
-            <= min(max(_PERIOD, _PERIOD_CALLS // max(rolled.calls, 1)), internals.hint_of(remaining) // 2)
-            and period == 1
-        ):
+        longest = min(max(_PERIOD, _PERIOD_CALLS // max(rolled.calls, 1)), internals.hint_of(remaining) // 2)
+        if period == 1 and 1 < rolled.period <= longest:
             self._site.period = rolled.period
             return self._watch_next_step()
         if (rolled.runs_first or is_shared) and not held_before:
-            self._found[internals.hint_of(self._position)] = self._held = captured.translation
+            self._translations[internals.hint_of(self._position)] = self._held = captured.translation
             return False
         if with_others:
             return self._failed(Refusal(_SHARED))
@@ -238,7 +254,7 @@ class Loop:
         except data_errors():
             # The plain steps raise PyTorch's own error, unless that came from the wrong side of a branch.
             return self._failed(Refusal(_RARE_CASE if self._site.assumes else None))
-        self._found[internals.hint_of(self._position)] = captured.translation
+        self._translations[internals.hint_of(self._position)] = captured.translation
         self._position, self._fused = self._position + steps, self._fused + internals.hint_of(steps)
         self._misses = self._failures = 0
         return True

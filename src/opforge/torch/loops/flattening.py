@@ -203,7 +203,7 @@ class Collector:
 
 
 class Flat:
-    """The scope has the loop's variables. Its other attributes are set by `driving.Loop`."""
+    """The scope has the loop's variables. Its other attributes are set in `attempts`."""
 
     def __init__(self, scope: Any, layout: Layout) -> None:
         self.scope, self.layout = scope, layout

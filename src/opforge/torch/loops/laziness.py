@@ -38,7 +38,7 @@ def call_of(owner: str, name: str, *arguments: Any, at: Any, keywords: Sequence[
     return ast.copy_location(ast.Call(function, given, list(keywords)), at)  # type: ignore[arg-type]
 
 
-def _name_of(call: ast.Call) -> str:
+def name_of(call: ast.Call) -> str:
     is_plain = not any(isinstance(item, ast.Starred) for item in call.args)
     return getattr(call.func, "attr", getattr(call.func, "id", "")) if is_plain else ""
 
@@ -98,7 +98,7 @@ def _only_target(node: ast.Assign) -> str | None:
 
 def _may_defer(node: ast.expr) -> bool:
     if isinstance(node, ast.Call):
-        return _name_of(node) in deferred.NAMES or _name_of(node) in iterables.CUTS
+        return name_of(node) in deferred.NAMES or name_of(node) in iterables.CUTS
     return isinstance(node, ast.BinOp | ast.UnaryOp) and type(node.op) in _OPERATORS
 
 
@@ -210,7 +210,7 @@ class Lazy(Forcing):
         return node
 
     def visit_Call(self, node: ast.Call) -> Any:
-        name, function = _name_of(node), node.func
+        name, function = name_of(node), node.func
         if name in _ADDING and isinstance(function, ast.Attribute) and self._is_list(function.value):
             function.value, node.args = self._path(function.value), list(map(self.visit, node.args))
             return node
@@ -265,7 +265,7 @@ class Lazy(Forcing):
         if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice) and isinstance(node.ctx, ast.Load):
             key = ast.Subscript(ast.Name(FRAME, ast.Load()), self.visit(node.slice), ast.Load())
             return call_of(FRAME, "item", self._items(node.value), key, at=node)
-        if not isinstance(node, ast.Call) or _name_of(node) not in iterables.NAMES:
+        if not isinstance(node, ast.Call) or name_of(node) not in iterables.NAMES:
             return self.visit(node)
         return self._lazy_call("steps", node, self._items)
 
@@ -279,7 +279,7 @@ class Lazy(Forcing):
         if not _may_defer(node):
             return self.visit(node)
         if isinstance(node, ast.Call):
-            name = _name_of(node)
+            name = name_of(node)
             operand = functools.partial(
                 self._deferring, is_whole=is_whole and name in (*deferred.CASTS, *deferred.VIEWS)
             )

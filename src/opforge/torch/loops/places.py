@@ -30,7 +30,7 @@ _OPAQUE = (Tensor, type, ModuleType, FunctionType, MethodType, Deferred, Steps, 
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module())) - {"_modules", "training"}
 
 
-class Kind(enum.Enum):
+class Kind(enum.IntEnum):
     STATE = enum.auto()
     # A variable that each step assigns before it reads it.
     RESULT = enum.auto()

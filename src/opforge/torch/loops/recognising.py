@@ -68,9 +68,9 @@ def signs_of(site: Site, scope: Any, items: Steps) -> Signs | None:
     return Signs(items.count, indexes_tensors, any(isinstance(x, list | tuple | dict) for x in indexed))
 
 
-def signs_of_foreign(site: Site, scope: Any) -> Signs | None:
+def signs_of_foreign(site: Site, scope: Any, item: Any) -> Signs | None:
     """For a loop over anything else. It must index a tensor by an int, or zip tensors, and carry a tensor."""
-    item, indexed = scope._opforge_item, [_resolved(scope, names) for names in site.subscripted]
+    indexed = [_resolved(scope, names) for names in site.subscripted]
     parts = item if type(item) is tuple else (item,)
     counts = any(isinstance(x, numbers.Integral) for x in parts) and any(
         isinstance(x, Tensor | Deferred) for x in indexed

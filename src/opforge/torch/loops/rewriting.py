@@ -1,6 +1,6 @@
 """A function's new code, in which each call may reach further loops and each `for` statement may be taken over.
 
-    for x in xs:               with Loop(site, xs) as loop:
+    for x in xs:               with loop_over(xs) as loop :
         h = f(h, x)                for item in loop:
                                        if item is loop:                 # between two steps
                          ->                loop.scope.h = h
@@ -18,13 +18,14 @@ import copy
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from opforge.torch.loops.laziness import FRAME, RUNTIME, Forcing, Lazy, call_of, lazy_names
+from opforge.torch.loops.laziness import FRAME, RUNTIME, Forcing, Lazy, call_of, lazy_names, name_of
 from opforge.torch.loops.sites import Site
 from opforge.torch.loops.sources import compiled
 from opforge.torch.loops.variables import (
     Liveness,
     Names,
     Transformer,
+    Usage,
     assigned,
     own_nodes,
     parameters,
@@ -40,7 +41,7 @@ _CLASS, _UNUSED = "_opforge_class", "_opforge_unused"
 _WATCHING = ("grad", "register_hook", "retain_grad")
 
 _LOOP = """
-with {runtime}.Loop({sites}[{number}], {frame}, ITEMS) as {loop}:
+with {runtime}.loop_over({sites}[{number}], {frame}, ITEMS) as {loop}:
     for {loop}_item in {loop}:
         if {loop}_item is {loop}:
 {saves}
@@ -84,7 +85,10 @@ def rewritten(function: FunctionType, definition: ast.FunctionDef, runtime: Any)
     sites: dict[ast.For, Site] = {}
     if loops:
         liveness, (tensors, holders) = Liveness(definition.body), lazy_names(definition)
-        sites = {loop: _site(function, definition, loop, liveness, (tensors, holders), runtime) for loop in loops}
+        sites = {
+            loop: _site(function, definition, loop, liveness.at_head[loop], (tensors, holders), runtime)
+            for loop in loops
+        }
         lazy = Lazy(definition, tensors, holders, liveness)
         definition.body = [*_parsed(f"{FRAME} = {RUNTIME}.Frame()", definition), *_visited(lazy, definition.body)]
         if "__class__" in code.co_freevars:
@@ -156,11 +160,12 @@ def _site(
     function: FunctionType,
     definition: ast.FunctionDef,
     loop: ast.For,
-    liveness: Liveness,
+    live: Names,
     lazy: tuple[Names, Names],
     runtime: Any,
 ) -> Site:
-    code, shared = function.__code__, shared_names(definition, loop)
+    """`lazy` is as `lazy_names` gives it."""
+    code, (tensors, holders) = function.__code__, lazy
     # A global list or model may hold states too.
     data = [
         name
@@ -168,49 +173,53 @@ def _site(
         if not isinstance(value, ModuleType | FunctionType | type)
     ]
     known = assigned(*definition.body) | parameters(definition) | {*code.co_freevars, *data, _CLASS}
-    own = copy.deepcopy(loop)
+    own, assuming = copy.deepcopy(loop), _Assuming()
     own.body = _visited(_AsStep(definition), own.body)
-    used, assuming = usage(own, liveness.at_head[loop], known), _Assuming()
+    used = usage(own, live, known)
     if not any(isinstance(node, ast.Break | ast.Return) for node in own_nodes(*own.body)):
         own.body = _visited(assuming, own.body)
+    own.body = _visited(Forcing(tensors), own.body)
+    step = compiled(_step(own, used), code, (RUNTIME,))
 
+    is_while = _UNUSED in assigned(loop.target)
+    numbers = read(loop.body[0]) & assigned(*loop.body) if is_while else assigned(loop.target)
+    subscripts = [
+        node for node in own_nodes(*loop.body) if isinstance(node, ast.Subscript) and read(node.slice) & numbers
+    ]
+    return Site(
+        place=f"{code.co_filename}:{loop.lineno}",
+        step=FunctionType(step, function.__globals__, closure=(runtime,) * len(step.co_freevars)),
+        usage=used,
+        lazy=(tensors | holders) & set(used.given),
+        subscripted=tuple(filter(None, [_dotted(node.value) for node in subscripts])),
+        reads_its_number=bool(numbers & read(*loop.body)),
+        zips=isinstance(loop.target, ast.Tuple),
+        picks_attributes=any(read(*call.args[1:2]) & numbers for call in _calls(loop, ("getattr",))),
+        obstacle=_obstacle(definition, loop, holders & set(used.given)),
+        assumes=assuming.has_found,
+    )
+
+
+def _step(loop: ast.For, used: Usage) -> Any:
     loads = [f"{name} = _opforge_scope.{name}" for name in used.given]
     loads += [f"{name} = {RUNTIME}.UNSET" for name in used.results]
     saves = [f"_opforge_scope.{name} = {name}" for name in (*used.carried, *used.results)]
     (step,) = _parsed(_STEP.format(loads="; ".join(loads), saves="; ".join(saves)), loop)
-    step.body[-2].target, step.body[-2].body = own.target, _visited(Forcing(lazy[0]), own.body)
-    step_code = compiled(step, code, (RUNTIME,))
-    closure = tuple([runtime for _ in step_code.co_freevars])
-
-    obstacle = None
-    if names := sorted(assigned(loop.target, *loop.body) & shared):
-        cause = f"it assigns {names[0]!r}, which another function shares"
-        obstacle = Unfusable(cause, "pass that variable as an argument")
-    watched = [
-        call for call in _calls(definition) if getattr(call.func, "attr", getattr(call.func, "id", "")) in _WATCHING
-    ]
-    if lazy[1] & set(used.given) and any(read(*call.args[1:2]) & lazy[1] or not call.args[1:] for call in watched):
-        obstacle = Unfusable("its function looks at the gradients of single tensors", "do that without fuse")
-    changed = (
-        assigned(loop.target) if _UNUSED not in assigned(loop.target) else read(loop.body[0]) & assigned(*loop.body)
-    )
-    subscripts = [n for n in own_nodes(*loop.body) if isinstance(n, ast.Subscript) and read(n.slice) & changed]
-    return Site(
-        f"{code.co_filename}:{loop.lineno}",
-        FunctionType(step_code, function.__globals__, closure=closure),
-        used,
-        (lazy[0] | lazy[1]) & set(used.given),
-        tuple(filter(None, [_dotted(node.value) for node in subscripts])),
-        bool(changed & read(*loop.body)),
-        isinstance(loop.target, ast.Tuple),
-        any(getattr(call.func, "id", "") == "getattr" and read(*call.args[1:2]) & changed for call in _calls(loop)),
-        obstacle,
-        assuming.has_found,
-    )
+    step.body[-2].target, step.body[-2].body = loop.target, loop.body
+    return step
 
 
-def _calls(node: ast.For | ast.FunctionDef) -> list[ast.Call]:
-    return [own for own in own_nodes(*node.body) if isinstance(own, ast.Call)]
+def _obstacle(definition: ast.FunctionDef, loop: ast.For, lists: Names) -> Unfusable | None:
+    if names := sorted(assigned(loop.target, *loop.body) & shared_names(definition, loop)):
+        return Unfusable(f"it assigns {names[0]!r}, which another function shares", "pass that variable as an argument")
+    # The second argument of `autograd.grad` is what the gradient is taken for.
+    if lists and any(read(*call.args[1:2]) & lists or not call.args[1:] for call in _calls(definition, _WATCHING)):
+        return Unfusable("its function looks at the gradients of single tensors", "do that without fuse")
+    return None
+
+
+def _calls(node: ast.For | ast.FunctionDef, names: tuple[str, ...]) -> list[ast.Call]:
+    return [own for own in own_nodes(*node.body) if isinstance(own, ast.Call) and name_of(own) in names]
 
 
 def _dotted(node: ast.expr) -> tuple[str, ...]:
