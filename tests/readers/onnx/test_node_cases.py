@@ -19,12 +19,12 @@ HEADLINE = {"ReverseSequence", "Reshape", "GRU", "LSTM", "RNN"}
 # Bernoulli's tests expect one particular draw.
 CHECKED = {name for name in OPERATORS if name not in random.CONVERTERS}
 # No node test reaches these. They have tests of their own.
-WITHOUT_NODE_TESTS = {*random.CONVERTERS, "Optional", "com.microsoft.DynamicQuantizeLSTM"}
+WITHOUT_NODE_TESTS = {*random.CONVERTERS, "Optional"}
 WITHOUT_NODE_TESTS |= {"ConcatFromSequence", "SequenceAt", "SequenceEmpty", "SequenceErase", "SequenceLength"}
 # Each release of onnx adds tests, so exact counts hold for this one only.
 COUNTED_WITH = "1.24"
 OUTCOMES = ("passed", "passed with constant axes", "passed with tensors for sequences", "refused")
-COUNTS = dict(zip(OUTCOMES, (840, 104, 15, 149), strict=True))
+COUNTS = dict(zip(OUTCOMES, (859, 104, 15, 149), strict=True))
 EXPANDED_COUNTS = dict(zip(OUTCOMES, (509, 41, 6, 48), strict=True))
 ONLY_TO_ROUNDING = 19
 
@@ -158,6 +158,8 @@ def test_every_node_test_of_a_claimed_operator_passes_or_is_refused(tmp_path):
 
 def test_the_manual_lists_the_operators():
     manual = (Path(__file__).parents[3] / "docs" / "onnx.md").read_text(encoding="utf-8")
-    table = manual.partition("| Family |")[2].partition("\n\n")[0]
-    rows = [line.split("|")[2] for line in table.splitlines()[2:]]
-    assert sorted(name.strip() for row in rows for name in row.split(",")) == sorted(OPERATORS)
+    listed = []
+    for heading, domain in (("| Family |", ""), ("| Kind |", "com.microsoft.")):
+        table = manual.partition(heading)[2].partition("\n\n")[0]
+        listed += [domain + name.strip() for line in table.splitlines()[2:] for name in line.split("|")[2].split(",")]
+    assert sorted(listed) == sorted(OPERATORS)

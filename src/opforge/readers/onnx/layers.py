@@ -11,6 +11,7 @@ from opforge.core.graph import Value
 from opforge.core.types import Shape, Tensor, check_axis, known_shape, require_rank
 from opforge.ops import windows
 from opforge.ops.broadcasting import BROADCAST_TO
+from opforge.ops.operands import widened_tensor
 from opforge.readers.onnx.site import Converter, Site, plain
 
 
@@ -112,15 +113,30 @@ def _batch_norm(site: Site, x: Value, scale: Value, bias: Value, mean: Value, va
     return ops.astype(ops.squeeze(y, 1) if x.ndim == 1 else y, x.dtype)
 
 
+def _trailing_mean(x: Tensor, axis: int) -> Tensor:
+    rank = len(known_shape("normalisation", x))
+    return ops.mean(x, range(check_axis("axis", axis, rank), rank), keepdims=True)
+
+
+def layer_statistics(x: Tensor, axis: int, epsilon: float) -> list[Tensor]:
+    """The mean and the inverse of the deviation over the axes from `axis` on, as float32."""
+    wide = ops.astype(x, "float32")
+    mean = _trailing_mean(wide, axis)
+    return [mean, 1 / ops.sqrt(_trailing_mean(ops.square(wide - mean), axis) + epsilon)]
+
+
 def _layer_norm(site: Site, x: Value, scale: Value, bias: Value | None) -> list[Tensor]:
     axis, epsilon = site.attrs["axis"], site.attrs["epsilon"]
     y = ops.layer_norm(x, scale, bias, axis=axis, epsilon=epsilon)
-    if not any(site.wanted[1:]):
-        return [y]
-    rank = len(known_shape("layer_norm", x))
-    axes, wide = range(check_axis("axis", axis, rank), rank), ops.astype(x, "float32")
-    mean = ops.mean(wide, axes, keepdims=True)
-    return [y, mean, 1 / ops.sqrt(ops.mean(ops.square(wide - mean), axes, keepdims=True) + epsilon)]
+    return [y, *layer_statistics(x, axis, epsilon)] if any(site.wanted[1:]) else [y]
+
+
+def rms_norm(x: Tensor, scale: Value, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The result, in the dtype of `scale`, and the inverse of the root mean square."""
+    wide = widened_tensor(x)
+    inverse = 1 / ops.sqrt(_trailing_mean(ops.square(wide), axis) + epsilon)
+    BROADCAST_TO.output_types([scale.type], {"shape": x.shape})  # The scale may not enlarge the result.
+    return ops.astype(wide * inverse * widened_tensor(scale), scale.dtype), inverse
 
 
 def _instance_norm(site: Site, x: Value, scale: Value, bias: Value) -> Tensor:
@@ -144,4 +160,5 @@ CONVERTERS: dict[str, Converter] = {
     "LayerNormalization": _layer_norm,
     "MatMul": plain(ops.matmul),
     "MaxPool": _max_pool,
+    "RMSNormalization": lambda site, x, scale: rms_norm(x, scale, site.attrs["axis"], site.attrs["epsilon"])[0],
 }

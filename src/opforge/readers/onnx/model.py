@@ -22,6 +22,8 @@ from opforge.readers.onnx.walker import Place, Scope, Walker, standard_opset
 from opforge.readers.outputs import choose_outputs, finish_graph
 from opforge.readers.schemas import parse
 
+_BLOCKED = "com.microsoft.nchwc"
+
 
 class _ModelTrace(Trace):
     """Notes the sizes that the model requires to be 1, which settles the rank of a `Squeeze` without axes."""
@@ -46,6 +48,11 @@ def read(path: Path, outputs: Sequence[str] | None) -> Graph:
     nodes = list(graph.node) if outputs is None else needed(graph.node, names)
     walker = Walker(Storage(path), functions, functions.measure(nodes).nodes)
     used = list(functions.operator_nodes(nodes))
+    if any(node.domain == _BLOCKED for node in used):
+        raise ModelError(
+            "ONNX Runtime's optimiser laid this model out in blocks of channels (NCHWc), whose size depends on the"
+            " processor and is not in the file. Use the source model, or optimise it at the level ORT_ENABLE_EXTENDED"
+        )
     require_supported("ONNX", map(operator_name, used), OPERATORS, unsupported_attributes(used))
     opset = standard_opset(model.opset_import)
     if opset is None and not model.functions:

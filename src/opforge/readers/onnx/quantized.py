@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx import defs, helper
 
 from opforge import ops
 from opforge.core.conditions import require_equal
@@ -17,19 +16,13 @@ from opforge.ops.quantized.lstm import QUANTIZED_LSTM, quantized_lstm, real_weig
 from opforge.ops.quantized.products import conv_integer, matmul_integer
 from opforge.readers.nodes import traced
 from opforge.readers.onnx import recurrent
+from opforge.readers.onnx.declarations import declared
 from opforge.readers.onnx.layers import filter_arguments
 from opforge.readers.onnx.site import Converter, Site, as_scalar, plain
 from opforge.readers.onnx.tensors import element_type
 
-_LSTM = "com.microsoft.DynamicQuantizeLSTM"
-# ONNX Runtime's name for each input, our own, and its type.
-_LSTM_INPUTS = (
-    *(("X", "x", "T"), ("W", "w", "T2"), ("R", "r", "T2"), ("B", "bias", "T"), ("sequence_lens", "lengths", "T1")),
-    *(("initial_h", "h0", "T"), ("initial_c", "c0", "T"), ("P", "P", "T")),
-    *(("W_scale", "w_scale", "T"), ("W_zero_point", "w_zero_point", "T2")),
-    *(("R_scale", "r_scale", "T"), ("R_zero_point", "r_zero_point", "T2")),
-)
-_LSTM_OPTIONAL = ("bias", "lengths", "h0", "c0", "P")
+# Our name for each input of ONNX Runtime's LSTM.
+_LSTM_INPUTS = ("x", "w", "r", "bias", "lengths", "h0", "c0", "P", "w_scale", "w_zero_point", "r_scale", "r_zero_point")
 
 
 def _per_tensor(parameter: Value) -> Tensor:
@@ -81,7 +74,7 @@ def _conv_integer(site: Site, x: Value, w: Value, x_zero_point: Value | None, w_
     return conv_integer(x, w, *zero_points, **filter_arguments(site, w))
 
 
-def _requantized(totals: Tensor, scales: Sequence[Tensor], zero_point: Value) -> Tensor:
+def requantized(totals: Tensor, scales: Sequence[Tensor], zero_point: Value) -> Tensor:
     """`scales` are those of the two operands and of the result."""
     left, right, result = (ops.astype(scale, "float32") for scale in scales)
     real = ops.astype(totals, "float32") * (left * right / result)
@@ -91,18 +84,30 @@ def _requantized(totals: Tensor, scales: Sequence[Tensor], zero_point: Value) ->
 def _linear_matmul(site: Site, *inputs: Value) -> Tensor:
     a, a_scale, a_zero_point, b, b_scale, b_zero_point, y_scale, y_zero_point = inputs
     scales = _along(a_scale, a, 1), _along(b_scale, b, 0), as_scalar(y_scale)
-    return _requantized(_matmul_integer(site, a, b, a_zero_point, b_zero_point), scales, y_zero_point)
+    return requantized(_matmul_integer(site, a, b, a_zero_point, b_zero_point), scales, y_zero_point)
 
 
 def _linear_conv(site: Site, *inputs: Any) -> Tensor:
     x, x_scale, x_zero_point, w, w_scale, w_zero_point, y_scale, y_zero_point, bias = inputs
     totals, spatial = _conv_integer(site, x, w, x_zero_point, w_zero_point), w.ndim - 2
     totals = totals if bias is None else totals + _along(bias, totals, spatial)
-    return _requantized(totals, (as_scalar(x_scale), _along(w_scale, w, spatial), as_scalar(y_scale)), y_zero_point)
+    return requantized(totals, (as_scalar(x_scale), _along(w_scale, w, spatial), as_scalar(y_scale)), y_zero_point)
 
 
+@declared(
+    "DynamicQuantizeLSTM",
+    "X:F W:Q R:Q B?:F sequence_lens?:I initial_h?:F initial_c?:F P?:F W_scale:F W_zero_point:Q R_scale:F R_zero_point:Q"
+    " -> Y?:F Y_h?:F Y_c?:F",
+    activation_alpha=list[float],
+    activation_beta=list[float],
+    activations=list[str],
+    clip=float,
+    direction="forward",
+    hidden_size=int,
+    input_forget=0,
+)
 def _lstm(site: Site, *inputs: Value | None) -> Sequence[Tensor]:
-    given = {name: x for (_, name, _), x in zip(_LSTM_INPUTS, inputs, strict=True) if x is not None}
+    given = {name: x for name, x in zip(_LSTM_INPUTS, inputs, strict=True) if x is not None}
     peepholes = given.pop("P", None)
     direction = site.attrs.choice("direction", "forward", "reverse", "bidirectional")
     hidden = require_rank("R", given["r"].type, 3)[1]
@@ -117,37 +122,6 @@ def _lstm(site: Site, *inputs: Value | None) -> Sequence[Tensor]:
     return results
 
 
-def _lstm_schema() -> defs.OpSchema:
-    formal, attribute, kinds = defs.OpSchema.FormalParameter, defs.OpSchema.Attribute, defs.OpSchema.AttrType
-    optional, single = defs.OpSchema.FormalParameterOption.Optional, defs.OpSchema.FormalParameterOption.Single
-    others = {"activation_alpha": kinds.FLOATS, "activation_beta": kinds.FLOATS, "activations": kinds.STRINGS}
-    others |= {"clip": kinds.FLOAT, "hidden_size": kinds.INT}
-    defaults = {"direction": "forward", "input_forget": 0}
-    domain, _, op_type = _LSTM.rpartition(".")
-    return defs.OpSchema(
-        op_type,
-        domain,
-        1,
-        inputs=[
-            formal(name, variable, param_option=optional if ours in _LSTM_OPTIONAL else single)
-            for name, ours, variable in _LSTM_INPUTS
-        ],
-        outputs=[formal(name, "T", param_option=optional) for name in ("Y", "Y_h", "Y_c")],
-        type_constraints=[
-            ("T", ["tensor(float)"], ""),
-            ("T1", ["tensor(int32)"], ""),
-            ("T2", ["tensor(uint8)", "tensor(int8)"], ""),
-        ],
-        attributes=[
-            *[attribute(name, kind, required=False) for name, kind in others.items()],
-            *[attribute(name, helper.make_attribute(name, default)) for name, default in defaults.items()],
-        ],
-    )
-
-
-# For the operators of other domains, which the onnx package does not know.
-SCHEMAS = {_LSTM: _lstm_schema()}
-
 CONVERTERS: dict[str, Converter] = {
     "ConvInteger": _conv_integer,
     "DequantizeLinear": _dequantize,
@@ -156,5 +130,4 @@ CONVERTERS: dict[str, Converter] = {
     "QLinearConv": _linear_conv,
     "QLinearMatMul": _linear_matmul,
     "QuantizeLinear": _quantize,
-    _LSTM: _lstm,
 }

@@ -9,7 +9,7 @@ from onnx import AttributeProto, NodeProto, defs, helper
 from opforge.core.errors import ModelError
 from opforge.readers.limits import check_result_count
 from opforge.readers.nodes import Attributes
-from opforge.readers.onnx.quantized import SCHEMAS
+from opforge.readers.onnx.declarations import SCHEMAS
 from opforge.readers.onnx.sequence import Item, TensorSequence
 from opforge.readers.onnx.structure import operator_name
 from opforge.readers.onnx.tensors import Storage, type_string
@@ -21,7 +21,10 @@ _VARIADIC = defs.OpSchema.FormalParameterOption.Variadic
 # By operator, the attributes of which ONNX allows more values than are implemented. The default comes first.
 _IMPLEMENTED: dict[str, dict[str, tuple[Any, ...]]] = {
     "BatchNormalization": {"spatial": (1,), "training_mode": (0,)},
-    **{name: {"stash_type": (1,)} for name in ("LayerNormalization", "Range")},
+    **{
+        name: {"stash_type": (1,)}
+        for name in ("LayerNormalization", "Range", "RMSNormalization", "SimplifiedLayerNormalization")
+    },
     **{name: {"reduction": ("none", "add")} for name in ("ScatterElements", "ScatterND")},
 }
 
@@ -100,6 +103,9 @@ def unsupported_attributes(nodes: Iterable[NodeProto]) -> Iterator[tuple[str, st
 def signature(op_type: str, opset: int) -> Signature:
     if op_type in SCHEMAS:
         return Signature(SCHEMAS[op_type])
+    if op_type == "LayerNormalization":
+        # ONNX Runtime had it before ONNX did, and its optimiser writes it at any opset.
+        opset = max(opset, 17)
     try:
         schema = defs.get_schema(op_type, opset)
     except defs.SchemaError:

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from opforge import ops
 from opforge.core import dims
+from opforge.core.conditions import require_equal
 from opforge.core.dims import Size
 from opforge.core.errors import ModelError
 from opforge.core.folding import MAX_ENTRIES, entries_of
 from opforge.core.graph import Value
-from opforge.core.types import Tensor
+from opforge.core.types import Tensor, format_shape, require_rank
 from opforge.readers.limits import check_result_count
 from opforge.readers.nodes import Attributes
 from opforge.readers.onnx.sequence import Item
@@ -94,6 +95,14 @@ def axes_of(site: Site, tensor: Value | None) -> list[int] | None:
 def as_scalar(tensor: Tensor) -> Tensor:
     """Exporters often write a scalar as a vector of one element."""
     return tensor if tensor is None or tensor.shape == () else ops.reshape(tensor, ())
+
+
+def require_shape(what: str, tensor: Tensor, shape: Sequence[Size | None]) -> None:
+    """None stands for any size."""
+    wanted = format_shape(["?" if size is None else size for size in shape])
+    for have, want in zip(require_rank(what, tensor.type, len(shape)), shape, strict=True):
+        if want is not None:
+            require_equal(have, want, f"{what} must have shape {wanted}, got {tensor.type}")
 
 
 def plain(function: Callable[..., Any]) -> Converter:

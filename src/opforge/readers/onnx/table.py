@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from opforge.readers.onnx import (
+    contrib,  # noqa: F401  (declares its operators)
     control,
+    declarations,
     elementwise,
     grids,
     indexing,
@@ -27,6 +29,7 @@ OPERATORS: Mapping[str, Converter] = MappingProxyType(
         name: converter
         for family in (
             control,
+            declarations,
             elementwise,
             grids,
             indexing,
