@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import linecache
 import re
 import runpy
 import sys
@@ -36,9 +37,12 @@ def test_examples(page, elsewhere, monkeypatch):
     # Dynamo finds a function's globals by the name of its module.
     monkeypatch.setitem(sys.modules, "__main__", script := types.ModuleType("__main__"))
     text, namespace = page.read_text(encoding="utf-8"), vars(script)
-    for code, expected in EXAMPLE.findall(text):
+    for number, (code, expected) in enumerate(EXAMPLE.findall(text)):
+        # As a notebook keeps the source of each cell.
+        name = f"<{page.name} {number}>"
+        monkeypatch.setitem(linecache.cache, name, (len(code), None, code.splitlines(True), name))
         with contextlib.redirect_stdout(io.StringIO()) as printed:
-            exec(compile(code, str(page), "exec"), namespace)
+            exec(compile(code, name, "exec"), namespace)
         assert not expected or printed.getvalue() == expected
 
 
