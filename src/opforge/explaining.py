@@ -36,7 +36,7 @@ def explain_cell(
             raise DTypeError(f"explain_cell: a module must be an opforge.torch.Recurrent, got {type(cell).__name__}")
         if weights is not None or seq_axis is not None:
             raise ArgumentError("explain_cell: a layer has its own weights and seq_axis, so pass neither")
-        cells = first_use.module("opforge.torch.cell_layer").cells_of(cell, x, state, target != "triton")
+        cells = first_use.module("opforge.torch.cell_layer").cells_of(cell, x, state)
     else:
         cells = [cell_of(cell, x, state, () if weights is None else weights, 1 if seq_axis is None else seq_axis)]
     dtype, listing = dtype_of(as_tensor(x)), first_use.module("opforge.compiler.listing").listing
@@ -47,7 +47,7 @@ def explain_cell(
         if isinstance(own, LoopBody):
             if target == "llvm":
                 raise ArgumentError("explain_cell: only a flat cell has target='llvm'; pass 'cpu' for this one")
-            return str(first_use.module("opforge.compiler.loops").explain(own))
+            return str(first_use.module("opforge.compiler.loops").explain(own, target == "triton"))
         return str(listing(own, target, dot, directions, panel_bytes))
 
     if len(set(cells)) == 1:

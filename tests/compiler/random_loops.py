@@ -68,9 +68,10 @@ ALONG = [
 class RandomLoop:
     """Its step is drawn again from the seed for each library, so both see the same program."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, most_rows=35, most_steps=70):
         self.seed, r = seed, np.random.default_rng(seed)
         self.rows, self.steps = int(r.choice([1, 2, 3, 7, 8, 19, 35])), int(r.choice([1, 2, 5, 17, 35, 70]))
+        self.rows, self.steps = min(self.rows, most_rows), min(self.steps, most_steps)
         self.reverse, self.dtype = bool(r.integers(2)), str(r.choice(["float32", "float32", "float64"]))
         self.is_symbolic, self.threads = bool(r.integers(2)), int(r.integers(1, 4))
         self.mixes_rows = r.random() < 0.15
@@ -211,11 +212,11 @@ class RandomLoop:
         return [*states, *[torch.stack(own, self.output_axis) for own in zip(*map(ys.get, sorted(ys)), strict=True)]]
 
 
-def results_and_gradients(loop, run, dtype, used):
-    operands = [torch.tensor(x, dtype=dtype, requires_grad=w) for x, w in zip(loop.operands, loop.wanted, strict=True)]
+def results_and_gradients(loop, run, dtype, used, device="cpu"):
+    operands = [torch.tensor(x).to(device, dtype).requires_grad_(w) for x, w in zip(loop.operands, loop.wanted, strict=True)]
     results, wanted = run(operands), [x for x in operands if x.requires_grad]
     seeds = [
-        torch.tensor(np.random.default_rng(i).standard_normal(y.shape), dtype=dtype) for i, y in enumerate(results)
+        torch.tensor(np.random.default_rng(i).standard_normal(y.shape)).to(y) for i, y in enumerate(results)
     ]
     losses = [(y * seed).sum() for y, seed, flag in zip(results, seeds, used, strict=False) if flag and y.requires_grad]
     if not losses:
@@ -237,10 +238,14 @@ def check(seed):
         resident.plan = plan
         torch.set_num_threads(before)
     assert not declined, declined
+    assert_near(loop, [*found, *inferred], [*expected, *expected[: len(inferred)]])
+
+
+def assert_near(loop, found, expected):
     tolerance = 1e-9 if loop.dtype == "float64" else 1e-4
-    for have, want in [*zip(found, expected, strict=True), *zip(inferred, expected, strict=False)]:
+    for have, want in zip(found, expected, strict=True):
         scale = max(1.0, float(want.detach().abs().max())) if want.numel() else 1.0
-        torch.testing.assert_close(have.double(), want, rtol=0, atol=tolerance * scale)
+        torch.testing.assert_close(have.double().cpu(), want, rtol=0, atol=tolerance * scale)
 
 
 if __name__ == "__main__":

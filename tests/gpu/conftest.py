@@ -1,5 +1,6 @@
 """Running Triton kernels on a GPU if there is one, and in Triton's interpreter if not."""
 
+import collections
 import dataclasses
 import functools
 import importlib
@@ -13,8 +14,11 @@ import pytest
 import torch
 
 from opforge.core import dispatch, plans
+from opforge.core.files import cache_file
+from tests.gpu.watching import watch_memory
 
-KERNEL_MODULES = ("indexing", "reverse", "cross", "cell_functions", "cell_sums")
+KERNEL_MODULES = ("indexing", "reverse", "cross", "functions", "collectives", "cell_copies", "cell_sums")
+CPU_KERNELS = plans.choose_kernel if importlib.util.find_spec("numba") else None
 
 
 @pytest.fixture
@@ -22,7 +26,13 @@ def kernel_modules():
     if importlib.util.find_spec("triton") is None:
         assert sys.platform != "linux", "Triton is missing: pip install 'opforge[gpu]'"
         pytest.skip("Triton has wheels for Linux only")
-    return [importlib.import_module(f"opforge.kernels.gpu.{name}") for name in KERNEL_MODULES]
+    yield [importlib.import_module(f"opforge.kernels.gpu.{name}") for name in KERNEL_MODULES]
+    # The next test may define them for the interpreter, or for another card.
+    from opforge.kernels.gpu import cell_passes, emitted, resident
+
+    for clear in (emitted.kernel.cache_clear, cell_passes._kernels.cache_clear, resident._plans.clear):
+        clear()
+    resident._is_sound.clear()
 
 
 @pytest.fixture
@@ -58,8 +68,41 @@ def triton_device(device, kernel_modules, monkeypatch):
         tl = triton.language
         monkeypatch.setattr(tl, "sum", lambda x, axis: tl.reduce(x, axis, tl.standard._sum_combine))
         monkeypatch.setattr(tl, "max", lambda x, axis=None: tl.reduce(x, axis, tl.standard._elementwise_max))
+        monkeypatch.setattr(tl, "min", lambda x, axis: tl.reduce(x, axis, tl.standard._elementwise_min))
+        monkeypatch.setattr(tl, "cumsum", lambda x, axis: tl.associative_scan(x, axis, tl.standard._sum_combine))
         skip_idle_work(monkeypatch)
+        keep_comparisons_bool(monkeypatch)
     return device
+
+
+@pytest.fixture
+def card(triton_device, as_on_a_gpu, monkeypatch, tmp_path):
+    """Loops run fused. In the interpreter, every load and store must lie within a tensor that the kernel was given."""
+    from opforge.kernels.gpu import cell_routes
+
+    monkeypatch.delenv("OPFORGE_GPU_ROUTE")
+    monkeypatch.setattr(cell_routes, "cache_file", lambda *parts: tmp_path / cache_file(*parts).name)
+    monkeypatch.setattr(cell_routes, "_chosen", plans.PlanCache())
+    if CPU_KERNELS:
+        monkeypatch.setattr(plans, "choose_kernel", CPU_KERNELS)
+    if triton_device.type == "cpu":
+        watch_memory(monkeypatch)
+    return triton_device
+
+
+@pytest.fixture
+def launches(kernel_modules, monkeypatch):
+    """The grids of all launches of emitted kernels, by the kernel's name."""
+    from opforge.kernels.gpu.emitted import Kernel
+
+    grids, launch = collections.defaultdict(list), Kernel.__call__
+
+    def noted(kernel, grid, *arguments):
+        grids[re.search(r"def (\w+)", kernel.text)[1]].append(grid)
+        launch(kernel, grid, *arguments)
+
+    monkeypatch.setattr(Kernel, "__call__", noted)
+    return grids
 
 
 @pytest.fixture
@@ -69,6 +112,18 @@ def failing_assertion(device, monkeypatch):
         pytest.skip("a failed assertion leaves a card unusable for the rest of the process")
     monkeypatch.setattr("opforge.arrays.torch.checks.check_host_values", lambda *arguments: None)
     return functools.partial(pytest.raises, Exception, match="a length is outside")
+
+
+def keep_comparisons_bool(monkeypatch):
+    """The interpreter labels a comparison with its operands' type, and so broadcasts a lone one as that type."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def labelled(builder, *arguments, binary_op=InterpreterBuilder.binary_op):
+        result = binary_op(builder, *arguments)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    monkeypatch.setattr(InterpreterBuilder, "binary_op", labelled)
 
 
 def skip_idle_work(monkeypatch):
@@ -103,7 +158,7 @@ def compiling_for(kernel_modules, monkeypatch):
         return compiled
 
     monkeypatch.setattr(triton.JITFunction, "__getitem__", compile_only)
-    monkeypatch.setattr("opforge.kernels.gpu.launch.accepts", lambda x: True)
+    monkeypatch.setattr("opforge.kernels.gpu.launch.supports", lambda device: True)
     return compiling_for
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import opforge as of
-from opforge.compiler.triton.tiles import Card
+from opforge.compiler.triton.staged.tiles import Card
 from tests.gpu.cells import problem, results_and_gradients
 from tests.kernels.every_function import apply_all
 

@@ -1,6 +1,5 @@
 """Fused cells on a card, or in the interpreter with every address checked, against the CPU's results."""
 
-import importlib.util
 
 import numpy as np
 import pytest
@@ -8,9 +7,8 @@ import torch
 
 import opforge as of
 import opforge.torch
-from opforge.compiler.triton.tiles import Card, Tile
+from opforge.compiler.triton.staged.tiles import Card, Tile
 from opforge.core import plans
-from opforge.core.files import cache_file
 from tests.gpu.cells import BUILT_IN, OWN, assert_near, problem, results_and_gradients
 from tests.kernels.every_function import NAMES, apply_all, operands
 
@@ -18,75 +16,21 @@ from tests.kernels.every_function import NAMES, apply_all, operands
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore:.* encountered in :RuntimeWarning")]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-CPU_KERNELS = plans.choose_kernel if importlib.util.find_spec("numba") else None
 WHOLE, SPLIT = Tile(16, 32, 1, 4, resident=True), Tile(16, 16, 2, 4, resident=False, stepwise=True)
 TEAM = SPLIT._replace(resident=True, stepwise=False)
 LENGTHS = [3, 0, 2, 1]
 
 
 @pytest.fixture
-def card(triton_device, as_on_a_gpu, monkeypatch, tmp_path):
-    """Layers run fused. In the interpreter, every load and store must lie within a tensor that the kernel was given."""
-    from opforge.kernels.gpu import cell_passes, cell_routes
-
-    monkeypatch.delenv("OPFORGE_GPU_ROUTE")
-    monkeypatch.setattr(cell_routes, "cache_file", lambda *parts: tmp_path / cache_file(*parts).name)
-    monkeypatch.setattr(cell_routes, "_chosen", plans.PlanCache())
-    if CPU_KERNELS:
-        monkeypatch.setattr(plans, "choose_kernel", CPU_KERNELS)
-    if triton_device.type == "cpu":
-        check_addresses(monkeypatch)
-    yield triton_device
-    cell_passes._steps_kernel.cache_clear()
-    cell_passes._other_kernel.cache_clear()
-
-
-def check_addresses(monkeypatch):
-    from triton.runtime.interpreter import GridExecutor, interpreter_builder
-
-    allowed, launch = [], GridExecutor.__call__
-
-    def launch_noting_tensors(executor, *arguments, **keywords):
-        allowed[:] = [(x.data_ptr(), x.data_ptr() + x.nbytes) for x in arguments if torch.is_tensor(x)]
-        launch(executor, *arguments, **keywords)
-
-    def checking(access, mask_position):
-        def checked(pointers, *rest, **keywords):
-            used = pointers.data[np.broadcast_to(rest[mask_position].data, pointers.data.shape)]
-            assert not used.size or any(low <= used.min() and used.max() < high for low, high in allowed)
-            return access(pointers, *rest, **keywords)
-
-        return checked
-
-    monkeypatch.setattr(GridExecutor, "__call__", launch_noting_tensors)
-    for name, mask_position in (("create_masked_load", 0), ("create_masked_store", 1)):
-        monkeypatch.setattr(interpreter_builder, name, checking(getattr(interpreter_builder, name), mask_position))
-
-
-@pytest.fixture
-def pin(card, monkeypatch):
+def pin(card, launches, monkeypatch):
     """Fix the tile, and list the grids of the launches that run steps."""
-    from opforge.kernels.gpu import cell_passes, cell_routes
-
-    grids, steps_kernel = [], cell_passes._steps_kernel
-
-    class Counted:
-        def __init__(self, kernel):
-            self.kernel = kernel
-
-        def __getitem__(self, grid):
-            return lambda *arguments, **keywords: grids.append(grid) or self.kernel[grid](*arguments, **keywords)
-
-    def counted(*key):
-        kernel, segments = steps_kernel(*key)
-        return Counted(kernel), segments
+    from opforge.kernels.gpu import cell_routes
 
     def pin(tile):
         monkeypatch.setattr(cell_routes, "choose", lambda call, unfused, training: tile)
-        return grids
+        monkeypatch.setattr(cell_routes, "known", lambda call, training: tile)
+        return launches["run_steps"]
 
-    counted.cache_clear = steps_kernel.cache_clear
-    monkeypatch.setattr(cell_passes, "_steps_kernel", counted)
     return pin
 
 
@@ -265,13 +209,13 @@ def test_a_wait_that_gives_up_ends_in_nan(card, pin, monkeypatch):
     import triton.language as tl
 
     pin(TEAM)
-    monkeypatch.setattr("opforge.kernels.gpu.cell_functions.SPINS", tl.constexpr(3))
+    monkeypatch.setattr("opforge.kernels.gpu.functions.SPINS", tl.constexpr(3))
     assert all(np.isnan(x).all() for x in results_and_gradients(*problem("gru", LENGTHS, 3, 2, 21), card))
 
 
 def test_one_barrier_a_step_is_enough_for_an_lstm():
     from opforge.compiler.staged.program import program_for
-    from opforge.compiler.triton.teams import segments
+    from opforge.compiler.triton.staged.teams import segments
     from opforge.ops.recurrent.built_in import LSTM
 
     weights = {"x": np.ones((1, 1, 8)), "w_ih": np.ones((1, 64, 8)), "w_hh": np.ones((1, 64, 16))}
@@ -283,7 +227,7 @@ def test_one_barrier_a_step_is_enough_for_an_lstm():
 @pytest.mark.parametrize("backward", [False, True])
 def test_a_lone_programs_lstm_step_waits_for_no_table(backward):
     from opforge.compiler.staged.program import program_for
-    from opforge.compiler.triton import source as triton_source
+    from opforge.compiler.triton.staged import source as triton_source
     from opforge.ops.recurrent.built_in import LSTM
 
     weights = {"x": np.ones((1, 1, 8)), "w_ih": np.ones((1, 128, 8)), "w_hh": np.ones((1, 128, 32))}

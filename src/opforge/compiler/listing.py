@@ -10,9 +10,10 @@ from opforge.compiler.staged.blocks import REDUCING, Block, Matrix, value_of
 from opforge.compiler.staged.memory import Spot
 from opforge.compiler.staged.program import OuterSum, Program, program_for
 from opforge.compiler.staged.stages import Loop, Product, Stage
-from opforge.compiler.triton import results as triton_results
-from opforge.compiler.triton import source as triton_source
-from opforge.compiler.triton import tiles
+from opforge.compiler.triton.staged import results as triton_results
+from opforge.compiler.triton.staged import source as triton_source
+from opforge.compiler.triton.staged import tiles
+from opforge.compiler.triton.staged.start import start_source
 from opforge.ops.recurrent.cell import Cell
 
 _PASSES = ((False, "Forward"), (True, "Backward"))
@@ -78,6 +79,7 @@ def _triton(program: Program, dot: str, directions: int) -> Iterator[str]:
     tile = tiles.candidates(program, tiles.Card(), directions, dot)[0]
     for backward, title in _PASSES:
         source = triton_source.steps_source(program, tile, backward=backward, saving=not backward, dot=dot)
+        yield f"# {title} source of the start\n{start_source(program, backward=backward, weight_parts=0)[0]}"
         yield f"# {title} source of the steps, for {tile}\n{source}"
         names = {loop: f"loop_{k}" for k, loop in enumerate(program.loops(backward))}
         for stage in program.after_loop if backward else program.before_loop:

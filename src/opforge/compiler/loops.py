@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 
 from opforge.compiler.analysis.hoisting import hoisted
+from opforge.compiler.analysis.idle import with_idle_cotangents
 from opforge.compiler.analysis.independence import independence
 from opforge.compiler.analysis.padding import masked
 from opforge.compiler.analysis.sinking import sunk
@@ -17,6 +18,8 @@ from opforge.compiler.schedule.resident import Schedule, schedules
 from opforge.compiler.schedule.tiling import Tiling, fixed_symbols
 from opforge.compiler.staged.bodies import Staged, staged
 from opforge.compiler.sweeps import Role, Sweep, backward_sweep, forward_sweep
+from opforge.compiler.triton.resident.arrays import TIMED
+from opforge.compiler.triton.resident.source import sweep_source
 from opforge.core.dims import symbol
 from opforge.core.errors import ShapeError
 from opforge.core.types import Tensor
@@ -29,6 +32,8 @@ from opforge.transforms.refusals import Unfusable
 # Multiplications for each row and step. From the first, a flat step gains from the staged schedule's packed weights and
 # from its threads within a step. From the second, the library's own products are as quick as the resident schedule's.
 _STAGED_PRODUCTS, _LARGE_PRODUCTS = 1 << 14, 1 << 20
+# A cell copies a row's constants into each step's input. Beside this many multiplications, that costs nothing.
+_HIDING_PRODUCTS = 1 << 17
 LARGE_PRODUCTS = Unfusable("large products take nearly all of its time, so fusing gains nothing", "use smaller ones")
 _LARGE_WEIGHTS = 32 << 10
 # Products dominate a step where they outnumber its other operations by this much.
@@ -86,7 +91,8 @@ def _has_weights_per_step(body: LoopBody) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _as_cell(body: LoopBody) -> Staged | None:
-    return staged(body) if _has_products(body, _STAGED_PRODUCTS) else None
+    cell = staged(body) if _has_products(body, _STAGED_PRODUCTS) else None
+    return cell if cell and (not cell.hoisted.per_row or _has_products(body, _HIDING_PRODUCTS)) else None
 
 
 def schedule_of(body: LoopBody) -> str:
@@ -98,15 +104,24 @@ def schedule_of(body: LoopBody) -> str:
     return "resident, " + " or ".join(map(summary, _listed(sweep)))
 
 
+def _usual_sizes(sweep: Sweep) -> tuple[tuple[str, int], ...]:
+    return tuple([(name, usual_size(symbol(name))) for name in fixed_symbols(sweep)])
+
+
 def _listed(sweep: Sweep) -> list[Schedule]:
-    fixed = tuple([(name, usual_size(symbol(name))) for name in fixed_symbols(sweep)])
-    return schedules(sweep, fixed, False, _LISTED_MACHINE)
+    return schedules(sweep, _usual_sizes(sweep), False, _LISTED_MACHINE)
 
 
-def explain(body: LoopBody) -> str:
+def _listed_source(sweep: Sweep) -> str:
+    """For arrays of any strides."""
+    strides = tuple([(None,) * (len(port.value.shape or ()) + (port.role in TIMED)) for port in sweep.ports])
+    return sweep_source(with_idle_cotangents(sweep), _usual_sizes(sweep), False, strides).text
+
+
+def explain(body: LoopBody, for_gpu: bool = False) -> str:
     """Each stage of the body's forward and backward passes, for reading. Nothing is compiled."""
     if (cell := _as_cell(body)) is not None:
-        return listing(cell.hoisted.cell, "cpu", "", 1, 2 * _LISTED_MACHINE.vector_bytes)
+        return listing(cell.hoisted.cell, "triton" if for_gpu else "cpu", "tf32x3", 1, 2 * _LISTED_MACHINE.vector_bytes)
     body, sections = _after_hoisting(body, True), []
     for own in (body,) if (parts := sunk(body)) is None else (parts.first, parts.second):
         given, wanted = (tuple([x.dtype.kind == "f" for x in group]) for group in (own.graph.outputs, own.graph.inputs))
@@ -115,7 +130,10 @@ def explain(body: LoopBody) -> str:
         sweeps |= {"Backward": backward_sweep(own, given, wanted, None)} if any(wanted) else {}
         for title, sweep in sweeps.items():
             sections.append([f"{title}, one step", *sweep_lines(sweep)])
-            sections += [[f"{title}, resident, {summary(s)}", *schedule_lines(s)] for s in _listed(sweep)]
+            if for_gpu:
+                sections.append([f"{title}, Triton source", *_listed_source(sweep).splitlines()])
+            else:
+                sections += [[f"{title}, resident, {summary(s)}", *schedule_lines(s)] for s in _listed(sweep)]
     return "\n\n".join("\n  ".join(lines) for lines in sections)
 
 

@@ -197,3 +197,11 @@ def known_shape(op: str, tensor: Tensor) -> Shape:
     if tensor.shape is None:
         raise ShapeError(f"{op}: this needs an input of known rank; give the traced input a shape")
     return tuple(tensor.shape)
+
+
+def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    strides = []
+    for size in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= size
+    return tuple(reversed(strides))

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opforge.arrays.torch import modes
 from opforge.arrays.torch.dynamo import never_compile, traced_object
 from opforge.torch import cell_layer, forms, fusing, scanning
 from opforge.torch.capture import in_graph
@@ -19,6 +18,11 @@ never_compile(cell_layer._run)
 never_compile(scanning._run)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_loop_kernels(device: torch.device) -> bool:
+    return fusing.has_loop_kernels(device)
+
+
 def outcome_of(cell: Any, kind: type | None, x: Tensor, states: Sequence[Tensor], seq_axis: int) -> Captured | Refusal:
     for tensor in (x, *states):
         for size in tensor.shape[2:]:
@@ -27,7 +31,7 @@ def outcome_of(cell: Any, kind: type | None, x: Tensor, states: Sequence[Tensor]
     def examples() -> tuple[list[Tensor], list[Tensor]]:
         return [_like_a_step(x, seq_axis)], [state[0] for state in states]
 
-    purpose = tuple(fusing.purpose_on(modes.is_host(x.device), True, True))
+    purpose = tuple(fusing.purpose_for(_has_loop_kernels(x.device), True, True))
     outcome: Captured | Refusal = in_graph.capture(forms.flat_cell(cell, kind), examples, purpose)
     return outcome
 
@@ -44,7 +48,7 @@ def outcome_of_step(
     def examples() -> tuple[list[Tensor], list[Tensor]]:
         return [_like_a_step(x, axis) for x, axis in zip(xs, axes, strict=True)], list(states)
 
-    purpose = tuple(fusing.purpose_on(modes.is_host(xs[0].device), False, has_rows, numbers))
+    purpose = tuple(fusing.purpose_for(_has_loop_kernels(xs[0].device), False, has_rows, numbers))
     outcome: Captured | Refusal = in_graph.capture(forms.flat_step(step, layouts), examples, purpose)
     return outcome
 

@@ -162,10 +162,10 @@ class _Direction(FusableLoop):
         fusing().warn(self.target, reason, self.owner)
 
 
-def cells_of(layer: Recurrent, x: Tensor, hx: Any, on_host: bool) -> list[Any]:
+def cells_of(layer: Recurrent, x: Tensor, hx: Any) -> list[Any]:
     """The cell or the body of each direction for these arguments, or else the cause for which one is not fused."""
     modules, x, states, layout = _checked(layer.cell, layer.reverse_cell, layer.batch_first, x, hx)
-    outcomes = [fusing().outcome_of(module, layout, x, states, int(layer.batch_first), on_host) for module in modules]
+    outcomes = [fusing().outcome_of(module, layout, x, states, int(layer.batch_first)) for module in modules]
     for outcome in outcomes:
         if isinstance(outcome, Refusal):
             return [outcome.reason.cause if outcome.reason else "it fills a cache or is lazy, and has not run yet"]

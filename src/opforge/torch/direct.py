@@ -15,28 +15,17 @@ from torch import Tensor
 
 from opforge.arrays.torch import buffers, internals, modes
 from opforge.core import first_use
-from opforge.core.dispatch import apply
 from opforge.core.errors import LengthError, OpforgeError
 from opforge.core.plans import PlanCache
 from opforge.core.types import Array, TensorType
 from opforge.kernels.cpu.runtime.memory import allocator
 from opforge.ops.lengths import as_lengths
-from opforge.ops.recurrent import built_in
 from opforge.ops.recurrent.cell import Cell
-from opforge.ops.recurrent.custom import RECURRENT
-from opforge.ops.recurrent.layer import Layer
+from opforge.torch import direct_gpu
+from opforge.torch.layer_forms import Form, form_of_cell, form_of_layer
 from opforge.transforms.column_scales import with_column_scales
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_LAYERS: dict[str, tuple[built_in.BuiltInLayer, dict[str, Any]]] = {
-    "GRU": (built_in.GRU, {"reset_after": True}),
-    "LSTM": (built_in.LSTM, {}),
-    "RNN_RELU": (built_in.RNN, {"activation": "relu"}),
-    "RNN_TANH": (built_in.RNN, {"activation": "tanh"}),
-}
-# A module's names for the operands, and what follows them for a weight in int8.
-_NAMES = {"w_ih": "weight_ih", "w_hh": "weight_hh", "b_ih": "bias_ih", "b_hh": "bias_hh", "w_hr": "weight_hr"}
-VALUES, SCALES, COLUMN_SCALES = "_int8", "_scales", "_column_scales"
 # Plans by the layout of every tensor, and the latest of them by the few facts that nearly always decide.
 _plans, _likely = PlanCache(), PlanCache()
 _address, _adopt = Tensor.data_ptr, torch.from_numpy
@@ -45,27 +34,41 @@ _address, _adopt = Tensor.data_ptr, torch.from_numpy
 def run(module: Any, index: int, x: Tensor, lengths: Any, resets: Any, states: Sequence[Any], seq_axis: int) -> Any:
     """`y` and the final states of the module's layer `index`, or None."""
     has_states = states[0] is not None
-    if type(x) not in _PLAIN or not modes.is_eager_on_host((x,)) or (states[-1] is not None) != has_states:
+    if type(x) not in _PLAIN or (states[-1] is not None) != has_states:
         return None
-    form = _form(module.mode, module.bias, module.bidirectional, module.proj_size > 0, module._is_int8, index)
+    if not (on_host := modes.is_eager_on_host((x,))) and (module._is_int8 or not direct_gpu.takes(x)):
+        return None
+    form = form_of_layer(module.mode, module.bias, module.bidirectional, module.proj_size > 0, module._is_int8, index)
     if module._is_int8 and module._has_column_scales and (form := form.with_column_scales_of(module)) is None:
         return None
     tensors = [x, *states, *form.weights_of(module)] if has_states else [x, *form.weights_of(module)]
+    if not on_host:
+        return direct_gpu.run(form, tensors, has_states, lengths, resets, seq_axis)
     return _run(form, module.hidden_size, tensors, has_states, lengths, resets, seq_axis)
 
 
 def run_cell(
-    cell: Cell, x: Tensor, lengths: Any, resets: Any, states: Sequence[Tensor], weights: Sequence[Any], seq_axis: int
+    cell: Cell,
+    x: Tensor,
+    lengths: Any,
+    resets: Any,
+    states: Sequence[Tensor],
+    weights: Sequence[Any],
+    seq_axis: int,
+    products: str | None = None,
 ) -> Any:
-    """The same for any cell. `weights` are those of each direction in turn."""
-    if not modes.is_eager_on_host((x, *states, *weights)):
+    """The same for any cell. `weights` are those of each direction in turn, and `products` is the layer's attribute."""
+    tensors = [x, *states, *weights]
+    if not (on_host := modes.is_eager_on_host(tensors)) and not (direct_gpu.takes(x) and modes.is_eager(tensors)):
         return None
-    tensors = [x, *states, *[weight.contiguous() for weight in weights]]
-    return _run(_form_of_cell(cell, len(states[0])), 0, tensors, True, lengths, resets, seq_axis)
+    form, tensors[1 + len(states) :] = form_of_cell(cell, len(states[0])), map(Tensor.contiguous, weights)
+    if not on_host:
+        return direct_gpu.run(form, tensors, True, lengths, resets, seq_axis, products=products)
+    return _run(form, 0, tensors, True, lengths, resets, seq_axis)
 
 
 def _run(
-    form: "_Form", width: int, tensors: list[Tensor], has_states: bool, lengths: Any, resets: Any, seq_axis: int
+    form: Form, width: int, tensors: list[Tensor], has_states: bool, lengths: Any, resets: Any, seq_axis: int
 ) -> Any:
     """`tensors` are x, any states, and the weights."""
     call = (form, seq_axis, has_states, lengths is not None, resets is not None)
@@ -121,70 +124,6 @@ def _layouts(tensors: Sequence[Tensor]) -> tuple[Any, ...] | None:
     return found
 
 
-class _Form:
-    """A layer and its operands.
-
-    Each direction has the `weights`, column scales for those at the positions `scaled`, and scales for those at `int8`.
-    """
-
-    layer: Layer
-    options: dict[str, Any]
-    directions: int
-    states: tuple[str, ...]
-    weights: tuple[str, ...]
-    int8: tuple[int, ...] = ()
-    scaled: tuple[int, ...] = ()
-
-
-@functools.lru_cache(maxsize=256)
-def _form_of_cell(cell: Cell, directions: int) -> _Form:
-    form = _Form()
-    form.layer, form.options, form.directions = RECURRENT, {"cell": cell}, directions
-    form.states, form.weights = cell.states, cell.weights
-    return form
-
-
-class _BuiltInForm(_Form):
-    """One layer of a module, without its sizes. `names` are the attributes for each direction's weights and scales."""
-
-    def __init__(
-        self, mode: str, bias: bool, bidirectional: bool, projected: bool, int8: bool, index: int, *scaled: int
-    ) -> None:
-        self._arguments, self.scaled = (mode, bias, bidirectional, projected, int8, index), scaled
-        (self.layer, self.options), self.directions = _LAYERS[mode], 1 + bool(bidirectional)
-        self.states = _LAYERS[mode][0].built_in.states
-        self.weights = ("w_ih", "w_hh", *["b_ih", "b_hh"] * bool(bias), *["w_hr"] * projected)
-        self.int8 = tuple([k for k, weight in enumerate(self.weights) if int8 and weight.startswith("w")])
-        self.names: list[str] = []
-        self._columns: list[tuple[int, str]] = []
-        for direction in ("", "_reverse")[: self.directions]:
-            own = [f"{_NAMES[weight]}_l{index}{direction}" for weight in self.weights]
-            self.names += [name + VALUES * (k in self.int8) for k, name in enumerate(own)]
-            self.names += [own[k] + COLUMN_SCALES for k in scaled] + [own[k] + SCALES for k in self.int8]
-            self._columns += [(k, own[k] + COLUMN_SCALES) for k in self.int8]
-        self._held, self._attributes = operator.itemgetter(*self.names), operator.attrgetter(*self.names)
-
-    def with_column_scales_of(self, module: Any) -> Any:
-        """None unless the directions have them for the same weights."""
-        found = [k for k, name in self._columns if name in module._buffers]
-        scaled = sorted(set(found))
-        return _form(*self._arguments, *scaled) if found == scaled * self.directions else None
-
-    def weights_of(self, module: Any) -> Any:
-        """A module finds an attribute slowly, and has to only if a weight is computed or was replaced."""
-        attributes = vars(module)
-        if attributes.keys().isdisjoint(self.names):
-            try:
-                held = attributes["_parameters"]
-                return self._held({**held, **attributes["_buffers"]} if self.int8 else held)
-            except KeyError:
-                pass
-        return self._attributes(module)
-
-
-_form = functools.cache(_BuiltInForm)
-
-
 class _Plan:
     # Whether tensors are like those of the latest call. It is a quarter of the cost of comparing their layouts.
     suits: Callable[..., bool]
@@ -193,7 +132,7 @@ class _Plan:
         self,
         x: Tensor,
         tensors: Sequence[Tensor],
-        form: _Form,
+        form: Form,
         seq_axis: int,
         has_states: bool,
         has_lengths: bool,
@@ -209,10 +148,7 @@ class _Plan:
         (rows, steps), dtype = x.shape[:2][::order], buffers.dtype_of(x)
         types = {"x": buffers.type_of(x), **dict(zip(self.states, map(buffers.type_of, tensors), strict=False))}
         types |= self._weight_types(tensors[len(self.states) :])
-        given = ["x", *["lengths"] * has_lengths, *["resets"] * has_resets, *list(types)[1:]]
-        if form.layer is not RECURRENT:
-            given.sort(key=built_in.OPERANDS.index)
-        self.attrs = {"given": tuple(given), "seq_axis": seq_axis, "reverse": False, **form.options}
+        self.attrs = form.attrs(self.states, has_lengths, has_resets, seq_axis)
         results = form.layer.sizes(types, self.attrs).result_types(dtype, seq_axis)
         self.cell, self.marked = form.layer.cell(types, self.attrs), x.shape[:2]
         if form.scaled:
@@ -286,21 +222,6 @@ class _Plan:
             return None
         return _adopt(dx), *map(_adopt, found)
 
-    def backward_by_operator(self, marks: Any, saved: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Any:
-        """The same, in calls that can be differentiated and transformed."""
-        (reserve, x, *tensors), form, given = saved, self.form, self.attrs["given"]
-        weights, count = tensors[len(self.states) :], len(form.weights)
-        operands = {"x": x, **dict(zip(self.states, tensors, strict=False))}
-        operands |= {name: torch.stack(weights[k::count]) for k, name in enumerate(form.weights)}
-        names = [name for name in given if name in operands]
-        operands |= {
-            name: _adopt(mark) for name, mark in zip(("lengths", "resets"), marks, strict=True) if name in given
-        }
-        results = apply(form.layer.backward, (*[operands[name] for name in given], reserve, *cotangents), self.attrs)
-        found = dict(zip(names, results, strict=True))
-        of_weights = [found[name][d] for d in range(form.directions) for name in form.weights]
-        return found["x"], *[found[name] for name in self.states], *of_weights
-
 
 def _allocator(shape: Any, dtype: Any) -> Any:
     return allocator(tuple(map(int, shape)), dtype, True)
@@ -328,7 +249,10 @@ class _Step(torch.autograd.Function):
         is_plain = not (torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled())
         if is_plain and modes.is_eager_on_host(cotangents):
             found = plan.backward(ctx.marks, saved[0], saved[2 + len(plan.states) :], cotangents)
-        return None, None, None, *(found or plan.backward_by_operator(ctx.marks, saved, cotangents))
+        if found is None:
+            marks = [None if mark is None else _adopt(mark) for mark in ctx.marks]
+            found = plan.form.backward_by_operator(plan.attrs, marks, saved, cotangents)
+        return None, None, None, *found
 
 
 # `apply` itself first looks through the arguments for those of `torch.func`, which never come here.

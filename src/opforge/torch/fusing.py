@@ -10,6 +10,7 @@ from torch import Tensor
 from opforge.arrays.torch import internals, modes
 from opforge.compiler.loops import run_loop
 from opforge.core.errors import ShapeError
+from opforge.kernels import gpu
 from opforge.ops.lengths import as_lengths
 from opforge.ops.loops.timed import reached_outputs
 from opforge.ops.recurrent.custom import ROWS, run_cell
@@ -28,27 +29,29 @@ from opforge.transforms.refusals import Unfusable, has_warned, place_of, warn_on
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def purpose_on(on_host: bool, as_cell: bool, has_rows: bool, numbers: tuple[int, ...] = ()) -> Purpose:
-    """Other devices have kernels only for cells."""
-    return Purpose(as_cell or not on_host, on_host, has_rows, numbers)
+def has_loop_kernels(device: torch.device) -> bool:
+    return modes.is_host(device) or gpu.runs_loops(device)
 
 
-_OF_CELLS = {on_host: purpose_on(on_host, True, True) for on_host in (False, True)}
+def purpose_for(takes_bodies: bool, as_cell: bool, has_rows: bool, numbers: tuple[int, ...] = ()) -> Purpose:
+    """Without kernels, a cell is still no slower than its loop, but a body would be."""
+    return Purpose(as_cell or not takes_bodies, takes_bodies, has_rows, numbers)
 
 
-def outcome_of(
-    cell: Any, kind: type | None, x: Tensor, states: Sequence[Tensor], seq_axis: int, on_host: bool = True
-) -> Captured | Refusal:
+_OF_CELLS = {takes_bodies: purpose_for(takes_bodies, True, True) for takes_bodies in (False, True)}
+
+
+def outcome_of(cell: Any, kind: type | None, x: Tensor, states: Sequence[Tensor], seq_axis: int) -> Captured | Refusal:
     """For a cell. `states` have a leading axis of directions."""
 
     if internals.jit_state() is not None:
         with modes.unseen_by_jit():
-            return outcome_of(cell, kind, x, states, seq_axis, on_host)
+            return outcome_of(cell, kind, x, states, seq_axis)
 
     def first_step() -> list[Tensor] | None:
         return [x.select(seq_axis, 0), *[state[0] for state in states]] if x.shape[0] and x.shape[1] else None
 
-    tensors, purpose, rows = (x, *states), _OF_CELLS[on_host and modes.is_host(x.device)], x.shape[1 - seq_axis]
+    tensors, purpose, rows = (x, *states), _OF_CELLS[has_loop_kernels(x.device)], x.shape[1 - seq_axis]
     shapes = [t.shape[2:] for t in tensors]
     return proving.outcome_of(Request(cell, flat_cell, kind, purpose, 1, tensors, shapes, (rows,), first_step))
 
@@ -71,7 +74,10 @@ def outcome_of_step(
         is_empty = not all(t.numel() for t in (*xs, *states))
         return None if is_empty else [*[x.select(axis, 0) for x, axis in zip(xs, axes, strict=True)], *states]
 
-    shapes, purpose = _step_shapes(xs, axes, states), purpose_on(modes.is_host(xs[0].device), False, has_rows, numbers)
+    shapes, purpose = (
+        _step_shapes(xs, axes, states),
+        purpose_for(has_loop_kernels(xs[0].device), False, has_rows, numbers),
+    )
     sizes = (*shapes[0][:has_rows], *[size for shape in shapes for size in shape[has_rows:]])
     blanks, callees = [(None,) * (len(shape) - has_rows) for shape in shapes], cache.callees_of(step)
     return proving.outcome_of(
@@ -127,6 +133,9 @@ def run_step(
         keys = torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=like.device).unbind()
     picks = translation.picks
     constants = translation.weights_from(found, like, sizes) if picks is None else [found[k] for k in picks]
+    if not like.is_cpu:
+        # A step may use a scalar that lies on the host.
+        constants = [constant.to(like.device) for constant in constants]
     operands, has_halves = [*given, *xs, *keys, *constants], translation.has_halves or internals.in_any_autocast()
     results = run_loop(
         body,
@@ -176,7 +185,7 @@ def run_fused(
     results = None
     if together and not first.per_row and not reverse:
         weights = [weight for own in operands for weight in own[1:]]
-        results = direct.run_cell(first.cell, x, lengths, resets, states, weights, seq_axis)
+        results = direct.run_cell(first.cell, x, lengths, resets, states, weights, seq_axis, **precision)
     if results is None:
         marks = {"lengths": as_lengths("Recurrent", lengths), "resets": resets}
         marks = {name: mark for name, mark in marks.items() if mark is not None}
@@ -218,7 +227,7 @@ def _run_direction(
 def _operands(cell: Captured, x: Tensor, seq_axis: int) -> list[Any]:
     """The `x` and the weights of the cell, for one direction."""
     translation, found = cell.translation, cell.found
-    if translation.picks is not None and x.is_cpu:
+    if translation.picks is not None and (x.is_cpu or not any(found[k].is_cpu for k in translation.picks)):
         return [x, *[found[position] for position in translation.picks]]
     if translation.step.calls and (int8 := int8_values(translation.step)):
         return int8_operands(translation, found, int8, x, seq_axis)

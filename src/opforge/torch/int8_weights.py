@@ -8,7 +8,7 @@ import torch
 
 from opforge.arrays.on_import import when_imported
 from opforge.ops.recurrent.quantized import Int8, rounded, tiny_column_scales
-from opforge.torch.direct import COLUMN_SCALES, SCALES, VALUES
+from opforge.torch.layer_forms import COLUMN_SCALES, SCALES, VALUES
 
 _SUFFIXES = (VALUES, SCALES, COLUMN_SCALES)
 

@@ -13,7 +13,6 @@ from opforge.core.errors import ArgumentError
 from opforge.ops.recurrent.quantized import Int8
 from opforge.torch.cell_layer import Recurrent
 from opforge.torch.conversion import Model, named_modules
-from opforge.torch.direct import COLUMN_SCALES, SCALES, VALUES
 from opforge.torch.int8_weights import (
     Int8Weights,
     replace_weight,
@@ -21,6 +20,7 @@ from opforge.torch.int8_weights import (
     widen_for_float_parameters,
     with_int8_weights,
 )
+from opforge.torch.layer_forms import COLUMN_SCALES, SCALES, VALUES
 from opforge.torch.recurrent import GRU, LSTM, RNN
 
 

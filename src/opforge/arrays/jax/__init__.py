@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from opforge.arrays.jax import narrowing, routes
-from opforge.arrays.jax.calls import LOOPS, Call
+from opforge.arrays.jax.calls import Call
 from opforge.arrays.jax.control import is_staging
 from opforge.arrays.jax.devices import device_of, is_sized, peek, place_of
 from opforge.arrays.jax.host import depends_on_data
@@ -21,6 +21,7 @@ from opforge.core.lengths import check_lengths
 from opforge.core.operator import Attrs, Operator, Trait
 from opforge.core.types import Array, Tensor, TensorType
 from opforge.ops.cross import CROSS
+from opforge.ops.loops.timed import LOOPS
 
 __all__ = ["is_staging"]
 

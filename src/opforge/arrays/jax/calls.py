@@ -4,10 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opforge.core.operator import Attrs, Operator, exact_key
-from opforge.ops.loops.timed import TIME_LOOP, TIME_LOOP_BACKWARD, TIME_LOOP_TRAINING
-
-# They compile a kernel for their body.
-LOOPS = (TIME_LOOP, TIME_LOOP_TRAINING, TIME_LOOP_BACKWARD)
 
 
 @dataclass(frozen=True)

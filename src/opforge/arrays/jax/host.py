@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from opforge.arrays.jax import devices
-from opforge.arrays.jax.calls import LOOPS, Call
+from opforge.arrays.jax.calls import Call
 from opforge.arrays.places import Place
 from opforge.core import first_use, plans
 from opforge.core.dispatch import apply
@@ -16,6 +16,7 @@ from opforge.core.errors import LengthError, TracingError
 from opforge.core.operator import Operator
 from opforge.core.types import Array, Tensor, TensorType
 from opforge.ops.lengths import implausible
+from opforge.ops.loops.timed import LOOPS
 from opforge.ops.recurrent.layer import LayerOperator
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from opforge.arrays.jax import composed, devices, gradients, host, kernels, meshes
-from opforge.arrays.jax.calls import LOOPS, Call
+from opforge.arrays.jax.calls import Call
 from opforge.arrays.jax.linear import Tensors
 from opforge.arrays.jax.native import TABLE
 from opforge.arrays.places import host_only
@@ -15,6 +15,7 @@ from opforge.core.errors import OpforgeError
 from opforge.core.operator import Operator
 from opforge.core.types import Tensor, TensorType
 from opforge.ops.cross import CROSS
+from opforge.ops.loops.timed import LOOPS
 from opforge.ops.recurrent.layer import LayerOperator
 from opforge.ops.reverse import REVERSE
 from opforge.ops.reverse_sequence import REVERSE_SEQUENCE

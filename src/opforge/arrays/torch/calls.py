@@ -90,7 +90,7 @@ def _follow(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) 
         attrs = {**attrs, "padded": True}
     # Without a reserve, a backward pass makes one. That suits an exported graph, which is mostly for inference, and
     # vmap, which can then merge its calls.
-    keeps = on_host and modes.wants_gradient(tensors) and not (modes.is_exporting() or modes.is_batching())
+    keeps = modes.wants_gradient(tensors) and not (modes.is_exporting() or modes.is_batching())
     task = Task.for_gradient(op, attrs) if keeps else Task(op, attrs)
     run = library.run_transformed if internals.in_functorch() else library.run
     return op.pack(_visible(task, run(task, tensors)))

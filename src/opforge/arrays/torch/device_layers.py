@@ -9,7 +9,7 @@ import torch
 from opforge.arrays.torch import modes, vendor_recurrent
 from opforge.core.operator import Attrs
 from opforge.kernels import gpu
-from opforge.ops.recurrent.layer import Layer, LayerOperator
+from opforge.ops.recurrent.layer import Layer, LayerOperator, without_padded
 
 Tensors = Sequence[torch.Tensor]
 
@@ -32,9 +32,7 @@ def fused(op: LayerOperator, tensors: Tensors, attrs: Attrs) -> Any:
 
 def vendor_forward(op: LayerOperator, tensors: Tensors, attrs: Attrs) -> Any:
     """The outputs from the vendor's layer, which PyTorch can differentiate."""
-    results = vendor_recurrent.run(
-        op.layer, tensors, **{name: attr for name, attr in attrs.items() if name != "padded"}
-    )
+    results = vendor_recurrent.run(op.layer, tensors, **without_padded(attrs))
     return results if op.role == "forward" else (*results, op.unfilled_reserve(tensors, attrs))
 
 

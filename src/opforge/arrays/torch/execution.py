@@ -102,13 +102,19 @@ def upload(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -
     checks.check_host_values(op, tensors, attrs, on_host)
     if modes.is_host(device):
         return tensors
-    return [_moved(x, device) if position in on_host else x for position, x in enumerate(tensors)]
+    return [moved(x, device) if position in on_host else x for position, x in enumerate(tensors)]
 
 
-def _moved(x: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A single index becomes a fill. A copy would wait for the card, which a CUDA graph forbids."""
-    is_number = x.ndim == 0 and modes.is_eager([x])
-    return torch.full((), x.item(), dtype=x.dtype, device=device) if is_number else x.to(device)
+def moved(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A single index becomes a fill, since a CUDA graph cannot hold a copy from the host's ordinary memory.
+
+    The driver stages such memory before the call returns, so nothing waits. Pinned memory may be refilled meanwhile.
+    """
+    if not modes.is_eager([x]):
+        return x.to(device)
+    if x.ndim == 0:
+        return torch.full((), x.item(), dtype=x.dtype, device=device)
+    return x.to(device, non_blocking=device.type == "cuda" and not x.is_pinned())
 
 
 def leading_device(op: Operator, tensors: Tensors, attrs: Attrs) -> torch.device:

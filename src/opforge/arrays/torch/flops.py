@@ -13,13 +13,13 @@ from opforge.core.replay import bind_sizes
 from opforge.core.subgraphs import descendants
 from opforge.core.types import Shape
 from opforge.ops.loops.bodies import LoopBody
-from opforge.ops.loops.timed import TIME_LOOP, TIME_LOOP_BACKWARD, TIME_LOOP_TRAINING, step_types
+from opforge.ops.loops.timed import LOOPS, TIME_LOOP_BACKWARD, step_types
 from opforge.ops.recurrent.layer import LayerOperator
 from opforge.ops.recurrent.signature import named
 
 
 def count(op: Operator, inputs: Sequence[torch.Tensor], attrs: Attrs) -> int:
-    if op in (TIME_LOOP, TIME_LOOP_TRAINING, TIME_LOOP_BACKWARD):
+    if op in LOOPS:
         is_backward, forward = op is TIME_LOOP_BACKWARD, _of_loop(inputs, attrs["body"], attrs["axes"])
     elif isinstance(op, LayerOperator):
         is_backward, forward = op.role == "backward", _of_layer(op, inputs, attrs)

@@ -70,7 +70,8 @@ def is_independent(sweep: Sweep, axis: Axis) -> bool:
     if not sweep.is_backward:
         return not axis.sums
     cotangents = [port.value for port in sweep.ports if port.group == "cotangent"]
-    cotangents += [state.value for state in sweep.states if not state.is_replayed]
+    carried = [state for state in sweep.states if not state.is_replayed and state.value.dtype.kind == "f"]
+    cotangents += [state.value for state in carried]
     shares, zeros = {x for x in cotangents if x not in axis.places}, set[Value]()
 
     def is_zero(x: Value) -> bool:
@@ -87,7 +88,7 @@ def is_independent(sweep: Sweep, axis: Axis) -> bool:
             if y in axis.places or y.dtype.kind != "f" or not _is_linear(node, summands, node in axis.sums):
                 return False
             shares.add(y)
-    gradients = sweep.values(Role.WRITE, Role.SUM) + [s.following for s in sweep.states if not s.is_replayed]
+    gradients = sweep.values(Role.WRITE, Role.SUM) + [state.following for state in carried]
     is_whole = shares.isdisjoint([state.following for state in sweep.states if state.is_replayed])
     return is_whole and all(x in axis.places or x in shares or is_zero(x) for x in gradients)
 

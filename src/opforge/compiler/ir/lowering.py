@@ -56,12 +56,15 @@ _WIDE_RESULT = 16
 _CHEAP = frozenset({"add", "multiply", "negative", "subtract"})
 
 
-def lower(sweep: Sweep, tiling: Tiling, descends: bool) -> tuple[TileProgram, dict[Buffer, Phase]]:
+def lower(
+    sweep: Sweep, tiling: Tiling, descends: bool, in_registers: bool = False
+) -> tuple[TileProgram, dict[Buffer, Phase]]:
     """The program, and for each buffer that it does not compute in order, the phase from which that can be read.
 
-    `descends` says whether the loop that the sweep belongs to visits its steps from the last.
+    `descends` says whether the loop that the sweep belongs to visits its steps from the last. A tile that lies
+    `in_registers`, as on a GPU, reads matrices in any order, and carries its replayed states from step to step.
     """
-    lowering = _Lowering(sweep, tiling, descends)
+    lowering = _Lowering(sweep, tiling, descends, in_registers)
     lowering.run()
     return lowering.program, lowering.ready
 
@@ -72,8 +75,8 @@ def buffer_of(tensor: Tensor) -> Buffer:
 
 
 class _Lowering:
-    def __init__(self, sweep: Sweep, tiling: Tiling, descends: bool) -> None:
-        self.sweep, self.tiling, self.descends = sweep, tiling, descends
+    def __init__(self, sweep: Sweep, tiling: Tiling, descends: bool, in_registers: bool) -> None:
+        self.sweep, self.tiling, self.descends, self.in_registers = sweep, tiling, descends, in_registers
         self.program, self.ready = TileProgram(), dict[Buffer, Phase]()
         self.writer = TensorWriter(self.program, checks=not sweep.is_backward)
         self.tensors: dict[Value, Tensor] = {}
@@ -150,24 +153,32 @@ class _Lowering:
         return None
 
     def _start_replayed(self, state: State) -> None:
-        """Slot k is the state between steps k - 1 and k."""
+        """Slot k is the state between steps k - 1 and k, or for a carried one the state that step k is given."""
         history, port = self._new(state.value, "history"), self._port_of(state, Role.RESTORE)
         buffer = buffer_of(history)
+        assert port is not None
+        if self.in_registers:
+            tensor = self.tensors[state.value] = self.carried[state.value] = self._new(state.value, "state")
+            buffer.slots, self.ready[buffer], self.ready[buffer_of(tensor)] = CHUNK, Phase.STEP, Phase.STEP
+            self.writer.assign(history, tensor, phase=Phase.REPLAY)
+            self.writer.assign(tensor, history, phase=Phase.STEP)
+            return self._transfer(port, tensor, Phase.BEFORE)
         buffer.slots, self.ready[buffer] = CHUNK + 1, Phase.STEP
         later = in_buffer(Element(buffer, Index((), buffer.pitch)), history.shape, history.lanes)
         self.tensors[state.value], self.homes[state] = (later, history) if self.descends else (history, later)
-        assert port is not None
-        self._transfer(port, history, Phase.BEFORE, STEPS if self.descends else 0)
+        return self._transfer(port, history, Phase.BEFORE, STEPS if self.descends else 0)
 
     def _advance(self) -> None:
         """All next states are computed before any is replaced. Fusion removes most of these copies."""
         writer = self.writer
         for state, home in self.homes.items():
             writer.assign(home, self._tensor(state.following), phase=Phase.REPLAY)
-        moving = [state for state in self.sweep.states if not state.is_replayed and state.following is not state.value]
+        moving = [
+            state for state in self.sweep.states if state.value in self.carried and state.following is not state.value
+        ]
         following = [writer.assign(self._new(s.value, "next"), self._tensor(s.following)) for s in moving]
         for state, tensor in zip(moving, following, strict=True):
-            writer.assign(self.carried[state.value], tensor, phase=Phase.STEP)
+            writer.assign(self.carried[state.value], tensor, phase=Phase.REPLAY if state.is_replayed else Phase.STEP)
 
     def _tensor(self, value: Value) -> Tensor:
         if value not in self.tensors and is_uniform(value):
@@ -198,7 +209,7 @@ class _Lowering:
                 tensors.append(filled(Number.of(0, name_of(x.dtype)), self.tiling.shape(x)))
             elif x in varying or node.outputs[0] not in varying:
                 tensors.append(self._tensor(x))
-            elif node.op == "matmul":
+            elif node.op == "matmul" and not self.in_registers:
                 # With lanes, one weight meets all of them. Without, a vector runs along the result.
                 tensors.append(self._packed(x, self.tiling.has_lanes(node.outputs[0]) == bool(position)))
             else:
@@ -250,7 +261,8 @@ class _Lowering:
         if spread > 4 * SMALL_BUFFER and 2 * sum(usual_size(e.buffer.size) for e in loads) < spread:
             # Its operands are much smaller than it is, so they are kept, and a chunk of steps is one product.
             writer.reduce_into(total := self._zeros(self._new(value, "sum")), x, continues=True, phase=Phase.AFTER)
-            self.program.statements.append(self._with_lanes_outside(self._on_snapshots(self.program.statements.pop())))
+            statement = self._on_snapshots(self.program.statements.pop())
+            self.program.statements.append(statement if self.in_registers else self._with_lanes_outside(statement))
             return total
         total = self._zeros(writer.new(x.shape, x.term_lanes, x.dtype, "sum"))
         writer.reduce_into(total, x, continues=True, phase=Phase.STEP)

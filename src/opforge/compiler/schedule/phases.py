@@ -7,6 +7,7 @@ What depends on constants alone runs before all steps. A product that needs no s
 reuses its weights. A buffer that passes from one phase of a chunk to another gets a slot for each step.
 """
 
+from collections import defaultdict
 from dataclasses import replace
 
 from opforge.compiler.ir.nodes import (
@@ -33,18 +34,22 @@ _IN_CHUNK = (Phase.BEFORE, Phase.REPLAY, Phase.STEP, Phase.AFTER)
 _LARGE_PRODUCT = 1024
 
 
-def with_phases(program: TileProgram, ready: dict[Buffer, Phase]) -> TileProgram:
-    """`ready` is the phase from which each buffer that no statement computes in order can be read."""
+def with_phases(program: TileProgram, ready: dict[Buffer, Phase], recomputes: bool = False) -> TileProgram:
+    """`ready` is the phase from which each buffer that no statement computes in order can be read.
+
+    If it `recomputes`, a step repeats the elementwise work of its replay, which on a GPU is quicker than loading it.
+    """
     statements = _needed(program)
     phases = _earliest(statements, program.fault, dict(ready))
     _move_back(statements, phases)
-    written = {
-        s.target.buffer: phases[s] for s in statements if s.phase is None and s.target.buffer is not program.fault
-    }
+    statements = _with_repeats(statements, phases) if recomputes else statements
+    written = defaultdict[Buffer, set[Phase]](set)
+    for statement in [s for s in statements if s.phase is None and s.target.buffer is not program.fault]:
+        written[statement.target.buffer].add(phases[statement])
     for statement in statements:
         for load in (statement.target, *statement.loads):
-            phase = written.get(load.buffer)
-            if phase is Phase.BEFORE or (phase in _IN_CHUNK and phase is not phases[statement]):
+            own = written[load.buffer]
+            if Phase.BEFORE in own or (not own.isdisjoint(_IN_CHUNK) and phases[statement] not in own):
                 load.buffer.slots = CHUNK
     ordered = sorted(statements, key=phases.__getitem__)
     return replace(program, statements=[_with_steps(statement, phases[statement]) for statement in ordered])
@@ -94,6 +99,20 @@ def _move_back(statements: list[Statement], phases: dict[Statement, Phase]) -> N
         if phases[statement] is Phase.REPLAY or (statement.phase is None and buffer in replayed):
             phases[statement] = min(phases[statement], Phase.REPLAY)
             replayed.update(loads)
+
+
+def _with_repeats(statements: list[Statement], phases: dict[Statement, Phase]) -> list[Statement]:
+    found, wanted = [], set[Buffer]()
+    reduced = {statement.target.buffer for statement in statements if statement.combine or statement.serial}
+    for statement in reversed(statements):
+        buffer = statement.target.buffer
+        if phases[statement] is Phase.REPLAY and statement.phase is None and buffer in wanted and buffer not in reduced:
+            found.append(statement)
+            phases[statement := replace(statement)] = Phase.STEP
+        if phases[statement] >= Phase.STEP:
+            wanted.update(load.buffer for load in statement.loads)
+        found.append(statement)
+    return found[::-1]
 
 
 def _with_steps(statement: Statement, phase: Phase, assumed: bool = False) -> Statement:

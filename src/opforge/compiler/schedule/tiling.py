@@ -87,9 +87,9 @@ def fixed_symbols(sweep: Sweep) -> list[str]:
     return [name for name in sweep.sources if name not in free]
 
 
-def tilings(sweep: Sweep, fixed: Mapping[str, int], vector_bytes: int) -> list[Tiling]:
+def tilings(sweep: Sweep, fixed: Mapping[str, int], vector_bytes: int, opens_axes: bool = True) -> list[Tiling]:
     """One tiling, or one for many rows and one for few. `fixed` has the values of the `fixed_symbols`."""
-    found = independence(sweep)
+    found = independence(sweep) if opens_axes else independence(sweep)._replace(open=())
     sizes: dict[str, Size] = {**fixed, **{name: open_symbol(i) for i, name in enumerate(found.open_symbols)}}
     opened = tuple([(axis, open_symbol(i)) for i, axis in enumerate(found.open, len(found.open_symbols))])
     rows = () if found.rows is None else (found.rows,)

@@ -45,7 +45,7 @@ class Staged(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def staged(body: LoopBody) -> Staged | None:
-    """None for a body that is no cell, or whose rows have constants of their own."""
+    """None for a body that is no cell."""
     graph = body.graph
     states, slices, constants = body.grouped(graph.inputs)
     flat = [*states, *slices, *graph.outputs]
@@ -66,7 +66,7 @@ def staged(body: LoopBody) -> Staged | None:
         hoisted = hoist(step, len(states))
     except Unfusable:
         return None
-    return None if hoisted.per_row or is_unwieldy(hoisted.cell) else Staged(body, hoisted)
+    return None if is_unwieldy(hoisted.cell) else Staged(body, hoisted)
 
 
 def _width(value: Value) -> int:

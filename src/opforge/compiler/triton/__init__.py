@@ -1,1 +1,1 @@
-"""Triton source for a staged program. Nothing here imports Triton."""
+"""Triton source for both schedules. Nothing here imports Triton."""

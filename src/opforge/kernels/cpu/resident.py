@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,22 +10,17 @@ from opforge.compiler.llvm.moves import mover
 from opforge.compiler.llvm.resident import kernel_text
 from opforge.compiler.schedule.blocking import Machine
 from opforge.compiler.schedule.resident import Schedule, schedules
-from opforge.compiler.schedule.tiling import fixed_symbols
-from opforge.compiler.sweeps import Sweep, backward_sweep, forward_sweep
-from opforge.core import dims, threads
-from opforge.core.errors import ArgumentError, BoundsError
-from opforge.core.graph import Value
+from opforge.core import threads
 from opforge.core.operator import Attrs, Operator
 from opforge.core.plans import Call, PlanCache, Runner, choose_kernel, host_types, keeping
-from opforge.core.replay import bind_sizes
-from opforge.core.types import Array, TensorType
-from opforge.kernels.cpu.resident_tables import Launch, Layout, launch_for
+from opforge.core.types import Array
+from opforge.kernels.cpu.resident_tables import Launch, launch_for
 from opforge.kernels.cpu.runtime import memory
 from opforge.kernels.cpu.runtime.cache import GENERATED
 from opforge.kernels.cpu.runtime.launch import Kernel, kernel
 from opforge.kernels.cpu.runtime.processor import host, vector_unit
-from opforge.ops.loops import LoopBody
-from opforge.ops.loops.timed import TIME_LOOP_BACKWARD, TIME_LOOP_TRAINING, reached_inputs, saved_offsets, step_types
+from opforge.kernels.sweep_calls import SweepCall, error_for, known
+from opforge.ops.loops.timed import TIME_LOOP_BACKWARD, TIME_LOOP_TRAINING, reached_inputs
 from opforge.transforms.refusals import Unfusable
 
 
@@ -60,15 +54,6 @@ def machine() -> Machine:
     return Machine(size, 16 if host().is_x86 and size < 64 else 32)
 
 
-def sweep_for(op: Operator, attrs: Attrs, types: Sequence[TensorType]) -> Sweep:
-    """`types` are those of a step. They replace the body's symbols only where those leave a broadcast undecided."""
-    body = attrs["body"]
-    fixed = tuple(types) if forward_sweep(body, False, None).links.is_ambiguous else None
-    if op is TIME_LOOP_BACKWARD:
-        return backward_sweep(body, attrs["given"], attrs["wanted"], fixed)
-    return forward_sweep(body, op is TIME_LOOP_TRAINING, fixed)
-
-
 @functools.lru_cache(maxsize=256)
 def _kernel_of(schedule: Schedule) -> Kernel:
     return kernel(GENERATED, kernel_text(schedule))
@@ -81,17 +66,12 @@ class _Runner:
         assert call.op is not None
         self.op, self.attrs, self.body = call.op, call.attrs, call.attrs["body"]
         self.count = len(self.body.graph.inputs)
-        steps, types = step_types(
-            host_types(call.op, call.inputs[: self.count], call.attrs), self.body, call.attrs["axes"]
-        )
-        self.steps, self.sweep = int(steps), sweep_for(call.op, call.attrs, types)
-        self.symbols = {name: _shape(types[i])[axis] for name, (i, axis) in self.sweep.sources.items()}
-        fixed = tuple([(name, self.symbols[name]) for name in fixed_symbols(self.sweep)])
-        self.schedules = schedules(self.sweep, fixed, call.attrs["reverse"], machine())
+        own = SweepCall(call.op, call.attrs, host_types(call.op, call.inputs, call.attrs), call.outputs)
+        self.steps, self.symbols, self.literals = own.steps, own.symbols, own.literals
+        self.schedules = schedules(own.sweep, own.fixed, call.attrs["reverse"], machine())
         self.kernels, self.mover = {own: _kernel_of(own) for own in self.schedules}, kernel(GENERATED, mover())
-        self.literals = [self._literal(port.value) for port in self.sweep.ports if port.group == "literal"]
-        self.allocators = [memory.allocator(_shape(type), type.dtype, in_model=True) for type in call.outputs]
-        self.layouts = self._layouts(call, types)
+        self.allocators = [memory.allocator(known(type), type.dtype, in_model=True) for type in call.outputs]
+        self.layouts = own.layouts([x.strides for x in call.inputs])
         self.launches: dict[int, Launch] = {}
         given = call.attrs.get("given", ())
         seeded = reached_inputs(self.body, given)[: self.body.states] if given else ()
@@ -147,54 +127,8 @@ class _Runner:
                 return False
         return True
 
-    def _literal(self, value: Value) -> Array:
-        if value.producer is None:
-            assert value.constant is not None
-            return value.constant
-        attrs = {name: dims.substitute(attr, self.symbols) for name, attr in value.producer.attrs.items()}
-        return np.asarray(value.producer.operator.reference(**attrs))
-
-    def _layouts(self, call: Call, types: Sequence[TensorType]) -> dict[Any, Layout]:
-        """For each group and position of a port, where its array lies among the inputs, outputs and literals."""
-        body: LoopBody = self.body
-        axes, inputs = call.attrs["axes"], call.inputs
-        found = [Layout(i, 0, x.shape, x.strides) for i, x in enumerate(inputs)]
-        found += [_contiguous(len(inputs) + i, 0, type) for i, type in enumerate(call.outputs)]
-        layouts = {("literal", i): Layout(len(found) + i, 0, x.shape, x.strides) for i, x in enumerate(self.literals)}
-        of_operands = dict(zip(range(body.states, body.states + body.sequences), axes, strict=False))
-        of_results = dict(enumerate(axes[body.sequences :], body.states))
-
-        def add(group: str, flags: Sequence[bool], first: int, time_axes: dict[int, int]) -> None:
-            for layout, i in zip(found[first:], [i for i, flag in enumerate(flags) if flag], strict=False):
-                layouts[group, i] = layout.with_first(time_axes[i]) if i in time_axes else layout
-
-        add("operand", [True] * self.count, 0, of_operands)
-        if call.op is TIME_LOOP_BACKWARD:
-            add("cotangent", call.attrs["given"], self.count + 1, of_results)
-            add("gradient", call.attrs["wanted"], len(inputs), of_operands)
-        else:
-            add("result", [True] * len(body.graph.outputs), len(inputs), of_results)
-        saved = body.saved_types(self.steps, bind_sizes(body.graph, [type.shape for type in types]))
-        at = self.count if call.op is TIME_LOOP_BACKWARD else len(found) - 1
-        for i, (type, offset) in enumerate(zip(saved, saved_offsets(saved), strict=False)):
-            layouts["saved", i] = _contiguous(at, int(offset), type)
-        return layouts
-
-
-def _contiguous(position: int, offset: int, type: TensorType) -> Layout:
-    return Layout(position, offset, _shape(type), memory.contiguous_strides(_shape(type), type.dtype.itemsize))
-
-
-def _shape(type: TensorType) -> tuple[int, ...]:
-    return tuple(map(int, type.shape or ()))
-
 
 def _raise_fault(workspace: Array, launch: Launch, problems: Sequence[str | None]) -> None:
     for part in range(launch.parts):
         if number := int(workspace[part * launch.part_bytes :][:4].view(np.int32)[0]):
-            problem = problems[number - 1]
-            raise (
-                BoundsError("take: an index in a step is outside its axis")
-                if problem is None
-                else ArgumentError(problem)
-            )
+            raise error_for(problems[number - 1])

@@ -15,6 +15,7 @@ from opforge.compiler.schedule.tiling import open_symbol
 from opforge.compiler.sweeps import Role
 from opforge.core import dims
 from opforge.core.types import Array
+from opforge.kernels.sweep_calls import Layout
 from opforge.ops.loops.bodies import replayed_chunk
 
 # A thread is worth waking for this many cycles.
@@ -25,21 +26,6 @@ _IDLE_SHARE = 0.15
 _CHUNK_BYTES, _MOST_CHUNK_BYTES = 16 << 10, 256 << 10
 # The table and the workspace come first among a kernel's arrays.
 _FIRST_ARRAY = 2
-
-
-class Layout(NamedTuple):
-    """A view of the kernel's array number `position`, in bytes."""
-
-    position: int
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    def with_first(self, axis: int) -> "Layout":
-        order = sorted(range(len(self.shape)), key=lambda dim: dim != axis % len(self.shape))
-        return self._replace(
-            shape=tuple([self.shape[d] for d in order]), strides=tuple([self.strides[d] for d in order])
-        )
 
 
 class Launch(NamedTuple):

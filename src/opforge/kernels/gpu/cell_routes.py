@@ -6,70 +6,90 @@ disk. A route is a tile for our kernels, or None for the vendor's layer, or wher
 
 import contextlib
 import json
-import os
-import textwrap
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 import triton
 from torch import Tensor
 
-from opforge.compiler.triton import source as triton_source
-from opforge.compiler.triton import tiles
-from opforge.compiler.triton.tiles import Tile
-from opforge.core.errors import ArgumentError
+from opforge.compiler.triton.staged import source as triton_source
+from opforge.compiler.triton.staged import tiles
+from opforge.compiler.triton.staged.tiles import Tile
 from opforge.core.files import cache_file, writing
 from opforge.core.plans import PlanCache
-from opforge.kernels.gpu import cell_passes
+from opforge.kernels import gpu
+from opforge.kernels.gpu import cell_passes, launch, trials
 from opforge.kernels.gpu.cell_passes import Call
 
 Route: TypeAlias = Tile | None
 # `unfused(call, portable)` is `y` and the final states from calls that autograd follows.
 Unfused: TypeAlias = Callable[[Call, bool], Sequence[Tensor]]
 
-PIN = "OPFORGE_GPU_ROUTE"
-_PINS = ("auto", "fused", "stepwise", "unfused")
 _CHECKED_ROWS, _CHECKED_STEPS, _TIMED_STEPS = 37, 5, 64
 _chosen = PlanCache()
 
 
-def choose(call: Call, unfused: Unfused, *, training: bool) -> Route:
-    x, pin = call.operands["x"], os.environ.get(PIN) or "auto"
-    if pin not in _PINS:
-        raise ArgumentError(f"{PIN} must be one of {', '.join(_PINS)}, got {pin!r}")
-    if pin == "unfused":
-        return None
-    pin = "fused" if pin == "auto" and torch.are_deterministic_algorithms_enabled() else pin
+class _Situation(NamedTuple):
+    """What a route is chosen for, beside the cell and the card."""
+
+    pin: str
+    directions: int
+    dot: str
+    has_resets: bool
     # A pinned route serves every batch and both modes, so that results depend on neither.
-    size_class = ((x.shape[1 - call.seq_axis] - 1).bit_length() // 2, training) if pin == "auto" else None
-    situation = (call.directions, call.dot, size_class, pin, "resets" in call.operands)
-    key = (call.cell, x.device, situation)
-    if key not in _chosen:
-        path = _path(call, situation)
-        try:
-            stored = json.loads(path.read_bytes())
-            route = None if stored is None else next(tile for tile in candidates(call) if list(tile) == stored)
-        except (OSError, ValueError, StopIteration):
-            if x.is_cuda and torch.cuda.is_current_stream_capturing():
-                return None
-            route = _tune(call, unfused, training, pin)
-            # Without a writable folder each process tunes again.
-            with contextlib.suppress(OSError):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with writing(path) as draft:
-                    draft.write_text(json.dumps(route), encoding="utf-8")
-        _chosen.keep(key, route)
-        return route
-    chosen: Route = _chosen[key]
+    size_class: tuple[int, bool] | None
+
+
+def known(call: Call, *, training: bool) -> Route:
+    """The tile, if this process has chosen one."""
+    chosen: Route = _chosen.get((call.cell, call.operands["x"].device, _situation(call, training)))
     return chosen
 
 
+def choose(call: Call, unfused: Unfused, *, training: bool) -> Route:
+    device, situation = call.operands["x"].device, _situation(call, training)
+    if situation.pin == "unfused":
+        return None
+    if (key := (call.cell, device, situation)) in _chosen:
+        chosen: Route = _chosen[key]
+        return chosen
+    path = _path(call, situation)
+    try:
+        stored = json.loads(path.read_bytes())
+        route = None if stored is None else next(tile for tile in candidates(call) if list(tile) == stored)
+    except (OSError, ValueError, StopIteration):
+        if launch.is_capturing(device):
+            return None
+        route = _tune(call._replace(is_trial=True), unfused, training, situation.pin, faults := list[str]())
+        if faults:
+            # They may pass, so the next process tries again.
+            trials.warn_of_dropped(faults)
+        else:
+            _store(path, route)
+    _chosen.keep(key, route)
+    return route
+
+
+def _situation(call: Call, training: bool) -> _Situation:
+    pin, rows = gpu.pinned_route(), call.operands["x"].shape[1 - call.seq_axis]
+    pin = "fused" if pin == "auto" and torch.are_deterministic_algorithms_enabled() else pin
+    size_class = ((rows - 1).bit_length() // 2, training) if pin == "auto" else None
+    return _Situation(pin, call.directions, call.dot, "resets" in call.operands, size_class)
+
+
+def _store(path: Path, route: Route) -> None:
+    # Without a writable folder each process tunes again.
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with writing(path) as draft:
+            draft.write_text(json.dumps(route), encoding="utf-8")
+
+
 def candidates(call: Call) -> list[Tile]:
-    return tiles.candidates(call.program, cell_passes.card_of(call.operands["x"].device), call.directions, call.dot)
+    return tiles.candidates(call.program, launch.card_of(call.operands["x"].device), call.directions, call.dot)
 
 
 def _path(call: Call, situation: object) -> Path:
@@ -84,20 +104,14 @@ def _path(call: Call, situation: object) -> Path:
     return cache_file("route", (card, torch.__version__, triton.__version__, sources, situation), ".json")
 
 
-def _tune(call: Call, unfused: Unfused, training: bool, pin: str) -> Route:
+def _tune(call: Call, unfused: Unfused, training: bool, pin: str, faults: list[str]) -> Route:
     tried = candidates(call)
     if pin == "stepwise":
         tried = [tile for tile in tried if tile.stepwise] or tried
-    faults: list[str] = []
     sound = _sound_routes(_cut(call, _CHECKED_ROWS, _CHECKED_STEPS), unfused, training, tried, faults)
     if pin == "auto":
-        route = _fastest(_cut(call, None, _TIMED_STEPS), list(sound), unfused, training)
-    else:
-        route = next(sound, None)
-    if faults:
-        message = f"opforge dropped {len(faults)} way(s) of running a recurrent cell on this card: {'; '.join(faults)}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return route
+        return _fastest(_cut(call, None, _TIMED_STEPS), list(sound), unfused, training)
+    return next(sound, None)
 
 
 def _fastest(call: Call, routes: Sequence[Route], unfused: Unfused, training: bool) -> Route:
@@ -122,13 +136,17 @@ def _sound_routes(
     for route in (*tried, None):
         try:
             runs = [_run(call, route, unfused, mode) for mode in {True, training}]
-            agrees = all(_are_close(a, b, tolerance) for found in runs for a, b in zip(found, expected, strict=False))
+            agrees = all(
+                trials.are_close(a, b, tolerance) for found in runs for a, b in zip(found, expected, strict=False)
+            )
         except triton.OutOfResources:
             # What fits a card is only estimated, and another route takes its place.
             continue
+        except torch.OutOfMemoryError:
+            # It says nothing about the route.
+            raise
         except Exception as error:  # Compilers and drivers fail in ways of their own.
-            cause = textwrap.shorten(str(error), 200)
-            faults.append(f"{route or 'the unfused layer'} raised {type(error).__name__}: {cause}")
+            faults.append(f"{route or 'the unfused layer'} {trials.described(error)}")
             continue
         if agrees:
             yield route
@@ -160,7 +178,7 @@ def _run(call: Call, route: Route, unfused: Unfused, training: bool, *, portable
         return [torch.arange(y.numel(), device=y.device, dtype=y.dtype).sin().view(y.shape) for y in results]
 
     if route is not None:
-        *results, saved = cell_passes.forward(call, route, saving=training)
+        results, saved, _ = cell_passes.forward(call, route, saving=training)
         gradients = cell_passes.backward(call, route, saved, cotangents(results)) if training else {}
         return [*results, *[gradients[name] for name in names if training]]
     leaves = {name: call.operands[name].detach().requires_grad_(training) for name in names}
@@ -169,13 +187,6 @@ def _run(call: Call, route: Route, unfused: Unfused, training: bool, *, portable
         return results
     loss = sum((y * g).sum() for y, g in zip(results, cotangents(results), strict=True))
     return [*results, *torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)]  # type: ignore[arg-type]
-
-
-def _are_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
-    """By their norms: rounding can tip single units over a kink, and change their gradients by any amount."""
-    finite = expected.detach().isfinite()
-    error, size = (torch.where(finite, x.detach(), 0).double().norm() for x in (found - expected, expected))
-    return bool(error <= tolerance * size + 1e-6)
 
 
 def _seconds(call: Call, run: Callable[[], object]) -> float:

@@ -7,19 +7,7 @@ Tables may hold anything at the positions that are padding.
 import triton
 import triton.language as tl
 
-from opforge.kernels.gpu.indexing import assert_lengths
-
 _BLOCK = tl.constexpr(32)
-
-
-@triton.jit
-def check_lengths(given: tl.tensor, rows: tl.tensor, steps: tl.tensor, turn: tl.constexpr) -> None:
-    """One program checks the caller's own lengths. The rest of a pass reads a copy that is within the axis."""
-    start = tl.where(tl.program_id(0) + tl.program_id(1) == 0, 0, rows)
-    while start < rows:
-        row = start + tl.arange(0, turn)
-        assert_lengths(tl.load(given + row, row < rows, 0), steps)
-        start += turn
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import triton
 
+from opforge.compiler.triton.staged.tiles import Card
 from opforge.core.operator import Attrs
 from opforge.core.types import Tensor
 
@@ -26,15 +27,19 @@ INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def accepts(x: Tensor) -> bool:
     """Subclasses, such as the fake tensors of `torch.compile`, may have no memory behind them."""
-    if type(x) not in (torch.Tensor, torch.nn.Parameter):
-        return False
-    return bool(triton.knobs.runtime.interpret) if x.is_cpu else x.is_cuda and _is_supported(x.device)
+    return type(x) in (torch.Tensor, torch.nn.Parameter) and supports(x.device)
+
+
+def supports(device: torch.device) -> bool:
+    kind = device.type
+    return _is_supported(device) if kind == "cuda" else kind == "cpu" and bool(triton.knobs.runtime.interpret)
 
 
 @functools.cache
 def _is_supported(device: torch.device) -> bool:
     """Triton needs this generation of NVIDIA's cards, and a C compiler for the code that launches its kernels."""
-    if torch.cuda.get_device_capability(device) < (8, 0):
+    # A ROCm build calls its cards CUDA too, and gives them capabilities of their own.
+    if torch.version.hip is not None or torch.cuda.get_device_capability(device) < (8, 0):
         return False
     try:
         triton.runtime.driver.active.utils.get_device_properties(device.index)
@@ -47,9 +52,23 @@ def _is_supported(device: torch.device) -> bool:
     return True
 
 
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return Card()
+    shared_memory = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+    return Card(int(shared_memory), int(torch.cuda.get_device_properties(device).multi_processor_count))
+
+
 def on_device_of(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Triton launches on the current stream of the current device."""
-    return torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext()
+    is_elsewhere = x.is_cuda and x.get_device() != torch.cuda.current_device()
+    return torch.cuda.device(x.device) if is_elsewhere else contextlib.nullcontext()
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether launches go into a CUDA graph, so that nothing may wait for the card."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def run(function: Callable[..., Tensor], inputs: Sequence[Tensor], attrs: Attrs, out: Tensor) -> Tensor:

@@ -223,3 +223,4 @@ TIME_LOOP = _define(
     Gradient(_vjp, outputs=(), forward=TIME_LOOP_TRAINING, takes_none=True),
     is_backward=False,
 )
+LOOPS = (TIME_LOOP, TIME_LOOP_TRAINING, TIME_LOOP_BACKWARD)

@@ -40,7 +40,7 @@ class LayerOperator(Operator):
         """The results from primitives alone. The reserve stays unfilled, and the backward pass does without it."""
         if self.role == "backward":
             return self.layer.backward_by_steps(*inputs, **attrs)
-        results = self.layer.by_steps(*inputs, **_without_padded(attrs))
+        results = self.layer.by_steps(*inputs, **without_padded(attrs))
         return results if self.role == "forward" else (*results, self.unfilled_reserve(inputs, attrs))
 
     def unfilled_reserve(self, inputs: Sequence[Tensor], attrs: Attrs) -> Tensor:
@@ -199,7 +199,7 @@ class Layer:
             check_lengths(self.name, arrays[1], arrays[0].shape[seq_axis])
 
     def _reference_training(self, *arrays: Array, **attrs: Any) -> tuple[Array, ...]:
-        return *self.reference(*arrays, **_without_padded(attrs)), self.training.unfilled_reserve(arrays, attrs)
+        return *self.reference(*arrays, **without_padded(attrs)), self.training.unfilled_reserve(arrays, attrs)
 
     def _reference_backward(self, *arrays: Array, **attrs: Any) -> tuple[Array, ...]:
         with np.errstate(all="ignore"):
@@ -231,7 +231,7 @@ class Layer:
                 yield sample
 
 
-def _without_padded(attrs: Attrs) -> Attrs:
+def without_padded(attrs: Attrs) -> Attrs:
     return {name: attr for name, attr in attrs.items() if name != "padded"}
 
 

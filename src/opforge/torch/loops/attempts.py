@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from opforge.arrays.torch import modes
+from opforge.kernels import gpu
 from opforge.torch import fusing, proving
 from opforge.torch.capture.comparison import difference, translated_step
 from opforge.torch.capture.outcomes import ASKS_FOR_GRADIENTS, TWO_NAMES, Captured, Refusal
@@ -37,7 +38,7 @@ from opforge.transforms.refusals import Unfusable
 _NOTHING = (CONSTANT, UNSET)
 _CHANGES_ITS_ITEMS = Unfusable("it changes the list that it runs over", "append to a new list")
 _CPU = torch.device("cpu")
-_PURPOSES = {host: fusing.purpose_on(host, False, False)._replace(is_written=True) for host in (False, True)}
+_PURPOSES = {flag: fusing.purpose_for(flag, False, False)._replace(is_written=True) for flag in (False, True)}
 
 
 class Missing(Exception):
@@ -168,7 +169,7 @@ class Attempt:
             target=self._scope,
             adapter=Flat,
             layout=self._layout,
-            purpose=_PURPOSES[modes.is_host(device)],
+            purpose=_PURPOSES[fusing.has_loop_kernels(device)],
             sequences=1,
             tensors=given,
             shapes=[(None,) * x.dim() for x in given],
@@ -220,9 +221,13 @@ class Attempt:
         rolled, places = segment.rolled, self._layout.places
         counts = [_leaves(*layouts[:2]) for layouts in rolled.layouts]
         owners = [place for place, count in zip(places, counts, strict=True) for _ in range(count)]
-        values = segment.run(
-            fusing.run_step, [self._site.axes.get(own, 0) for own in owners], counts[-1] if CHECKS in places else 0
-        )
+        axes, checks = [self._site.axes.get(own, 0) for own in owners], counts[-1] if CHECKS in places else 0
+        # Steps that took the wrong side of a branch may meet any data.
+        token = gpu.raising.set(checks > 0)
+        try:
+            values = segment.run(fusing.run_step, axes, checks)
+        finally:
+            gpu.raising.reset(token)
         if self._dtypes is not None:
             values = [x if dtype is None else x.to(dtype) for x, dtype in zip(values, self._dtypes, strict=True)]
         values = collecting.with_outputs(values, owners, segment, self._site.axes)

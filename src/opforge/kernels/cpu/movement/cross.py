@@ -4,12 +4,12 @@ import math
 
 from opforge.core import dtypes
 from opforge.core.plans import Call, Runner
-from opforge.core.types import Array
+from opforge.core.types import Array, contiguous_strides
 from opforge.kernels.cpu import layouts
 from opforge.kernels.cpu.layouts import Axis, Crossing, merge_axes
 from opforge.kernels.cpu.runtime import processor
 from opforge.kernels.cpu.runtime.launch import kernel
-from opforge.kernels.cpu.runtime.memory import allocator, contiguous_strides
+from opforge.kernels.cpu.runtime.memory import allocator
 from opforge.ops.cross import axis_from_end
 
 _BYTES_PER_PART = 96 << 10

@@ -6,12 +6,12 @@ import numpy as np
 
 from opforge.core import threads
 from opforge.core.plans import Call, Runner
-from opforge.core.types import Array
+from opforge.core.types import Array, contiguous_strides
 from opforge.kernels.cpu import layouts
 from opforge.kernels.cpu.layouts import SHUFFLE_BYTES, Axis, Movement, merge_axes
 from opforge.kernels.cpu.runtime import processor
 from opforge.kernels.cpu.runtime.launch import kernel
-from opforge.kernels.cpu.runtime.memory import CACHE_LINE, aligned_bytes, allocator, contiguous_strides, workspace
+from opforge.kernels.cpu.runtime.memory import CACHE_LINE, aligned_bytes, allocator, workspace
 
 # Below this many bytes per thread, waking a thread costs more than it saves.
 _BYTES_PER_PART = 128 << 10

@@ -7,6 +7,7 @@ import numpy as np
 
 from opforge import ops
 from opforge.compiler.formulas import draws
+from opforge.compiler.formulas.problems import BAD_PROBABILITY, BAD_WEIGHTS
 from opforge.core.types import Tensor, TensorType
 from opforge.ops.annotating import checked
 from opforge.torch.capture.aten.common import Rule, positions, required
@@ -55,9 +56,7 @@ def _bernoulli(draw: Draw, x: Tensor, p: Any = None) -> Tensor:
     hits = ops.astype(draw.uniform() < p, draw.dtype)
     if isinstance(p, int | float) and 0 <= p <= 1:
         return hits
-    return checked(
-        hits, ops.logical_and(ops.greater_equal(p, 0), ops.less_equal(p, 1)), "a probability is not in [0, 1]"
-    )
+    return checked(hits, ops.logical_and(ops.greater_equal(p, 0), ops.less_equal(p, 1)), BAD_PROBABILITY)
 
 
 def _dropout(draw: Draw, x: Tensor, p: Any, train: bool | None) -> Any:
@@ -85,7 +84,7 @@ def _multinomial(draw: Draw, weights: Tensor, count: int, replacement: bool = Fa
     last = ops.max(ops.where(weights > 0, positions(weights.shape, -1), 0), -1)
     chosen = ops.min(ops.where(passes, positions(passes.shape, -1), ops.expand_dims(last, -1)), -1)
     is_valid = ops.logical_and(ops.logical_and(whole > 0, whole < math.inf), ops.min(weights, -1) >= 0)
-    return required(chosen, is_valid, "the weights of a multinomial draw are negative, not finite, or all zero")
+    return required(chosen, is_valid, BAD_WEIGHTS)
 
 
 def _exponential(draw: Draw, x: Tensor, rate: Any = 1) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 
 from opforge import ops
 from opforge.compiler.formulas.indexing import add_along, one_hot, pick, put_along
+from opforge.compiler.formulas.problems import BAD_INDEX
 from opforge.core import dims
 from opforge.core.dims import Size
 from opforge.core.tracing import Trace
@@ -24,7 +25,7 @@ _LARGEST_K = 16
 def _valid(indices: Tensor, size: Size, wraps: bool = False) -> Tensor:
     indices = ops.astype(indices, "int64")
     indices = ops.where(indices < 0, indices + size, indices) if wraps else indices
-    return required(indices, ops.logical_and(indices >= 0, indices < size), "an index is outside its axis")
+    return required(indices, ops.logical_and(indices >= 0, indices < size), BAD_INDEX)
 
 
 def take_checked(x: Tensor, indices: Tensor, axis: int, wraps: bool = False) -> Tensor:

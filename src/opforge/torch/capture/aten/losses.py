@@ -3,6 +3,7 @@
 from typing import Any
 
 from opforge import ops
+from opforge.compiler.formulas.problems import BAD_PROBABILITY
 from opforge.core.subgraphs import Subgraph
 from opforge.core.tracing import trace
 from opforge.core.types import Tensor
@@ -30,7 +31,7 @@ def _smooth_l1(x: Tensor, target: Tensor, reduction: int = _MEAN, beta: Any = 1.
 
 def _binary(x: Tensor, target: Tensor, weight: Tensor = None, reduction: int = _MEAN) -> Tensor:
     """PyTorch bounds each logarithm by -100, and the divisor of the gradient by 1e-12."""
-    x = checked(x, ops.logical_and(x >= 0, x <= 1), "a probability is not in [0, 1]")
+    x = checked(x, ops.logical_and(x >= 0, x <= 1), BAD_PROBABILITY)
     p, given = ops.stop_gradient(x), ops.stop_gradient(target)
     losses = (given - 1) * ops.maximum(ops.log1p(-p), -100) - given * ops.maximum(ops.log(p), -100)
     types = [x.type] * 3

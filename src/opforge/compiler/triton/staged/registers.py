@@ -4,10 +4,11 @@ The writer of Triton source describes a step as if all values passed through tab
 already holds becomes a name, states are carried from step to step, and lines of the sequences are fetched a step ahead.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-BARRIER = "tl.debug_barrier()"
+from opforge.compiler.triton.text import BARRIER, indented
+
 # The tables with a line for each step.
 PER_STEP = ("x", "record", "gradients", "sums", "y", "dy")
 
@@ -26,11 +27,11 @@ class Range(NamedTuple):
 
 
 class Load(NamedTuple):
-    """`text` has a field `when`, for the suffix of the names that belong to another step. `size` counts its units."""
+    """`text(when)` takes the suffix of the names that belong to another step. `size` counts its units."""
 
     name: str
     source: Range
-    text: str
+    text: Callable[[str], str]
     size: int
 
 
@@ -50,16 +51,21 @@ Event: TypeAlias = Load | Store | Code
 
 
 class Step(NamedTuple):
-    """The lines before the loop over steps, those of each segment, and those that end a step."""
+    """The lines before the loop over steps, those of each segment, and those that end a step.
+
+    `now` has the tables that a step touches in its own line, and `ahead` those that it fetches for the next step.
+    """
 
     before: list[str]
     segments: list[list[str]]
     after: list[str]
+    now: set[str]
+    ahead: set[str]
 
 
 def in_registers(segments: Sequence[Sequence[Event]], *, lasting: bool, backward: bool, room: int) -> Step:
     """Unless values are `lasting`, none outlives its segment. At most `room` units of a row are fetched ahead."""
-    step, held, written = Step([], [], []), dict[Range, str](), list[Range]()
+    step, held, written = Step([], [], [], set(), set()), dict[Range, str](), list[Range]()
     forwarded = []
     for events in segments:
         held = held if lasting else {}
@@ -70,13 +76,14 @@ def in_registers(segments: Sequence[Sequence[Event]], *, lasting: bool, backward
             if not isinstance(event, Load) or any(map(event.source.overlaps, written)):
                 continue
             name, source = event.name, event.source
-            first = f"{name}_held = {event.text.format(when='_first')}"
+            first = f"{name}_held = {event.text('_first')}"
             if source.table == "state" and (following := held.get(source._replace(table="next"))):
                 step.after.append(f"{name}_held = tl.where(live, {following}, {name}_held)")
                 lines = [f"{name} = {name}_held" if backward else f"{name} = tl.where(kept, {name}_held, 0.0)"]
             elif source.table in PER_STEP and event.size <= room:
                 room -= event.size
-                lines = [f"{name} = {name}_held", f"{name}_held = {event.text.format(when='_ahead')}"]
+                step.ahead.add(source.table)
+                lines = [f"{name} = {name}_held", f"{name}_held = {event.text('_ahead')}"]
             else:
                 continue
             step.before.append(first)
@@ -88,6 +95,7 @@ def in_registers(segments: Sequence[Sequence[Event]], *, lasting: bool, backward
             not isinstance(event, Store) or event.target.table != "temporary" or any(map(event.target.overlaps, read))
         )
 
+    step.now.update(own.table for events in forwarded for event in events for own in (*_reads(event), *_writes(event)))
     step.segments.extend(list(_with_barriers([*filter(is_needed, events)])) for events in forwarded)
     return step
 
@@ -96,10 +104,6 @@ def as_one(head: str, events: Sequence[Event]) -> Code:
     """A loop over tiles, whose values do not outlast a turn."""
     reads, writes = ([found for event in events for found in of(event)] for of in (_reads, _writes))
     return Code([head, *indented(_with_barriers(events))], reads, writes)
-
-
-def indented(lines: Iterable[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
 
 
 def _forwarded(events: Sequence[Event], held: dict[Range, str]) -> Iterator[Event]:
@@ -131,7 +135,7 @@ def _with_barriers(events: Sequence[Event]) -> Iterator[str]:
 
 def _lines(event: Event) -> Sequence[str]:
     if isinstance(event, Load):
-        return [f"{event.name} = {event.text.format(when='')}"]
+        return [f"{event.name} = {event.text('')}"]
     return [event.text] if isinstance(event, Store) else event.lines
 
 

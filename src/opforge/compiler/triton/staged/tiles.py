@@ -6,7 +6,7 @@ from typing import NamedTuple
 from opforge.compiler.staged.memory import ALIGNMENT, round_up
 from opforge.compiler.staged.program import Program
 from opforge.compiler.staged.stages import Product, Stage
-from opforge.compiler.triton.teams import Segments, segments
+from opforge.compiler.triton.staged.teams import Segments, segments
 
 # A reduction's slot has room for a share from each program of a team.
 MAX_PARTS = ALIGNMENT
@@ -50,6 +50,10 @@ class Tile(NamedTuple):
         line = 4 * (self.rows + self.split(columns)[0]) * (2 if dot == "tf32x3" else 1)
         most = side(_STREAMED_BYTES // line + 1) // 2
         return side(depth, min(most, max(depth & -depth, 2 * _LEAST)))
+
+    @property
+    def is_cooperative(self) -> bool:
+        return self.parts > 1 and not self.stepwise
 
     @property
     def room_ahead(self) -> int:

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="untyped-decorator"
-"""What a cell's emitted source calls, on float32 tiles. All keep NaN. A truth value is 0 or 1.
+"""The elementwise functions that emitted source calls. Those on floats take float32 and float64, and keep NaN.
 
 These are formulas, because Triton's interpreter has no libdevice.
 """
@@ -9,26 +9,9 @@ import math
 import triton
 import triton.language as tl
 
-# Some seconds on a card. A wait gives up after that, so that no mistake can hang it.
-SPINS = tl.constexpr(5_000_000)
 LN2, PI = tl.constexpr(math.log(2)), tl.constexpr(math.pi)
 # Beyond this, 1 is nothing beside a square.
 LARGE = tl.constexpr(1e8)
-
-
-@triton.jit
-def meet(team: tl.tensor, failed: tl.tensor, arrivals: tl.tensor) -> None:
-    """Wait until the team's counter shows this many arrivals. One that gives up sets `failed`, which ends all waits."""
-    seen = tl.atomic_add(team, 1, sem="acq_rel") + 1
-    spins = 0
-    while (seen < arrivals) & (spins < SPINS):
-        seen = tl.atomic_add(team, 0, sem="acquire")
-        spins += 1
-        if spins % 1024 == 0:
-            spins += tl.load(failed, volatile=True) * SPINS
-    if seen < arrivals:
-        tl.atomic_xchg(failed, 1)
-    tl.debug_barrier()
 
 
 @triton.jit
@@ -47,14 +30,18 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sum_of_units(x: tl.tensor) -> tl.tensor:
-    return tl.sum(x, 1)[:, None]
+def sqrt(x: tl.tensor) -> tl.tensor:
+    """Triton's plain one is exact only in float64."""
+    if x.dtype == tl.float64:  # noqa: SIM108
+        root = tl.sqrt(x)
+    else:
+        root = tl.sqrt_rn(x)
+    return root
 
 
 @triton.jit
-def max_of_units(x: tl.tensor) -> tl.tensor:
-    """Triton's own passes over NaN."""
-    return (tl.max(x, 1) + tl.sum(tl.where(x != x, x, 0.0), 1))[:, None]
+def has_minus(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.float32).to(tl.int32, bitcast=True) < 0
 
 
 @triton.jit
@@ -67,6 +54,12 @@ def tanh(x: tl.tensor) -> tl.tensor:
     """Near 0 the quotient would cancel, so its series stands in."""
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    if x.dtype == tl.float64:
+        # Lambert's continued fraction.
+        rest = square * 0.0 + 15.0
+        for k in tl.static_range(6, -1, -1):
+            rest = (2.0 * k + 1.0) + square / rest
+        series = x / rest
     return tl.where(square < 0.0625, series, 1.0 - 2.0 / (1.0 + tl.exp(x + x)))
 
 
@@ -110,8 +103,13 @@ def power(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def half_power(x: tl.tensor) -> tl.tensor:
+    return tl.where(x == float("-inf"), float("inf"), tl.abs(sqrt(x)))
+
+
+@triton.jit
 def with_sign(size: tl.tensor, x: tl.tensor) -> tl.tensor:
-    return tl.where(x.to(tl.int32, bitcast=True) < 0, size * -1.0, size)
+    return tl.where(has_minus(x), size * -1.0, size)
 
 
 @triton.jit
@@ -153,13 +151,13 @@ def sinh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def asinh(x: tl.tensor) -> tl.tensor:
     size = tl.abs(x)
-    usual = log1p(size + x * x / (tl.sqrt_rn(x * x + 1.0) + 1.0))
+    usual = log1p(size + x * x / (sqrt(x * x + 1.0) + 1.0))
     return with_sign(tl.where(size > LARGE, tl.log(size) + LN2, usual), x)
 
 
 @triton.jit
 def acosh(x: tl.tensor) -> tl.tensor:
-    return tl.where(x > LARGE, tl.log(x) + LN2, log1p(x - 1.0 + tl.sqrt_rn(x - 1.0) * tl.sqrt_rn(x + 1.0)))
+    return tl.where(x > LARGE, tl.log(x) + LN2, log1p(x - 1.0 + sqrt(x - 1.0) * sqrt(x + 1.0)))
 
 
 @triton.jit
@@ -179,24 +177,61 @@ def atan2(y: tl.tensor, x: tl.tensor) -> tl.tensor:
     # Two zeros, or two infinities, have no quotient.
     ratio = tl.where(rise == run, truth(rise > 0.0), minimum(rise, run) / maximum(rise, run))
     # Halving the angle leaves a tangent below 0.42, for which the series is short.
-    half = ratio / (tl.sqrt_rn(ratio * ratio + 1.0) + 1.0)
+    half = ratio / (sqrt(ratio * ratio + 1.0) + 1.0)
     series = half * 0.0
-    for k in tl.static_range(8, -1, -1):
+    for k in tl.static_range(20 if x.dtype == tl.float64 else 8, -1, -1):
         series = 2.0 / (2 * k + 1) - series * (half * half)
     angle = tl.where(rise > run, PI / 2 - half * series, half * series)
-    return with_sign(tl.where(x.to(tl.int32, bitcast=True) < 0, PI - angle, angle), y)
+    return with_sign(tl.where(has_minus(x), PI - angle, angle), y)
 
 
 @triton.jit
 def atan(x: tl.tensor) -> tl.tensor:
-    return atan2(x, tl.full(x.shape, 1.0, tl.float32))
+    return atan2(x, tl.full(x.shape, 1.0, x.dtype))
 
 
 @triton.jit
 def asin(x: tl.tensor) -> tl.tensor:
-    return atan2(x, tl.sqrt_rn((1.0 - x) * (1.0 + x)))
+    return atan2(x, sqrt((1.0 - x) * (1.0 + x)))
 
 
 @triton.jit
 def acos(x: tl.tensor) -> tl.tensor:
-    return atan2(tl.sqrt_rn((1.0 - x) * (1.0 + x)), x)
+    return atan2(sqrt((1.0 - x) * (1.0 + x)), x)
+
+
+@triton.jit
+def integer_floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """0 where `b` is. Triton's own rounds towards 0."""
+    divisor = tl.where(b == 0, 1, b)
+    quotient = a // divisor
+    rest = a - quotient * divisor
+    return tl.where(b == 0, 0, quotient - ((rest != 0) & ((rest < 0) != (divisor < 0))).to(quotient.dtype))
+
+
+@triton.jit
+def integer_remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where(b == 0, 0, a - integer_floor_divide(a, b) * b)
+
+
+@triton.jit
+def integer_pow(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """A negative power is truncated."""
+    count, square = tl.where(b < 0, b & 1, b), a
+    result = (a | b) * 0 + 1
+    for _ in range(a.dtype.primitive_bitwidth):
+        result = tl.where((count & 1) != 0, result * square, result)
+        count, square = count >> 1, square * square
+    return tl.where((b < 0) & (tl.abs(a) != 1), 0, result)
+
+
+@triton.jit
+def left_shift(x: tl.tensor, count: tl.tensor) -> tl.tensor:
+    is_inside = (count >= 0) & (count < x.dtype.primitive_bitwidth)
+    return tl.where(is_inside, x << tl.where(is_inside, count, 0), 0)
+
+
+@triton.jit
+def right_shift(x: tl.tensor, count: tl.tensor) -> tl.tensor:
+    is_inside = (count >= 0) & (count < x.dtype.primitive_bitwidth)
+    return tl.where(is_inside, x >> tl.where(is_inside, count, 0), x * 0 - (x < 0).to(x.dtype))

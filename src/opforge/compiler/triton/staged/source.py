@@ -6,16 +6,18 @@ All of them are float32.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from opforge.compiler.staged.blocks import REDUCING, Block, Matrix, value_of
 from opforge.compiler.staged.memory import ALIGNMENT, Slot, Spot, round_up
 from opforge.compiler.staged.program import Program
 from opforge.compiler.staged.stages import Loop, Product, Stage
-from opforge.compiler.triton import registers
-from opforge.compiler.triton.registers import BARRIER, PER_STEP, Code, Event, Load, Range, Store, indented
-from opforge.compiler.triton.spellings import SPELLINGS
-from opforge.compiler.triton.tiles import MAX_PARTS, Tile, chunk_tile, depth_blocks, side, step_segments
+from opforge.compiler.triton.spellings import OF_CELLS
+from opforge.compiler.triton.staged import registers
+from opforge.compiler.triton.staged.registers import PER_STEP, Code, Event, Load, Range, Store
+from opforge.compiler.triton.staged.tiles import MAX_PARTS, Tile, chunk_tile, depth_blocks, side, step_segments
+from opforge.compiler.triton.text import BARRIER, function, indented
 
 TABLES = (*PER_STEP, "temporary", "states")
 _REDUCTIONS = {"sum": ("0.0", "{0} + {1}"), "max": ('float("-inf")', "maximum({0}, {1})")}
@@ -68,17 +70,17 @@ def steps_source(program: Program, tile: Tile, *, backward: bool, saving: bool, 
     body: list[str] = []
     for position, lines in enumerate(held.segments):
         lines.append(BARRIER)
-        if tile.parts > 1 and not tile.stepwise and (position + 1 < len(runs) or ends_in_barrier):
+        if tile.is_cooperative and (position + 1 < len(runs) or ends_in_barrier):
             lines += [f"arrivals += {tile.parts}", "meet(team, FLAGS, arrivals)"]
         guard = f"if (first <= turn * {len(runs)} + {position}) & (turn * {len(runs)} + {position} < last):"
         body += [guard, *indented(lines)] if tile.stepwise else lines
 
-    def locate(when: str, turn: str, users: Iterable[str]) -> Iterator[str]:
+    def locate(when: str, turn: str, tables: Collection[str]) -> Iterator[str]:
         yield f"step{when} = steps - 1 - {turn}" if backward else f"step{when} = {turn}"
         yield f"live{when} = step{when} < tl.where(step{when} < 0, step{when}, length)"
         yield f"time{when} = tl.where(backwards != 0, length - 1 - step{when}, step{when})"
         yield f"position{when} = row * row_stride + time{when} * step_stride"
-        yield from writer.lines_per_step(when, users)
+        yield from writer.lines_per_step(when, tables)
 
     def marks(when: str) -> str:
         marked = f"live{when} & (time{when} + backwards < length * has_resets)"
@@ -87,8 +89,8 @@ def steps_source(program: Program, tile: Tile, *, backward: bool, saving: bool, 
     now, then = ("(step + 1)", "step") if backward else ("step", "(step + 1)")
     state_pitch = writer.tables.pitches["state"]
     step = [
-        *locate("", "turn", body),
-        *locate("_ahead", "(turn + 1)", body),
+        *locate("", "turn", held.now),
+        *locate("_ahead", "(turn + 1)", held.ahead),
         f"state = STATES + ({now} % 2 * D * B + lane) * {state_pitch}",
         f"next = STATES + ({then} % 2 * D * B + lane) * {state_pitch}",
         f"kept, mark = mark == 0, {marks('_ahead')}",
@@ -107,7 +109,7 @@ def steps_source(program: Program, tile: Tile, *, backward: bool, saving: bool, 
         f"team, arrivals = FLAGS + (1 + group * D + d) * {ALIGNMENT}, 0",
         f"turn, end = first // {len(runs)}, tl.minimum((last + {len(runs) - 1}) // {len(runs)}, steps)",
         *writer.preloads,
-        *locate("_first", "turn", held.before),
+        *locate("_first", "turn", held.ahead),
         f"state_first, wanted_first = STATES + lane * {state_pitch}, row < B",
         *held.before,
         "# Going backwards, a mark is met just after its own step.",
@@ -123,25 +125,30 @@ def chunk_source(program: Program, stage: Stage, dot: str) -> str:
     """`run_stage` runs one stage of a phase that takes all steps at once."""
     tile = chunk_tile(stage)
     writer = _Writer(program, tile, backward=False, saving=True, dot=dot)
-    (body,) = registers.in_registers([list(writer.stage(stage))], lasting=False, backward=False, room=0).segments
+    held = registers.in_registers([list(writer.stage(stage))], lasting=False, backward=False, room=0)
     start = [
         f"part, group = tl.program_id(0) % {tile.parts}, tl.program_id(0) // {tile.parts}",
         "d, D = tl.program_id(1), tl.num_programs(1)",
         f"position = (group.to(tl.int64) * {tile.rows} + tl.arange(0, {tile.rows}))[:, None]",
         "live = position < count",
-        *writer.lines_per_step("", body),
+        *writer.lines_per_step("", held.now),
         *writer.preloads,
     ]
-    return function("run_stage", _pointers(program), ("count",), [*start, *body])
-
-
-def function(name: str, pointers: Sequence[str], numbers: Sequence[str], body: Iterable[str]) -> str:
-    head = [f"@triton.jit(do_not_specialize={list(numbers)})", f"def {name}({', '.join([*pointers, *numbers])}):"]
-    return "\n".join([*head, *indented(body)]) + "\n"
+    return function("run_stage", _pointers(program), ("count",), [*start, *held.segments[0]])
 
 
 def _pointers(program: Program) -> list[str]:
     return [*[name.upper() for name in TABLES], *[f"W{k}" for k in range(len(program.weight_sizes))]]
+
+
+class _Units(NamedTuple):
+    """Some units of a range, as a row. Those that are `named` are all that a program has, and the same at each use."""
+
+    text: str
+    is_named: bool = True
+
+    def __str__(self) -> str:
+        return self.text
 
 
 class _Writer:
@@ -155,10 +162,9 @@ class _Writer:
         # Triton lets no name change its shape across a loop, so each stage has names of its own.
         self.number = 0
 
-    def lines_per_step(self, when: str, users: Iterable[str]) -> Iterator[str]:
-        text = "\n".join(users)
+    def lines_per_step(self, when: str, tables: Collection[str]) -> Iterator[str]:
         for name in PER_STEP:
-            if f"({name}{when} + " in text:
+            if name in tables:
                 line = f"position{when}" if name == "x" else f"(position{when} * D + d)"
                 yield f"{name}{when} = {name.upper()} + {line} * {self.tables.pitches[name]}"
 
@@ -177,24 +183,24 @@ class _Writer:
         self.number += 1
         return self._product(stage) if isinstance(stage, Product) else self._loop(stage)
 
-    def _all(self, size: int) -> str:
+    def _all(self, size: int) -> _Units:
         self.preloads[f"all{size} = tl.arange(0, {size})[None, :]"] = None
-        return f"all{size}"
+        return _Units(f"all{size}")
 
-    def _units(self, width: int, index: object = None) -> str:
-        """A program's units in its tile of this number. An only tile has a name, by which equal shares are known."""
+    def _units(self, width: int, index: object = None) -> _Units:
+        """A program's units in its tile of this number."""
         units, count = self.tile.split(width)
         if count > 1:
-            return f"(({index} * {self.tile.parts} + part) * {units} + {self._all(units)})"
+            return _Units(f"(({index} * {self.tile.parts} + part) * {units} + {self._all(units)})", False)
         if self.tile.parts == 1:
             return self._all(units)
         self.preloads[f"own{units} = part * {units} + {self._all(units)}"] = None
-        return f"own{units}"
+        return _Units(f"own{units}")
 
-    def _range(self, spot: Spot, units: str, width: int) -> Range:
-        return Range(*self.tables.find(spot), width, units if units.startswith(("all", "own")) else "")
+    def _range(self, spot: Spot, units: _Units, width: int) -> Range:
+        return Range(*self.tables.find(spot), width, units.text if units.is_named else "")
 
-    def _load(self, name: str, spot: Spot, units: str, width: int, size: int) -> Event:
+    def _load(self, name: str, spot: Spot, units: _Units, width: int, size: int) -> Event:
         source = self._range(spot, units, width)
         if spot.slot in self.tables.vectors:
             weight, length = self.tables.vectors[spot.slot]
@@ -206,19 +212,24 @@ class _Writer:
         mask = "wanted" if source.table == "state" else "live"
         # A multiprocessor's own cache does not see what the rest of the team writes.
         fresh = ', cache_modifier=".cg"' if self.tile.parts > 1 else ""
-        at = f"{source.table}{{when}} + ({source.first} + {units})"
-        return Load(name, source, f"tl.load({at}, {mask}{{when}} & ({units} < {width}), 0.0{fresh})", size)
 
-    def _store(self, spot: Spot, units: str, width: int, value: str, mask: str = "") -> Iterator[Event]:
+        def text(when: str) -> str:
+            at = f"{source.table}{when} + ({source.first} + {units})"
+            return f"tl.load({at}, {mask}{when} & ({units} < {width}), 0.0{fresh})"
+
+        return Load(name, source, text, size)
+
+    def _store(self, spot: Spot, units: _Units, width: int, value: str, mask: str = "") -> Iterator[Event]:
         """With a `mask`, memory does not hold what the program does."""
-        target = self._range(spot, "" if mask else units, width)
+        target = self._range(spot, units._replace(is_named=False) if mask else units, width)
         mask = f"live & ({mask or f'{units} < {width}'})"
         value = f"tl.where(kept, {value}, 0.0)" if target.table == "next" and self.backward else value
         yield Store(target, value, f"tl.store({target.table} + ({target.first} + {units}), {value}, {mask})")
         if spot.slot is self.program.y.spot.slot and not self.backward:
-            yield Code([f"tl.store(y + ({spot.within} + {units}), {value}, {mask})"])
+            # No step reads it, so no barrier has to come before or after.
+            yield Code([f"tl.store(y + ({spot.within} + {units}), {value}, {mask})"], writes=[Range("y", 0, 0)])
 
-    def _weights(self, matrix: Matrix, depths: str, end: int, units: str) -> str:
+    def _weights(self, matrix: Matrix, depths: str, end: int, units: _Units) -> str:
         corner = matrix.row * matrix.pitch + matrix.column
         down, across = (1, matrix.pitch) if matrix.transposed else (matrix.pitch, 1)
         at = f"W{matrix.weight} + d.to(tl.int64) * {self.program.weight_sizes[matrix.weight]}"
@@ -246,7 +257,8 @@ class _Writer:
 
         if not tile.resident:
             own, block = self._units(columns, f"i{n}"), tile.streamed_depth(depth, columns, self.dot)
-            load = self._load(f"a{n}", stage.operand, f"(k{n} * {block} + {self._all(block)})", depth, block)
+            depths = _Units(f"(k{n} * {block} + {self._all(block)})", False)
+            load = self._load(f"a{n}", stage.operand, depths, depth, block)
             weights = self._weights(stage.matrix, f"(k{n} * {block} + tl.arange(0, {block})[:, None])", depth, own)
             turn = [load, Code([self._dot(self._rounded(f"a{n}"), weights)])]
             blocks = -(-depth // block)
@@ -294,9 +306,8 @@ class _Writer:
                 before.append(Code([f"{name} = tl.full(({self.tile.rows}, {units}), {neutral}, tl.float32)"]))
                 term = f"tl.where({own} < {loop.width}, {names[block.args[0]]}, {neutral})"
                 inside.append(Code([f"{name} = {combine.format(name, term)}"]))
-                after.append(
-                    Code([f"{name}_share = tl.where({shares} == part, {block.op}_of_units({name}), {neutral})"])
-                )
+                share = f"tl.where({shares} == part, {block.op}_along({name}, 1)[:, None], {neutral})"
+                after.append(Code([f"{name}_share = {share}"]))
                 mask = f"{shares} % {self.tile.parts} == part" * (self.tile.parts > 1)
                 after += [
                     event for spot in spots for event in self._store(spot, shares, MAX_PARTS, f"{name}_share", mask)
@@ -307,7 +318,7 @@ class _Writer:
                 (inside if block.width else before).append(Code([f"{name} = {_computed(block, names)}"]))
             elif block.op in REDUCING:
                 before.append(self._load(f"{name}_shares", loop.loads[block], shares, MAX_PARTS, MAX_PARTS))
-                before.append(Code([f"{name} = {block.op}_of_units({name}_shares)"]))
+                before.append(Code([f"{name} = {block.op}_along({name}_shares, 1)[:, None]"]))
             else:
                 (loads if block.width else before).append(self._load(name, loop.loads[block], where, width, size))
             for spot in spots:
@@ -320,6 +331,6 @@ class _Writer:
 
 def _computed(block: Block, names: dict[Block, str]) -> str:
     if block.op != "number":
-        return SPELLINGS[block.op].format(*[names[arg] for arg in block.args])
+        return OF_CELLS[block.op].format(*[names[arg] for arg in block.args])
     value = value_of(block)
     return f"tl.full((1, 1), {value if math.isfinite(value) else f'float({str(value)!r})'}, tl.float32)"

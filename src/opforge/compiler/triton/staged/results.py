@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from opforge.compiler.staged.memory import Slot, round_up
 from opforge.compiler.staged.program import OuterSum, Program, Span
-from opforge.compiler.triton.registers import indented
-from opforge.compiler.triton.source import Tables, function
-from opforge.compiler.triton.tiles import side
+from opforge.compiler.triton.staged.source import Tables
+from opforge.compiler.triton.staged.tiles import side
+from opforge.compiler.triton.text import function, indented
 
 # The steps that a program of the sums takes in one turn, and the elements that one of the results does.
 SUMMED_STEPS, RESULT_BLOCK = 256, 1024
@@ -82,10 +82,10 @@ def sums_source(program: Program, dot: str) -> str:
 
 
 def results_source(program: Program, *, backward: bool) -> str:
-    """`run_results` has a row of programs for each result. All are NaN if the first of the flags is set.
+    """`run_results` has a row of programs for each result. If the first of the flags is set, a wait gave up.
 
     Forward, they are `y`, which the steps have filled, and the states. Backward, they are the gradients of `x`, the
-    states and the weights. It also asserts that the lengths are within their axis, which so takes no launch.
+    states and the weights. All are NaN after such a wait, which also fails an assertion unless the pass `is_trial`.
     """
     tables = Tables(program)
     states = [_state(tables, span, backward) for span in program.states]
@@ -106,10 +106,10 @@ def results_source(program: Program, *, backward: bool) -> str:
         ]
         loop = [f"start, size = tl.program_id(0).to(tl.int64) * {RESULT_BLOCK}, {size}", "while start < size:"]
         body += [f"if tl.program_id(1) == {k}:", *indented([*loop, *indented(turn)])]
-    body.append(f"check_lengths(GIVEN_LENGTHS, B, T, {RESULT_BLOCK})")
-    pointers = [*map(str.upper, SUMMED_TABLES), "PARTIALS", "LENGTHS", "GIVEN_LENGTHS", "STATES", "FLAGS"]
+    body.append("require_meetings(failed, is_trial)")
+    pointers = [*map(str.upper, SUMMED_TABLES), "PARTIALS", "LENGTHS", "STATES", "FLAGS"]
     outputs = [f"RESULT{k}" for k in range(len(results))]
-    return function("run_results", [*pointers, *outputs], (*_SIZES, "D", "splits"), body)
+    return function("run_results", [*pointers, *outputs], (*_SIZES, "D", "splits", "is_trial"), body)
 
 
 # Each of these yields a result's size, then the lines that add to `value`.
