@@ -82,3 +82,11 @@ def test_triangles_one_hot_vectors_and_blocks_on_every_backend(tmp_path):
 def test_bad_shapes_are_refused(tmp_path, node, message):
     with pytest.raises(of.ModelError, match=message):
         load(tmp_path, f"(float[1, 3, 4, 5] x) => (y) {{ y = {node} }}", 17)
+
+
+def test_a_constant_frame_has_a_phase_in_every_bin(tmp_path):
+    """Vocoders divide the parts of bins that hold only rounding noise, which ONNX Runtime never makes 0 / 0."""
+    text = """(float[N, 20, 1] x) => (y) {
+        bins = STFT(x, step, window) real, imag = Split<axis=3, num_outputs=2>(bins) y = Div(imag, real) }"""
+    graph = load(tmp_path, text, step=np.int64(5), window=np.hanning(21)[:20].astype(np.float32))
+    assert not np.isnan(of.compile(graph)(values(200, 1, 1).repeat(20, 1))[0]).any()

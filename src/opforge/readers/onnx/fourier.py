@@ -12,6 +12,7 @@ from opforge.core.conditions import require_at_least
 from opforge.core.dims import Size
 from opforge.core.dispatch import apply
 from opforge.core.errors import ShapeError
+from opforge.core.graph import Value
 from opforge.core.kinds import dtype_of
 from opforge.core.operator import Operator, Sample
 from opforge.core.types import Array, Tensor, TensorType
@@ -20,6 +21,9 @@ from opforge.ops.sampling import strided, values
 
 # Up to this length the decomposition is a product with the transform's whole matrix.
 _LONGEST_DIRECT = 1024
+# Up to this length that product is quicker than NumPy's FFT. Like ONNX Runtime, it also leaves rounding noise in a bin
+# where an FFT may give exactly 0, and vocoders take the phase of such bins as `atan(imag / real)`.
+_LONGEST_SHORT = 64
 
 
 def fourier(x: Tensor, *, inverse: bool = False, onesided: bool = False) -> Tensor:
@@ -27,7 +31,12 @@ def fourier(x: Tensor, *, inverse: bool = False, onesided: bool = False) -> Tens
 
     `onesided` keeps the first `N // 2 + 1` frequencies. `inverse` turns the other way and divides by N.
     """
-    return apply(FOURIER, (x,), {"inverse": bool(inverse), "onesided": bool(onesided)})
+    attrs = {"inverse": bool(inverse), "onesided": bool(onesided)}
+    if isinstance(x, Value) and x.shape is not None:
+        FOURIER.output_types([x.type], attrs)
+        if isinstance(x.shape[-2], int) and x.shape[-2] <= _LONGEST_SHORT:
+            return _decompose(x, **attrs)
+    return apply(FOURIER, (x,), attrs)
 
 
 def _infer(x: TensorType, *, inverse: bool, onesided: bool) -> TensorType:
@@ -138,6 +147,7 @@ def _samples() -> Iterator[Sample]:
     yield Sample(values(3, 8, 1), onesided=True)
     yield Sample(strided(values(2, 7, 2)))
     yield Sample(values(2, 6, 2), inverse=True)
+    yield Sample(values(2, 70, 1), onesided=True)
     yield Sample(values(1, 1), inverse=True)
     yield Sample(values(0, 4, 2))
     yield Sample(values(0, 1), error=ShapeError, match="cannot be empty")
