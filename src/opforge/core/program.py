@@ -13,6 +13,7 @@ from opforge.core.errors import ArgumentError, DTypeError, OpforgeError, ShapeEr
 from opforge.core.graph import Graph, Value
 from opforge.core.kinds import as_host_array
 from opforge.core.lengths import check_lengths, source_of_lengths
+from opforge.core.origins import Origins
 from opforge.core.plans import PlanCache
 from opforge.core.types import Array, format_shape
 
@@ -31,8 +32,8 @@ class Program:
     A backend implements `_execute`, and may implement `_specialize`.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, origins: Origins | None = None) -> None:
+        self.graph, self._origins = graph, origins or Origins(graph)
         self._dtypes = [value.dtype for value in graph.inputs]
         self._input_names = [value.name for value in graph.inputs]
         self._output_names = [value.name for value in graph.outputs]
@@ -82,38 +83,29 @@ class Program:
         raise NotImplementedError
 
     def _bind(self, shapes: Sequence[tuple[int, ...]]) -> tuple[list[tuple[str, int, int, str]], Any]:
-        graph = self.graph
+        graph, name = self.graph, self._origins.of_value
         given = dict(zip(graph.inputs, shapes, strict=True))
         for value, shape in given.items():
             if value.shape is not None and len(shape) != len(value.shape):
-                raise ShapeError(f"input {value.name!r} must be {value.type}, got shape {format_shape(shape)}")
-        sizes = {name: given[value][axis] for name, (value, axis) in graph.sources.items() if value in given}
+                raise ShapeError(f"{name(value)} must be {value.type}, got shape {format_shape(shape)}")
+        sizes = {symbol: given[value][axis] for symbol, (value, axis) in graph.sources.items() if value in given}
         for value, shape in given.items():
             for declared, actual in zip(value.shape or (), shape, strict=False):
                 if dims.substitute(declared, sizes) != actual:
-                    reason = f", where {self._origins(declared, sizes)}" if isinstance(declared, Dim) else ""
-                    raise ShapeError(
-                        f"input {value.name!r} must be {value.type}, got shape {format_shape(shape)}{reason}"
-                    )
+                    reason = f", where {self._origins.of_size(declared, sizes)}" if isinstance(declared, Dim) else ""
+                    raise ShapeError(f"{name(value)} must be {value.type}, got shape {format_shape(shape)}{reason}")
         self._check_conditions(graph.conditions, sizes)
         lengths = []
         for op, position, steps in self._lengths:
             limit = dims.substitute(steps, sizes)
             if isinstance(limit, int):
-                lengths.append((op, position, limit, f"input {self._input_names[position]!r}"))
+                lengths.append((op, position, limit, name(graph.inputs[position])))
         return lengths, self._specialize(sizes)
 
     def _check_conditions(self, conditions: Sequence[Condition], sizes: Mapping[str, int]) -> None:
         for condition in conditions:
             if condition.size.symbols <= sizes.keys() and not condition.holds(sizes):
-                raise ShapeError(f"{condition.message}, where {self._origins(condition.size, sizes)}")
-
-    def _origins(self, size: Dim, sizes: Mapping[str, int]) -> str:
-        def origin(name: str) -> str:
-            value, axis = self.graph.sources[name]
-            return f"{name} = {sizes[name]} from axis {axis} of {'' if value.producer else 'input '}{value.name!r}"
-
-        return " and ".join(map(origin, sorted(size.symbols)))
+                raise ShapeError(f"{condition.message}, where {self._origins.of_size(condition.size, sizes)}")
 
 
 def _as_input(value: Value, x: Any) -> Array:

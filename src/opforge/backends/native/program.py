@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opforge.backends.native.binding import BY_ATTRIBUTES, BY_OPERANDS, Operand
+from opforge.backends.native.nesting import nested_origins
 from opforge.core import dims, plans
 from opforge.core.graph import Graph, Node, Value
 from opforge.core.operator import Attrs, Operator
+from opforge.core.origins import Origins
 from opforge.core.plans import PlanCache, Runner
 from opforge.core.program import Program
 from opforge.core.types import Array
@@ -36,8 +38,8 @@ class _Step(NamedTuple):
 class NativeProgram(Program):
     """A flat list of steps over numbered slots. Each call has its own slots, so calls share no mutable data."""
 
-    def __init__(self, graph: Graph) -> None:
-        super().__init__(graph)
+    def __init__(self, graph: Graph, origins: Origins | None = None) -> None:
+        super().__init__(graph, origins)
         self._late = frozenset(name for name, (value, _) in graph.sources.items() if value.producer is not None)
         self._late_conditions = [c for c in graph.conditions if not c.size.symbols.isdisjoint(self._late)]
         slots = {value: position for position, value in enumerate(graph.inputs, _SIZES + 1)}
@@ -92,10 +94,10 @@ class NativeProgram(Program):
 
     def _runner(self, node: Node, attrs: Attrs) -> Runner:
         op = node.operator
-        if op is COND:
-            return _conditional(attrs["if_true"], attrs["if_false"])
-        if op in _BY_CALLS:
-            programs = [NativeProgram(attrs[name]) for name in ("condition", "body") if name in attrs]
+        if op is COND or op in _BY_CALLS:
+            programs = [NativeProgram(attrs[name], own) for name, own in nested_origins(node, self._origins).items()]
+            if op is COND:
+                return _conditional(programs)
             return lambda *operands: _BY_CALLS[op](*programs, operands, **attrs)
         if op.kernel is None and all(map(self._is_verified, node.inputs)) and self._late.isdisjoint(node.symbols):
             return plans.with_value_check(op, plans.reference_runner(op, attrs, [v.type for v in node.outputs]), attrs)
@@ -167,8 +169,8 @@ def _planned(node: Node, attrs: Attrs) -> Runner:
     return run
 
 
-def _conditional(if_true: Graph, if_false: Graph) -> Runner:
-    programs = NativeProgram(if_true), NativeProgram(if_false)
+def _conditional(programs: Sequence[Program]) -> Runner:
+    if_true = programs[0].graph
 
     def run(predicate: Array, *operands: Array) -> tuple[Array, ...]:
         branch = 0 if predicate.item() else 1
