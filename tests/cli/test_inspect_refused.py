@@ -59,3 +59,13 @@ def test_values_of_a_model_that_loads(opforge, folder):
         name for name, operator in values.items() if operator.lower() in ("matmul_v2", "matmul", "gru", "cross")
     )
     assert opforge("inspect", folder, "--select", name, "--json").json["outputs"][0]["name"] == name
+
+
+def test_a_long_formula_is_shortened_except_in_json(opforge):
+    pool = "MaxPool<kernel_shape=[3], strides=[2], ceil_mode=1>"
+    body = f"a = {pool}(x) b = Slice(a, one, last, two) c = {pool}(b) y = Slice(c, one, last, two) z = Neg(y)"
+    signature = "(float[B,2,samples] x) => (float[?,?,?] y, float[?,?,?] z)"
+    model = source(f"{signature} {{ {body} }}", one=[1], last=[-1], two=[2])
+    lines = opforge("inspect", model).out.splitlines()
+    assert sum(line.split()[2:] == ["float32[B,", "2,", "f1(samples)]"] for line in lines) == 2
+    assert len(opforge("inspect", model, "--json").json["outputs"][0]["shape"][2]) > 24

@@ -9,13 +9,16 @@ from typing import Any
 from opforge.cli import terminal
 from opforge.cli.models import Request, open_model
 from opforge.cli.support import LOWERINGS
+from opforge.core.dims import Dim, Size, symbols_of
+from opforge.core.dtypes import name_of
 from opforge.core.errors import ModelError
 from opforge.core.graph import Graph, Value
-from opforge.core.types import Array
+from opforge.core.types import Array, TensorType, format_shape
 from opforge.readers.formats import load_outline
 from opforge.readers.outlines import Outline, Port
 
 _MOST_VALUES = 60
+_LONGEST_FORMULA, _LONGEST_NAME = 24, 40
 _VALUE_COLUMNS = ("value for --select", "operator")
 
 
@@ -94,8 +97,29 @@ def describe_values(graph: Graph | Outline) -> dict[str, Any]:
 
 
 def print_values(graph: Graph | Outline) -> None:
-    rows = [("input", value) for value in graph.inputs] + [("output", value) for value in graph.outputs]
-    terminal.print_table(("", "name", "type"), [(role, value.name, value.type or "") for role, value in rows])
+    values = [("input", value) for value in graph.inputs] + [("output", value) for value in graph.outputs]
+    formulas: dict[Size, str] = {}
+    rows = [(role, value.name, _brief_type(value.type, formulas)) for role, value in values]
+    terminal.print_table(("", "name", "type"), rows)
+    if formulas:
+        terminal.say(
+            f"Sizes with long formulas are shortened to {', '.join(formulas.values())}. --json has them in full."
+        )
+        terminal.say()
+
+
+def _brief_type(type: TensorType | None, formulas: dict[Size, str]) -> str:
+    """A long size is shown as a function of its symbols. Equal sizes share the name that `formulas` keeps."""
+
+    def brief(size: Size) -> str:
+        is_name = isinstance(size, Dim) and size.name is not None
+        if len(str(size)) <= (_LONGEST_NAME if is_name else _LONGEST_FORMULA):
+            return str(size)
+        symbols = ", ".join(sorted(symbols_of(size)))
+        function = formulas.setdefault(size, f"f{len(formulas) + 1}")
+        return f"{function}({symbols if len(symbols) <= _LONGEST_NAME else '...'})"
+
+    return "" if type is None else name_of(type.dtype) + format_shape(type.shape and [*map(brief, type.shape)])
 
 
 def _constants(graph: Graph) -> list[Array]:
