@@ -21,6 +21,7 @@ from opforge.core.errors import (
 from opforge.core.graph import Graph
 from opforge.core.operator import Backward, Gradient, Operator, Sample, register
 from opforge.core.program import Program
+from opforge.core.streams import Stream
 from opforge.core.threads import get_num_threads, set_num_threads
 from opforge.core.tracing import trace
 from opforge.core.types import TensorType
@@ -28,6 +29,7 @@ from opforge.explaining import explain_cell
 from opforge.ops import cross, gru, lstm, reshape, reverse, reverse_sequence, rnn
 from opforge.transforms.decompose import decompose
 from opforge.transforms.grad import value_and_grad, vjp
+from opforge.transforms.streaming import streaming
 
 __version__ = "0.1.0"
 
@@ -48,6 +50,7 @@ __all__ = [
     "Program",
     "Sample",
     "ShapeError",
+    "Stream",
     "TensorType",
     "TracingError",
     "UndecidableError",
@@ -68,6 +71,7 @@ __all__ = [
     "rnn",
     "save",
     "set_num_threads",
+    "streaming",
     "trace",
     "value_and_grad",
     "vjp",

@@ -137,6 +137,13 @@ class Translation(Trace):
                 outputs = [ops.where(y == y, y, y) if _is_cast_back(y) else y for y in outputs]
             return self._lowered(inputs, outputs if self.outcome is None else [*outputs, self.outcome])
 
+    def without_folding(self, build: Callable[[Translation], Sequence[Tensor]]) -> Lowered:
+        """The calls that `build` makes on constants."""
+        self.fold_budget.spend_all()
+        with self, self.trusting():
+            self._exact = ExactForms(Graph((), (), (), (), {}), functools.partial(self.target.divide, self), ())
+            return self._lowered([], build(self))
+
     def branch(
         self,
         graph: Graph,

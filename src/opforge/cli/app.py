@@ -54,6 +54,15 @@ Selected = Annotated[
     list[str] | None,
     Option("--select", metavar="NAME", help="Return this value in place of the model's own outputs. Repeatable."),
 ]
+Int8 = Annotated[
+    bool | None,
+    Option(
+        "--int8/--no-int8",
+        help="Run recurrent layers natively in int8 and report the error, or run them all in floats. "
+        "By default, those that the model stores in int8 run so.",
+        show_default=False,
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of tables.")]
 
 
@@ -97,12 +106,15 @@ def run(
     backend: Annotated[Backend, Option("--backend", "-b", help="What runs the model.")] = Backend.native,
     select: Selected = None,
     json: Json = False,
+    int8: Int8 = None,
 ) -> None:
     """Run a model on inputs from .npy or .npz files."""
     from opforge.cli.models import Request, open_model
     from opforge.cli.run import run_model
 
-    run_model(open_model(Request(model, None, select)), inputs or [], output, backend.value, as_json=json)
+    if int8 is not None and backend is not Backend.native:
+        raise typer.BadParameter("it needs the native backend", param_hint="--int8" if int8 else "--no-int8")
+    run_model(open_model(Request(model, None, select)), inputs or [], output, backend.value, int8=int8, as_json=json)
 
 
 @app.command()
@@ -138,6 +150,16 @@ def convert(
     runtime_precision: Annotated[
         bool, Option("--runtime-precision", help="Let OpenVINO run the IR in bfloat16 or float16 where it prefers.")
     ] = False,
+    float32: Annotated[
+        bool, Option("--float32", help="Replace float64, which OpenVINO lacks, by float32, also in inputs and outputs.")
+    ] = False,
+    streaming: Annotated[
+        list[str] | None,
+        Option(
+            metavar="INPUT=AXIS",
+            help="Take this input in chunks along its time axis. States become inputs and outputs. Repeatable.",
+        ),
+    ] = None,
 ) -> None:
     """Convert a model to ONNX or OpenVINO IR, and check the result on given or generated inputs."""
     from opforge.cli.check import DEFAULT_SECONDS, Settings
@@ -165,7 +187,16 @@ def convert(
         strict=strict,
     )
     request = Request(source, shape, select)
-    convert_model(request, destination, options, inputs or [], settings if check else None, as_json=json)
+    convert_model(
+        request,
+        destination,
+        options,
+        inputs or [],
+        settings if check else None,
+        float32=float32,
+        streaming=streaming or [],
+        as_json=json,
+    )
 
 
 @app.command()
@@ -179,13 +210,14 @@ def bench(
     ] = None,
     seconds: Annotated[float, Option(min=0, max=3600, metavar="S", help="How long to time each backend.")] = 1.0,
     json: Json = False,
+    int8: Int8 = None,
 ) -> None:
     """Time a model on each installed backend, on given or generated inputs."""
     from opforge.cli.bench import bench_model
     from opforge.cli.models import Request, open_model
 
     names = [each.value for each in backend or Backend]
-    bench_model(open_model(Request(model, shape, select)), inputs or [], names, seconds, as_json=json)
+    bench_model(open_model(Request(model, shape, select)), inputs or [], names, seconds, int8=int8, as_json=json)
 
 
 @app.command()

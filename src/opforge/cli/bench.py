@@ -1,17 +1,20 @@
 """`opforge bench`."""
 
+import functools
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opforge import api
 from opforge.cli import terminal
 from opforge.cli.array_files import read_sample
 from opforge.cli.differences import largest_gap
+from opforge.cli.int8 import compile_int8, int8_error, print_error
 from opforge.cli.samples import TYPICAL, Case, generate_case
 from opforge.core.errors import MissingExtraError, ModelError
 from opforge.core.graph import Graph
+from opforge.core.program import Program
 from opforge.core.types import format_shape
 from opforge.readers.formats import Model
 
@@ -19,36 +22,47 @@ _MIN_CALLS = 3
 _MAX_CALLS = 1_000_000
 
 
-def bench_model(model: Model, inputs: Sequence[str], backends: Sequence[str], seconds: float, *, as_json: bool) -> None:
-    graph = model.graph
+def bench_model(
+    model: Model, inputs: Sequence[str], backends: Sequence[str], seconds: float, *, int8: bool | None, as_json: bool
+) -> None:
+    """With `int8`, the native backend is timed both in floats and in int8."""
+    graph, natively = model.graph, functools.partial(api.compile, stored_int8=int8 is None)
     with terminal.working("Preparing inputs"):
-        native, (sample, _) = api.compile(graph), read_sample(graph, inputs)
+        native, (sample, _) = natively(graph), read_sample(graph, inputs)
         case = Case(sample, native.run(sample)) if inputs else generate_case(native, TYPICAL)
+        report = {"int8": int8_error(graph, compile_int8(graph), case.inputs)} if int8 else {}
+    compilers = {
+        backend: natively if backend == "native" else functools.partial(api.compile, backend=backend)
+        for backend in backends
+    }
+    compilers |= {"native int8": functools.partial(compile_int8)} if int8 else {}
     # One after another, not in turns: a runtime's idle threads spin, and would slow the next one's calls.
-    tasks = [(f"Timing {backend}", backend) for backend in dict.fromkeys(backends)]
-    results = {backend: _measure(graph, backend, case, seconds) for _, backend in terminal.steps(tasks)}
+    tasks = [(f"Timing {backend}", backend) for backend in compilers]
+    results = {backend: _measure(graph, compilers[backend], case, seconds) for _, backend in terminal.steps(tasks)}
     timed = {backend: result for backend, result in results.items() if "skipped" not in result}
     if not timed:
         raise ModelError("; ".join(result["skipped"] for result in results.values()))
     shapes = {name: array.shape for name, array in case.inputs.items()}
     if as_json:
-        terminal.print_json({"inputs": shapes, "generated": not inputs, "backends": results})
+        terminal.print_json({"inputs": shapes, "generated": not inputs, "backends": results, **report})
         return
     described = ", ".join(name + format_shape(shape) for name, shape in shapes.items()) or "none"
     terminal.say(f"Inputs: {described}" + ("" if inputs else " (generated; --shape or --input sets others)"))
     terminal.say()
     figures = ("median", "fastest", "calls", "compile", "difference from native")
     terminal.print_table(("backend", *figures), [_row(*item) for item in timed.items()], numeric=figures)
+    if report:
+        print_error(report["int8"])
     for backend, result in results.items():
         if backend not in timed:
             terminal.say(f"Skipped {backend}: {result['skipped']}", "yellow")
 
 
-def _measure(graph: Graph, backend: str, case: Case, seconds: float) -> dict[str, Any]:
+def _measure(graph: Graph, compile: Callable[[Graph], Program], case: Case, seconds: float) -> dict[str, Any]:
     arrays = [case.inputs[value.name] for value in graph.inputs]
     try:
         start = time.perf_counter()
-        program = api.compile(graph, backend)
+        program = compile(graph)
         compiled = time.perf_counter()
         outputs = program(*arrays)
     except (MissingExtraError, ModelError) as error:

@@ -10,16 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opforge.cli import departures, randomness, references, runtimes
+from opforge.cli.adapters import Adapter, InChunks, InFloat64, adapted
 from opforge.cli.array_files import Sample
 from opforge.cli.judging import Evidence, Finding, Judge, Outputs
 from opforge.cli.models import Request
 from opforge.cli.references import Reference
 from opforge.cli.samples import REALISTIC, Case, admitted, generate_groups, varied
 from opforge.cli.workers import Crashed, Stopped, TimedOut, Worker
-from opforge.core import dtypes
+from opforge.core import dims, dtypes
 from opforge.core.errors import ArgumentError, ModelError, OpforgeError
 from opforge.core.graph import Graph, Value
 from opforge.readers.formats import MINDIR, ONNX, Model
+from opforge.transforms.streaming import Chunked
 
 DEFAULT_SECONDS = 60
 # Each group has cases of one size, whose outputs show whether the model responds.
@@ -52,6 +54,9 @@ class Settings(NamedTuple):
     half_weights: bool = False
     runtime_precision: bool = False
     strict: bool = False
+    # What the file was made from, where that is not the source's own graph.
+    float32: bool = False
+    chunks: Chunked | None = None
 
 
 class Rejected(ModelError):
@@ -95,10 +100,25 @@ class _Check:
         self.notes: list[str] = []
         self._request, self._model, self._graph, self._settings = request, model, model.graph, settings
         self._announce, self._workers = announce, workers
-        self._judge = Judge(model.graph, settings.tolerance, half_weights=settings.half_weights)
+        self._judge = Judge(
+            model.graph, settings.tolerance, half_weights=settings.half_weights, float32=settings.float32
+        )
         self._samples = [admitted(model.graph, sample) for sample in settings.samples]
         if not all(array.size for sample in self._samples for array in sample.values()):
             raise ArgumentError("--input: an empty array cannot check a conversion")
+        self._adapters: list[Adapter] = []
+        # For each symbol of time, the steps that a generated signal needs beyond the usual ones.
+        self._more_steps: dict[str, int] = {}
+        if (chunks := settings.chunks) is not None:
+            self._adapters.append(cutter := InChunks.of(chunks))
+            if any(cutter.steps_of(sample) < 2 for sample in self._samples):
+                raise ArgumentError("--input: a signal of one step cannot check --streaming")
+            sizes = [
+                (x.shape or ())[chunks.input_axes[x.name]] for x in model.graph.inputs if x.name in chunks.input_axes
+            ]
+            self._more_steps = dict.fromkeys(dims.symbols_of(tuple(sizes)), chunks.history)
+            self.notes.append("the file ran on chunks of unequal lengths, and the reference on the whole signal")
+        self._adapters += [InFloat64.of(model.graph)] if settings.float32 else []
         self._crashed_on_source: str | None = None
         self._sides: list[set[bool]] = [set() for _ in _predicates(model.graph)]
 
@@ -109,7 +129,7 @@ class _Check:
         if self._settings.runtime_precision and target.load_float32 is not None:
             target = target._replace(load=target.load_float32, load_float32=None)
             self.notes.append(f"the check ran in float32, and the file lets {target.runtime} compute in less")
-        written = self._start(functools.partial(target.load, path))
+        written = self._start(functools.partial(adapted, target.load, self._adapters, path))
         try:
             reference, groups = self._consult()
         except _CannotCheck as error:
@@ -126,7 +146,7 @@ class _Check:
         findings, doubts = compare(written), []
         largest = max((finding.largest for finding in findings if finding.largest is not None), default=None)
         if (lost := _first_fault(findings)) and target.load_float32 is not None:
-            findings = compare(self._start(functools.partial(target.load_float32, path)))
+            findings = compare(self._start(functools.partial(adapted, target.load_float32, self._adapters, path)))
             doubts.append(
                 f"with {target.runtime}'s default precision on this processor {lost}. "
                 'In float32 it agrees, so compile it with {"INFERENCE_PRECISION_HINT": "f32"}'
@@ -202,7 +222,7 @@ class _Check:
     def _generated_groups(self, run: Callable[[Sample], Outputs]) -> list[list[Case]]:
         groups = []
         scales = REALISTIC if any(dtypes.is_inexact(value.dtype) for value in self._graph.outputs) else _CROWDED
-        for group in generate_groups(self._graph, run, _CASES_PER_GROUP, scales):
+        for group in generate_groups(self._graph, run, _CASES_PER_GROUP, scales, self._more_steps):
             groups.append(group)
             self._watch_branches(group)
             if len(groups) >= _LEAST_GROUPS and self._takes_both_sides() and not self._judge.unresponsive(groups):
@@ -252,7 +272,7 @@ class _Check:
                 raise
 
         try:
-            next(generate_groups(self._graph, attempt, 1))
+            next(generate_groups(self._graph, attempt, 1, more_steps=self._more_steps))
         except OpforgeError as error:
             raise (refusals[0] if refusals else _CannotCheck(error)) from None
 

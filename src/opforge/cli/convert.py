@@ -11,9 +11,12 @@ from opforge.cli.array_files import read_samples
 from opforge.cli.check import TARGETS, Rejected, Settings, check_file
 from opforge.cli.departures import departures
 from opforge.cli.inspect import describe_values, print_values
-from opforge.cli.models import Request, open_model, require_no_overwrite
+from opforge.cli.models import Request, open_model, require_no_overwrite, time_axes
 from opforge.core.errors import ArgumentError, ModelError
 from opforge.core.files import require_vacant, writing
+from opforge.core.streams import recorded_states
+from opforge.transforms.narrowing import has_float64, in_float32
+from opforge.transforms.streaming import chunked
 
 
 def convert_model(
@@ -23,16 +26,21 @@ def convert_model(
     inputs: Sequence[str],
     check: Settings | None,
     *,
+    float32: bool = False,
+    streaming: Sequence[str] = (),
     as_json: bool,
 ) -> None:
     """`options` are keywords of `of.save`."""
     if destination.suffix.lower() not in TARGETS:
         raise ArgumentError(f"{destination}: the result must end in .onnx, or in .xml for OpenVINO IR")
     model = open_model(request)
-    graph = model.graph
-    samples, sample_files = read_samples(graph, inputs)
+    samples, sample_files = read_samples(model.graph, inputs)
     sources = [*model.files, *sample_files]
     require_no_overwrite([destination], sources)
+    narrows = float32 and has_float64(model.graph)
+    graph = in_float32(model.graph) if narrows else model.graph
+    chunks = chunked(graph, time_axes(request, graph, streaming)) if streaming else None
+    graph = graph if chunks is None else chunks.graph
     verdict: dict[str, Any] = {"checked": False, "reason": "--no-check was given", "notes": []}
     with writing(destination) as staged:
         with terminal.working(f"Writing {destination}"):
@@ -43,7 +51,8 @@ def convert_model(
         if check is not None:
             try:
                 with terminal.working(f"Checking {destination}") as announce:
-                    verdict = check_file(request, model, staged, check._replace(samples=samples), announce)
+                    settings = check._replace(samples=samples, float32=narrows, chunks=chunks)
+                    verdict = check_file(request, model, staged, settings, announce)
             except Rejected as error:
                 advice = f"check it on {'other' if samples else 'real'} inputs with -i FILE, or "
                 raise ModelError(f"{error}; nothing was written: {advice}write it unchecked with --no-check") from None
@@ -51,12 +60,16 @@ def convert_model(
                 findings = "; ".join([verdict["reason"], *_measurement(verdict)])
                 raise ModelError(f"could not check the converted model: {findings}; with --strict nothing was written")
     written, changes = [destination, *companions], departures(model)
+    changes += ["what the source computes in float64, the file computes in float32"] if narrows else []
+    states = {"states": recorded_states(graph)} if chunks else {}
     if as_json:
         files = [str(file) for file in written]
-        terminal.print_json({"files": files, **describe_values(graph), "check": verdict, "changes": changes})
+        terminal.print_json({"files": files, **describe_values(graph), **states, "check": verdict, "changes": changes})
         return
     print_values(graph)
     terminal.say(f"Wrote {' and '.join(map(str, written))}")
+    if states.get("states"):
+        terminal.say("Start each state_N as zeros, and then pass it the last chunk's next_state_N")
     if check is None:
         terminal.say("Not checked", "yellow")
     else:

@@ -54,8 +54,10 @@ class Finding(NamedTuple):
 
 
 class Judge:
-    def __init__(self, graph: Graph, tolerance: float | None = None, *, half_weights: bool = False) -> None:
-        self._graph, self._tolerance, self._half_weights = graph, tolerance, half_weights
+    def __init__(
+        self, graph: Graph, tolerance: float | None = None, *, half_weights: bool = False, float32: bool = False
+    ) -> None:
+        self._graph, self._tolerance, self._half_weights, self._float32 = graph, tolerance, half_weights, float32
         self._live = flow.computed_from(graph, graph.inputs)
         self._quantised = flow.affected_by(graph, _quantises)
         self._rounded_to = {name: self._computed_in(name) for name in ("bfloat16", "float16")}
@@ -119,6 +121,7 @@ class Judge:
         """The coarsest dtype on the way to an output, whatever its own."""
         coarse = [name for name, values in self._rounded_to.items() if value in values]
         own = dtypes.name_of(value.dtype) if dtypes.is_inexact(value.dtype) else "float32"
+        own = "float32" if self._float32 and own == "float64" else own
         return coarse[0] if coarse else "float16" if self._half_weights else own
 
     def _computed_in(self, dtype: str) -> set[Value]:

@@ -1,6 +1,7 @@
 """Loading the model that a command names, with the shapes and outputs that its options ask for."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -43,17 +44,43 @@ def require_no_overwrite(destinations: Iterable[Path], sources: Iterable[Path]) 
             raise ArgumentError(f"{destination} is one of this command's inputs; choose another name for the result")
 
 
+def time_axes(request: Request, graph: Graph, options: Sequence[str]) -> dict[str, int]:
+    """From the `--streaming` options. `graph` is the model that `request` loads."""
+    axes: dict[str, int] = {}
+    for option in options:
+        name, text = _split(graph, option, "--streaming", "AXIS")
+        if not re.fullmatch(r"-?[0-9]{1,9}", text) or name in axes:
+            raise ArgumentError(f"--streaming {option}: give each input one axis, as a whole number")
+        axes[name] = int(text)
+    free = request._replace(shapes=None).load().graph if request.shapes else graph
+    for before, after in zip(free.inputs, graph.inputs, strict=True):
+        pairs = list(zip(before.shape or (), after.shape or (), strict=False))
+        if -len(pairs) <= (axis := axes.get(before.name, len(pairs))) < len(pairs):
+            old, new = pairs[axis]
+            if isinstance(old, Dim) and isinstance(new, int):
+                remedy = "for chunks of one length, convert the result again with --shape"
+                raise ArgumentError(f"--shape fixes the time axis of {before.name!r}; write _ there, and {remedy}")
+    return axes
+
+
+def _split(graph: Graph, option: str, flag: str, form: str) -> tuple[str, str]:
+    """The input that an option names, which a model of one input may leave out, and the rest."""
+    names = [value.name for value in graph.inputs]
+    name, equals, text = option.rpartition("=")
+    if not equals and len(names) == 1:
+        (name,) = names
+    if name not in names:
+        raise ArgumentError(f"{flag} {option}: write INPUT={form}, where the inputs are {names}")
+    return name, text
+
+
 def _with_shapes(graph: Graph, options: Sequence[str]) -> Graph:
     """The graph for inputs of these shapes. A symbol that is fixed or renamed changes in every input that has it."""
     inputs = {value.name: value for value in graph.inputs}
     shapes: dict[str, Shape | None] = {value.name: value.shape for value in graph.inputs}
     replacements: dict[str, Size] = {}
     for option in options:
-        name, equals, text = option.rpartition("=")
-        if not equals and len(inputs) == 1:
-            (name,) = inputs
-        if name not in inputs:
-            raise ArgumentError(f"--shape {option}: write INPUT=DIMS, where the inputs are {list(inputs)}")
+        name, text = _split(graph, option, "--shape", "DIMS")
         entries = [entry.strip() for entry in text.strip().removeprefix("[").removesuffix("]").split(",")]
         sizes = [_size(option, entry) for entry in entries] if entries != [""] else []
         limits.check_shape(f"--shape {option}", sizes)

@@ -64,7 +64,7 @@ def source_reference(request: Request, model: Model) -> Reference | None:
 def watching(request: Request, choose: Callable[[Graph], Sequence[Value]]) -> Runner:
     """Runs the native program for the inner values that `choose` picks, which must all differ."""
     graph = request.load().graph
-    program = api.compile(rebuild(prune(graph, choose(graph))))
+    program = api.compile(rebuild(prune(graph, choose(graph))), stored_int8=False)
     return lambda sample: program(*sample.values())
 
 
@@ -80,7 +80,7 @@ def shaken(array: Array, share: float, random: np.random.Generator) -> Array:
 
 def _native(request: Request, share: float) -> Runner:
     graph = request.load().graph
-    program = api.compile(_shaken_graph(graph, share, np.random.default_rng(0)) if share else graph)
+    program = api.compile(_shaken_graph(graph, share, np.random.default_rng(0)) if share else graph, stored_int8=False)
     return lambda sample: program(*sample.values())
 
 

@@ -9,13 +9,16 @@ import numpy as np
 from opforge import api
 from opforge.cli import terminal
 from opforge.cli.array_files import read_sample, write_arrays
+from opforge.cli.int8 import compile_int8, int8_error, print_error
 from opforge.cli.models import require_no_overwrite
 from opforge.core.errors import ArgumentError
 from opforge.core.types import Array, format_shape
 from opforge.readers.formats import Model
 
 
-def run_model(model: Model, inputs: Sequence[str], output: Path | None, backend: str, *, as_json: bool) -> None:
+def run_model(
+    model: Model, inputs: Sequence[str], output: Path | None, backend: str, *, int8: bool | None, as_json: bool
+) -> None:
     graph = model.graph
     if graph.inputs and not inputs:
         raise ArgumentError(f"give the model's inputs with --input: {', '.join(map(repr, graph.inputs))}")
@@ -25,12 +28,14 @@ def run_model(model: Model, inputs: Sequence[str], output: Path | None, backend:
         if output.suffix.lower() != ".npz":
             raise ArgumentError(f"{output}: the outputs' file must end in .npz")
     with terminal.working(f"Running on the {backend} backend"):
-        results = api.compile(graph, backend).run(sample)
+        program = compile_int8(graph) if int8 else api.compile(graph, backend, stored_int8=int8 is None)
+        results = program.run(sample)
+        report = {"int8": int8_error(graph, program, sample)} if int8 else {}
         if output is not None:
             write_arrays(output, results)
     summaries = [_summary(name, array) for name, array in results.items()]
     if as_json:
-        terminal.print_json({"backend": backend, "file": output and str(output), "outputs": summaries})
+        terminal.print_json({"backend": backend, "file": output and str(output), "outputs": summaries, **report})
         return
     figures = ("min", "max", "mean")
     rows = [
@@ -38,6 +43,8 @@ def run_model(model: Model, inputs: Sequence[str], output: Path | None, backend:
         for each in summaries
     ]
     terminal.print_table(("output", "type", *figures), rows, numeric=figures)
+    if report:
+        print_error(report["int8"])
     terminal.say("Nothing was written; --output FILE.npz keeps the outputs" if output is None else f"Wrote {output}")
 
 

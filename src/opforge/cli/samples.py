@@ -86,8 +86,13 @@ def generate_case(program: Program, scales: Sequence[Scale] = REALISTIC) -> Case
     return next(generate_groups(program.graph, program.run, 1, scales))[0]
 
 
-def generate_groups(graph: Graph, run: Run, count: int, scales: Sequence[Scale] = REALISTIC) -> Iterator[list[Case]]:
-    """For each scale at which `run` accepts inputs, `count` seeded cases of the same sizes. There is at least one."""
+def generate_groups(
+    graph: Graph, run: Run, count: int, scales: Sequence[Scale] = REALISTIC, more_steps: Mapping[str, int] | None = None
+) -> Iterator[list[Case]]:
+    """For each scale at which `run` accepts inputs, `count` seeded cases of the same sizes. There is at least one.
+
+    `more_steps` names symbols that count steps, each with a number to add to the scale's.
+    """
     for value in graph.inputs:
         if value.shape is None:
             raise ArgumentError(f"cannot generate the input {value.name!r}, whose rank is unknown; use --shape")
@@ -95,7 +100,7 @@ def generate_groups(graph: Graph, run: Run, count: int, scales: Sequence[Scale] 
     failures = []
     for scale in scales:
         try:
-            sizes = _sizes(graph, roles, scale)
+            sizes = _sizes(graph, roles, scale, more_steps or {})
             draws = [_Draw(next(numbers), sizes, _STYLES[0], random) for _ in range(count)]
             group = [_case(graph, run, roles, draw) for draw in draws]
         except OpforgeError as error:
@@ -121,7 +126,7 @@ def varied(graph: Graph, sample: Sample) -> Sample:
     return {value.name: vary(sample[value.name], role) for value, role in roles.items()}
 
 
-def _sizes(graph: Graph, roles: Mapping[Value, Role], scale: Scale) -> dict[str, int]:
+def _sizes(graph: Graph, roles: Mapping[Value, Role], scale: Scale, more_steps: Mapping[str, int]) -> dict[str, int]:
     wishes: dict[dims.Size, int] = {}
     for value, role in roles.items():
         shape = value.shape or ()
@@ -130,7 +135,9 @@ def _sizes(graph: Graph, roles: Mapping[Value, Role], scale: Scale) -> dict[str,
             wishes |= {height: scale.height, width: 2 * scale.height}
         elif role.kind is Kind.AUDIO:
             wishes[shape[-1]] = scale.sound
-    sizes = choose_sizes(graph, scale.rows, scale.steps, {str(size): wish for size, wish in wishes.items()})
+    by_name = {str(size): wish for size, wish in wishes.items()}
+    by_name |= {name: by_name.get(name, scale.steps) + more for name, more in more_steps.items()}
+    sizes = choose_sizes(graph, scale.rows, scale.steps, by_name)
     growing = [x for node in graph.nodes for x in node.outputs if dims.symbols_of(x.shape)]
     for value in (*graph.inputs, *growing):
         elements = math.prod(_known(value.shape or (), sizes))

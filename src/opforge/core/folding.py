@@ -31,6 +31,9 @@ class Budget:
     def __init__(self) -> None:
         self.given = self.spent = self._retraces = 0
 
+    def spend_all(self) -> None:
+        self.spent = MAX_TOTAL
+
     def retrace(self) -> None:
         self._retraces += 1
         if self._retraces > MAX_RETRACES:

@@ -14,6 +14,7 @@ from opforge.core.tracer import Tracer
 from opforge.core.types import Array, Tensor, TensorType, printable
 
 if TYPE_CHECKING:
+    from opforge.core.recipes import Recipe
     from opforge.core.tracing import Trace
 
 
@@ -22,16 +23,18 @@ class Value(Tracer):
 
     `constant` is the read-only data of a constant. `entries` is an object array of dims, for a small integer tensor
     whose contents are known in terms of symbols. `==` traces a comparison, so look values up in sets and dicts, or
-    with `is`.
+    with `is`. `recipe` may say how a constant was folded, and `place` which node of a file a value comes from.
     """
 
-    __slots__ = ("constant", "entries", "name", "producer", "trace", "type")
+    __slots__ = ("constant", "entries", "name", "place", "producer", "recipe", "trace", "type")
     level = 0
 
     def __init__(self, trace: Trace, name: str, type: TensorType, constant: Array | None = None) -> None:
         self.trace, self.name, self.type, self.constant = trace, name, type, constant
         self.entries: Array | None = None
         self.producer: Node | None = None
+        self.recipe: Recipe | None = None
+        self.place = ""
 
     def handle(self, op: Operator, inputs: Sequence[Tensor], attrs: Attrs) -> Any:
         return self.trace.active().record(op, inputs, attrs)

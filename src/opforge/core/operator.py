@@ -116,6 +116,8 @@ class Trait(enum.Flag):
     RANDOM = enum.auto()
     # It reads 8-bit weights, which files keep as they are. The native backend decomposes it, and so widens them once.
     QUANTIZED = enum.auto()
+    # Each element of the result depends only on the operands' elements at its place, after broadcasting.
+    ELEMENTWISE = enum.auto()
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True, weakref_slot=True)

@@ -3,18 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-import numpy as np
 from numpy import ndarray
 
 from opforge.core import dims
 from opforge.core.conditions import Condition
 from opforge.core.dims import Dim, Size
-from opforge.core.errors import ArgumentError, DTypeError, OpforgeError, ShapeError
-from opforge.core.graph import Graph, Value
-from opforge.core.kinds import as_host_array
+from opforge.core.errors import ArgumentError, DTypeError, ShapeError
+from opforge.core.graph import Graph
+from opforge.core.inputs import as_input, require_input_rank
 from opforge.core.lengths import check_lengths, source_of_lengths
 from opforge.core.origins import Origins
 from opforge.core.plans import PlanCache
+from opforge.core.streams import Stream
 from opforge.core.types import Array, format_shape
 
 MAX_BINDINGS = 128
@@ -50,7 +50,7 @@ class Program:
         for position, dtype in enumerate(self._dtypes):
             x = inputs[position]
             if type(x) is not ndarray or x.dtype is not dtype:
-                inputs[position] = _as_input(self.graph.inputs[position], x)
+                inputs[position] = as_input(self.graph.inputs[position], x)
         shapes = tuple([x.shape for x in inputs])
         lengths, state = self._bindings.get(shapes) or self._bindings.keep(
             shapes, self._bind(shapes), self._state_bytes
@@ -70,6 +70,19 @@ class Program:
             raise ArgumentError(f"the program's inputs are {self._input_names}: {', '.join(problems)}")
         return dict(zip(self._output_names, self(*[inputs[name] for name in self._input_names]), strict=True))
 
+    def stream(self, states: Mapping[str, str] | None = None) -> Stream:
+        """A new stream, which carries states from call to call. They start as zeros.
+
+        `states` maps an input to the output that feeds it. Those that `of.streaming` has added are known.
+
+        >>> import opforge as of
+        >>> pair = of.TensorType("int64", ())
+        >>> stream = of.compile(of.trace(lambda x, last: (x - last, x), pair, pair)).stream({"last": "output_1"})
+        >>> stream(3), stream(10)
+        ((array(3),), (array(7),))
+        """
+        return Stream(self, states)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # Callers can change nothing in it, and a runtime's session cannot be copied.
         return self
@@ -86,8 +99,7 @@ class Program:
         graph, name = self.graph, self._origins.of_value
         given = dict(zip(graph.inputs, shapes, strict=True))
         for value, shape in given.items():
-            if value.shape is not None and len(shape) != len(value.shape):
-                raise ShapeError(f"{name(value)} must be {value.type}, got shape {format_shape(shape)}")
+            require_input_rank(value, shape, name)
         sizes = {symbol: given[value][axis] for symbol, (value, axis) in graph.sources.items() if value in given}
         for value, shape in given.items():
             for declared, actual in zip(value.shape or (), shape, strict=False):
@@ -106,22 +118,6 @@ class Program:
         for condition in conditions:
             if condition.size.symbols <= sizes.keys() and not condition.holds(sizes):
                 raise ShapeError(f"{condition.message}, where {self._origins.of_size(condition.size, sizes)}")
-
-
-def _as_input(value: Value, x: Any) -> Array:
-    try:
-        array = as_host_array(x)
-    except OpforgeError as error:
-        raise type(error)(f"input {value.name!r}: {error}") from None
-    if (array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")) == value.dtype:
-        return array.astype(value.dtype, copy=False)
-    # Python numbers have no dtype of their own, so they take the input's where that keeps their meaning.
-    if isinstance(x, list | tuple | int | float) and array.dtype.kind in "biufc":
-        with np.errstate(all="ignore"):
-            converted = (array if value.dtype.kind == "c" else array.real).astype(value.dtype)
-        if np.array_equal(converted, array) or (value.dtype.kind not in "biu" and array.dtype.kind != "c"):
-            return converted
-    raise DTypeError(f"input {value.name!r} must be {value.type}, got dtype {array.dtype}")
 
 
 def _lengths_inputs(graph: Graph) -> list[_LengthsInput]:

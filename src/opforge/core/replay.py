@@ -42,7 +42,11 @@ def replay(graph: Graph, inputs: Sequence[Tensor], rewrite: Rewrite = apply, *, 
         return tensors[value]
 
     open_conditions = _require_bound(graph.conditions, sizes)
+    trace = Trace.current() if traced else None
+    outer_place = trace.place if trace else ""
     for node in graph.nodes:
+        if trace:
+            trace.place = node.outputs[0].place or outer_place
         op, operands = node.operator, [lookup(value) for value in node.inputs]
         attrs = {key: dims.substitute(attr, sizes) for key, attr in node.attrs.items()}
         if op.key == "identity":
@@ -57,6 +61,8 @@ def replay(graph: Graph, inputs: Sequence[Tensor], rewrite: Rewrite = apply, *, 
             for axis, size in enumerate(value.shape or ()):
                 if isinstance(size, Dim) and str(size) in graph.sources and str(size) not in sizes:
                     sizes[str(size)] = tensor.shape[axis]
+    if trace:
+        trace.place = outer_place
     _require_bound(open_conditions, sizes)
     return [lookup(value) for value in graph.outputs]
 

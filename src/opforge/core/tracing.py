@@ -18,6 +18,7 @@ from opforge.core.errors import ArgumentError, DTypeError, ShapeError, TracingEr
 from opforge.core.graph import Graph, Node, Value
 from opforge.core.kinds import as_host_array
 from opforge.core.operator import Attrs, Operator, registry
+from opforge.core.recipes import Recipe, recipes_for
 from opforge.core.tracer import Tracer
 from opforge.core.types import Array, Tensor, TensorType
 
@@ -41,6 +42,8 @@ class Trace:
         self.fold_budget: folding.Budget = parent.fold_budget if parent else folding.Budget()
         # Whether the traced code has asked for the data of a value.
         self.needed_data = False
+        # The node of a model file that new values stand for, in a reader's words.
+        self.place: str = parent.place if parent else ""
         self._inputs: dict[str, Value] = {}
         self._nodes: list[Node] = []
         self._conditions: dict[tuple[Dim, bool], Condition] = {}
@@ -109,7 +112,7 @@ class Trace:
         if x.trace is self:
             return x
         if x.constant is not None:
-            return self.constant(x.constant, copy=False)
+            return _with_recipe(self.constant(x.constant, copy=False), x.recipe)
         if self.parent is None:
             raise TracingError(f"the traced value {x} belongs to another trace")
         if x.entries is not None:
@@ -151,7 +154,8 @@ class Trace:
         folding.check_constant_lengths(op, values, attrs)
         arrays = folding.fold_constants(op, values, attrs, types, self.fold_budget)
         if arrays is not None:
-            return op.pack([self._constant(as_host_array(array), copy=False) for array in arrays])
+            results = [self._constant(as_host_array(array), copy=False) for array in arrays]
+            return op.pack(list(map(_with_recipe, results, recipes_for(op, values, attrs, arrays))))
         entries = folding.fold_entries(op, values, attrs, types)
         if entries is not None:
             return self._from_entries(entries, types[0])
@@ -207,7 +211,7 @@ class Trace:
     def _new_value(self, type: TensorType) -> Value:
         """A node's output. A size that inference could not express in known symbols is defined by this value."""
         value = Value(self, self._next_name(), type)
-        shape = list(type.shape or ())
+        value.place, shape = self.place, list(type.shape or ())
         for axis, size in enumerate(shape):
             if not isinstance(size, Dim):
                 continue
@@ -220,6 +224,11 @@ class Trace:
 
     def _knows(self, name: str) -> bool:
         return name in self._sources or (self.parent is not None and self.parent._knows(name))
+
+
+def _with_recipe(constant: Value, recipe: Recipe | None) -> Value:
+    constant.recipe = constant.recipe or recipe
+    return constant
 
 
 def _same_data(frozen: Array | None, array: Array) -> bool:

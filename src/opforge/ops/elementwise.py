@@ -98,7 +98,7 @@ def elementwise(
             samples=samples,
             function=function,
             fold=fold,
-            traits=traits,
+            traits=traits | Trait.ELEMENTWISE,
         )
     )
     return function

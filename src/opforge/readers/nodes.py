@@ -16,6 +16,8 @@ def converting(where: str) -> Iterator[None]:
 
     A damaged file can put anything anywhere, so a converter does not check for what Python already refuses.
     """
+    if (trace := Trace.current()) is not None:
+        trace.place = where
     try:
         yield
     except MissingExtraError:

@@ -55,13 +55,19 @@ def run_cell(
     states: Sequence[Tensor],
     weights: Sequence[Any],
     seq_axis: int,
+    int8: tuple[int, ...] = (),
+    scaled: tuple[int, ...] = (),
     products: str | None = None,
 ) -> Any:
-    """The same for any cell. `weights` are those of each direction in turn, and `products` is the layer's attribute."""
+    """The same for any cell. `weights` are those of each direction in turn, and `products` is the layer's attribute.
+
+    `int8` and `scaled` say which weights have scales, as in a `Form`.
+    """
     tensors = [x, *states, *weights]
-    if not (on_host := modes.is_eager_on_host(tensors)) and not (direct_gpu.takes(x) and modes.is_eager(tensors)):
+    on_host = modes.is_eager_on_host(tensors)
+    if not on_host and (int8 or not (direct_gpu.takes(x) and modes.is_eager(tensors))):
         return None
-    form, tensors[1 + len(states) :] = form_of_cell(cell, len(states[0])), map(Tensor.contiguous, weights)
+    form, tensors[1 + len(states) :] = form_of_cell(cell, len(states[0]), int8, scaled), map(Tensor.contiguous, weights)
     if not on_host:
         return direct_gpu.run(form, tensors, True, lengths, resets, seq_axis, products=products)
     return _run(form, 0, tensors, True, lengths, resets, seq_axis)

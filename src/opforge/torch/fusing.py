@@ -20,7 +20,7 @@ from opforge.torch.capture import cache
 from opforge.torch.capture.cache import owner_of as owner_of
 from opforge.torch.capture.outcomes import Captured, Purpose, Refusal
 from opforge.torch.forms import flat_cell, flat_step
-from opforge.torch.int8_cells import int8_operands, int8_values
+from opforge.torch.int8_cells import for_direct_call, int8_operands
 from opforge.torch.int8_weights import stacked
 from opforge.torch.proving import Request
 from opforge.torch.stepping import checked_resets, join_directions
@@ -183,9 +183,9 @@ def run_fused(
         precision, x, *states = precision_of(x), *map(modes.widened, (x, *states))
     operands = [_operands(cell, x, seq_axis) for cell in cells]
     results = None
-    if together and not first.per_row and not reverse:
-        weights = [weight for own in operands for weight in own[1:]]
-        results = direct.run_cell(first.cell, x, lengths, resets, states, weights, seq_axis, **precision)
+    if together and not first.per_row and not reverse and (given := for_direct_call(operands)):
+        flat, int8, scaled = given
+        results = direct.run_cell(first.cell, x, lengths, resets, states, flat, seq_axis, int8, scaled, **precision)
     if results is None:
         marks = {"lengths": as_lengths("Recurrent", lengths), "resets": resets}
         marks = {name: mark for name, mark in marks.items() if mark is not None}
@@ -229,8 +229,8 @@ def _operands(cell: Captured, x: Tensor, seq_axis: int) -> list[Any]:
     translation, found = cell.translation, cell.found
     if translation.picks is not None and (x.is_cpu or not any(found[k].is_cpu for k in translation.picks)):
         return [x, *[found[position] for position in translation.picks]]
-    if translation.step.calls and (int8 := int8_values(translation.step)):
-        return int8_operands(translation, found, int8, x, seq_axis)
+    if translation.step.calls and (operands := int8_operands(translation, found, x, seq_axis)):
+        return operands
     assert translation.hoisted is not None
     weights = translation.weights_from(found, x, {ROWS: x.shape[1 - seq_axis]})
     return translation.hoisted.operands(x, weights, seq_axis)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,6 +11,14 @@ from opforge.ops.recurrent.quantized import Int8, rounded, tiny_column_scales
 from opforge.torch.layer_forms import COLUMN_SCALES, SCALES, VALUES
 
 _SUFFIXES = (VALUES, SCALES, COLUMN_SCALES)
+
+
+class Factors(NamedTuple):
+    """A matrix as a module holds it: bytes, scales of [rows, 1] and any column scales of [1, columns]."""
+
+    values: torch.Tensor
+    scales: torch.Tensor
+    column_scales: torch.Tensor | None = None
 
 
 class Int8Weights(torch.nn.Module):
@@ -100,11 +108,11 @@ def has_int8_weights(model: torch.nn.Module) -> bool:
 
 
 def stacked(weights: Sequence[Any]) -> Any:
-    """One weight of each direction, along a new first axis."""
-    if all(isinstance(weight, Int8) for weight in weights):
+    """One weight of each direction, along a new first axis. `Factors` become an `Int8`."""
+    if all(isinstance(weight, Factors) for weight in weights):
         values, scales, columns = zip(*weights, strict=True)
         like = next((own for own in columns if own is not None), None)
         filled = None if like is None else stacked([torch.ones_like(like) if own is None else own for own in columns])
-        return Int8(stacked(values), stacked(scales), filled)
-    tensors = [weight.widened() if isinstance(weight, Int8) else weight for weight in weights]
+        return Int8(stacked(values), stacked(scales)[:, :, 0], None if filled is None else filled[:, 0])
+    tensors = [widened(*weight) if isinstance(weight, Factors) else weight for weight in weights]
     return tensors[0].unsqueeze(0) if len(tensors) == 1 else torch.stack(tensors)

@@ -66,8 +66,9 @@ class Form:
 
 
 @functools.lru_cache(maxsize=256)
-def form_of_cell(cell: Cell, directions: int) -> Form:
+def form_of_cell(cell: Cell, directions: int, int8: tuple[int, ...] = (), scaled: tuple[int, ...] = ()) -> Form:
     form = Form()
+    form.int8, form.scaled = int8, scaled
     form.layer, form.options, form.directions = RECURRENT, {"cell": cell}, directions
     form.states, form.weights = cell.states, cell.weights
     return form

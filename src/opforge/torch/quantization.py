@@ -10,10 +10,10 @@ from torch.nn import Module
 
 from opforge.core import first_use
 from opforge.core.errors import ArgumentError
-from opforge.ops.recurrent.quantized import Int8
 from opforge.torch.cell_layer import Recurrent
 from opforge.torch.conversion import Model, named_modules
 from opforge.torch.int8_weights import (
+    Factors,
     Int8Weights,
     replace_weight,
     stacked,
@@ -40,9 +40,9 @@ class _Int8Layer(Int8Weights):
         weight = stacked([self._int8(each) for each in names])
         return weight if weight.scales.dtype == torch.float32 else weight.widened()
 
-    def _int8(self, name: str) -> Int8:
-        columns = getattr(self, name + COLUMN_SCALES)[0] if name + COLUMN_SCALES in self._buffers else None
-        return Int8(getattr(self, name + VALUES), getattr(self, name + SCALES)[:, 0], columns)
+    def _int8(self, name: str) -> Factors:
+        columns = getattr(self, name + COLUMN_SCALES) if name + COLUMN_SCALES in self._buffers else None
+        return Factors(getattr(self, name + VALUES), getattr(self, name + SCALES), columns)
 
     @property
     def _flat_weights(self) -> list[Tensor]:

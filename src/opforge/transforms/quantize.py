@@ -1,7 +1,8 @@
-"""Giving the recurrent layers of a graph int8 weights."""
+"""Giving the recurrent layers of a graph int8 weights: those that a model stores, or else rounded ones."""
 
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,31 +11,53 @@ from opforge.core.dispatch import apply
 from opforge.core.graph import Graph, Value
 from opforge.core.operator import Attrs, Operator
 from opforge.core.replay import rebuild, with_nested
-from opforge.ops.recurrent.layer import LayerOperator
-from opforge.ops.recurrent.quantized import INT8_LAYER, multiplied_weights, rounded, run_int8, tiny_column_scales
+from opforge.ops.recurrent.layer import LayerOperator, has_role
+from opforge.ops.recurrent.quantized import (
+    INT8_LAYER,
+    Int8,
+    multiplied_weights,
+    rounded,
+    run_int8,
+    tiny_column_scales,
+)
 from opforge.ops.recurrent.signature import named
 from opforge.transforms.prune import prune
+from opforge.transforms.stored_int8 import stored_int8
+
+_AsInt8 = Callable[[Value], Int8 | None]
 
 
 def with_int8_layers(graph: Graph) -> Graph:
     """Only a finite, constant float32 matrix is rounded. It warns if there is none."""
-    result = _rewritten(graph)
-    if not any(node.operator is INT8_LAYER for node in result.walk()):
+    result = _rewritten(lambda weight: stored_int8(weight) or _rounded(weight), graph)
+    if not has_int8_layers(result):
         reason = "the graph has no fused recurrent layer with constant float32 weights"
         warnings.warn(f"compile: int8=True changed nothing, because {reason}", stacklevel=4)
     return result
 
 
-def _rewritten(graph: Graph) -> Graph:
-    return prune(rebuild(graph, _rewrite))
+def with_stored_int8(graph: Graph) -> Graph:
+    """No weight changes its value."""
+    operands = [x for node in graph.walk() if has_role(node.operator, "forward") for x in node.inputs]
+    return _rewritten(stored_int8, graph) if any(x.recipe for x in operands) else graph
 
 
-def _rewrite(op: Operator, inputs: Sequence[Value], attrs: Attrs) -> Any:
-    if isinstance(op, LayerOperator) and op.role == "forward" and inputs[0].dtype == np.float32:
-        operands = named(inputs, attrs["given"])
-        known = {name: operands[name].constant for name in multiplied_weights(op.layer.cell(operands, attrs))}
-        finite = {name: data for name, data in known.items() if data is not None and np.isfinite(data).all()}
-        int8 = {name: rounded(data, tiny_column_scales(data)) for name, data in finite.items()}
-        if int8:
-            return run_int8(op.key, list((operands | int8).values()), attrs)
-    return apply(op, inputs, with_nested(attrs, _rewritten))
+def has_int8_layers(graph: Graph) -> bool:
+    return any(node.operator is INT8_LAYER for node in graph.walk())
+
+
+def _rounded(weight: Value) -> Int8 | None:
+    data = weight.constant
+    return rounded(data, tiny_column_scales(data)) if data is not None and np.isfinite(data).all() else None
+
+
+def _rewritten(as_int8: _AsInt8, graph: Graph) -> Graph:
+    def rewrite(op: Operator, inputs: Sequence[Value], attrs: Attrs) -> Any:
+        if isinstance(op, LayerOperator) and op.role == "forward" and inputs[0].dtype == np.float32:
+            operands = named(inputs, attrs["given"])
+            found = {name: as_int8(operands[name]) for name in multiplied_weights(op.layer.cell(operands, attrs))}
+            if int8 := {name: weight for name, weight in found.items() if weight is not None}:
+                return run_int8(op.key, list((operands | int8).values()), attrs)
+        return apply(op, inputs, with_nested(attrs, functools.partial(_rewritten, as_int8)))
+
+    return prune(rebuild(graph, rewrite))

@@ -16,6 +16,7 @@ from opforge.backends.onnx.casts import with_early_casts
 from opforge.backends.onnx.rules import ONNX
 from opforge.backends.sharing import with_private_steps
 from opforge.backends.storage import dim_name, require_metadata, require_names, with_half_weights
+from opforge.backends.unfolding import unfolded
 from opforge.core.errors import ArgumentError
 from opforge.core.files import writing
 from opforge.core.graph import Graph, Value
@@ -37,7 +38,8 @@ def save_graph(graph: Graph, path: str | os.PathLike[str], opset: int, half_weig
     if not OLDEST_OPSET <= opset <= newest:
         raise ArgumentError(f"save: opset must be from {OLDEST_OPSET} to {newest}, got {opset}")
     graph = simplify(graph)
-    lowered = lower(graph, ONNX._replace(opset=opset))
+    target = ONNX._replace(opset=opset)
+    lowered = unfolded(lower(graph, target), target)
     require_names(graph, lowered, "ONNX")
     require_metadata(graph, "ONNX")
     if half_weights:

@@ -21,6 +21,7 @@ with without_usage_reports():
 _SCALING = ("Multiply", "Divide")
 _AFFINE = ("Add", "Subtract", *_SCALING)
 _PASSABLE = ("Convert", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_DERIVING = (*_AFFINE, *_PASSABLE, "Broadcast", "Concat", "Slice")
 
 _factory = functools.cache(NodeFactory)
 
@@ -108,9 +109,9 @@ def _data(x: Any) -> Any:
 
 
 def _is_fixed(x: Any) -> bool:
-    """Whether this is a constant, or weights that are widened or dequantised from one."""
+    """Whether this is a constant, or weights that are widened, dequantised or rearranged from one."""
     node = x.get_node()
-    is_derived = node.get_type_name() in ("Convert", *_AFFINE) and node.get_output_partial_shape(0).is_static
+    is_derived = node.get_type_name() in _DERIVING and node.get_output_partial_shape(0).is_static
     return all(map(_is_fixed, node.input_values()[::-1])) if is_derived else node.get_type_name() == "Constant"
 
 

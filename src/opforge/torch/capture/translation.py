@@ -1,7 +1,7 @@
 """From the ATen calls of a step to a cell or to the body of a loop, and the calls on constants that precede either."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -69,13 +69,7 @@ class Translation(NamedTuple):
             found[place] = found[place].to(ref.dtype).expand(dims.substitute(ref.shape, sizes))
         return found
 
-    def weights_from(
-        self,
-        found: Sequence[Any],
-        x: torch.Tensor,
-        sizes: Mapping[str, Any],
-        repeat: Callable[..., Sequence[Any]] = Call.repeat,
-    ) -> list[Any]:
+    def weights_from(self, found: Sequence[Any], x: torch.Tensor, sizes: Mapping[str, Any]) -> list[Any]:
         """`found` holds the leaves, then the values of the symbols."""
         step, device = self.step, x.device
         values = dict(zip(step.leaves, found, strict=False))
@@ -87,7 +81,7 @@ class Translation(NamedTuple):
             symbols = dict(zip(step.symbols, found[len(step.leaves) :], strict=True))
             values |= {ref: evaluated(text, symbols) for ref, text in step.numbers}
         for call in step.calls:
-            results = repeat(call, values.__getitem__, device, sizes)
+            results = call.repeat(values.__getitem__, device, sizes)
             if call.name == "lift_fresh":
                 results = [results[0].to(device)]
             values.update(zip(call.results, results, strict=True))

@@ -1,0 +1,151 @@
+"""Rewriting what is local in time but does not look so, for a signal that is not empty.
+
+where(T > 0, h, h0)                           becomes    h
+gru(x, lengths=[T, T])                        becomes    gru(x)
+take(x, arange(T)[:, None] + [0, 1])          becomes    stack(x[0:T], x[1:T + 1])
+"""
+
+import contextlib
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opforge import ops
+from opforge.core import dims
+from opforge.core.dims import Size
+from opforge.core.dispatch import apply
+from opforge.core.errors import UndecidableError
+from opforge.core.folding import entries_of
+from opforge.core.graph import Graph, Value
+from opforge.core.operator import Attrs, Operator, Trait
+from opforge.core.replay import rebuild
+from opforge.core.tracing import Trace
+from opforge.core.types import Array, Tensor, pad_rank, replace_axis
+from opforge.ops.loops import SCAN
+from opforge.ops.reshape import with_shape
+from opforge.transforms.decompose import decompose_where
+from opforge.transforms.reads import lift_reads
+from opforge.transforms.simplify import simplify
+from opforge.transforms.streaming.rules import has_rule
+from opforge.transforms.streaming.sizes import at_least
+
+# Each offset of a window that is gathered becomes a slice with a state of its own.
+_MOST_OFFSETS = 64
+_KEEP_NUMBERS = ("astype", "bound_lengths", "broadcast_to", "full", "identity", "reshape")
+
+
+class _Counting(NamedTuple):
+    """Indices that are `offsets`, of size 1 along `axis`, plus their own position along it."""
+
+    axis: int
+    offsets: Array
+
+
+def prepared(graph: Graph, length: Size, filled: Collection[str]) -> Graph:
+    """`filled` are the symbols in the shapes of the inputs that arrive in chunks."""
+    graph = decompose_where(simplify(graph), lambda op, inputs, attrs: not has_rule(op))
+    rewrite = functools.partial(_rewrite, length, sorted(filled))
+    # One round takes a loop out of the branch that guards it, and the next turns what it gathers into slices.
+    for _ in range(3 if any(node.operator is SCAN for node in graph.walk()) else 2):
+        graph = simplify(lift_reads(simplify(rebuild(graph, rewrite))))
+    return graph
+
+
+def _rewrite(length: Size, filled: Sequence[str], op: Operator, inputs: Sequence[Value], attrs: Attrs) -> Any:
+    for symbol in map(dims.symbol, filled):
+        attrs = {name: at_least(attr, symbol, 1) for name, attr in attrs.items()}
+    if Trait.JUMPS in op.traits and (known := _decided(op, inputs, filled)) is not None:
+        return Trace.active().constant(known)
+    if op.key == "size_carrier" and isinstance(size := _number_in(inputs[0]), int) and size >= 0:
+        return Trace.active().constant(np.empty((size, 0), np.float32))
+    if op is SCAN:
+        results = apply(op, inputs, attrs)
+        return tuple([inputs[k] if _never_changes(k, inputs, attrs) else y for k, y in enumerate(results)])
+    if op.key == "where" and inputs[0].constant is not None and inputs[0].constant.size == 1:
+        (result,), chosen = op.output_types([x.type for x in inputs], attrs), inputs[1 if inputs[0].constant else 2]
+        if result.shape is not None:
+            return ops.broadcast_to(chosen, result.shape)
+    if op.key == "take" and (slices := _as_slices(inputs[0], inputs[1], attrs["axis"], length)) is not None:
+        return slices
+    if "lengths" in attrs.get("given", ()) and op.lengths is not None:
+        lengths, steps = op.lengths(inputs, attrs) or (None, None)
+        if lengths is not None and steps is not None and _number_in(lengths) == steps:
+            given = tuple([name for name in attrs["given"] if name != "lengths"])
+            return apply(op, [x for x in inputs if x is not lengths], {**attrs, "given": given})
+    return apply(op, inputs, attrs)
+
+
+def _number_in(x: Value) -> Size | None:
+    """The size that every element of `x` holds, if that is known."""
+    while (known := entries_of(x)) is None and x.producer is not None and x.producer.op in _KEEP_NUMBERS:
+        if x.dtype.kind != "i" or x.dtype.itemsize < 4:
+            return None
+        x = x.producer.inputs[0]
+    sizes: set[Size] = set() if known is None else set(known.flat)
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def _never_changes(position: int, inputs: Sequence[Value], attrs: Attrs) -> bool:
+    """Whether a scan's result is a carry to which each step gives its first value again."""
+    after = attrs["body"].outputs[position].producer
+    if position >= attrs["carries"] or after.op != "identity":
+        return False
+    first, new = inputs[position].constant, after.inputs[0].constant
+    return first is not None and new is not None and np.array_equal(first, new)
+
+
+def _decided(op: Operator, inputs: Sequence[Value], filled: Sequence[str]) -> Array | None:
+    """A comparison of sizes whose result is the same for all signals that are not empty."""
+    if op.fold is None or any(x.shape != () for x in inputs):
+        return None
+    sizes, positive = tuple(map(_number_in, inputs)), {name: dims.symbol(name) + 1 for name in filled}
+    if all(size is not None for size in sizes):
+        with contextlib.suppress(UndecidableError):
+            result = op.fold(*[np.array([size], object) for size in dims.substitute(sizes, positive)])
+            return np.array(result[0]) if isinstance(result[0], bool) else None
+    return None
+
+
+def _as_slices(x: Value, indices: Value, axis: int, length: Size) -> Tensor | None:
+    counting = _counting(indices, length)
+    if counting is None or x.shape is None or indices.shape is None:
+        return None
+    count, offsets, axis = indices.shape[counting.axis], counting.offsets, axis % len(x.shape)
+    if not 0 < offsets.size <= _MOST_OFFSETS or offsets.min() < 0:
+        return None
+    if dims.bounds(at_least(x.shape[axis] - count - int(offsets.max()), length, 1))[0] < 0:
+        return None
+    parts = ops.stack([ops.slice(x, first, first + count, axis=axis) for first in offsets.ravel().tolist()], axis + 1)
+    grid = with_shape(parts, replace_axis(x.shape, axis, count, *replace_axis(offsets.shape, counting.axis)))
+    return ops.moveaxis(grid, axis, axis + counting.axis)
+
+
+def _counting(x: Value, length: Size) -> _Counting | None:
+    node, shape = x.producer, x.shape
+    if x.constant is not None:
+        fitting = [
+            a for a, size in enumerate(x.constant.shape) if size == length and (np.diff(x.constant, 1, a) == 1).all()
+        ]
+        return _Counting(fitting[0], x.constant.take([0], fitting[0])) if fitting else None
+    if node is None or shape is None or x.dtype.kind != "i" or x.dtype.itemsize < 4:
+        return None
+    if node.op == "arange":
+        return _Counting(0, np.zeros(1, np.int64)) if dims.symbols_of(length) & dims.symbols_of(shape) else None
+    varying = [operand for operand in node.inputs if operand.constant is None]
+    if len(varying) != 1 or (inner := _counting(varying[0], length)) is None:
+        return None
+    before, other = varying[0].shape or (), next((y.constant for y in node.inputs if y.constant is not None), None)
+    if node.op in ("astype", "identity") or (node.op == "multiply" and shape == before and np.all(other == 1)):
+        return inner
+    if node.op == "add" and other is not None:
+        axis = inner.axis + len(shape) - len(before)
+        return _Counting(axis, inner.offsets + other) if pad_rank(other.shape, len(shape))[axis] == 1 else None
+    if node.op == "transpose":
+        axes = [axis % len(shape) for axis in node.attrs["axes"]]
+        return _Counting(axes.index(inner.axis), inner.offsets.transpose(axes))
+    for axis, size in enumerate(shape if node.op == "reshape" else ()):
+        if size == before[inner.axis] and dims.product(shape[:axis]) == dims.product(before[: inner.axis]):
+            return _Counting(axis, inner.offsets.reshape([int(n) for n in replace_axis(shape, axis, 1)]))
+    return None
