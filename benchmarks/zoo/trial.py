@@ -58,7 +58,10 @@ class _Trial:
         shares = []
         for position, value in enumerate(self._model.graph.outputs):
             expected = [case.outputs[value.name] for case in cases]
-            found = differences.distance(zip([result[position] for result in results], expected, strict=True))
+            actual = [result[position] for result in results]
+            if column == ".xml" and value.shape is None:
+                actual = list(map(differences.without_added_axes, actual, expected))
+            found = differences.distance(zip(actual, expected, strict=True))
             shares.append(found / max(differences.magnitude(expected), 1) if dtypes.is_inexact(value.dtype) else found)
         return max(shares)
 

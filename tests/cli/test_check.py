@@ -286,3 +286,13 @@ def test_an_error_of_the_sources_runtime_is_not_held_against_the_file(opforge, m
     assert found["checked"] and found["largest_difference"] > 1e-3
     write_instead(monkeypatch, lambda x: ops.tanh(x) * 1.001)
     opforge("convert", model, "m.xml").assert_fails("is off by")
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".xml"])
+def test_an_output_whose_rank_depends_on_a_size(opforge, suffix):
+    model = source("(float[B,1] x) => (float y) { s = Squeeze(x) y = Tanh(s) }")
+    np.save("x.npy", np.ones((1, 1), np.float32))
+    for inputs in ((), ("-i", "x.npy")):
+        report = opforge("convert", model, f"out{suffix}", *inputs, "--json").json
+        assert report["check"]["checked"]
+        assert len(report["changes"]) == (suffix == ".xml")

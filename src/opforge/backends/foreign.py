@@ -10,6 +10,7 @@ import numpy as np
 from opforge.backends.calls import Lowered
 from opforge.backends.lowering import Target, lower
 from opforge.backends.native import NativeProgram
+from opforge.backends.ranks import flattened
 from opforge.core.errors import ModelError, OpforgeError
 from opforge.core.graph import Graph
 from opforge.core.program import Program
@@ -42,10 +43,11 @@ class ForeignProgram(Program):
 
     def __init__(self, graph: Graph, target: Target, name: str, load: Callable[[Lowered], Runner]) -> None:
         super().__init__(graph)
-        lowered = lower(graph, target, for_program=True)
+        self._flattened = flattened(graph)
+        lowered = lower(self._flattened.graph, target, for_program=True)
         self._name, self._checks = name, lowered.checks
         self._passed_as = [value.dtype for value in lowered.inputs]
-        self._result_dtypes = [value.dtype for value in graph.outputs]
+        self._result_dtypes = [value.dtype for value in self._flattened.graph.outputs]
         with runtime_errors(f"{name} cannot compile this graph"):
             self._run = load(lowered)
 
@@ -66,7 +68,8 @@ class ForeignProgram(Program):
             self._explain(inputs, _last_words(error))
         if self._checks and results[-1]:
             self._explain(inputs, self._checks[int(results[-1]) - 1])
-        return tuple([y.astype(dtype, copy=False) for y, dtype in zip(results, self._result_dtypes, strict=False)])
+        outputs = [y.astype(dtype, copy=False) for y, dtype in zip(results, self._result_dtypes, strict=False)]
+        return self._flattened.restored(outputs) if self._flattened.patterns else tuple(outputs)
 
     def _explain(self, inputs: list[Array], problem: str) -> NoReturn:
         """If the inputs are at fault, the native program raises the error that every backend gives for them."""

@@ -118,7 +118,11 @@ def _emit(
         inputs.extend([inner.input("step", TensorType(np.int64, ())), inner.input("flag", TensorType(bool, ()))])
         given = dict(enumerate(operands))
         for i in passed:
-            shape = (*[None] * (i in sequences), *dims.substitute(body.inputs[i].shape or (), fixed))
+            own: tuple[Size | None, ...] | None = body.inputs[i].shape
+            if own is None:
+                # The body was traced before this operand had a rank.
+                own = tuple([size if isinstance(size, int) else None for size in types[i].shape or ()])
+            shape = (*[None] * (i in sequences), *dims.substitute(own, fixed))
             inputs.append(inner.input(f"operand_{i}", TensorType(operands[i].dtype, shape)))
             given[i] = inputs[-1]
         with inner.trusting():

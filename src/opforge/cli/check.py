@@ -12,6 +12,7 @@ import numpy as np
 from opforge.cli import departures, randomness, references, runtimes
 from opforge.cli.adapters import Adapter, InChunks, InFloat64, adapted
 from opforge.cli.array_files import Sample
+from opforge.cli.differences import without_added_axes
 from opforge.cli.judging import Evidence, Finding, Judge, Outputs
 from opforge.cli.models import Request
 from opforge.cli.references import Reference
@@ -240,7 +241,12 @@ class _Check:
     def _results(self, worker: Worker, target: Target, cases: Sequence[Case]) -> list[Outputs]:
         self._announce(f"running the written file in {target.runtime}")
         with worker, self._rejecting_failures(target):
-            return [self._outputs(worker, case.inputs, is_reference=False) for case in cases]
+            results = [self._outputs(worker, case.inputs, is_reference=False) for case in cases]
+        padded = [y.name for y in self._graph.outputs if y.shape is None and target.package == "openvino"]
+        return [
+            {**result, **{name: without_added_axes(result[name], case.outputs[name]) for name in padded}}
+            for result, case in zip(results, cases, strict=True)
+        ]
 
     def _run_alone(self, worker: Worker, target: Target, obstacle: _CannotCheck) -> None:
         """With no reference to compare it with, the written file must still load, and run on valid inputs."""

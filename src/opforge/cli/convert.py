@@ -14,6 +14,7 @@ from opforge.cli.inspect import describe_values, print_values
 from opforge.cli.models import Request, open_model, require_no_overwrite, time_axes
 from opforge.core.errors import ArgumentError, ModelError
 from opforge.core.files import require_vacant, writing
+from opforge.core.graph import Graph
 from opforge.core.streams import recorded_states
 from opforge.transforms.narrowing import has_float64, in_float32
 from opforge.transforms.streaming import chunked
@@ -59,7 +60,7 @@ def convert_model(
             if check.strict and not verdict["checked"]:
                 findings = "; ".join([verdict["reason"], *_measurement(verdict)])
                 raise ModelError(f"could not check the converted model: {findings}; with --strict nothing was written")
-    written, changes = [destination, *companions], departures(model)
+    written, changes = [destination, *companions], [*departures(model), *_padded_outputs(graph, destination)]
     changes += ["what the source computes in float64, the file computes in float32"] if narrows else []
     states = {"states": recorded_states(graph)} if chunks else {}
     if as_json:
@@ -76,6 +77,12 @@ def convert_model(
         _print_verdict(verdict)
     for change in changes:
         terminal.say(f"Changed: {change}", "yellow")
+
+
+def _padded_outputs(graph: Graph, destination: Path) -> list[str]:
+    reason = "has axes of size 1 in front wherever its rank is below its highest, since OpenVINO needs one rank"
+    varying = [y.name for y in graph.outputs if y.shape is None and destination.suffix.lower() == ".xml"]
+    return [f"output {name!r} {reason}" for name in varying]
 
 
 def _is_part_of(companion: Path, model: Path) -> bool:

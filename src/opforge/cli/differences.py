@@ -24,6 +24,12 @@ def mismatch(actual: Array, expected: Array) -> str:
     return "" if np.isfinite(_gaps(actual, expected)).all() else "has infinities or NaNs in other places"
 
 
+def without_added_axes(actual: Array, expected: Array) -> Array:
+    """An output whose rank varies, without the axes of size 1 that IR puts in front of it."""
+    is_padded = actual.shape == (1,) * (actual.ndim - expected.ndim) + expected.shape
+    return actual.reshape(expected.shape) if is_padded else actual
+
+
 def largest_gap(actual: Array, expected: Array) -> float:
     """The largest absolute difference; infinite for a `mismatch`."""
     if mismatch(actual, expected):
