@@ -12,7 +12,6 @@ from opforge.core.conditions import require_at_least
 from opforge.core.dims import Size
 from opforge.core.dispatch import apply
 from opforge.core.errors import ShapeError
-from opforge.core.graph import Value
 from opforge.core.kinds import dtype_of
 from opforge.core.operator import Operator, Sample
 from opforge.core.types import Array, Tensor, TensorType
@@ -21,8 +20,8 @@ from opforge.ops.sampling import strided, values
 
 # Up to this length the decomposition is a product with the transform's whole matrix.
 _LONGEST_DIRECT = 1024
-# Up to this length that product is quicker than NumPy's FFT. Like ONNX Runtime, it also leaves rounding noise in a bin
-# where an FFT may give exactly 0, and vocoders take the phase of such bins as `atan(imag / real)`.
+# Vocoders take the phase of each bin of a short, real frame as `atan(imag / real)`. ONNX Runtime leaves rounding noise
+# where an FFT may give exactly 0, so up to this length such a bin gets the noise of that product in float64.
 _LONGEST_SHORT = 64
 
 
@@ -31,12 +30,7 @@ def fourier(x: Tensor, *, inverse: bool = False, onesided: bool = False) -> Tens
 
     `onesided` keeps the first `N // 2 + 1` frequencies. `inverse` turns the other way and divides by N.
     """
-    attrs = {"inverse": bool(inverse), "onesided": bool(onesided)}
-    if isinstance(x, Value) and x.shape is not None:
-        FOURIER.output_types([x.type], attrs)
-        if isinstance(x.shape[-2], int) and x.shape[-2] <= _LONGEST_SHORT:
-            return _decompose(x, **attrs)
-    return apply(FOURIER, (x,), attrs)
+    return apply(FOURIER, (x,), {"inverse": bool(inverse), "onesided": bool(onesided)})
 
 
 def _infer(x: TensorType, *, inverse: bool, onesided: bool) -> TensorType:
@@ -54,6 +48,9 @@ def _reference(x: Array, *, inverse: bool, onesided: bool) -> Array:
     wide = np.ascontiguousarray(widened(x))
     if onesided and x.shape[-1] == 1 and not inverse:
         spectrum = np.fft.rfft(wide[..., 0])
+        if x.shape[-2] <= _LONGEST_SHORT and not spectrum.all():
+            direct = _decompose(x.astype(np.float64), inverse=False, onesided=True)
+            spectrum = np.where(spectrum == 0, direct[..., 0] + 1j * direct[..., 1], spectrum)
     else:
         signal = wide if x.shape[-1] == 1 else wide.view(np.result_type(wide, 1j))
         spectrum = (np.fft.ifft if inverse else np.fft.fft)(signal[..., 0])
