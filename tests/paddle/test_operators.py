@@ -52,6 +52,7 @@ def test_results_are_paddles_on_openvino(name):
     [
         *("pir_edges", "legacy_ragged_recurrent", "pir_decoding", "pir_functions"),
         *("pir_loops", "legacy_cell_loops", "legacy_branches", "pir_arrays"),
+        *("legacy_grid_ties", "pir_scattering"),
     ],
 )
 def test_edges_are_paddles_on_other_backends(name, backend):

@@ -8,6 +8,7 @@ import paddle.nn.functional as F
 from building import LEGACY, parameter, raw
 from control import arrays, branches, cell_loops, loops
 from edges import edges, element_types, releases
+from grids import grid_sampling, grid_ties, scattering
 from networks import Classifier, Detector, Recogniser
 from paddle import nn
 from ragged import ragged_recurrent, ragged_sequences, ragged_tagger
@@ -388,6 +389,7 @@ FAMILIES = {
         *(arithmetic, activations, reductions, shapes, indexing, convolutions, pooling, normalization),
         *(recurrent, recurrent_gradients, gradients, networks, refused, edges, element_types, releases),
         *(loops, cell_loops, branches, arrays, selection, assignment, decoding, pixels, functions),
+        *(grid_sampling, grid_ties, scattering),
         *([fluid, ragged_tagger, ragged_recurrent, ragged_sequences] if LEGACY else []),
     )
 }

@@ -5,7 +5,8 @@ Run it once with Paddle 2.6.2, for legacy programs, and once with Paddle 3.3.1, 
     python tools/record_paddle/record.py [FAMILY ...]
 
 The family `releases` is also recorded with 3.0.0, 3.1.0 and 3.2.0, and with 3.0.0 and 3.3.1 under
-FLAGS_enable_pir_api=0, which makes them write legacy programs. Those folders have the release in their names.
+FLAGS_enable_pir_api=0, which makes them write legacy programs. `grid_ties` is also recorded with 3.1.0 and 3.2.0.
+Those folders have the release in their names.
 
 A family is one program with an output per case. Its `io.npz` holds `cases`, the names of those outputs, and
 `RUN/in/NAME` and `RUN/out/POSITION` for two runs with different sizes. Ragged tensors are stored padded with 0, and a

@@ -57,6 +57,7 @@ from opforge.ops.creation import arange, full, full_like, ones, ones_like, zeros
 from opforge.ops.cross import cross
 from opforge.ops.einsum import einsum
 from opforge.ops.gathering import gather, gather_nd, scatter_add, scatter_add_nd, scatter_nd, take, take_along_axis
+from opforge.ops.grid_sampling import grid_sample
 from opforge.ops.joining import concat, split, stack, unstack
 from opforge.ops.logic import (
     equal,
@@ -175,6 +176,7 @@ __all__ = [
     "gelu",
     "greater",
     "greater_equal",
+    "grid_sample",
     "gru",
     "hard_sigmoid",
     "hard_swish",

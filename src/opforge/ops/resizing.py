@@ -108,7 +108,7 @@ class Sampler(NamedTuple):
             reach = ops.to_dim(ops.astype(ops.ceil(ops.divide(reach, stretch)), "int64"))
         below, offsets = ops.floor(positions), ops.expand_dims(ops.arange(1 - reach, 1 + reach, like=positions), 1)
         distances = ops.subtract(ops.astype(offsets, dtype_of(positions)), ops.subtract(positions, below))
-        weights = self._weights(ops.abs(ops.multiply(distances, stretch)))  # [neighbours, positions]
+        weights = self.weights(ops.abs(ops.multiply(distances, stretch)))  # [neighbours, positions]
         wanted = ops.add(offsets, ops.astype(below, "int64"))
         indices = ops.clip(wanted, 0, last)
         if self.exclude_outside:
@@ -128,7 +128,7 @@ class Sampler(NamedTuple):
         middle = 0.5 + _TIE if self.nearest == "round_prefer_floor" else 0.5 - _TIE
         return ops.where(positions - below > middle, below + 1, below)
 
-    def _weights(self, d: Tensor) -> Tensor:
+    def weights(self, d: Tensor) -> Tensor:
         """The weight of a neighbour at distance `d`: a triangle, or Keys' cubic."""
         if self.mode == "linear":
             return ops.maximum(1 - d, 0)

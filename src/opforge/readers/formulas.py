@@ -9,12 +9,14 @@ import numpy as np
 
 from opforge import ops
 from opforge.core import dims, dtypes
-from opforge.core.conditions import require_at_least
+from opforge.core.conditions import require_at_least, require_equal
 from opforge.core.dims import Size
 from opforge.core.errors import ShapeError
 from opforge.core.folding import entries_of
 from opforge.core.tracer import Tracer
-from opforge.core.types import Array, Tensor, check_axes, check_axis, known_shape
+from opforge.core.types import Array, Tensor, check_axes, check_axis, known_shape, require_rank
+from opforge.ops.operands import widened_tensor
+from opforge.ops.resizing import real_size
 from opforge.readers.nodes import traced
 
 Axes = Sequence[int] | None
@@ -105,6 +107,21 @@ def element_indices(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     axis = check_axis("axis", axis, len(shape))
     parts = [ops.astype(indices, "int64") if i == axis else coordinates(shape, i) for i in range(len(shape))]
     return ops.stack(parts, -1)
+
+
+def affine_grid(theta: Tensor, spatial: Sequence[Size], align_corners: bool) -> Tensor:
+    """For `grid_sample`: where the matrices `theta` [N, D, D + 1] take each point of an image with D sizes."""
+    _, *matrix = require_rank("theta", theta.type, 3)
+    for have, want in zip(matrix, (len(spatial), len(spatial) + 1), strict=True):
+        require_equal(have, want, lambda: f"theta does not fit an image of {len(spatial)} axes, got {theta.type}")
+    *columns, grid = ops.unstack(ops.expand_dims(widened_tensor(theta), range(1, 1 + len(spatial))), -1)
+    for behind, (column, size) in enumerate(zip(columns, reversed(spatial), strict=True)):
+        require_at_least(size, 0, "the image cannot have a negative size")
+        steps = ops.astype(ops.arange(size, like=theta), grid.dtype)
+        count = real_size(size, steps)
+        places = (2 * steps + 1 - count) / (ops.maximum(count - 1, 1) if align_corners else count)
+        grid = grid + column * ops.expand_dims(places, range(1, behind + 2))
+    return ops.astype(grid, theta.dtype)
 
 
 def added_and_removed(widths: Sequence[Sequence[Any]]) -> tuple[list[list[Size]], list[list[Size]]]:

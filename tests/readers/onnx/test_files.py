@@ -43,7 +43,7 @@ def test_chosen_outputs_need_only_their_own_nodes(tmp_path):
 def test_one_error_names_every_unsupported_operator_and_attribute(tmp_path):
     text = """(float[3] x, bool p) => (y) {
         a = Det(x) b = Det(a) c = custom.Relu(b)
-        d = ScatterND<reduction="max">(c, x, x) e = ScatterND<reduction="add">(d, x, x)
+        d = ScatterND<reduction="mean">(c, x, x) e = ScatterND<reduction="add">(d, x, x)
         y = If(p) <then_branch = t () => (u) { u = LRN(e) },
                    else_branch = e () => (v) { v = BatchNormalization<training_mode=1>(e, x, x, x, x) }>
     }"""
@@ -51,7 +51,7 @@ def test_one_error_names_every_unsupported_operator_and_attribute(tmp_path):
         load(tmp_path, text)
     assert str(caught.value).endswith(
         "unsupported ONNX operators: Det (2 nodes), LRN, custom.Relu; "
-        "unsupported ONNX attributes: BatchNormalization with training_mode=1, ScatterND with reduction='max'"
+        "unsupported ONNX attributes: BatchNormalization with training_mode=1, ScatterND with reduction='mean'"
     )
 
 

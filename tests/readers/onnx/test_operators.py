@@ -164,3 +164,23 @@ def test_batch_normalization_of_a_vector(tmp_path):
 def test_a_mean_in_half_precision_does_not_overflow(tmp_path):
     path = saved(tmp_path, parsed("(float16[N] x) => (y) { y = Mean(x, x) }"))
     assert_runs_like_onnx_runtime(path, [np.float16([60000, 1])])
+
+
+@pytest.mark.parametrize("reduction", ["mul", "min", "max"])
+def test_scatters_reduce_the_updates_of_a_place(tmp_path, reduction):
+    text = f"""(float[4, 3, 2] x, int64[N, 2] i, float[N, 2] u) => (y) {{
+        y = ScatterND<reduction="{reduction}">(x, i, u) }}"""
+    random = np.random.default_rng(0)
+    cases = [[values(4, 3, 2), random.integers(-2, 2, (count, 2)), values(count, 2)] for count in (0, 1, 70)]
+    graph = assert_runs_like_onnx_runtime(saved(tmp_path, parsed(text)), *cases, backends=BACKENDS)
+    with pytest.raises(of.BoundsError):
+        of.compile(graph)(values(4, 3, 2), ints([[0, 3]]), values(1, 2))
+
+
+@pytest.mark.parametrize("align_corners", [0, 1])
+def test_a_spatial_transformer_on_every_backend(tmp_path, align_corners):
+    text = f"""(float[N, 2, H, W] x, float[N, 2, 3] theta) => (y) {{
+        size = Shape(x) grid = AffineGrid<align_corners={align_corners}>(theta, size)
+        y = GridSample<align_corners={align_corners}>(x, grid) }}"""
+    cases = [[values(rows, 2, 3, width), values(rows, 2, 3) / 2] for rows, width in ((2, 5), (1, 2))]
+    assert_runs_like_onnx_runtime(saved(tmp_path, parsed(text)), *cases, backends=BACKENDS)

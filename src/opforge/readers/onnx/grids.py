@@ -1,12 +1,15 @@
-"""Operators whose result follows from positions: triangles, one-hot vectors and blocks of pixels."""
+"""Operators whose result follows from positions: triangles, one-hot vectors, blocks of pixels and sampled images."""
 
 from opforge import ops
 from opforge.core.conditions import require_at_least, require_equal
 from opforge.core.errors import ModelError
 from opforge.core.graph import Value
 from opforge.core.types import Tensor, check_axis, known_shape, require_rank
+from opforge.ops.grid_sampling import PADDINGS
+from opforge.readers.formulas import affine_grid
 from opforge.readers.nodes import traced
-from opforge.readers.onnx.site import Converter, Site, as_scalar
+from opforge.readers.onnx.declarations import declared
+from opforge.readers.onnx.site import Converter, Site, as_scalar, sizes
 
 
 def _trilu(site: Site, x: Value, k: Value | None) -> Tensor:
@@ -55,8 +58,34 @@ def _space_to_depth(site: Site, x: Value) -> Tensor:
     return ops.reshape(blocks, (batch, channels * side**2, height, width), allowzero=True)
 
 
+def _grid_sample(site: Site, x: Value, grid: Value) -> Tensor:
+    # Until opset 20 the modes were named for two axes.
+    modes = ("linear", "nearest", "cubic") if site.opset >= 20 else ("bilinear", "nearest", "bicubic")
+    return ops.grid_sample(
+        x,
+        grid,
+        mode=site.attrs.choice("mode", *modes).removeprefix("bi"),
+        padding=site.attrs.choice("padding_mode", *PADDINGS),
+        align_corners=site.attrs.choice("align_corners", 0, 1),
+    )
+
+
+@declared("GridSample", "X Grid -> Y", mode="bilinear", padding_mode="zeros", align_corners=0)
+def _contrib_grid_sample(site: Site, x: Value, grid: Value) -> Tensor:
+    return _grid_sample(site._replace(opset=16), x, grid)
+
+
+def _affine_grid(site: Site, theta: Value, size: Value) -> Tensor:
+    shape = sizes("size", size)
+    if len(shape) not in (4, 5):
+        raise ModelError(f"size must have 4 or 5 entries, got {len(shape)}")
+    return affine_grid(theta, shape[2:], site.attrs.choice("align_corners", 0, 1))
+
+
 CONVERTERS: dict[str, Converter] = {
+    "AffineGrid": _affine_grid,
     "DepthToSpace": _depth_to_space,
+    "GridSample": _grid_sample,
     "OneHot": _one_hot,
     "SpaceToDepth": _space_to_depth,
     "Trilu": _trilu,

@@ -13,6 +13,7 @@ from opforge.core.graph import Value
 from opforge.core.types import Tensor, check_axes, known_shape
 from opforge.readers.formulas import coordinates, element_indices
 from opforge.readers.onnx.site import Converter, Site, axes_of, entries, fixed_ints
+from opforge.readers.scattering import scatter_combined
 
 # tf2onnx's ways to say "to the end". Taken as numbers, they would turn each size `n` into `min(n, 10**9)`.
 _TO_THE_END = (10**9, 2**31 - 1)
@@ -106,9 +107,14 @@ def _gather_nd(site: Site, x: Value, indices: Value) -> Tensor:
     return ops.gather_nd(x, indices)
 
 
+_REDUCTIONS = {"mul": ops.multiply, "max": ops.maximum, "min": ops.minimum}
+
+
 def _scatter_nd(site: Site, x: Value, indices: Tensor, updates: Value) -> Tensor:
-    adds = site.attrs.get("reduction") == "add"
-    return (ops.scatter_add_nd if adds else ops.scatter_nd)(x, indices, updates)
+    reduction = site.attrs.get("reduction")
+    if reduction in _REDUCTIONS:
+        return scatter_combined(x, indices, updates, _REDUCTIONS[reduction])
+    return (ops.scatter_add_nd if reduction == "add" else ops.scatter_nd)(x, indices, updates)
 
 
 def _scatter_elements(site: Site, x: Value, indices: Value, updates: Value) -> Tensor:

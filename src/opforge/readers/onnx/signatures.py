@@ -25,7 +25,7 @@ _IMPLEMENTED: dict[str, dict[str, tuple[Any, ...]]] = {
         name: {"stash_type": (1,)}
         for name in ("LayerNormalization", "Range", "RMSNormalization", "SimplifiedLayerNormalization")
     },
-    **{name: {"reduction": ("none", "add")} for name in ("ScatterElements", "ScatterND")},
+    **{name: {"reduction": ("none", "add", "mul", "max", "min")} for name in ("ScatterElements", "ScatterND")},
 }
 
 

@@ -7,6 +7,7 @@ from opforge.readers.paddle.operators import (  # noqa: F401
     convolution,
     creation,
     decoding,
+    grids,
     indexing,
     losses,
     normalization,

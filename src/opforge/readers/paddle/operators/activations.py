@@ -71,8 +71,10 @@ def round_(x: Data, *, decimals: Literal[0] = 0, release: Writer) -> Tensor:
     """Halves go to the even neighbour since 3.1, and away from 0 before."""
     if dtypes.is_integer(x.dtype):
         return x
-    if release >= (3, 1):
-        return ops.round(x)
+    return ops.round(x) if release >= (3, 1) else rounded_away(x)
+
+
+def rounded_away(x: Tensor) -> Tensor:
     size = abs(x)
     whole = ops.floor(size)
     return ops.sign(x) * ops.where(size - whole >= 0.5, whole + 1, whole)

@@ -69,7 +69,7 @@ def _broadcasting(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[...,
     return binary
 
 
-def _divide(x: Tensor, y: Tensor) -> Tensor:
+def divide(x: Tensor, y: Tensor) -> Tensor:
     """Integers are rounded towards 0. For sizes, whose signs are known, that folds to one floor division."""
     return ops.where((x < 0) != (y < 0), -(-x // y), x // y) if dtypes.is_integer(x.dtype) else x / y
 
@@ -87,7 +87,7 @@ for _legacy, _pir, _function, _gradient in (
     ("elementwise_add", "add", ops.add, _BINARY_GRADIENT),
     ("elementwise_sub", "subtract", ops.subtract, _BINARY_GRADIENT),
     ("elementwise_mul", "multiply", ops.multiply, _BINARY_GRADIENT),
-    ("elementwise_div", "divide", _divide, "x y Out Out@GRAD"),
+    ("elementwise_div", "divide", divide, "x y Out Out@GRAD"),
     ("elementwise_pow", "elementwise_pow", _power, _BINARY_GRADIENT),
     # Paddle's gradient at a tie is not ours, and differs between its versions.
     ("elementwise_max", "maximum", ops.maximum, ""),

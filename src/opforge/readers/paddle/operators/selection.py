@@ -1,20 +1,23 @@
 """Sorting, selecting by a mask, repeating, and storing into part of a tensor."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from opforge import ops
-from opforge.core.conditions import require_equal
+from opforge.core.conditions import require_at_least, require_equal
 from opforge.core.errors import ModelError
-from opforge.core.types import Tensor, check_axes, check_axis, known_shape, replace_axis
+from opforge.core.types import Tensor, check_axes, check_axis, known_shape, replace_axis, require_rank
+from opforge.readers.formulas import element_indices
 from opforge.readers.limits import check_shape
 from opforge.readers.paddle.arguments import Data, DataList, Dims, Ints, Numbers, Operand, Sizes, Unused, Writer
-from opforge.readers.paddle.operators.arithmetic import as_element
+from opforge.readers.paddle.operators.arithmetic import as_element, divide
 from opforge.readers.paddle.operators.creation import assign_value
 from opforge.readers.paddle.operators.indexing import BOUNDS, strided_slice
 from opforge.readers.paddle.table import reads
+from opforge.readers.scattering import scatter_combined
 
 _STEPS = "StepsTensorList steps"
+_REDUCTIONS = {"mul": ops.multiply, "multiply": ops.multiply, "amax": ops.maximum, "amin": ops.minimum}
 
 
 @reads(legacy="top_k top_k_v2", pir="topk", results="Out Indices")
@@ -174,3 +177,36 @@ def index_put(x: Data, indices: DataList, value: Data, *, accumulate: bool = Fal
     places = ops.stack(_broadcast(coordinates), -1)
     updates = ops.broadcast_to(value, (*places.shape[:-1], *shape[len(coordinates) :]))
     return (ops.scatter_add_nd if accumulate else ops.scatter_nd)(x, places, updates)
+
+
+@reads("put_along_axis", pir="put_along_axis_", results="Result", x="Input")
+def put_along_axis(
+    x: Data,
+    index: Operand,
+    value: Data,
+    *,
+    axis: int,
+    reduce: Literal["assign", "add", "mean", "mul", "multiply", "amax", "amin"] = "assign",
+    include_self: bool = True,
+    release: Writer,
+) -> Tensor:
+    """`value` may be larger than `index`. Of several values that are assigned to one place, the last stays."""
+    places = element_indices(x, index, axis)
+    for position, (have, want) in enumerate(zip(require_rank("value", value.type, x.ndim), index.shape, strict=True)):
+        if have != want:
+            require_at_least(have, want, f"value cannot be smaller than index along axis {position}")
+            value = ops.split(value, (want, have - want), position)[0]
+    if reduce == "assign" and index.shape[axis] == 1:
+        return ops.scatter_nd(x, places, value)
+    if reduce not in ("add", "mean"):
+        return scatter_combined(x, places, value, _REDUCTIONS.get(reduce), include_self)
+
+    def added(start: Tensor, terms: Tensor) -> Tensor:
+        start = start if include_self else ops.scatter_nd(start, places, ops.zeros_like(terms))
+        return ops.scatter_add_nd(start, places, terms)
+
+    if reduce == "add":
+        return added(x, value)
+    counts = added(ops.ones_like(x, dtype="int64"), ops.ones_like(value, dtype="int64"))
+    floors = x.dtype.kind == "i" and release >= (3, 3)
+    return (ops.floor_divide if floors else divide)(added(x, value), ops.astype(counts, x.dtype))
