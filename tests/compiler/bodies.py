@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+import opforge as of
 from opforge import ops
 from opforge.compiler.formulas import linalg
+from opforge.compiler.llvm.functions import ELEMENTWISE
 from opforge.compiler.sweeps import backward_sweep, forward_sweep
+from opforge.core.operator import registry
 from opforge.core.types import TensorType
 from opforge.ops.loops import LoopBody
 from opforge.ops.loops.timed import reached_inputs
@@ -106,3 +109,31 @@ def attention(steps=5, rows=9, source=11, width=40):
     padding[:, 0] = False
     constants = [normal(rows, source, width), padding, normal(7, width), normal(width, width, scale=0.1)]
     return Loop.of(step, [normal(rows, width)], [tokens], constants)
+
+
+DTYPES = ["float32", "float64", "int32", "int64", "uint8", "int16", "bool"]
+# Steps for a state and a sequence's item of [rows, 5, 6].
+MOVEMENTS = [
+    lambda h, x: [h + ops.max(x, 1, keepdims=True), ops.min(h, (1, 2)), ops.argmax(x, 2), ops.argmin(x, 1)],
+    lambda h, x: [ops.pad(h, [(0, 0), (2, 1), (0, 3)], value=0.5)[:, 1:-2, 3:] * x],
+    lambda h, x: [ops.cumulative_sum(x, 1) + ops.take(h, [4, 0, 0, -1, 2], 1) * 0.5],
+    lambda h, x: [ops.scatter_add(h, np.array([1, 1]), x[:, :2], 1) * 0.5, ops.any(x > 1, 2), ops.sum(x > 0, 1)],
+    lambda h, x: [x, h],
+    lambda h, x: [h, h * x, ops.ones((2, 3), like=x)],
+    lambda h, x: [h * ops.arange(6, dtype="float32", like=x) * 0.2 + x[:, :0].sum(1, keepdims=True)],
+    lambda h, x: [(h - ops.mean(h, 0)) @ x.mT @ x * 0.05],
+]
+
+
+def every_function(dtype):
+    def step(x, y):
+        results = []
+        for name in sorted(ELEMENTWISE.keys() - {"where"}):
+            op = registry[name]
+            try:
+                results.append(op(*(x, y)[: len(op.inputs)]))
+            except of.DTypeError:
+                continue
+        return [*results, ops.where(x == y, x, y), *[x.astype(other) for other in ("bool", "int8", "float64")]]
+
+    return Loop.of(step, [], list((np.abs(normal(2, 3, 19, 2, scale=3)) + 0.1).astype(dtype)))

@@ -213,11 +213,11 @@ class RandomLoop:
 
 
 def results_and_gradients(loop, run, dtype, used, device="cpu"):
-    operands = [torch.tensor(x).to(device, dtype).requires_grad_(w) for x, w in zip(loop.operands, loop.wanted, strict=True)]
-    results, wanted = run(operands), [x for x in operands if x.requires_grad]
-    seeds = [
-        torch.tensor(np.random.default_rng(i).standard_normal(y.shape)).to(y) for i, y in enumerate(results)
+    operands = [
+        torch.tensor(x).to(device, dtype).requires_grad_(w) for x, w in zip(loop.operands, loop.wanted, strict=True)
     ]
+    results, wanted = run(operands), [x for x in operands if x.requires_grad]
+    seeds = [torch.tensor(np.random.default_rng(i).standard_normal(y.shape)).to(y) for i, y in enumerate(results)]
     losses = [(y * seed).sum() for y, seed, flag in zip(results, seeds, used, strict=False) if flag and y.requires_grad]
     if not losses:
         return [*results, *map(torch.zeros_like, wanted)]

@@ -8,12 +8,10 @@ import pytest
 
 import opforge as of
 from opforge import ops
-from opforge.compiler.llvm.functions import ELEMENTWISE
 from opforge.compiler.loops import run_loop
 from opforge.compiler.schedule import resident as schedule
 from opforge.compiler.schedule.blocking import Machine
 from opforge.core import plans
-from opforge.core.operator import registry
 from opforge.core.subgraphs import Subgraph
 from opforge.core.tape import linearize
 from opforge.core.threads import using_threads
@@ -22,7 +20,7 @@ from opforge.kernels.cpu import resident, resident_tables
 from opforge.kernels.cpu.runtime import launch, memory
 from opforge.ops.annotating import checked, with_gradient
 from opforge.ops.loops.timed import TIME_LOOP, TIME_LOOP_BACKWARD, TIME_LOOP_TRAINING
-from tests.compiler.bodies import LOOPS, Loop, biquad, delta_rule, normal
+from tests.compiler.bodies import DTYPES, LOOPS, MOVEMENTS, Loop, biquad, delta_rule, every_function, normal
 from tests.kernels.guarded import guarded, guarded_empty
 
 pytestmark = pytest.mark.arm
@@ -108,38 +106,15 @@ def test_training_memory_does_not_grow_as_steps_times_state():
     assert peak < 4096 * loop.operands[0].nbytes / 4
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64", "uint8", "int16", "bool"])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_every_elementwise_operator(dtype):
-    x, y = (np.abs(normal(2, 3, 19, 2, scale=3)) + 0.1).astype(dtype)
-
-    def step(x, y):
-        results = []
-        for name in sorted(ELEMENTWISE.keys() - {"where"}):
-            op = registry[name]
-            try:
-                results.append(op(*(x, y)[: len(op.inputs)]))
-            except of.DTypeError:
-                continue
-        return [*results, ops.where(x == y, x, y), *[x.astype(other) for other in ("bool", "int8", "float64")]]
-
-    loop = Loop.of(step, [], [x, y])
+    loop = every_function(dtype)
+    x, y = loop.operands
     for have, want in zip(TIME_LOOP(x, y, **loop.attrs), TIME_LOOP.reference(x, y, **loop.attrs), strict=True):
         np.testing.assert_allclose(have, want, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    "step",
-    [
-        lambda h, x: [h + ops.max(x, 1, keepdims=True), ops.min(h, (1, 2)), ops.argmax(x, 2), ops.argmin(x, 1)],
-        lambda h, x: [ops.pad(h, [(0, 0), (2, 1), (0, 3)], value=0.5)[:, 1:-2, 3:] * x],
-        lambda h, x: [ops.cumulative_sum(x, 1) + ops.take(h, [4, 0, 0, -1, 2], 1) * 0.5],
-        lambda h, x: [ops.scatter_add(h, np.array([1, 1]), x[:, :2], 1) * 0.5, ops.any(x > 1, 2), ops.sum(x > 0, 1)],
-        lambda h, x: [x, h],
-        lambda h, x: [h, h * x, ops.ones((2, 3), like=x)],
-        lambda h, x: [h * ops.arange(6, dtype="float32", like=x) * 0.2 + x[:, :0].sum(1, keepdims=True)],
-        lambda h, x: [(h - ops.mean(h, 0)) @ x.mT @ x * 0.05],
-    ],
-)
+@pytest.mark.parametrize("step", MOVEMENTS)
 def test_movement_and_reductions(step):
     for rows in (1, 11):
         check(Loop.of(step, [normal(rows, 5, 6)], [normal(3, rows, 5, 6)]))

@@ -5,8 +5,12 @@ import torch
 
 import opforge as of
 from opforge import ops
+from opforge.compiler.triton.staged.tiles import Card
 from opforge.ops.recurrent.signature import named
 from opforge.ops.sampling import values
+
+# An A100, an RTX 3090, an H100 and an RTX 5090.
+CARDS = {80: Card(163 << 10, 108), 86: Card(99 << 10, 82), 90: Card(227 << 10, 132), 120: Card(99 << 10, 170)}
 
 
 def layer_norm_lstm(x, state, w):

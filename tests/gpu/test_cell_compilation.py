@@ -6,20 +6,18 @@ import pytest
 import torch
 
 import opforge as of
-from opforge.compiler.triton.staged.tiles import Card
-from tests.gpu.cells import problem, results_and_gradients
+from tests.gpu.cells import CARDS, problem, results_and_gradients
 from tests.kernels.every_function import apply_all
 
 pytestmark = pytest.mark.triton
 
-# An A100, an RTX 3090 and an H100.
-CARDS = {80: Card(163 << 10, 108), 86: Card(99 << 10, 82), 90: Card(227 << 10, 132)}
+ASSERTING = {"run_start", "run_results"}
 
 
 @pytest.fixture
 def compile_cell(compiling_for, as_on_a_gpu, monkeypatch):
     """The tile, and the kernels that run the steps forward and backward."""
-    from opforge.kernels.gpu import cell_passes, cell_routes
+    from opforge.kernels.gpu import cell_routes, launch
 
     def compile_cell(name, hidden, dtype, capability, candidate=0, rows=2, steps=2):
         compiled, tiles = compiling_for(capability), []
@@ -28,12 +26,12 @@ def compile_cell(compiling_for, as_on_a_gpu, monkeypatch):
             tiles.append(cell_routes.candidates(call)[candidate])
             return tiles[0]
 
-        monkeypatch.setattr(cell_passes, "card_of", lambda device: CARDS[capability])
+        monkeypatch.setattr(launch, "card_of", lambda device: CARDS[capability])
         monkeypatch.setattr(cell_routes, "choose", choose)
         monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")
         results_and_gradients(*problem(name, [steps] * rows, steps, 16, hidden), as_on_a_gpu, dtype)
         assert all(kernel.metadata.shared <= CARDS[capability].shared_memory for kernel in compiled)
-        assert {kernel.name for kernel in compiled if "__assertfail" in kernel.asm["ptx"]} == {"run_results"}
+        assert {kernel.name for kernel in compiled if "__assertfail" in kernel.asm["ptx"]} == ASSERTING
         return tiles[0], list({kernel.hash: kernel for kernel in compiled if kernel.name == "run_steps"}.values())
 
     return compile_cell
@@ -48,6 +46,7 @@ def compile_cell(compiling_for, as_on_a_gpu, monkeypatch):
         ("gru", 256, torch.float32, 90, 0, 8),
         ("gru", 512, torch.float16, 90, 0, 16),
         ("gru", 128, torch.float32, 86, 0, 4),
+        ("lstm", 128, torch.bfloat16, 120, 0, 2),
         ("lstm", 500, torch.float32, 80, -1, 16),
         ("layer-norm LSTM", 64, torch.float16, 90, 0, 1),
         ("sLSTM", 64, torch.float32, 80, 0, 1),
@@ -71,10 +70,10 @@ def test_kernels_fit_the_card_and_use_tensor_cores(
 
 
 def test_every_elementwise_operator_compiles(compiling_for, as_on_a_gpu, monkeypatch):
-    from opforge.kernels.gpu import cell_passes, cell_routes
+    from opforge.kernels.gpu import cell_routes, launch
 
     compiled, x = compiling_for(80), torch.zeros(1, 2, 16, device=as_on_a_gpu)
-    monkeypatch.setattr(cell_passes, "card_of", lambda device: CARDS[80])
+    monkeypatch.setattr(launch, "card_of", lambda device: CARDS[80])
     monkeypatch.setattr(cell_routes, "choose", lambda call, unfused, training: cell_routes.candidates(call)[0])
     of.recurrent(lambda x, b, _: (apply_all(x, b), b), x, None, x[:, 0], ())
     assert "run_steps" in [kernel.name for kernel in compiled]

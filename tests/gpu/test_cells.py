@@ -1,6 +1,5 @@
 """Fused cells on a card, or in the interpreter with every address checked, against the CPU's results."""
 
-
 import numpy as np
 import pytest
 import torch
@@ -109,11 +108,9 @@ def test_many_rows_deep_products_and_no_marks(tile, card, pin):
 
 @pytest.mark.parametrize("seq_axis", [0, 1])
 def test_sums_span_several_tiles_splits_and_turns(seq_axis, card, pin, monkeypatch):
-    from opforge.kernels.gpu import cell_passes
-
     pin(WHOLE._replace(rows=64))
     # 2 tiles of w_ih and 2 other sums in 2 directions, so 2 splits for 3 turns.
-    monkeypatch.setattr(cell_passes, "card_of", lambda device: Card(multiprocessors=4))
+    monkeypatch.setattr("opforge.kernels.gpu.launch.card_of", lambda device: Card(multiprocessors=4))
     case = problem("rnn", [row % 10 for row in range(61)], 9, 131, 5, seq_axis=seq_axis)
     assert_near(results_and_gradients(*case, card), results_and_gradients(*case))
 
@@ -129,7 +126,7 @@ def test_a_bad_length_fails_an_assertion(name, bad, card, pin, failing_assertion
     lengths[-1] = bad
     with failing_assertion() as failure:
         results_and_gradients(function, (lengths, resets), arrays, card)
-    assert any(entry.name == "gather" for entry in failure.traceback)
+    assert any(entry.name == "start" for entry in failure.traceback)
 
 
 @pytest.mark.parametrize("name", ["lstm", "sLSTM"])
@@ -161,11 +158,23 @@ def test_a_module_trains_under_torch_compile(card, pin):
     assert grids
 
 
-def test_the_source_that_is_explained_is_the_source_that_runs(card, monkeypatch):
-    from opforge.kernels.gpu import cell_passes, cell_routes
+@pytest.mark.parametrize("name", ["GRU", "LSTM"])
+def test_a_compiled_backward_pass_does_not_repeat_the_forward_pass(name, card, pin):
+    grids, x = pin(WHOLE), torch.randn(3, 2, 3, device=card, requires_grad=True)
+    layer = getattr(opforge.torch, name)(3, 4, device=card)
+    torch.compiler.reset()
+    y = torch.compile(layer, backend="aot_eager", fullgraph=True)(x)[0]
+    found = torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()])
+    assert len(grids) == 2
+    torch.testing.assert_close(found, torch.autograd.grad(layer(x)[0].sin().sum(), [x, *layer.parameters()]))
 
-    texts, define = [], cell_passes._defined
-    monkeypatch.setattr(cell_passes, "_defined", lambda text: texts.append(text) or define(text))
+
+def test_the_source_that_is_explained_is_the_source_that_runs(card, monkeypatch):
+    from opforge.kernels.gpu import cell_routes
+    from opforge.kernels.gpu.emitted import Kernel
+
+    texts, launch = [], Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", lambda kernel, *call: texts.append(kernel.text) or launch(kernel, *call))
     monkeypatch.setattr(cell_routes, "choose", lambda call, unfused, training: cell_routes.candidates(call)[0])
     x, h, w = (torch.randn(shape, device=card, requires_grad=True) for shape in ((2, 2, 3), (2, 4), (3, 4)))
 
@@ -205,12 +214,13 @@ def test_the_first_call_may_be_in_inference_mode(card, monkeypatch, tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter runs a team's programs one after another")
-def test_a_wait_that_gives_up_ends_in_nan(card, pin, monkeypatch):
+def test_a_wait_that_gives_up_is_an_error(card, pin, monkeypatch):
     import triton.language as tl
 
     pin(TEAM)
-    monkeypatch.setattr("opforge.kernels.gpu.functions.SPINS", tl.constexpr(3))
-    assert all(np.isnan(x).all() for x in results_and_gradients(*problem("gru", LENGTHS, 3, 2, 21), card))
+    monkeypatch.setattr("opforge.kernels.gpu.collectives.SPINS", tl.constexpr(3))
+    with pytest.raises(Exception, match="a wait between programs gave up"):
+        results_and_gradients(*problem("gru", LENGTHS, 3, 2, 21), card)
 
 
 def test_one_barrier_a_step_is_enough_for_an_lstm():
@@ -243,24 +253,56 @@ def tuned_layer(device):
     assert_near(results_and_gradients(*case, device), results_and_gradients(*case))
 
 
-def test_tuning_drops_bad_candidates_once_and_keeps_its_choice_on_disk(card, monkeypatch, tmp_path):
-    from opforge.kernels.gpu import cell_passes, cell_routes
+def test_tuning_keeps_its_choice_on_disk(card, monkeypatch, tmp_path):
+    from opforge.kernels.gpu import cell_routes
 
-    wrong, broken, forward = WHOLE._replace(units=16), WHOLE._replace(rows=24), cell_passes.forward
-    monkeypatch.setattr(cell_routes, "candidates", lambda call: [broken, wrong, WHOLE])
-    monkeypatch.setattr(
-        cell_passes,
-        "forward",
-        lambda call, tile, saving: [y * (1.1 if tile is wrong else 1) for y in forward(call, tile, saving=saving)],
-    )
+    monkeypatch.setattr(cell_routes, "candidates", lambda call: [WHOLE])
     monkeypatch.setenv("OPFORGE_GPU_ROUTE", "fused")
-    with pytest.warns(RuntimeWarning, match="dropped 2 .*rows=24.* raised .*units=16.* disagreed") as caught:
-        tuned_layer(card)
+    tuned_layer(card)
     assert [path.read_text() for path in tmp_path.glob("route-*")] == ["[16, 32, 1, 4, true, false]"]
-    assert sum("dropped" in str(warning.message) for warning in caught) == 1
     cell_routes._chosen.clear()
     monkeypatch.setattr(cell_routes, "_tune", None)
     tuned_layer(card)
+
+
+def test_tuning_drops_bad_candidates_for_this_process_only(card, monkeypatch, tmp_path):
+    from opforge.kernels.gpu import cell_passes, cell_routes
+
+    wrong, broken, forward = WHOLE._replace(units=16), WHOLE._replace(rows=24), cell_passes.forward
+
+    def spoiled(call, tile, saving):
+        found = forward(call, tile, saving=saving)
+        return found._replace(results=[y * (1.1 if tile is wrong else 1) for y in found.results])
+
+    monkeypatch.setattr(cell_routes, "candidates", lambda call: [broken, wrong, WHOLE])
+    monkeypatch.setattr(cell_passes, "forward", spoiled)
+    monkeypatch.setenv("OPFORGE_GPU_ROUTE", "fused")
+    with pytest.warns(RuntimeWarning, match="dropped 2 .*rows=24.* raised .*units=16.* disagreed") as caught:
+        tuned_layer(card)
+    assert sum("dropped" in str(warning.message) for warning in caught) == 1
+    assert not list(tmp_path.glob("route-*"))
+    monkeypatch.setattr(cell_routes, "_tune", None)
+    tuned_layer(card)
+
+
+def test_a_lack_of_memory_is_raised_and_decides_nothing(card, monkeypatch, tmp_path):
+    from opforge.kernels.gpu import cell_passes, cell_routes
+
+    def full(*call, saving):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(cell_passes, "forward", full)
+    with pytest.raises(torch.OutOfMemoryError):
+        tuned_layer(card)
+    assert not cell_routes._chosen and not list(tmp_path.glob("route-*"))
+
+
+def test_rocm_is_not_taken_for_cuda(kernel_modules, monkeypatch):
+    from opforge.kernels.gpu import launch
+
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    assert not launch._is_supported.__wrapped__(torch.device("cuda", 0))
 
 
 def test_a_tile_that_does_not_fit_the_card_is_passed_over_quietly(card, monkeypatch):

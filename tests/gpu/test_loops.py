@@ -6,11 +6,16 @@ import numpy as np
 import pytest
 import torch
 
-from opforge.ops.loops.timed import TIME_LOOP, TIME_LOOP_BACKWARD, TIME_LOOP_TRAINING
+import opforge as of
 import opforge.torch
 from benchmarks.loop_workloads import WORKLOADS
+from opforge import ops
+from opforge.compiler.loops import run_loop
+from opforge.compiler.triton.staged.tiles import Card, Tile
+from opforge.ops.annotating import checked
+from opforge.ops.loops.timed import TIME_LOOP, TIME_LOOP_BACKWARD, TIME_LOOP_TRAINING
 from tests.compiler import random_loops
-from tests.compiler.bodies import LOOPS
+from tests.compiler.bodies import DTYPES, LOOPS, MOVEMENTS, Loop, biquad, delta_rule, every_function, normal
 
 # The interpreter computes on masked entries with NumPy, which warns.
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore:.* encountered in :RuntimeWarning")]
@@ -54,6 +59,159 @@ SMALL = {
 @pytest.mark.parametrize("name", LOOPS)
 def test_bodies(name, card):
     check(LOOPS[name](**SMALL[name]), card)
+
+
+LAYOUTS = {
+    "transposed": lambda x: x.permute(*range(x.ndim)[::-1]).contiguous().permute(*range(x.ndim)[::-1]),
+    "spaced": lambda x: torch.stack([x, x], -1)[..., 1],
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ["delta_rule", "biquad", "attention"])
+def test_any_strides(name, layout, card):
+    check(LOOPS[name](**SMALL[name]), card, LAYOUTS[layout], reverse=layout == "spaced")
+
+
+@pytest.mark.parametrize("steps", [1, 16, 17])
+def test_replay_at_the_ends_of_chunks(steps, card):
+    check(delta_rule(steps, rows=1, heads=1, width=18), card, reverse=steps == 17)
+
+
+def test_tiles_wait_their_turn_on_a_small_card(card, launches, monkeypatch):
+    monkeypatch.setattr("opforge.kernels.gpu.launch.card_of", lambda device: Card(multiprocessors=1))
+    monkeypatch.setattr("opforge.kernels.gpu.sweep_plans._WARPS", 2)
+    check(LOOPS["selective_scan"](steps=2, rows=5, channels=8), card)
+    assert all(grid[1] < 5 for grid in launches["run_sweep"]) and launches["run_shares"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_elementwise_operator(dtype, card):
+    from opforge.kernels.gpu.sweep_plans import SweepPlan
+
+    loop = every_function(dtype)
+    tensors = [torch.tensor(x, device=card) for x in loop.operands]
+    found = SweepPlan(TIME_LOOP, tensors, loop.attrs)(tensors)
+    for have, want in zip(found, TIME_LOOP.reference(*loop.operands, **loop.attrs), strict=True):
+        np.testing.assert_allclose(have.cpu().numpy(), want, rtol=1e-12 if dtype == "float64" else 1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("step", MOVEMENTS)
+def test_movement_and_reductions(step, card):
+    check(Loop.of(step, [normal(3, 5, 6)], [normal(2, 3, 5, 6)]), card)
+
+
+def test_nan_wins_a_maximum_and_its_search(card):
+    x = normal(2, 9, 12)
+    x[1, 3, 5] = x[0, 8, 0] = np.nan
+    loop = Loop.of(lambda x: [ops.max(x, 1), ops.argmax(x, 1), ops.min(x, 1)], [], [x])
+    found = TIME_LOOP(torch.tensor(x, device=card), **loop.attrs)
+    assert_close(found, TIME_LOOP.reference(x, **loop.attrs))
+
+
+def on(device, loop):
+    return [torch.tensor(x, device=device, requires_grad=x.dtype.kind == "f") for x in loop.operands]
+
+
+def test_bad_data_is_an_error_and_padding_is_none(card):
+    tokens = np.zeros((3, 9), int)
+    tokens[2, 8] = 2**40
+    loop = Loop.of(lambda h, token, table: [h + ops.take(table, token, 0)], [normal(9, 4)], [tokens], [normal(7, 4)])
+    with pytest.raises(of.BoundsError):
+        run_loop(loop.body, on(card, loop), axes=(0,))
+    run_loop(loop.body, on(card, loop), axes=(0,), lengths=[3] * 8 + [2])
+    loop = Loop.of(lambda h, x: [checked(h + x, x < 5, "it is too large")], [normal(9)], [normal(4, 9) + 9])
+    with pytest.raises(of.ArgumentError, match="it is too large"):
+        run_loop(loop.body, on(card, loop), axes=(0,))
+
+
+def test_later_bad_indices_fail_an_assertion(card, failing_assertion):
+    tokens = np.zeros((3, 9), int)
+    loop = Loop.of(lambda h, token, table: [h + ops.take(table, token, 0)], [normal(9, 4)], [tokens], [normal(7, 4)])
+    run_loop(loop.body, on(card, loop), axes=(0,))
+    tokens[2, 8] = 7
+    with pytest.raises(Exception, match="an index, a probability or a matrix in a step is not valid"):
+        run_loop(loop.body, on(card, loop), axes=(0,))
+
+
+def test_an_unused_state_adds_no_nan(untried, launches):
+    loop = Loop.of(lambda h, x: [ops.sqrt(x), h * x], [normal(2)], [np.float32([[1, 2], [3, 0]])])
+    operands = on(untried, loop)
+    _, y = run_loop(loop.body, operands, axes=(0, 0))
+    assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(y.sum(), operands))
+    assert len(launches["run_sweep"]) == 2
+
+
+def assert_right(loop, device):
+    found = run_loop(loop.body, [x.detach() for x in on(device, loop)], axes=loop.attrs["axes"])
+    assert_close(found, TIME_LOOP.reference(*loop.operands, **loop.attrs))
+
+
+def test_a_kernel_is_tried_once_for_all_sizes(card, launches):
+    assert_right(biquad(steps=3), card)
+    assert len(launches.pop("run_sweep")) == 3
+    assert_right(biquad(steps=4), card)
+    assert len(launches["run_sweep"]) == 1
+
+
+@pytest.mark.parametrize("fault", ["disagreed", "raised"])
+def test_a_kernel_that_fails_its_trial_is_not_used(fault, card, monkeypatch):
+    from opforge.kernels.gpu.sweep_plans import SweepPlan
+
+    def spoiled(plan, inputs, raises=False, run=SweepPlan.__call__):
+        return [y + 1 for y in run(plan, inputs)] if fault == "disagreed" else 1 / 0
+
+    monkeypatch.setattr(SweepPlan, "__call__", spoiled)
+    with pytest.warns(RuntimeWarning, match=f"dropped 1 .* {fault}"):
+        assert_right(biquad(steps=3), card)
+    assert_right(biquad(steps=4), card)
+
+
+def test_a_lack_of_memory_in_a_trial_decides_nothing(card, launches, monkeypatch):
+    def full(*call, **options):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr("opforge.kernels.gpu.sweep_plans.SweepPlan.__call__", full)
+        assert_right(biquad(steps=3), card)
+    assert_right(biquad(steps=3), card)
+    assert launches["run_sweep"]
+
+
+@pytest.mark.filterwarnings("ignore:.*autograd.function.Function.> should not be instantiated")
+def test_a_compiled_backward_pass_does_not_repeat_the_forward_pass(untried, launches):
+    with untried:
+        workload = WORKLOADS["delta_rule"](T=3, B=2, H=2, K=8)
+    torch.compiler.reset()
+    compiled = torch.compile(workload.scanned, backend="aot_eager", fullgraph=True)
+    workload.train(compiled)
+    launches.clear()
+    torch.testing.assert_close(workload.train(compiled), workload.train(workload.plain), rtol=1e-4, atol=1e-6)
+    assert len(launches["run_sweep"]) == 2
+
+
+def test_large_products_are_staged_with_several_inputs_and_outputs_and_a_rows_constants(card, launches, monkeypatch):
+    monkeypatch.setattr("opforge.kernels.gpu.cell_routes.choose", lambda *_, **__: Tile(16, 512, 1, 4, resident=False))
+
+    def step(h, x, gate, own, w):
+        h = ops.tanh(h @ w + x + own)
+        return h, h * gate, h + 1
+
+    arrays = [normal(2, 384)], [normal(2, 2, 384), normal(2, 2, 384)], [normal(2, 384), normal(384, 384, scale=0.05)]
+    loop = Loop.of(step, *arrays)
+
+    def outcome(run):
+        results = run(*(operands := on(card, loop)))
+        return results, torch.autograd.grad(sum(y.sin().sum() for y in results), operands)
+
+    def plain(h, xs, gates, *constants):
+        first = step(h, xs[0], gates[0], *constants)
+        second = step(first[0], xs[1], gates[1], *constants)
+        return [second[0], *map(torch.stack, zip(first[1:], second[1:], strict=True))]
+
+    found = outcome(lambda *operands: run_loop(loop.body, operands, axes=(0,) * 4))
+    torch.testing.assert_close(found, outcome(plain), rtol=1e-4, atol=1e-4)
+    assert len(launches["run_steps"]) == 2
 
 
 @pytest.fixture

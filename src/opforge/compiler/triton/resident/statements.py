@@ -49,7 +49,10 @@ class StatementWriter:
         self.lines: Lines = memory.lines
         self.ends = {axis: real_lanes if axis == LANE else size for axis, size in statement.axes}
         self.starts = {axis: self.lines.new(f"{axis}_") for axis in blocks.loops}
-        sides = {axis: Side(width, self.ends[axis], self.starts.get(axis, ""), axis == LANE) for axis, width in blocks.sides.items()}
+        sides = {
+            axis: Side(width, self.ends[axis], self.starts.get(axis, ""), axis == LANE)
+            for axis, width in blocks.sides.items()
+        }
         self.block = _Block(sides, {axis: name for axis, name in self.starts.items() if axis not in sides})
         self.kept = self.block.only(sides.keys() - statement.reduced)
 
