@@ -15,9 +15,10 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import opforge as of
 import opforge.torch
-from benchmarks import harness, report
+from benchmarks import gpu_loops, harness, report
 from benchmarks.cells import SLSTM, calm_layer_norm_lstm
 from benchmarks.harness import Contender, Row, Target
+from benchmarks.loop_workloads import WORKLOADS
 from benchmarks.workloads import LAYERS, reverse_by_gather
 from examples.tagger import plain_loop
 
@@ -29,11 +30,13 @@ _CELLS = {"layer-norm LSTM": (calm_layer_norm_lstm, 2), "sLSTM": (SLSTM, 4)}
 
 
 class Workloads(NamedTuple):
-    """Reversals are (shape, dtype, seq_axis), cross products (shape, axis), and layers (B, T, I, H)."""
+    """Reversals are (shape, dtype, seq_axis), cross products (shape, axis), layers (B, T, I, H), loops by keyword."""
 
     reversals: dict[str, tuple[tuple[int, ...], torch.dtype, int]]
     products: dict[str, tuple[tuple[int, ...], int]]
     layers: dict[str, tuple[int, int, int, int]]
+    loops: dict[str, dict[str, int]]
+    long_loops: dict[str, int]
 
 
 # About half a gigabyte each: far more than a card's cache holds, and long enough to hide the cost of a launch.
@@ -46,6 +49,8 @@ FULL = Workloads(
     },
     {"points": ((40_000_000, 3), -1), "planes": ((160, 3, 512, 512), 1)},
     {**LAYERS, "crowd": (512, 200, 64, 64)},
+    {name: {} for name in WORKLOADS},
+    {"B": 8, "T": 2048},
 )
 
 
@@ -70,14 +75,19 @@ def _rows(device: torch.device, workloads: Workloads) -> Iterator[Row]:
 
 
 def _recurrent_rows(workloads: Workloads) -> Iterator[Callable[..., Row]]:
-    for make, cells in ((_training, ("GRU", "LSTM")), (_own_cell, _CELLS)):
+    kinds = (_training, "training", ("GRU", "LSTM")), (_inference, "inference", ("GRU", "LSTM"))
+    for make, mode, cells in (*kinds, (_own_cell, "training", _CELLS)):
         for dtype, (name, sizes), cell in itertools.product(_TOLERANCES, workloads.layers.items(), cells):
-            yield functools.partial(make, f"{cell} training, {dtype}: {name}", cell, *sizes, dtype=dtype)
+            yield functools.partial(make, f"{cell} {mode}, {dtype}: {name}", cell, *sizes, dtype=dtype)
+    yield from gpu_loops.rows(workloads.loops, workloads.long_loops)
 
 
 def compile_ahead(processes: int) -> None:
     """Fill Triton's cache from many processes. In one, compiling would take longer than all the timing."""
-    short = FULL._replace(layers={name: (2, 2, *sizes[2:]) for name, sizes in FULL.layers.items() if name != "single"})
+    short = FULL._replace(
+        layers={name: (2, 2, *sizes[2:]) for name, sizes in FULL.layers.items() if name != "single"},
+        loops={name: {"T": 20} for name in FULL.loops},
+    )
     with multiprocessing.get_context("spawn").Pool(processes) as pool:
         pool.map(_run_once, list(_recurrent_rows(short))[::-1], chunksize=1)
 
@@ -129,7 +139,8 @@ def _batch(rows: int, steps: int, features: int, hidden: int, **placement: Any) 
     return x, torch.randn(rows, steps, 2 * hidden, **placement) / 8, _lengths(rows, steps)
 
 
-def _training(title: str, name: str, rows: int, steps: int, features: int, hidden: int, **placement: Any) -> Row:
+def _twins(name: str, rows: int, steps: int, features: int, hidden: int, **placement: Any) -> tuple[Any, ...]:
+    """Our layer, PyTorch's, the input, the output's gradient, and the calls: ours, packed and padded."""
     make = {"batch_first": True, "bidirectional": True, **placement}
     layer, theirs = (getattr(library, name)(features, hidden, **make) for library in (opforge.torch, torch.nn))
     theirs.load_state_dict(layer.state_dict())
@@ -140,14 +151,23 @@ def _training(title: str, name: str, rows: int, steps: int, features: int, hidde
         outputs = theirs(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))[0]
         return pad_packed_sequence(outputs, batch_first=True, total_length=steps)[0]
 
-    return Row(
-        title,
-        _trained(lambda: layer(x, lengths=on_device)[0], x, layer, seed),
-        {"packed": _trained(packed, x, theirs, seed)},
-        [Target("packed", 2), Target("padded", 1)],
-        {"padded": _trained(lambda: theirs(x)[0], x, theirs, seed)},
-        tolerance=_TOLERANCES[x.dtype],
-    )
+    return layer, theirs, x, seed, (lambda: layer(x, lengths=on_device)[0], packed, lambda: theirs(x)[0])
+
+
+def _beside_cudnn(title: str, dtype: torch.dtype, ours: Contender, packed: Contender, padded: Contender) -> Row:
+    targets = [Target("packed", 2), Target("padded", 1)]
+    return Row(title, ours, {"packed": packed}, targets, {"padded": padded}, tolerance=_TOLERANCES[dtype])
+
+
+def _training(title: str, name: str, *sizes: int, **placement: Any) -> Row:
+    layer, theirs, x, seed, calls = _twins(name, *sizes, **placement)
+    pairs = zip(calls, (layer, theirs, theirs), strict=True)
+    return _beside_cudnn(title, x.dtype, *[_trained(call, x, module, seed) for call, module in pairs])
+
+
+def _inference(title: str, name: str, *sizes: int, **placement: Any) -> Row:
+    *_, x, _, calls = _twins(name, *sizes, **placement)
+    return _beside_cudnn(title, x.dtype, *[Contender(torch.no_grad()(call)) for call in calls])
 
 
 def _own_cell(title: str, name: str, rows: int, steps: int, features: int, hidden: int, **placement: Any) -> Row:

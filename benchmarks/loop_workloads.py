@@ -47,6 +47,20 @@ class Workload(NamedTuple):
 
 
 WORKLOADS: dict[str, Callable[..., Workload]] = {}
+# Sizes at which a call is nearly all overhead.
+TINY = {
+    "selective_scan": {"T": 18, "B": 2, "D": 40},
+    "delta_rule": {"T": 5, "B": 2, "H": 2, "K": 40},
+    "kalman": {"T": 4, "B": 9},
+    "crf": {"T": 5, "B": 2},
+    "biquad": {"T": 5, "B": 19},
+    "buckets": {"T": 5, "B": 19},
+    "advantages": {"T": 6, "B": 19},
+    "neural_ode": {"T": 5, "B": 2},
+    "spiking": {"T": 5, "B": 2},
+    "attention_decoder": {"T": 4, "B": 2, "S": 7},
+    "world_model": {"T": 4, "B": 2},
+}
 
 
 def workload(make):

@@ -12,7 +12,6 @@ from opforge import ops
 from opforge.compiler.loops import require_fusable, run_loop
 from opforge.core.dims import symbol
 from opforge.core.types import TensorType
-from opforge.kernels.cpu import resident
 from opforge.ops.loops import LoopBody
 
 SIZES = (1, 2, 3, 4, 5, 8, 9, 16, 17, 33)
@@ -225,6 +224,9 @@ def results_and_gradients(loop, run, dtype, used, device="cpu"):
 
 
 def check(seed):
+    # A GPU's tests draw these loops too, where the CPU's compilers need not be installed.
+    from opforge.kernels.cpu import resident
+
     loop = RandomLoop(seed)
     used, dtype = [loop.random.random() < 0.7 for _ in range(6)], getattr(torch, loop.dtype)
     expected = results_and_gradients(loop, loop.plain, torch.float64, used)

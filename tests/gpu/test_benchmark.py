@@ -11,6 +11,8 @@ TINY = gpu.Workloads(
     {"time-major": ((5, 2, 4), torch.float32, 0), "audio": ((2, 9), torch.int16, 1)},
     {"planes": ((2, 3, 4), 1)},
     {"tagger": (2, 4, 3, 2)},
+    {"biquad": {"T": 5, "B": 2}, "neural_ode": {"T": 5, "B": 2}},
+    {"T": 5, "B": 2},
 )
 
 
@@ -30,9 +32,10 @@ def test_the_benchmark_checks_and_times_every_row(triton_device, as_on_a_gpu, mo
     if triton_device.type == "cpu":
         monkeypatch.setattr(torch.cuda, "Event", HostEvent)
     tables = [table.splitlines()[2:] for table in gpu.run(triton_device, TINY, rounds=1)]
-    assert [len(lines) for lines in tables] == list(range(1, 14))
+    assert [len(lines) for lines in tables] == list(range(1, 20))
     lines = tables[-1]
-    assert "copy (0.85x" in lines[0] and "torch.gather (2x" in lines[0] and "loop (10x" in lines[-1]
+    assert "copy (0.85x" in lines[0] and "torch.gather (2x" in lines[0] and "loop (10x" in lines[-3]
+    assert "inference" in lines[9] and "loop (20x" in lines[-1]
     assert "packed (2x" in lines[8] and "padded (1x" in lines[8] and "float16" in lines[8]
     monkeypatch.setattr("opforge.reverse_sequence", lambda x, lengths, **axes: x + 1)
     with pytest.raises(AssertionError, match=r"torch\.gather disagrees"):

@@ -104,5 +104,5 @@ def test_lengths_may_be_refilled_before_the_backward_pass(tuned):
 def test_mistakes_get_the_operators_errors(tuned):
     layer, x = opforge.torch.GRU(5, 6, device=tuned), torch.randn(3, 3, 5, device=tuned)
     for arguments in ((x[..., :4],), (x, x[:1]), (x, None, [1, 2]), (x, None, [1, 2, 4]), (x.double(),)):
-        with pytest.raises((opforge.OpforgeError, RuntimeError, ValueError), match="(?i)gru|input|hidden"):
+        with pytest.raises((opforge.OpforgeError, RuntimeError, ValueError), match=r"(?i)gru|input|hidden"):
             layer(*arguments)

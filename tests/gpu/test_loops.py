@@ -8,7 +8,7 @@ import torch
 
 import opforge as of
 import opforge.torch
-from benchmarks.loop_workloads import WORKLOADS
+from benchmarks.loop_workloads import TINY, WORKLOADS
 from opforge import ops
 from opforge.compiler.loops import run_loop
 from opforge.compiler.triton.staged.tiles import Card, Tile
@@ -82,7 +82,7 @@ def test_tiles_wait_their_turn_on_a_small_card(card, launches, monkeypatch):
     monkeypatch.setattr("opforge.kernels.gpu.launch.card_of", lambda device: Card(multiprocessors=1))
     monkeypatch.setattr("opforge.kernels.gpu.sweep_plans._WARPS", 2)
     check(LOOPS["selective_scan"](steps=2, rows=5, channels=8), card)
-    assert all(grid[1] < 5 for grid in launches["run_sweep"]) and launches["run_shares"]
+    assert all(grid[1] < 5 for grid in launches["run_sweep"]) and launches["add_shares"]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -232,27 +232,12 @@ def test_random_loops(seed, untried, launches):
     assert launches["run_sweep"] or launches["run_steps"]
 
 
-SIZES = {
-    "selective_scan": {"T": 18, "B": 2, "D": 40},
-    "delta_rule": {"T": 5, "B": 2, "H": 2, "K": 40},
-    "kalman": {"T": 4, "B": 9},
-    "crf": {"T": 5, "B": 2},
-    "biquad": {"T": 5, "B": 19},
-    "buckets": {"T": 5, "B": 19},
-    "advantages": {"T": 6, "B": 19},
-    "neural_ode": {"T": 5, "B": 2},
-    "spiking": {"T": 5, "B": 2},
-    "attention_decoder": {"T": 4, "B": 2, "S": 7},
-    "world_model": {"T": 4, "B": 2},
-}
-
-
 @pytest.mark.filterwarnings("ignore:.*autograd.function.Function.> should not be instantiated")
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workloads_through_scan_and_fuse(name, untried, launches, monkeypatch):
     torch.manual_seed(0)
     with untried:
-        workload = WORKLOADS[name](**SIZES[name])
+        workload = WORKLOADS[name](**TINY[name])
 
     def outcome(form):
         torch.manual_seed(1)

@@ -131,10 +131,8 @@ def _marks(form: Form, x: Tensor, lengths: Any, resets: Any, seq_axis: int) -> t
         lengths = buffers.host_tensor(lengths)
     if not _is_plain(lengths, (x.shape[1 - seq_axis],), _LENGTHS):
         return None
-    if lengths.device == x.device:
-        return lengths, resets
     if not lengths.is_cpu:
-        return None
+        return (lengths, resets) if lengths.device == x.device else None
     check_lengths(form.layer.name, lengths.numpy(), x.shape[seq_axis])
     return execution.moved(lengths, x.device), resets
 
