@@ -19,7 +19,7 @@ from opforge.compiler.sweeps import Sweep
 from opforge.compiler.triton.resident.arrays import TIMED, Array, Strides, in_place
 from opforge.compiler.triton.resident.blocks import WARP, blocks_of, warps_for
 from opforge.compiler.triton.resident.lines import Lines
-from opforge.compiler.triton.resident.memory import AHEAD, Memory, StepLoop
+from opforge.compiler.triton.resident.memory import AHEAD, Memory, StepLoop, View
 from opforge.compiler.triton.resident.statements import StatementWriter
 from opforge.compiler.triton.spellings import type_text
 from opforge.compiler.triton.text import BARRIER, function
@@ -207,7 +207,7 @@ class _KernelWriter:
             if writer.statement.phase is phase:
                 writer.write()
 
-    def _writes(self, *phases: Phase) -> list[tuple[Buffer, object]]:
+    def _writes(self, *phases: Phase) -> list[tuple[Buffer, View | None]]:
         return [writer.writes for writer in self.writers if writer.statement.phase in phases]
 
     def source(self) -> Source:

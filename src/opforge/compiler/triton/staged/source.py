@@ -247,7 +247,7 @@ class _Writer:
         (depth, columns), tile, n = stage.matrix.shape, self.tile, self.number
         units, count = tile.split(columns)
 
-        def around(own: str, dots: Code, name: str) -> Iterator[Event]:
+        def around(own: _Units, dots: Code, name: str) -> Iterator[Event]:
             yield Code([f"total{n} = tl.full(({tile.rows}, {units}), 0.0, tl.float32)"])
             yield dots
             if stage.start is not None:
