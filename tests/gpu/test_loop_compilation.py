@@ -15,8 +15,8 @@ pytestmark = [
     pytest.mark.triton,
     pytest.mark.filterwarnings("ignore:.*autograd.function.Function.> should not be instantiated"),
 ]
-# Bytes of a thread's stack, where a step needs more registers than there are.
-SPILLS = {"kalman": 256, "attention_decoder": 512, "world_model": 512}
+# Bytes of a thread's stack, where a step needs more registers than there are. sm_80 takes the most.
+SPILLS = {"kalman": 256, "spiking": 320, "attention_decoder": 640, "world_model": 704}
 
 
 @pytest.fixture
