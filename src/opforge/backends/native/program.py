@@ -41,7 +41,6 @@ class NativeProgram(Program):
     def __init__(self, graph: Graph, origins: Origins | None = None) -> None:
         super().__init__(graph, origins)
         self._late = frozenset(name for name, (value, _) in graph.sources.items() if value.producer is not None)
-        self._late_conditions = [c for c in graph.conditions if not c.size.symbols.isdisjoint(self._late)]
         slots = {value: position for position, value in enumerate(graph.inputs, _SIZES + 1)}
         for node in graph.nodes:
             for value in (*node.inputs, *node.outputs):
@@ -86,8 +85,6 @@ class NativeProgram(Program):
             slots[target] = run(*fetch(slots))
             for slot in dead:
                 slots[slot] = None
-        if self._late_conditions:
-            self._check_conditions(self._late_conditions, slots[_SIZES])
         return tuple(
             [slots[slot].copy() if shared else np.asarray(slots[slot], order="C") for slot, shared in self._results]
         )
@@ -132,11 +129,15 @@ class NativeProgram(Program):
         """For a node that uses or defines a size known only once earlier nodes have run."""
         op, defined = node.operator, self._defined_sizes(node)
         fixed = None if node.symbols else self._runner(node, node.attrs)
+        conditions = [c for c in self.graph.conditions if any(name in c.size.symbols for name, _, _ in defined)]
 
         def run(sizes: dict[str, int], *arrays: Array) -> Any:
             result = op(*arrays, **_evaluated(node.attrs, sizes)) if fixed is None else fixed(*arrays)
             for name, position, axis in defined:
                 sizes[name] = op.unpack(result)[position].shape[axis]
+            if conditions:
+                # At once, since a later node would fail with a message that says less.
+                self._check_conditions(conditions, sizes)
             return result
 
         return run
