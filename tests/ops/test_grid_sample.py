@@ -45,7 +45,7 @@ def test_ties_and_edges_are_onnx_runtimes(tmp_path, route):
     # Eighths fall on centres, on edges and between two elements, for both ways to align.
     steps = np.arange(-28, 29, dtype=np.float32) / 8
     inputs = [values(1, 2, 4, 5), np.stack(np.meshgrid(steps, steps), -1)[None]]
-    for how in SETTINGS if route == "native" else SETTINGS[::5]:
+    for how in SETTINGS if route == "native" else [SETTINGS[4], *SETTINGS[6:12], SETTINGS[14]]:
         attributes = {"mode": how["mode"], "padding_mode": how["padding"], "align_corners": int(how["align_corners"])}
         path, _ = one_node(tmp_path, "GridSample", inputs, free=3, **attributes)
         assert_matches(compiled(of.load(path), route)(*inputs), by_onnx_runtime(path, inputs))
@@ -63,3 +63,13 @@ def test_points_that_are_not_finite(route):
     grid = np.float32([[[[np.inf, 0], [-1e30, 0], [np.nan, 0], [0.25, 0]]]])
     types = [of.TensorType(array.dtype, array.shape) for array in (x, grid)]
     assert_matches(compiled(of.trace(ops.grid_sample, *types), route)(x, grid), [np.float32([[[[0, 0, np.nan, 1]]]])])
+
+
+@pytest.mark.parametrize("route", ["onnx", "xml"])
+@pytest.mark.parametrize("how", SETTINGS[6:12], ids=str)
+def test_a_runtimes_own_node_at_any_size(route, how):
+    types = of.TensorType("float32", ("N", "C", "H", "W")), of.TensorType("float32", ("N", "P", "Q", 2))
+    program = compiled(of.trace(lambda x, grid: ops.grid_sample(x, grid, **how), *types), route)
+    for rows, channels, height, width, points in ((2, 3, 1, 1, 9), (1, 1, 2, 1, 30), (1, 2, 1, 7, 17), (2, 1, 3, 3, 0)):
+        x, grid = values(rows, channels, height, width), values(rows, 2, points, 2, low=-5, high=5)
+        assert_matches(program(x, grid), [ops.grid_sample(x, grid, **how)])

@@ -1,4 +1,4 @@
-"""`resize` as a runtime's own node, for the calls on which that node agrees with us."""
+"""`resize` and `grid_sample` as a runtime's own nodes, for the calls on which those agree with us."""
 
 import math
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opforge import ops
 from opforge.backends.lowering import Rule, Translation, shape_of
 from opforge.core.dims import Size
 from opforge.core.graph import Value
@@ -46,3 +47,16 @@ def _is_implied(size: Size, count: Size, scale: float) -> bool:
     # Other scales would be rounded in a product with a large size.
     ratio = Fraction(scale)
     return ratio.denominator <= 64 and not 1 < ratio < 2 and count == size * ratio.numerator // ratio.denominator
+
+
+def grid_sampling(node: Callable[..., Tensor]) -> Rule:
+    """`node(t, x, grid, padding, align_corners)` interpolates an image. Runtimes differ in the other modes' edges."""
+
+    def rule(t: Translation, x: Value, grid: Value, *, mode: str, padding: str, align_corners: bool) -> Any:
+        if mode != "linear" or len(shape_of(x)) != 4 or not x.dtype == grid.dtype == np.float32:
+            return NotImplemented
+        # A runtime may read any element for a point that is huge or NaN. Beyond 3, only a reflection changes.
+        points = grid if padding == "reflection" else ops.clip(grid, -4, 4)
+        return node(t, x, points, padding, align_corners) + ops.expand_dims(ops.sum(points, -1) * 0, 1)
+
+    return rule

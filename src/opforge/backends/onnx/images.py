@@ -9,7 +9,7 @@ from opforge import ops
 from opforge.backends.extremes import extreme
 from opforge.backends.lowering import Refusal, Rule, Translation, shape_of
 from opforge.backends.onnx.kernels import FLOAT32, FLOATS, Limited
-from opforge.backends.resizing import Scales, resizing
+from opforge.backends.resizing import Scales, grid_sampling, resizing
 from opforge.backends.rules import vector
 from opforge.backends.windows import only_padding, pooling, zeros_if_empty
 from opforge.core.dims import Size
@@ -75,10 +75,16 @@ def _resize(t: Translation, x: Value, scales: Scales, *, mode: str, coordinates:
     return t.call("Resize", x, None, None, vector(sizes[2:]), axes=list(range(2, len(sizes))), **attributes)
 
 
+def _grid_sample(t: Translation, x: Value, grid: Tensor, padding: str, align_corners: bool) -> Tensor:
+    mode = "linear" if t.target.opset >= 20 else "bilinear"
+    return t.call("GridSample", x, grid, mode=mode, padding_mode=padding, align_corners=int(align_corners))
+
+
 RULES: dict[str, Rule] = {
     "conv": Limited(FLOAT32, _convolution("Conv")),
     "conv_transpose": Limited(FLOAT32, _convolution("ConvTranspose")),
     "max_pool": Limited((*FLOATS, "int8", "uint8"), pooling(_max_pool)),
     "avg_pool": Limited(FLOAT32, pooling(_avg_pool)),
+    "grid_sample": grid_sampling(_grid_sample),
     "resize": resizing(_resize),
 }

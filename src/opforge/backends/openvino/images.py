@@ -8,7 +8,7 @@ import numpy as np
 from opforge import ops
 from opforge.backends.extremes import extreme
 from opforge.backends.lowering import Refusal, Rule, Translation, shape_of
-from opforge.backends.resizing import Scales, resizing
+from opforge.backends.resizing import Scales, grid_sampling, resizing
 from opforge.backends.rules import vector
 from opforge.backends.windows import only_padding, pooling, zeros_if_empty
 from opforge.core import dims
@@ -73,10 +73,15 @@ def _resize(t: Translation, x: Value, scales: Scales, *, mode: str, coordinates:
     )
 
 
+def _grid_sample(t: Translation, x: Value, grid: Tensor, padding: str, align_corners: bool) -> Tensor:
+    return t.call("GridSample", x, grid, mode="bilinear", padding_mode=padding, align_corners=align_corners)
+
+
 RULES: dict[str, Rule] = {
     "conv": _convolution("Convolution"),
     "conv_transpose": _convolution("ConvolutionBackpropData"),
     "max_pool": pooling(_max_pool),
     "avg_pool": pooling(_avg_pool),
+    "grid_sample": grid_sampling(_grid_sample),
     "resize": resizing(_resize),
 }
