@@ -24,7 +24,7 @@ WITHOUT_NODE_TESTS |= {"ConcatFromSequence", "SequenceAt", "SequenceEmpty", "Seq
 # Each release of onnx adds tests, so exact counts hold for this one only.
 COUNTED_WITH = "1.24"
 OUTCOMES = ("passed", "passed with constant axes", "passed with tensors for sequences", "refused")
-COUNTS = dict(zip(OUTCOMES, (889, 104, 15, 141), strict=True))
+COUNTS = dict(zip(OUTCOMES, (931, 104, 15, 141), strict=True))
 EXPANDED_COUNTS = dict(zip(OUTCOMES, (509, 41, 6, 48), strict=True))
 ONLY_TO_ROUNDING = 19
 

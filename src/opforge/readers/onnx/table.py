@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from opforge.readers.onnx import (
+    causal,
     contrib,  # noqa: F401  (declares its operators)
     control,
     declarations,
@@ -11,6 +12,7 @@ from opforge.readers.onnx import (
     grids,
     indexing,
     layers,
+    linear_attention,
     loops,
     quantized,
     random,
@@ -28,12 +30,14 @@ OPERATORS: Mapping[str, Converter] = MappingProxyType(
     {
         name: converter
         for family in (
+            causal,
             control,
             declarations,
             elementwise,
             grids,
             indexing,
             layers,
+            linear_attention,
             loops,
             quantized,
             random,

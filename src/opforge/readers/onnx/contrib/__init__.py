@@ -1,3 +1,3 @@
 """ONNX Runtime's own operators, which it calls contrib operators. Importing a family declares it."""
 
-from opforge.readers.onnx.contrib import attention, fused, integers, normalization  # noqa: F401
+from opforge.readers.onnx.contrib import attention, delta, fused, integers, normalization  # noqa: F401
