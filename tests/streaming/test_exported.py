@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import opforge as of
+from opforge.torch import Recurrent
 from tests.readers.onnx.building import BACKENDS
 from tests.streaming.chunks import chained
 from tests.streaming.denoisers import MODELS, Filters, Gains, Temporal
@@ -51,6 +52,21 @@ def test_from_torchscript(kind, how, tmp_path):
         assert states == [(1, 2, 8)] * 2
     if (kind, how) == (Filters, "fixed"):
         assert sorted(states) == [(1, 2, 16), (2, 1, 2, 8), (2, 2, 2, 8), (2, 4, 1, 4), (2, 4, 4, 4)]
+
+
+class OwnCell(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = Recurrent(torch.nn.GRUCell(4, 5), batch_first=True)
+
+    def forward(self, x):
+        return self.layer(x)[0]
+
+
+@pytest.mark.torchscript
+def test_a_cell_whose_loop_has_masks(tmp_path, monkeypatch):
+    monkeypatch.setitem(MODELS, OwnCell, ([(2, 12, 4)], [1]))
+    check(OwnCell, "torchscript", tmp_path, ["native"])
 
 
 def test_from_dynamo(tmp_path):

@@ -68,6 +68,9 @@ class Target(NamedTuple):
     opset: int = 19
 
 
+_IN_FLOAT32 = ". To compute in float32 instead, pass float32=True to of.save, or --float32 to opforge convert"
+
+
 def lower(graph: Graph, target: Target, *, for_program: bool = False) -> Lowered:
     """Translate a simplified graph, or raise one `ModelError` that lists everything in the way.
 
@@ -77,7 +80,9 @@ def lower(graph: Graph, target: Target, *, for_program: bool = False) -> Lowered
     translation = Translation(target, [] if for_program else None, {})
     lowered = translation.translate(graph)
     if translation.problems:
-        raise ModelError(f"{target.name} cannot run this graph: {'; '.join(translation.problems)}")
+        found = "; ".join(translation.problems)
+        remedy = _IN_FLOAT32 if not for_program and any("float64" in each for each in translation.problems) else ""
+        raise ModelError(f"{target.name} cannot run this graph: {found}{remedy}")
     return lowered
 
 

@@ -45,7 +45,8 @@ class _Shifted:
         return _Shifted(self.t, self.tensor // other.tensor)
 
     def __rfloordiv__(self, other: int) -> _Shifted:
-        return _Shifted(self.t, other // self.tensor)
+        # Exporters write "is it empty" as `1 // (size + 1)`. A divisor is positive, and this form reads back as a size.
+        return _at_least(self * -1 + 2, 0) if other == 1 else _Shifted(self.t, other // self.tensor)
 
 
 def _tensor(size: _Shifted | int) -> Tensor:

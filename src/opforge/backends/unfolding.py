@@ -16,25 +16,36 @@ from opforge.core.recipes import Recipe, Step
 from opforge.core.types import Array
 from opforge.ops.quantized.linear import BYTES, WIDEN
 
-# The operands may take this share of their results' bytes, and must save so many in all and for each call.
+# The operands may take this share of their results' bytes. They must save so many in the model, and for each call.
 _MOST_SHARE, _LEAST_SAVING, _BYTES_PER_STEP = 0.6, 1 << 14, 1 << 9
 
 
 def unfolded(lowered: Lowered, target: Target) -> Lowered:
     """A constant whose recipe the target cannot follow stays as it is."""
-    read = [*[x for call in lowered.calls for x in call.inputs], *lowered.outputs]
-    recipes = {x: x.recipe for x in read if x is not None and x.recipe is not None}
+    nested = [x for call in lowered.walk() for x in call.attributes.values() if isinstance(x, Lowered)]
+    read = [x for each in (lowered, *nested) for x in _read(each)]
+    groups = _sharing_operands({x: x.recipe for x in read if x.recipe is not None})
+    paying = [group for group in groups if _saving(group)]
+    return _unfolded(lowered, paying, target) if sum(map(_saving, paying)) >= _LEAST_SAVING else lowered
+
+
+def _read(lowered: Lowered) -> list[Value]:
+    return [*[x for call in lowered.calls for x in call.inputs if x is not None], *lowered.outputs]
+
+
+def _unfolded(lowered: Lowered, groups: Sequence[dict[Value, Recipe]], target: Target) -> Lowered:
+    read = set(_read(lowered))
     calls: list[Call] = []
     computed: dict[Any, Value] = {}
-    for group in _sharing_operands(recipes):
-        if _pays(group):
+    for whole in groups:
+        if group := {x: recipe for x, recipe in whole.items() if x in read}:
             translation = Translation(target, None, {})
             part = translation.without_folding(functools.partial(_followed, list(group.values())))
             if not translation.problems:
                 calls += part.calls
                 computed.update(zip(group, part.outputs, strict=True))
     for call in lowered.calls:
-        nested = {key: unfolded(x, target) for key, x in call.attributes.items() if isinstance(x, Lowered)}
+        nested = {key: _unfolded(x, groups, target) for key, x in call.attributes.items() if isinstance(x, Lowered)}
         inputs = tuple([computed.get(x, x) for x in call.inputs])
         calls.append(call._replace(inputs=inputs, attributes=call.attributes | nested))
     return lowered._replace(calls=calls, outputs=[computed.get(y, y) for y in lowered.outputs])
@@ -59,11 +70,11 @@ def _sharing_operands(recipes: dict[Value, Recipe]) -> list[dict[Value, Recipe]]
     return [members for _, members in groups]
 
 
-def _pays(group: dict[Value, Recipe]) -> bool:
+def _saving(group: dict[Value, Recipe]) -> int:
     folded = sum(x.constant.nbytes for x in group if x.constant is not None)
     stored = sum({key: x.nbytes for recipe in group.values() for key, x in _arrays(recipe).items()}.values())
     steps = len({step for recipe in group.values() for step in recipe.steps()})
-    return stored <= _MOST_SHARE * folded and folded - stored >= _LEAST_SAVING + _BYTES_PER_STEP * steps
+    return max(folded - stored - _BYTES_PER_STEP * steps, 0) if stored <= _MOST_SHARE * folded else 0
 
 
 def _followed(recipes: Sequence[Recipe], translation: Translation) -> list[Value]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opforge.arrays.on_import import when_imported
+from opforge.arrays.torch import modes
 from opforge.ops.recurrent.quantized import Int8, rounded, tiny_column_scales
 from opforge.torch.layer_forms import COLUMN_SCALES, SCALES, VALUES
 
@@ -111,6 +112,9 @@ def stacked(weights: Sequence[Any]) -> Any:
     """One weight of each direction, along a new first axis. `Factors` become an `Int8`."""
     if all(isinstance(weight, Factors) for weight in weights):
         values, scales, columns = zip(*weights, strict=True)
+        if modes.in_jit_trace():
+            # TorchScript's ONNX exporter would fold the bytes into floats. It folds no split.
+            values = tuple([own.split(own.shape[0])[0] for own in values])
         like = next((own for own in columns if own is not None), None)
         filled = None if like is None else stacked([torch.ones_like(like) if own is None else own for own in columns])
         return Int8(stacked(values), stacked(scales)[:, :, 0], None if filled is None else filled[:, 0])

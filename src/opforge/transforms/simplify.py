@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from opforge import ops
 from opforge.core.dispatch import apply
 from opforge.core.graph import Graph, Node, Value
@@ -12,6 +14,7 @@ from opforge.core.tracing import Trace
 from opforge.core.types import Tensor
 from opforge.ops.control import COND, branch_operands
 from opforge.ops.lengths import bounded_lengths
+from opforge.ops.loops import SCAN
 from opforge.transforms.prune import prune
 
 _RESHAPES = ("reshape", "expand_dims", "squeeze")
@@ -94,6 +97,31 @@ def _merge_transposes(inputs: Sequence[Value], attrs: Attrs) -> Tensor | None:
     return None if first is None else ops.transpose(x, axes)
 
 
+def _drop_constant_carries(inputs: Sequence[Value], attrs: Attrs) -> Tensor | None:
+    """A carry to which each step gives its first value again, as written loops have, becomes a plain operand."""
+    body, carries = attrs["body"], attrs["carries"]
+    fixed = [k for k in range(carries) if _is_same_constant(inputs[k], body.outputs[k])]
+    if not fixed:
+        return None
+    order = [*[k for k in range(len(inputs)) if k not in fixed], *fixed]
+    outputs = [y for k, y in enumerate(body.outputs) if k not in fixed]
+    rest = Graph([body.inputs[k] for k in order], outputs, body.nodes, body.conditions, body.sources)
+    changes = {"body": simplify(rest), "carries": carries - len(fixed)}
+    results = iter(apply(SCAN, [inputs[k] for k in order], {**attrs, **changes}) if outputs else ())
+    return tuple([inputs[k] if k in fixed else next(results) for k in range(len(body.outputs))])
+
+
+def _is_same_constant(first: Value, output: Value) -> bool:
+    node = _produced_by(output, "identity")
+    a, b = first.constant, (output if node is None else node.inputs[0]).constant
+    return a is not None and b is not None and a.shape == b.shape and a.tobytes() == b.tobytes()
+
+
+def _known_size(inputs: Sequence[Value], attrs: Attrs) -> Tensor | None:
+    size = inputs[0].constant
+    return None if size is None or size < 0 else np.empty((int(size), 0), np.float32)
+
+
 def _drop_if_same_shape(name: str) -> Callable[[Sequence[Value], Attrs], Tensor | None]:
     """For operators that change nothing when they keep the shape."""
 
@@ -109,6 +137,8 @@ def _drop_if_same_shape(name: str) -> Callable[[Sequence[Value], Attrs], Tensor 
 _SHORTCUTS: dict[str, Callable[[Sequence[Value], Attrs], Tensor | None]] = {
     "reverse": _merge_reverses,
     "reverse_sequence": _cancel_reverse_sequences,
+    "scan": _drop_constant_carries,
+    "size_carrier": _known_size,
     "transpose": _merge_transposes,
     "concat": lambda inputs, attrs: inputs[0] if len(inputs) == 1 else None,
     **{name: _drop_if_same_shape(name) for name in ("slice", "pad", "broadcast_to")},

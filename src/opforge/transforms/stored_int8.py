@@ -36,8 +36,8 @@ class _NotInt8(Exception):
 
 
 def stored_int8(weight: Value) -> Int8 | None:
-    """For a float32 constant of [D, rows, columns]. None unless it is bytes times scales of its rows and columns."""
-    if weight.recipe is None or not any(map(_widens, weight.recipe.steps())):
+    """None unless this float32 constant is bytes times scales of its rows and columns. See `as_directions`."""
+    if weight.recipe is None or not is_widened(weight):
         return None
     try:
         product = weight.recipe.follow(_call, {})
@@ -45,9 +45,10 @@ def stored_int8(weight: Value) -> Int8 | None:
         return None
     if not isinstance(product, _Product):
         return None
-    directions, rows, columns = product.values.shape
+    values, *factors = map(as_directions, (product.values, *product.factors))
+    directions, rows, columns = values.shape
     of_rows, of_columns = np.ones((directions, rows), np.float32), np.ones((directions, columns), np.float32)
-    for factor in product.factors:
+    for factor in factors:
         if (factor == factor[:, :, :1]).all():
             of_rows *= factor[:, :, 0]
         elif (factor == factor[:, :1]).all():
@@ -56,7 +57,16 @@ def stored_int8(weight: Value) -> Int8 | None:
             return None
     if not (np.isfinite(of_rows).all() and np.isfinite(of_columns).all()):
         return None
-    return Int8(np.ascontiguousarray(product.values), of_rows, None if (of_columns == 1).all() else of_columns)
+    return Int8(np.ascontiguousarray(values), of_rows, None if (of_columns == 1).all() else of_columns)
+
+
+def is_widened(x: Value) -> bool:
+    return x.recipe is not None and any(map(_widens, x.recipe.steps()))
+
+
+def as_directions(weight: Array) -> Array:
+    """[D, rows, columns], as a layer's weights are. The matrix of a product is [columns, rows]."""
+    return weight.T[None] if weight.ndim == 2 else weight
 
 
 def _widens(step: Step) -> bool:

@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from opforge.transforms.simplify import simplify
 MAX_INLINE_BYTES = 2**31 - 2**27
 # Shape inference cannot read external tensors, so small ones stay in the model.
 _MIN_EXTERNAL_BYTES = 1024
+_MIN_SHARED_BYTES = 1024
 # Offsets that are multiples of a page let a runtime map the file.
 _ALIGNMENT = 4096
 # The first with LayerNormalization.
@@ -96,6 +98,8 @@ class Writer:
             ir_version=helper.find_min_ir_version_for(versions), producer_name="opforge", opset_import=versions
         )
         helper.set_model_props(self._model, dict(metadata or {}))
+        # The weights that several graphs read, with their names once they are stored, in the outermost graph.
+        self._shared: dict[Hashable, str] = {key: "" for key, count in Counter(_weights(lowered)).items() if count > 1}
         graph = self._model.graph
         graph.input.extend(map(_declaration, inputs))
         graph.output.extend(map(_declaration, outputs))
@@ -187,6 +191,11 @@ class Writer:
             if value.constant is not None and not value.constant.size and not is_shape:
                 self._add_empty(graph, value, name)
             elif value.constant is not None:
+                if (key := _identity(value.constant)) in self._shared:
+                    if stored := self._shared[key]:
+                        self._names[value] = stored
+                        return stored
+                    graph, self._shared[key] = self._model.graph, name
                 tensor = graph.initializer.add(
                     name=name, data_type=_element_type(value.dtype), dims=value.constant.shape
                 )
@@ -202,6 +211,22 @@ class Writer:
 
     def _fresh(self, stem: str) -> str:
         return next(name for number in self._numbers if (name := f"{stem}_{number}") not in self._taken)
+
+
+def _weights(lowered: Lowered) -> Iterator[Hashable]:
+    """The `_identity` of each large constant, once for each graph that reads it."""
+    read = {x for x in (*[x for call in lowered.calls for x in call.inputs], *lowered.outputs) if x is not None}
+    yield from (
+        _identity(x.constant) for x in read if x.constant is not None and x.constant.nbytes >= _MIN_SHARED_BYTES
+    )
+    for call in lowered.calls:
+        for setting in call.attributes.values():
+            if isinstance(setting, Lowered):
+                yield from _weights(setting)
+
+
+def _identity(data: Array) -> Hashable:
+    return data.ctypes.data, data.shape, data.strides, data.dtype
 
 
 def _element_type(dtype: Any) -> int:

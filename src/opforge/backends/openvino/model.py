@@ -19,11 +19,9 @@ from opforge.backends.sharing import with_private_steps
 from opforge.backends.storage import dim_name, require_metadata, require_names, with_half_weights
 from opforge.backends.unfolding import unfolded
 from opforge.core.dtypes import DType, name_of
-from opforge.core.errors import ModelError
 from opforge.core.extras import without_usage_reports
 from opforge.core.files import explaining_failure, writing
 from opforge.core.graph import Graph, Value
-from opforge.transforms.narrowing import has_float64
 from opforge.transforms.simplify import simplify
 
 with without_usage_reports():
@@ -36,13 +34,7 @@ _LAYOUT = ("Transpose", "Squeeze", "Unsqueeze")
 
 def save_graph(graph: Graph, path: str | os.PathLike[str], half_weights: bool, runtime_precision: bool) -> None:
     graph = at_highest_ranks(simplify(graph))
-    try:
-        lowered = unfolded(lower(graph, OPENVINO), OPENVINO)
-    except ModelError as error:
-        if not has_float64(graph):
-            raise
-        remedy = "To compute in float32 instead, pass float32=True to of.save, or --float32 to opforge convert"
-        raise ModelError(f"{error}. {remedy}") from None
+    lowered = unfolded(lower(graph, OPENVINO), OPENVINO)
     require_names(graph, lowered, "OpenVINO IR")
     require_metadata(graph, "OpenVINO IR", forbidden=_NOT_IN_XML)
     if half_weights:

@@ -1,6 +1,7 @@
 """Rewriting what is local in time but does not look so, for a signal that is not empty.
 
 where(T > 0, h, h0)                           becomes    h
+where(arange(T) >= 0, x, 0)                   becomes    x
 gru(x, lengths=[T, T])                        becomes    gru(x)
 take(x, arange(T)[:, None] + [0, 1])          becomes    stack(x[0:T], x[1:T + 1])
 """
@@ -58,13 +59,12 @@ def _rewrite(length: Size, filled: Sequence[str], op: Operator, inputs: Sequence
         attrs = {name: at_least(attr, symbol, 1) for name, attr in attrs.items()}
     if Trait.JUMPS in op.traits and (known := _decided(op, inputs, filled)) is not None:
         return Trace.active().constant(known)
-    if op.key == "size_carrier" and isinstance(size := _number_in(inputs[0]), int) and size >= 0:
-        return Trace.active().constant(np.empty((size, 0), np.float32))
-    if op is SCAN:
-        results = apply(op, inputs, attrs)
-        return tuple([inputs[k] if _never_changes(k, inputs, attrs) else y for k, y in enumerate(results)])
-    if op.key == "where" and inputs[0].constant is not None and inputs[0].constant.size == 1:
-        (result,), chosen = op.output_types([x.type for x in inputs], attrs), inputs[1 if inputs[0].constant else 2]
+    if (flag := _flag_from(op, inputs)) is not None:
+        (result,) = op.output_types([x.type for x in inputs], attrs)
+        if result.shape is not None and None not in result.shape:
+            return Trace.active().lift(ops.full(result.shape, flag, dtype=bool, like=inputs[0]))
+    if op.key == "where" and (flag := _flag_in(inputs[0])) is not None:
+        (result,), chosen = op.output_types([x.type for x in inputs], attrs), inputs[1 if flag else 2]
         if result.shape is not None:
             return ops.broadcast_to(chosen, result.shape)
     if op.key == "take" and (slices := _as_slices(inputs[0], inputs[1], attrs["axis"], length)) is not None:
@@ -87,13 +87,26 @@ def _number_in(x: Value) -> Size | None:
     return sizes.pop() if len(sizes) == 1 else None
 
 
-def _never_changes(position: int, inputs: Sequence[Value], attrs: Attrs) -> bool:
-    """Whether a scan's result is a carry to which each step gives its first value again."""
-    after = attrs["body"].outputs[position].producer
-    if position >= attrs["carries"] or after.op != "identity":
-        return False
-    first, new = inputs[position].constant, after.inputs[0].constant
-    return first is not None and new is not None and np.array_equal(first, new)
+def _flag_in(x: Value) -> bool | None:
+    """The truth value that every element of a mask holds, if that is known."""
+    data = (x.producer.inputs[0] if x.producer is not None and x.producer.op == "full" else x).constant
+    return bool(data.all()) if data is not None and data.dtype == bool and data.all() == data.any() else None
+
+
+def _flag_from(op: Operator, inputs: Sequence[Value]) -> bool | None:
+    """The same for a call's result. A loop that is exported without lengths may still compute masks for them."""
+    if op.key == "greater_equal":
+        counts, least = inputs
+        while counts.producer is not None and counts.producer.op in ("broadcast_to", "reshape"):
+            counts = counts.producer.inputs[0]
+        counts_up = counts.producer is not None and counts.producer.op == "arange"
+        return True if counts_up and least.constant is not None and (least.constant <= 0).all() else None
+    flags = [_flag_in(x) for x in inputs if x.dtype == bool and 0 not in (x.shape or ())]
+    if not flags or None in flags or op.multiple:
+        return None
+    if op.key.startswith("logical_") and len(flags) == len(inputs):
+        return bool(op.reference(*map(np.array, flags)))
+    return flags[0] if Trait.MOVES in op.traits and op.key != "where" and len(set(flags)) == 1 else None
 
 
 def _decided(op: Operator, inputs: Sequence[Value], filled: Sequence[str]) -> Array | None:
