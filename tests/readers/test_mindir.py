@@ -10,7 +10,7 @@ from opforge.testing import assert_matches
 from tests.readers.mindir_files import MindIR
 
 DATA = Path(__file__).parents[1] / "data"
-MODELS = sorted(DATA.glob("models/mindir_*"))
+MODELS = sorted([*DATA.glob("models/mindir_*"), *DATA.glob("zoo/mindir_*")])
 OPERATOR_MODELS = sorted(DATA.glob("mindir/*/*"))
 DEFAULT_AXIS = -65530
 
@@ -25,7 +25,9 @@ def assert_gives_recorded_outputs(folder, backend):
             for position, output in enumerate(outputs):
                 expected = recorded[f"{case}/out/{position}"]
                 assert (output.dtype, output.shape) == (expected.dtype, expected.shape)
-                np.testing.assert_allclose(output, expected, rtol=0, atol=1e-4 * max(1, float(np.abs(expected).max())))
+                # Ascend's layers round to float16, and the recorded outputs are the CPU's.
+                share = 2 * float(np.finfo(np.float16).eps) if folder.name == "ascend" else 1e-4
+                np.testing.assert_allclose(output, expected, rtol=0, atol=share * max(1, float(np.abs(expected).max())))
 
 
 @pytest.mark.parametrize("backend", ["native", "openvino", "onnxruntime"])
@@ -37,6 +39,62 @@ def test_models_match_mindspore(folder, backend):
 @pytest.mark.parametrize("folder", OPERATOR_MODELS, ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_operators_match_mindspore(folder):
     assert_gives_recorded_outputs(folder, "native")
+
+
+@pytest.mark.parametrize("backend", ["openvino", "onnxruntime"])
+@pytest.mark.parametrize("name", ["windows", "free_windows", "volumes", "packed", "unrolled", "ascend"])
+def test_layers_match_mindspore_on_the_runtimes(name, backend):
+    assert_gives_recorded_outputs(DATA / "mindir/2.10" / name, backend)
+
+
+@pytest.mark.parametrize(
+    ("folder", "layers"),
+    [
+        ("mindir/2.0/unrolled", {"gru": 3, "rnn": 1, "lstm": 1}),
+        ("mindir/2.10/unrolled", {"gru": 3, "rnn": 1, "lstm": 1}),
+        ("mindir/2.10/lstm", {"lstm": 5}),
+        ("mindir/2.10/gpu", {"gru": 1, "lstm": 2}),
+        ("models/mindir_bigru_dynamic_batch", {"gru": 2}),
+    ],
+)
+def test_recurrent_layers_are_fused(folder, layers):
+    operators = [node.op for node in of.load(DATA / folder).nodes]
+    assert {name: operators.count(name) for name in layers} == layers
+    assert "tanh" not in operators
+
+
+def lstm_model(folder, count, result=0, **attributes):
+    file = MindIR()
+    settings = {"input_size": 2, "hidden_size": 2, "num_layers": 1, "has_bias": True, "bidirectional": False}
+    inputs = [file.input(name, [1, 1, 2]) for name in "xhc"]
+    results = file.node("LSTM", *inputs, file.input("w", [count, 1, 1]), **settings | attributes)
+    return file.save(folder, file.node("Neg", file.node("TupleGetItem", results, result)))
+
+
+@pytest.mark.parametrize(
+    ("count", "arguments", "message"),
+    [
+        (41, {}, "weights do not fit"),
+        (40, {"result": 3}, "scratch memory is not supported"),
+        (96, {"num_layers": 2}, "From a GPU"),
+        (64, {"bidirectional": True, "has_bias": False}, "which device's order"),
+        (160, {"bidirectional": True, "num_layers": 2}, "devices disagree"),
+    ],
+)
+def test_an_lstm_whose_meaning_is_in_doubt_is_refused(tmp_path, count, arguments, message):
+    assert of.load(lstm_model(tmp_path, 40)).outputs[0].shape == (1, 1, 2)
+    with pytest.raises(of.ModelError, match=message):
+        of.load(lstm_model(tmp_path, count, **arguments))
+
+
+def test_other_layouts_and_settings_are_refused(tmp_path):
+    file = MindIR()
+    pooled = file.node("MaxPool", file.input("x", [1, 4, 4, 2]), kernel_size=2, strides=2, pad_mode=2, format="NHWC")
+    with pytest.raises(of.ModelError, match="format='NHWC' is not supported"):
+        of.load(file.save(tmp_path, pooled))
+    file = MindIR()
+    with pytest.raises(of.ModelError, match=r"attribute: DynamicRNN with use_peephole=True$"):
+        of.load(file.save(tmp_path, file.node("DynamicRNN", file.input("x", [1]), use_peephole=True, cell_depth=1)))
 
 
 def test_names_lose_the_graphs_prefix_and_shapes_stay_symbolic():

@@ -14,32 +14,20 @@ import numpy as np
 
 from opforge import ops
 from opforge.core import dims, dtypes
-from opforge.core.conditions import require_equal
+from opforge.core.conditions import require_at_least, require_equal
 from opforge.core.dims import Dim, Size
 from opforge.core.errors import ModelError
-from opforge.core.folding import entries_of
 from opforge.core.graph import Value
 from opforge.core.types import Tensor, as_int, as_size, check_axis, format_shape, known_shape
 from opforge.readers import limits
 from opforge.readers.formulas import as_matrix, integer_power, running_sum, squeeze_ones, wrapped
-from opforge.readers.mindir import control
+from opforge.readers.mindir import control, images, recurrent
+from opforge.readers.mindir.arguments import known, require_channels_first
 from opforge.readers.mindir.schema import argument_dtype
 from opforge.readers.nodes import traced
 
 # What `Cross` holds when no axis was given.
 _DEFAULT_AXIS = -65530
-
-
-def _known(argument: Any) -> Any:
-    """An argument that must be known while loading, with integer tensors turned into scalars and tuples."""
-    if isinstance(argument, tuple):
-        return tuple([_known(item) for item in argument])
-    if not isinstance(argument, Value):
-        return argument
-    entries = entries_of(argument)
-    if entries is None:
-        raise ModelError(f"an axis, bound or size that is computed from data ({argument.type}) is not supported")
-    return tuple(entries.tolist()) if entries.ndim else entries.item()
 
 
 def _size(argument: Any) -> Size:
@@ -76,7 +64,7 @@ def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tenso
 
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def convert(x: Tensor, axis: Any = (), keep_dims: bool = False, skip_mode: bool = False) -> Tensor:
-        axis = _known(axis)
+        axis = known(axis)
         if axis == () and skip_mode:
             return x
         # MindSpore lets a scalar be reduced along axis 0.
@@ -113,21 +101,21 @@ def _cross(a: Tensor, b: Tensor, dim: int = _DEFAULT_AXIS) -> Tensor:
 
 
 def _broadcast_to(x: Tensor, shape: Any) -> Tensor:
-    sizes, own = _known(shape), known_shape("broadcast_to", x)
+    sizes, own = known(shape), known_shape("broadcast_to", x)
     if -1 in sizes[: max(len(sizes) - len(own), 0)]:
         raise ModelError(f"a -1 in shape {format_shape(sizes)} has no axis of the input to copy")
     return ops.broadcast_to(x, [own[axis - len(sizes)] if size == -1 else size for axis, size in enumerate(sizes)])
 
 
 def _cumulative_sum(x: Tensor, axis: Any, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    return running_sum(x, _known(axis), exclusive=exclusive, reverse=reverse)
+    return running_sum(x, known(axis), exclusive=exclusive, reverse=reverse)
 
 
 def _gather(x: Tensor, indices: Tensor, axis: Any, batch_dims: int = 0) -> Tensor:
     if batch_dims == 0:
-        return ops.gather(x, indices, _known(axis))
+        return ops.gather(x, indices, known(axis))
     shape, picks = known_shape("gather", x), known_shape("gather", indices)
-    axis = check_axis("axis", _known(axis), len(shape))
+    axis = check_axis("axis", known(axis), len(shape))
     batch = batch_dims + len(picks) if batch_dims < 0 else batch_dims
     if not 0 <= batch <= min(axis, len(picks)):
         raise ModelError(f"batch_dims={batch_dims} does not fit axis={axis} and indices of rank {len(picks)}")
@@ -151,7 +139,7 @@ def _strided_slice(
     shrink_axis_mask: int = 0,
 ) -> Tensor:
     key: list[Any] = []
-    for position, (start, stop, step) in enumerate(zip(_known(begin), _known(end), _known(strides), strict=True)):
+    for position, (start, stop, step) in enumerate(zip(known(begin), known(end), known(strides), strict=True)):
         bit = 1 << position
         if ellipsis_mask & bit:
             key.append(...)
@@ -165,10 +153,20 @@ def _strided_slice(
     return x[tuple(key)]
 
 
+def _slice(x: Tensor, begin: Any, size: Any) -> Tensor:
+    key = []
+    for start, count, whole in zip(known(begin), known(size), known_shape("Slice", x), strict=True):
+        stop = whole if count == -1 else start + count
+        for least in (start, stop - start, whole - stop):
+            require_at_least(least, 0, "Slice: begin and size must lie within the input")
+        key.append(slice(start, stop))
+    return x[tuple(key)]
+
+
 def _range(start: Any, end: Any, step: Any, maxlen: int = 0) -> Tensor:
     """`maxlen` only sizes MindSpore's own buffer."""
     if isinstance(start, Value):
-        return ops.arange(_known(start), _known(end), _known(step), dtype=start.dtype, like=start)
+        return ops.arange(known(start), known(end), known(step), dtype=start.dtype, like=start)
     return ops.arange(start, end, step, dtype="float32" if isinstance(start, float) else "int64", like=traced())
 
 
@@ -182,8 +180,7 @@ def _dense(x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
 
 
 def _bias_add(x: Tensor, bias: Tensor, format: Any = "NCHW") -> Tensor:
-    if format not in ("NCHW", 0):  # MindSpore numbers its formats where they are inputs.
-        raise ModelError(f"format={format!r} is not supported, only NCHW")
+    require_channels_first(format)
     return ops.add(x, ops.expand_dims(bias, range(1, len(known_shape("BiasAdd", x)) - 1)))
 
 
@@ -257,8 +254,8 @@ _GENERAL: dict[str, Callable[..., Any]] = {
     "TupleToTensor": _as_tensor,
     # Making tensors
     "Cast": lambda x, dtype: _as_tensor(x, dtype),
-    "Ones": lambda shape, dtype: ops.ones(_known(shape), dtype=argument_dtype(dtype), like=traced()),
-    "Zeros": lambda shape, dtype: ops.zeros(_known(shape), dtype=argument_dtype(dtype), like=traced()),
+    "Ones": lambda shape, dtype: ops.ones(known(shape), dtype=argument_dtype(dtype), like=traced()),
+    "Zeros": lambda shape, dtype: ops.zeros(known(shape), dtype=argument_dtype(dtype), like=traced()),
     "Range": _range,
 }
 
@@ -272,15 +269,16 @@ ON_TENSORS: dict[str, Callable[..., Any]] = {
     "ReverseV2": lambda x, axis: ops.reverse(x, axis),
     "Reshape": lambda x, shape: ops.reshape(x, shape, allowzero=True),
     "Flatten": lambda x: as_matrix(x, 1),
-    "ExpandDims": lambda x, axis: ops.expand_dims(x, _known(axis)),
+    "ExpandDims": lambda x, axis: ops.expand_dims(x, known(axis)),
     "Squeeze": _squeeze,
-    "Transpose": lambda x, perm: ops.transpose(x, _known(perm)),
+    "Transpose": lambda x, perm: ops.transpose(x, known(perm)),
     "BroadcastTo": _broadcast_to,
     "Concat": lambda tensors, axis=0: ops.concat(tensors, axis),
     "Stack": lambda tensors, axis=0: ops.stack(tensors, axis),
     "Split": _split,
     "Unstack": _unstack,
     "StridedSlice": _strided_slice,
+    "Slice": _slice,
     "Gather": _gather,
     "GatherNd": _binary(ops.gather_nd),
     "Select": lambda condition, x, y: ops.where(condition, x, y),
@@ -295,6 +293,9 @@ ON_TENSORS: dict[str, Callable[..., Any]] = {
     "ReduceMean": _reduction(ops.mean),
     "ReduceMax": _reduction(ops.max),
     "ReduceMin": _reduction(ops.min),
+    "Argmax": lambda x, axis=-1, output_type="int32": ops.astype(
+        ops.argmax(x, known(axis)), argument_dtype(output_type)
+    ),
     "Softmax": _softmax,
     "LogSoftmax": lambda x, axis=-1: ops.log_softmax(x, axis=axis),
     "Add": _binary(ops.add),
@@ -324,9 +325,14 @@ ON_TENSORS: dict[str, Callable[..., Any]] = {
     "ReLU": _unary(ops.relu),
     "Sigmoid": _unary(ops.sigmoid),
     "Tanh": _unary(ops.tanh),
+    **images.CONVERTERS,
+    **recurrent.CONVERTERS,
 }
 
 OPERATORS = _GENERAL | ON_TENSORS
+
+# For each operator, the attributes that its converter does not take, with the one value that is supported.
+FIXED_ATTRIBUTES = images.FIXED_ATTRIBUTES | recurrent.FIXED_ATTRIBUTES
 
 IGNORED_ATTRIBUTES = frozenset(
     {

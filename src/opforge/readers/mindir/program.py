@@ -15,16 +15,20 @@ from opforge.core.dims import Dim
 from opforge.core.errors import ModelError
 from opforge.core.graph import Graph, Value
 from opforge.core.tracing import Trace
-from opforge.core.types import Tensor
+from opforge.core.types import Array, Tensor, TensorType
 from opforge.readers import files, limits
 from opforge.readers.mindir import schema
+from opforge.readers.mindir.arguments import ANY, Unavailable
 from opforge.readers.mindir.control import Raised
-from opforge.readers.mindir.operators import IGNORED_ATTRIBUTES, ON_TENSORS, OPERATORS
+from opforge.readers.mindir.operators import FIXED_ATTRIBUTES, IGNORED_ATTRIBUTES, ON_TENSORS, OPERATORS
+from opforge.readers.mindir.rolling import with_layers
 from opforge.readers.nodes import converting, require_supported
 from opforge.readers.outputs import choose_outputs, finish_graph
 from opforge.readers.schemas import parse
 
 _REFERENCE = "REF::"
+# An operator with this attribute has one more input, a token that only puts side effects in order.
+_HAS_TOKEN = "side_effect_mem"
 SUPPORTED = frozenset({"Constant", "call", *OPERATORS})
 
 Scope = MutableMapping[str, Any]
@@ -73,9 +77,16 @@ def read(path: Path, outputs: Sequence[str] | None) -> Graph:
         for info in graph.inputs:
             with converting(f"input {short(info.name)!r}"):
                 scope[info.name] = trace.input(short(info.name), schema.input_type(info))
+        # Matrices are inputs until `with_layers` has looked for unrolled steps.
+        weights: dict[str, Array] = {}
         for tensor in graph.parameters:
             with converting(f"parameter {short(tensor.name)!r}"):
-                scope[tensor.name] = trace.constant(schema.tensor_data(tensor, external), copy=False)
+                data = schema.tensor_data(tensor, external)
+                if data.ndim == 2 and data.dtype.kind == "f":
+                    weights[tensor.name] = data
+                    scope[tensor.name] = trace.input(tensor.name, TensorType(data.dtype, data.shape))
+                else:
+                    scope[tensor.name] = trace.constant(data, copy=False)
         raised = reader.run(nodes, scope, short)
         if raised is not None:
             raise ModelError(f"the model raises an exception for every input: {raised.message}")
@@ -85,8 +96,11 @@ def read(path: Path, outputs: Sequence[str] | None) -> Graph:
             names = [f"output_{position}" for position in range(len(results))]
         if not results:
             raise ModelError("the model returns nothing")
+        _require_available(results)
         tensors = [_as_output(name, result) for name, result in zip(names, results, strict=True)]
-        return finish_graph(trace, names, tensors, drop_unused_inputs=outputs is not None)
+        unrolled = finish_graph(trace, names, tensors, drop_unused_inputs=outputs is not None)
+    with converting("the graph"):
+        return with_layers(unrolled, weights)
 
 
 class _Reader:
@@ -111,7 +125,9 @@ class _Reader:
         if operator not in OPERATORS:
             return []
         with converting(f"a {operator} operator"):
-            attrs, taken = self._attributes_of(key), _parameters(OPERATORS[operator])[input_count:]
+            attrs = self._attributes_of(key)
+        positional, by_name = _parameters(OPERATORS[operator])
+        taken = [*positional[input_count - self._has_token(key) :], *by_name]
         return [(operator, name, value) for name, value in attrs.items() if name not in taken]
 
     def call(self, function: Any, outer: Scope, *arguments: Any) -> Any:
@@ -148,14 +164,25 @@ class _Reader:
         if node.op_type not in self._primitives:
             return _lookup(scope, node.op_type.removeprefix(_REFERENCE))(*arguments)
         operator = operator_of(node, self._primitives)
-        if operator in ON_TENSORS and not all(isinstance(x, Value) for x in _flattened(arguments[0])):
-            raise ModelError("its first input is not a tensor")
+        if operator in ON_TENSORS:
+            arguments = arguments[: len(arguments) - self._has_token(node.op_type)]
+            _require_available(_flattened(tuple(arguments)))
+            if not all(isinstance(x, Value) for x in _flattened(arguments[0])):
+                raise ModelError("its first input is not a tensor")
         return OPERATORS[operator](*arguments, **self._attributes_of(node.op_type))
 
+    def _has_token(self, key: str) -> bool:
+        primitive = self._primitives[key]
+        return primitive.op in ON_TENSORS and any(each.name == _HAS_TOKEN for each in primitive.attributes)
+
     def _attributes_of(self, key: str) -> dict[str, Any]:
+        """Without those that have no effect, and those that have their one supported value."""
         if key not in self._attributes:
-            attributes = [each for each in self._primitives[key].attributes if each.name not in IGNORED_ATTRIBUTES]
-            self._attributes[key] = {each.name: schema.attribute_value(each, self._external) for each in attributes}
+            primitive = self._primitives[key]
+            fixed = FIXED_ATTRIBUTES.get(primitive.op, {}) | {_HAS_TOKEN: ANY} | dict.fromkeys(IGNORED_ATTRIBUTES, ANY)
+            attributes = [each for each in primitive.attributes if fixed.get(each.name) is not ANY]
+            values = {each.name: schema.attribute_value(each, self._external) for each in attributes}
+            self._attributes[key] = {name: x for name, x in values.items() if name not in fixed or x != fixed[name]}
         return self._attributes[key]
 
     def _lifted(self, value: Any) -> Any:
@@ -204,9 +231,17 @@ def _lookup(scope: Scope, name: str) -> Any:
 
 
 @functools.lru_cache(maxsize=len(OPERATORS))
-def _parameters(converter: Callable[..., Any]) -> list[str]:
+def _parameters(converter: Callable[..., Any]) -> tuple[list[str], list[str]]:
+    """Those that an input or an attribute may give, and those that only an attribute may."""
     parameters = inspect.signature(converter).parameters.values()
-    return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+    positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    return positional, [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+
+
+def _require_available(items: Sequence[Any]) -> None:
+    for item in items:
+        if isinstance(item, Unavailable):
+            raise ModelError(f"reading {item.what} is not supported")
 
 
 def _flattened(result: Any) -> list[Any]:
