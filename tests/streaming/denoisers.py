@@ -77,10 +77,22 @@ class Temporal(nn.Module):
         return (taps * self.taps).sum(-1)
 
 
+class Normalised(nn.Module):
+    """[B, T, F], with a cumulative layer norm, RWKV's shift by one step, and assignments to some frequencies."""
+
+    def forward(self, x):
+        counts = torch.arange(6, 6 * (x.shape[1] + 1), 6, dtype=x.dtype)[:, None]
+        y = x - x.sum(2, keepdim=True).cumsum(1) / counts
+        y[..., 1:3] = functional.pad(x, (0, 0, 1, -1))[..., 4:]
+        y[..., 5] = x[..., 0]
+        return (y,)
+
+
 # For each, its inputs' shapes, in which 2 is the batch and 12 the steps, and its outputs' time axes.
 MODELS = {
     Gains: ([(2, 12, 9)], [1, None]),
     Filters: ([(2, 1, 12, 8), (2, 2, 12, 8)], [2, 1]),
     DualPath: ([(2, 12, 5, 4)], [1]),
+    Normalised: ([(2, 12, 6)], [1]),
     Temporal: ([(2, 4, 12)], [2]),
 }

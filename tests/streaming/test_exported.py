@@ -10,7 +10,7 @@ import opforge as of
 from opforge.torch import Recurrent
 from tests.readers.onnx.building import BACKENDS
 from tests.streaming.chunks import chained
-from tests.streaming.denoisers import MODELS, Filters, Gains, Temporal
+from tests.streaming.denoisers import MODELS, Filters, Gains, Normalised, Temporal
 
 
 def exported(model, shapes, path, how):
@@ -43,8 +43,11 @@ def check(kind, how, folder, backends=BACKENDS):
 
 
 @pytest.mark.torchscript
-@pytest.mark.parametrize("how", ["torchscript", "fixed"])
-@pytest.mark.parametrize("kind", MODELS)
+# At a fixed length, the counts of a cumulative norm are a table of positions.
+@pytest.mark.parametrize(
+    ("kind", "how"),
+    [*[(kind, "torchscript") for kind in MODELS], *[(kind, "fixed") for kind in MODELS if kind is not Normalised]],
+)
 def test_from_torchscript(kind, how, tmp_path):
     graph = check(kind, how, tmp_path, BACKENDS if how == "torchscript" else ["native"])
     states = [x.shape for x in graph.inputs if x.name.startswith("state")]

@@ -32,6 +32,8 @@ ACCEPTED = {
     "resets": (lambda x: gru(x, resets=x[:, :, 0] > 1)[0], [1]),
     "full rows as lengths": (lambda x: of.gru(x, ops.full(x.shape[:1], x.shape[1], like=x), W, W)[0], [1]),
     "a look-up": (lambda x: ops.gather(W[0], ops.argmax(x, 2)), [1]),
+    "a look-up by coordinates": (lambda x: ops.gather_nd(FILTERS, ops.astype(x[..., :2] > 0, "int64")), [1]),
+    "coordinates before time": (lambda x: ops.gather_nd(x.transpose(2, 0, 1), [[3], [1]]), [2]),
     "several entries for a step": (lambda x: conv(ops.resize(x, (x.shape[0], 3 * x.shape[1], 4)), pads=[(2, 0)]), [1]),
     "a stride within a step": (lambda x: ops.max_pool(x.reshape(x.shape[0], 1, -1), 6, strides=2, pads=[(4, 0)]), [2]),
     "a delay that makes up for a look ahead": (
@@ -81,6 +83,7 @@ REFUSED = {
     "is longer by 2": lambda x: conv(x, pads=2),
     "is shorter by 1": lambda x: x[:, :-1],
     "merged into an earlier axis": lambda x: x.reshape(-1, 4),
+    "coordinates along time": lambda x: ops.scatter_nd(x, [[0, 1]], np.ones((1, 4), np.float32)),
     "draws random numbers": lambda x: x + ops.random_normal((4,), like=x),
     "cond .* is not known to treat each step by itself": lambda x: ops.cond(x.sum() > 0, lambda: x, lambda: -x),
 }

@@ -5,8 +5,9 @@
       y, _ = gru(a)                               y, h = gru(conv(joined, w), h0=state_1)
       return y                                    return y, joined[-2:], h
 
-`preparing` removes what exporters put in the way. `following` then walks the graph and collects the obstacles, with
-`rules` for the operators that work along time and `links` for the others. `timeline` keeps the steps in line.
+`preparing` and `indexing` remove what exporters put in the way. `following` then walks the graph and collects the
+obstacles, with `rules` for the operators that work along time and `links` for the others. `timeline` keeps the
+steps in line.
 """
 
 import json

@@ -84,6 +84,20 @@ def _take(node: Node) -> Links:
     return Links([x, indices], [[*x[:axis], *indices, *x[axis + 1 :]]])
 
 
+def _by_coordinates(node: Node) -> Links:
+    """The coordinates index the first axes. The other axes are the last ones of the result, and of any updates."""
+    x, indices, *_ = node.inputs
+    depth = known_shape("streaming", indices)[-1]
+    if not isinstance(depth, int):
+        return Links(_unlinked(node.inputs), _unlinked(node.outputs))
+    kept = len(_labels(x)) - depth
+    first, _, *updates, result = (_labels(y, range(len(_labels(y)) - kept)) for y in (*node.inputs, *node.outputs))
+    if updates:
+        return Links([first, *_unlinked([indices]), *updates], [result])
+    places = list(range(len(result) - kept))
+    return Links([first, [*places, None]], [[*places, *result[len(places) :]]])
+
+
 def _quantized(node: Node) -> Links:
     return along(node, [node.attrs["axis"]] if node.inputs[1].shape else [])
 
@@ -110,6 +124,7 @@ _RULES: dict[str, Callable[[Node], Links]] = {
     **dict.fromkeys(("dequantize", "quantize"), _quantized),
     **dict.fromkeys(("pad", "pad_from_inside"), _pad),
     **dict.fromkeys(WINDOWS, _window),
+    **dict.fromkeys(("gather_nd", "scatter_nd"), _by_coordinates),
     "batch_norm": lambda node: along(node, [1]),
     "concat": lambda node: along(node, [node.attrs["axis"]], len(node.inputs)),
     "fourier": lambda node: along(node, [-2, -1]),

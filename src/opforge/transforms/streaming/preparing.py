@@ -3,13 +3,14 @@
 where(T > 0, h, h0)                           becomes    h
 where(arange(T) >= 0, x, 0)                   becomes    x
 gru(x, lengths=[T, T])                        becomes    gru(x)
-take(x, arange(T)[:, None] + [0, 1])          becomes    stack(x[0:T], x[1:T + 1])
+size_carrier(ceil(8.0 * T / 8.0))             becomes    a tensor of T rows
 """
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,25 +24,17 @@ from opforge.core.graph import Graph, Value
 from opforge.core.operator import Attrs, Operator, Trait
 from opforge.core.replay import rebuild
 from opforge.core.tracing import Trace
-from opforge.core.types import Array, Tensor, pad_rank, replace_axis
+from opforge.core.types import Array
 from opforge.ops.loops import SCAN
-from opforge.ops.reshape import with_shape
+from opforge.ops.loops.counting import Scalars
 from opforge.transforms.decompose import decompose_where
 from opforge.transforms.reads import lift_reads
 from opforge.transforms.simplify import simplify
+from opforge.transforms.streaming.indexing import along_one_axis, as_slices
 from opforge.transforms.streaming.rules import has_rule
-from opforge.transforms.streaming.sizes import at_least
+from opforge.transforms.streaming.sizes import at_least, quotient
 
-# Each offset of a window that is gathered becomes a slice with a state of its own.
-_MOST_OFFSETS = 64
 _KEEP_NUMBERS = ("astype", "bound_lengths", "broadcast_to", "full", "identity", "reshape")
-
-
-class _Counting(NamedTuple):
-    """Indices that are `offsets`, of size 1 along `axis`, plus their own position along it."""
-
-    axis: int
-    offsets: Array
 
 
 def prepared(graph: Graph, length: Size, filled: Collection[str]) -> Graph:
@@ -61,14 +54,22 @@ def _rewrite(length: Size, filled: Sequence[str], op: Operator, inputs: Sequence
         return Trace.active().constant(known)
     if (flag := _flag_from(op, inputs)) is not None:
         (result,) = op.output_types([x.type for x in inputs], attrs)
-        if result.shape is not None and None not in result.shape:
+        if result.shape is not None:
             return Trace.active().lift(ops.full(result.shape, flag, dtype=bool, like=inputs[0]))
     if op.key == "where" and (flag := _flag_in(inputs[0])) is not None:
         (result,), chosen = op.output_types([x.type for x in inputs], attrs), inputs[1 if flag else 2]
         if result.shape is not None:
             return ops.broadcast_to(chosen, result.shape)
-    if op.key == "take" and (slices := _as_slices(inputs[0], inputs[1], attrs["axis"], length)) is not None:
+    if op.key == "take" and (slices := as_slices(inputs[0], inputs[1], attrs["axis"], length)) is not None:
         return slices
+    if op.key == "scatter_nd" and (scattered := along_one_axis(*inputs)) is not None:
+        return scattered
+    if op.key == "split":
+        # Exporters crop with a split. As slices, the parts that nothing reads are dropped.
+        spans = itertools.pairwise(itertools.accumulate(attrs["sizes"], initial=0))
+        return tuple([ops.slice(inputs[0], *span, axis=attrs["axis"]) for span in spans])
+    if op.key == "size_carrier" and (count := _count_in(inputs[0])) is not None and dims.bounds(count)[0] >= 0:
+        return ops.zeros((count, 0), dtype="float32", like=inputs[0])
     if "lengths" in attrs.get("given", ()) and op.lengths is not None:
         lengths, steps = op.lengths(inputs, attrs) or (None, None)
         if lengths is not None and steps is not None and _number_in(lengths) == steps:
@@ -85,6 +86,19 @@ def _number_in(x: Value) -> Size | None:
         x = x.producer.inputs[0]
     sizes: set[Size] = set() if known is None else set(known.flat)
     return sizes.pop() if len(sizes) == 1 else None
+
+
+def _count_in(x: Value) -> Size | None:
+    """The length of a range of floats, which is computed from the range's bounds."""
+    node = x.producer
+    if node is None or node.op not in ("astype", "ceil", "divide", "maximum") or x.dtype.itemsize < 4:
+        return Scalars({}).number(x)
+    first, *rest = map(_count_in, node.inputs)
+    if first is None or not rest:
+        return first
+    if rest[0] is None:
+        return None
+    return quotient(first, rest[0]) if node.op == "divide" else dims.maximum(first, rest[0])
 
 
 def _flag_in(x: Value) -> bool | None:
@@ -118,47 +132,4 @@ def _decided(op: Operator, inputs: Sequence[Value], filled: Sequence[str]) -> Ar
         with contextlib.suppress(UndecidableError):
             result = op.fold(*[np.array([size], object) for size in dims.substitute(sizes, positive)])
             return np.array(result[0]) if isinstance(result[0], bool) else None
-    return None
-
-
-def _as_slices(x: Value, indices: Value, axis: int, length: Size) -> Tensor | None:
-    counting = _counting(indices, length)
-    if counting is None or x.shape is None or indices.shape is None:
-        return None
-    count, offsets, axis = indices.shape[counting.axis], counting.offsets, axis % len(x.shape)
-    if not 0 < offsets.size <= _MOST_OFFSETS or offsets.min() < 0:
-        return None
-    if dims.bounds(at_least(x.shape[axis] - count - int(offsets.max()), length, 1))[0] < 0:
-        return None
-    parts = ops.stack([ops.slice(x, first, first + count, axis=axis) for first in offsets.ravel().tolist()], axis + 1)
-    grid = with_shape(parts, replace_axis(x.shape, axis, count, *replace_axis(offsets.shape, counting.axis)))
-    return ops.moveaxis(grid, axis, axis + counting.axis)
-
-
-def _counting(x: Value, length: Size) -> _Counting | None:
-    node, shape = x.producer, x.shape
-    if x.constant is not None:
-        fitting = [
-            a for a, size in enumerate(x.constant.shape) if size == length and (np.diff(x.constant, 1, a) == 1).all()
-        ]
-        return _Counting(fitting[0], x.constant.take([0], fitting[0])) if fitting else None
-    if node is None or shape is None or x.dtype.kind != "i" or x.dtype.itemsize < 4:
-        return None
-    if node.op == "arange":
-        return _Counting(0, np.zeros(1, np.int64)) if dims.symbols_of(length) & dims.symbols_of(shape) else None
-    varying = [operand for operand in node.inputs if operand.constant is None]
-    if len(varying) != 1 or (inner := _counting(varying[0], length)) is None:
-        return None
-    before, other = varying[0].shape or (), next((y.constant for y in node.inputs if y.constant is not None), None)
-    if node.op in ("astype", "identity") or (node.op == "multiply" and shape == before and np.all(other == 1)):
-        return inner
-    if node.op == "add" and other is not None:
-        axis = inner.axis + len(shape) - len(before)
-        return _Counting(axis, inner.offsets + other) if pad_rank(other.shape, len(shape))[axis] == 1 else None
-    if node.op == "transpose":
-        axes = [axis % len(shape) for axis in node.attrs["axes"]]
-        return _Counting(axes.index(inner.axis), inner.offsets.transpose(axes))
-    for axis, size in enumerate(shape if node.op == "reshape" else ()):
-        if size == before[inner.axis] and dims.product(shape[:axis]) == dims.product(before[: inner.axis]):
-            return _Counting(axis, inner.offsets.reshape([int(n) for n in replace_axis(shape, axis, 1)]))
     return None

@@ -3,7 +3,6 @@
 A rule gives the node's results, raises an `Obstacle`, or returns NotImplemented if the node works along other axes.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -114,15 +113,6 @@ def _slice(call: Call) -> Any:
     return [_span(call, x, *slice_span(_whole(call, x), start, stop, 1))]
 
 
-def _split(call: Call) -> Any:
-    (x,), sizes = call.operands, call.attrs["sizes"]
-    if x.axis != call.attrs["axis"] % x.body.ndim:
-        return NotImplemented
-    return [
-        _span(call, x, first, count) for first, count in zip(itertools.accumulate([0, *sizes]), sizes, strict=False)
-    ]
-
-
 def _whole(call: Call, x: Timed) -> Size:
     return x.lead + x.require_plain() * call.length + x.trail
 
@@ -181,6 +171,13 @@ def _take(call: Call) -> Any:
     return NotImplemented
 
 
+def _by_coordinates(call: Call) -> Any:
+    x, depth = call.operands[0], known_shape("streaming", call.node.inputs[1])[-1]
+    if isinstance(x, Timed) and (isinstance(depth, Dim) or x.axis < depth):
+        raise Obstacle("has coordinates along time, so it is not known to treat each step by itself")
+    return NotImplemented
+
+
 def _dynamic_quantize(call: Call) -> Any:
     raise Obstacle(f"{ACROSS_TIME} to find its scale")
 
@@ -188,6 +185,7 @@ def _dynamic_quantize(call: Call) -> Any:
 _RULES: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(WINDOWS, windows.window),
     **dict.fromkeys(("pad", "pad_from_inside"), _pad),
+    **dict.fromkeys(("gather_nd", "scatter_nd"), _by_coordinates),
     "broadcast_to": _broadcast_to,
     "concat": _concat,
     "cumulative_sum": recurrences.cumulative_sum,
@@ -196,6 +194,5 @@ _RULES: dict[str, Callable[[Call], Any]] = {
     "reshape": _reshape,
     "scan": recurrences.scan,
     "slice": _slice,
-    "split": _split,
     "take": _take,
 }
