@@ -40,6 +40,10 @@ def test_the_file_is_right_at_other_sizes(tmp_path):
     shapes = {0: dynamic, 1: dynamic}, {1: dynamic}, {0: dynamic}
     torch.onnx.export(model, inputs([5, 2, 3], 5), path, dynamic_shapes=shapes, verbose=False)
     onnx.checker.check_model(path, full_check=True)
+    scans = [node for node in onnx.load(path).graph.node if node.op_type == "Scan"]
+    bodies = [[node.op_type for node in onnx.helper.get_node_attr_value(scan, "body").node] for scan in scans]
+    assert [(body.count("MatMul"), body.count("Transpose"), body.count("Concat")) for body in bodies] == [(1, 0, 0)] * 2
+    assert sum("cell" in node.attrs for node in of.compile(of.load(path)).graph.nodes) == 2
     session = onnxruntime.InferenceSession(path)
     compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     for lengths, steps in (([3, 0, 7, 1], 7), ([1], 1), ([0, 0], 0), ([], 2)):

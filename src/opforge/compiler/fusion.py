@@ -35,9 +35,14 @@ def fuse_loops(graph: Graph) -> Graph:
     return rebuild(simplify(graph), rewrite)
 
 
+def can_take_apart(body: Graph) -> bool:
+    """Whether a scan's nodes may move: none draws random numbers, and no size depends on data."""
+    has_known_sizes = all(value.producer is None for value, _ in body.sources.values())
+    return has_known_sizes and not any(Trait.RANDOM in node.operator.traits for node in body.walk())
+
+
 def _forms(body: Graph) -> list[type[ScanParts]]:
     """Those to try, best first. A layer takes seconds to compile, which only a product repays."""
-    has_known_sizes = all(value.producer is None for value, _ in body.sources.values())
-    if not has_known_sizes or any(Trait.RANDOM in node.operator.traits for node in body.walk()):
+    if not can_take_apart(body):
         return []
     return [AsLayer, AsLoop] if any(node.op == "matmul" for node in body.nodes) else [AsLoop]

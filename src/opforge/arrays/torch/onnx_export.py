@@ -34,7 +34,7 @@ def lower(op: Operator, tensors: Tensors, attrs: Attrs) -> Any:
     if op is REVERSE_SEQUENCE:
         return onnx_nodes.lower_reverse_sequence(_emit, *tensors, **attrs)
     if isinstance(op, LayerOperator) and op.role == "forward" and ("cell" in attrs or "resets" in attrs["given"]):
-        return lower_by_steps(op.by_steps, tensors, attrs)
+        return lower_by_steps(op.by_steps, tensors, {**attrs, "needs_gradients": False})
     if isinstance(op, LayerOperator) and op.role == "forward" and isinstance(op.layer, BuiltInLayer):
         if "w_hr" in attrs["given"]:
             return op.layer.decompose(*tensors, **attrs)

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from opforge import ops
 from opforge.arrays.torch import buffers, native
+from opforge.arrays.torch.onnx_hoisting import with_lean_scans
 from opforge.arrays.torch.routes import Tensors
 from opforge.core import dims
 from opforge.core.dispatch import apply
@@ -31,7 +32,7 @@ def lower_by_steps(by_steps: Callable[..., Any], tensors: Tensors, attrs: Attrs)
         for type in map(buffers.type_of, tensors)
     ]
     graph = simplify(trace(lambda *operands: by_steps(*operands, **attrs), *types))
-    return tuple(replay(graph, tensors, _keeping_loops))
+    return tuple(replay(with_lean_scans(graph), tensors, _keeping_loops))
 
 
 def _keeping_loops(op: Operator, inputs: Sequence[torch.Tensor], attrs: Attrs) -> Any:

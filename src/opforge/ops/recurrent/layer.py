@@ -136,15 +136,17 @@ class Layer:
         results: Sequence[Tensor] = apply(self.forward, inputs, attrs)
         return results
 
-    def by_steps(self, *inputs: Tensor, **attrs: Any) -> States:
+    def by_steps(self, *inputs: Tensor, needs_gradients: bool = True, **attrs: Any) -> States:
+        """Without gradients, padded rows can compute on zeros, and a step then reads no other row."""
         operands, x = named(inputs, attrs["given"]), inputs[0]
         rows, _, directions, (_, *widths) = self.sizes({name: type_of(o) for name, o in operands.items()}, attrs)
         cell = self.cell(operands, attrs)
         for name, width in zip(cell.states, widths, strict=True):
             if name not in operands:
                 operands[name] = ops.zeros((directions, rows, width), dtype=dtype_of(x), like=x)
+        borrowing = self.borrowing and needs_gradients
         return by_steps(
-            self.name, cell, operands, seq_axis=attrs["seq_axis"], reverse=attrs["reverse"], borrowing=self.borrowing
+            self.name, cell, operands, seq_axis=attrs["seq_axis"], reverse=attrs["reverse"], borrowing=borrowing
         )
 
     def backward_by_steps(self, *inputs: Tensor, **attrs: Any) -> States:
