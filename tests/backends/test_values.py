@@ -317,3 +317,14 @@ def test_the_largest_of_int64_lengths_reaches_openvino():
     graph = of.trace(lambda n: extreme(n, [0], False, largest=True), of.TensorType("int64", ("B",)))
     for route in ("openvino", "xml"):
         assert runner(graph, route)(np.array([3, -9, 7]))[0] == 7
+
+
+@pytest.mark.parametrize("route", [route for route in ROUTES if route != "onnx in openvino"])
+@pytest.mark.parametrize("before", [lambda y: y / ops.abs(y), lambda y: ops.max_pool(y, 2, strides=1)])
+def test_a_transposed_convolution_reads_only_its_own_channels(before, route):
+    x, w = np.random.default_rng(0).standard_normal((2, 3, 3, 6), np.float32)
+
+    def function(x):
+        return [ops.conv_transpose(before(ops.avg_pool(x, 2, strides=1)), w, strides=2, output_padding=1)]
+
+    assert_matches(runner(of.trace(function, *typed(x, symbolic=False)), route)(x), function(x))

@@ -16,11 +16,29 @@ from opforge.core.graph import Value
 from opforge.core.types import Tensor, replace_axis
 from opforge.ops.windows import Pads
 
+_CHANNEL_BLOCK = 16
+# For a spatial axis of size 1.
+_NEUTRAL = {"strides": 1, "dilations": 1, "pads": (0, 0), "output_padding": 0}
+
 
 def _window(pads: Pads, **geometry: Any) -> dict[str, Any]:
     before, after = zip(*pads, strict=True)
     lists = {key: list(sizes) for key, sizes in (geometry | {"pads_begin": before, "pads_end": after}).items()}
     return lists | {"auto_pad": "explicit"}
+
+
+def _spoils_zeros(t: Translation, x: Value) -> bool:
+    """Whether arithmetic since the last layer can turn a zero into an infinity or NaN."""
+    pending, seen = [x], {x}
+    while pending:
+        call = t.call_behind(pending.pop())
+        if call is None or "Convolution" in call.op_type or call.op_type == "MatMul":
+            continue
+        if call.op_type in ("Divide", "Log", "Power", "Select", "Sqrt"):
+            return True
+        new = {each for each in call.inputs if each is not None and each.dtype == x.dtype} - seen
+        pending, seen = [*pending, *new], seen | new
+    return False
 
 
 def _convolution(op_type: str) -> Rule:
@@ -31,6 +49,12 @@ def _convolution(op_type: str) -> Rule:
         channels = shape_of(w)[1] * groups if op_type == "Convolution" else shape_of(w)[0]
         x = x if shape_of(x)[1] == channels else ops.reshape(x, replace_axis(shape_of(x), 1, channels), allowzero=True)
         kernel = shape_of(w)[2:]
+        if op_type != "Convolution" and len(kernel) == 1 and channels % _CHANNEL_BLOCK and _spoils_zeros(t, x):
+            # With one spatial axis, OpenVINO 2026.5 also multiplies the entries that fill the last block of channels,
+            # so an infinity there makes every result NaN.
+            flat = {key: (_NEUTRAL[key], *sizes) for key, sizes in geometry.items()}
+            y = ops.conv_transpose(ops.expand_dims(x, 2), ops.expand_dims(w, 2), bias, groups=groups, **flat)
+            return ops.squeeze(y, 2)
         if groups > 1:
             w = ops.reshape(w, replace_axis(shape_of(w), 0, groups, shape_of(w)[0] // groups))
         y = t.call(op_type if groups == 1 else f"Group{op_type}", x, w, **_window(**geometry))
