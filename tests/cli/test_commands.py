@@ -15,6 +15,7 @@ import pytest
 import opforge as of
 from opforge import api
 from opforge.core.operator import registry
+from tests.backends.routes import CORE
 from tests.readers.mindir_files import MindIR
 
 MODELS = Path(__file__).parents[1] / "data" / "models"
@@ -125,7 +126,10 @@ def test_convert_checks_on_generated_inputs(opforge, folder, extension):
 
 @pytest.mark.parametrize(("name", "result"), [("ppocr_v5_rec_pir", "m.xml"), ("silero_vad_onnx", "m.onnx")])
 def test_convert_checks_real_models(opforge, external_data, name, result):
-    assert opforge("convert", external_data / "models/real" / name, result, "--json").json["check"]["checked"]
+    check = opforge("convert", external_data / "models/real" / name, result, "--json").json["check"]
+    # OpenVINO runs attention in bfloat16 where the processor has it, whatever the file asks for.
+    is_rounded = result == "m.xml" and "BF16" in CORE.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    assert check["checked"] or (is_rounded and "In float32 it agrees" in check["reason"])
 
 
 def test_convert_fixes_and_names_dims_and_checks_on_given_inputs(opforge):

@@ -111,6 +111,15 @@ def test_bench_carries_the_states_of_a_model_of_single_steps(opforge):
     assert "over 1,000 steps, in 1,000 calls" in opforge("bench", "out.onnx", *options).out
 
 
+def test_stored_int8_needs_no_option(opforge):
+    text = """(float[T,1,16] x) => (float[T,1,1,16] y) {
+        w = DequantizeLinear(q, scale)  y = GRU<hidden_size=16, linear_before_reset=1>(x, w, w) }"""
+    source = saved(Path(), parsed(text, q=np.round(W * 400).astype(np.int8), scale=np.float32(0.002)))
+    options = "-b", "native", "--seconds", 0
+    assert "stored int8" in opforge("bench", source, *options).out
+    assert "stored int8" not in opforge("bench", source, "--no-int8", *options).out
+
+
 def test_int8_is_refused(opforge):
     source = with_float64("z = Sin(wide)")
     opforge("bench", source, "--int8").assert_fails("no fused recurrent layer")

@@ -17,6 +17,7 @@ from opforge.core.graph import Graph
 from opforge.core.program import Program
 from opforge.core.types import format_shape
 from opforge.readers.formats import Model
+from opforge.transforms.quantize import has_int8_layers
 
 _MIN_CALLS = 3
 _MAX_CALLS = 1_000_000
@@ -53,6 +54,8 @@ def bench_model(
     terminal.print_table(("backend", *figures), [_row(*item) for item in timed.items()], numeric=figures)
     if report:
         print_error(report["int8"])
+    elif has_int8_layers(native.graph):
+        terminal.say("The native backend runs this model's stored int8 layers in int8; --int8 reports the error")
     for backend, result in results.items():
         if backend not in timed:
             terminal.say(f"Skipped {backend}: {result['skipped']}", "yellow")
