@@ -69,9 +69,11 @@ def test_a_rank_that_a_later_node_refuses_is_an_error(route):
         run(x, np.array(True), no)
 
 
-def test_the_written_file_loads_back(tmp_path):
-    of.save(of.trace(lambda x, p, q: either(p, x), *TYPES), tmp_path / "model.onnx")
-    assert len(onnx.load(tmp_path / "model.onnx").graph.output[0].type.tensor_type.shape.dim) == 1
-    program, x = of.compile(of.load(tmp_path / "model.onnx")), values(4, 3)
-    for flag in map(np.array, (True, False)):
-        assert_matches(program(x, flag, flag)[0], either(flag, x))
+@pytest.mark.parametrize("backend", ["native", "openvino"])
+def test_the_written_file_loads_back(backend, tmp_path):
+    of.save(of.trace(as_outputs, *TYPES), tmp_path / "model.onnx")
+    assert [len(y.type.tensor_type.shape.dim) for y in onnx.load(tmp_path / "model.onnx").graph.output] == [2, 0, 0]
+    program, x = of.compile(of.load(tmp_path / "model.onnx"), backend), values(4, 3)
+    for p, q in itertools.product(map(np.array, (True, False)), repeat=2):
+        for actual, expected in zip(program(x, p, q), as_outputs(x, p, q), strict=True):
+            assert_matches(actual, np.asarray(expected))

@@ -10,7 +10,7 @@ import numpy as np
 from opforge.backends.calls import Lowered
 from opforge.backends.lowering import Target, lower
 from opforge.backends.native import NativeProgram
-from opforge.backends.ranks import flattened
+from opforge.backends.ranks import ranked
 from opforge.core.errors import ModelError, OpforgeError
 from opforge.core.graph import Graph
 from opforge.core.program import Program
@@ -43,11 +43,11 @@ class ForeignProgram(Program):
 
     def __init__(self, graph: Graph, target: Target, name: str, load: Callable[[Lowered], Runner]) -> None:
         super().__init__(graph)
-        self._flattened = flattened(graph)
-        lowered = lower(self._flattened.graph, target, for_program=True)
+        self._ranked = ranked(graph)
+        lowered = lower(self._ranked.graph, target, for_program=True)
         self._name, self._checks = name, lowered.checks
         self._passed_as = [value.dtype for value in lowered.inputs]
-        self._result_dtypes = [value.dtype for value in self._flattened.graph.outputs]
+        self._result_dtypes = [value.dtype for value in self._ranked.graph.outputs]
         with runtime_errors(f"{name} cannot compile this graph"):
             self._run = load(lowered)
 
@@ -69,7 +69,7 @@ class ForeignProgram(Program):
         if self._checks and results[-1]:
             self._explain(inputs, self._checks[int(results[-1]) - 1])
         outputs = [y.astype(dtype, copy=False) for y, dtype in zip(results, self._result_dtypes, strict=False)]
-        return self._flattened.restored(outputs) if self._flattened.patterns else tuple(outputs)
+        return self._ranked.restored(outputs) if self._ranked.patterns else tuple(outputs)
 
     def _explain(self, inputs: list[Array], problem: str) -> NoReturn:
         """If the inputs are at fault, the native program raises the error that every backend gives for them."""

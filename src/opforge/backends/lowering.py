@@ -17,7 +17,7 @@ from opforge import ops
 from opforge.backends.accuracy import ExactForms, Sensitivity
 from opforge.backends.calls import Call, Lowered
 from opforge.backends.emptiness import KnownSizes
-from opforge.backends.ranks import flattened
+from opforge.backends.ranks import ranked
 from opforge.backends.recurrent import as_scans, needs_scans
 from opforge.core import dims
 from opforge.core.dims import Dim, Size
@@ -89,7 +89,7 @@ def lower(graph: Graph, target: Target, *, for_program: bool = False) -> Lowered
 def problems(graph: Graph, target: Target) -> list[str]:
     """What `lower` would refuse, with reasons."""
     translation = Translation(target, None, {})
-    translation.translate(flattened(simplify(graph)).graph)
+    translation.translate(ranked(simplify(graph)).graph)
     return list(translation.problems)
 
 

@@ -48,40 +48,37 @@ class _Flat:
         sizes = [layout[axis] if size is None else size for axis, size in enumerate(pattern, -len(pattern))]
         return ops.reshape(self.data, sizes, allowzero=True)
 
+    def padded(self) -> Tensor:
+        lowest, highest = len(self.patterns[0]), len(self.patterns[-1])
+        (pattern,) = _merged([(1,) * (highest - len(pattern)) + pattern for pattern in self.patterns])
+        return self.shaped(pattern, highest - lowest)
 
-class Flattened(NamedTuple):
-    """The outputs at the positions in `patterns` are flat. The layout of each follows the graph's own outputs."""
+
+class Ranked(NamedTuple):
+    """A graph in which each output at a position in `patterns` has axes of size 1 in front, up to its highest rank.
+
+    The true rank of each follows the graph's own outputs.
+    """
 
     graph: Graph
     patterns: Mapping[int, Sequence[Pattern]]
 
     def restored(self, results: Sequence[Array]) -> tuple[Array, ...]:
         count = len(results) - len(self.patterns)
-        shapes = {position: layout[1:] for position, layout in zip(self.patterns, results[count:], strict=True)}
-        return tuple([y.reshape(shapes[i]) if i in shapes else y for i, y in enumerate(results[:count])])
+        added = {i: results[i].ndim - int(rank) for i, rank in zip(self.patterns, results[count:], strict=True)}
+        return tuple([y.reshape(y.shape[added[i] :]) if i in added else y for i, y in enumerate(results[:count])])
 
 
-def flattened(graph: Graph) -> Flattened:
+def ranked(graph: Graph, *, tells_ranks: bool = True) -> Ranked:
     """A graph whose ranks are unknown for another reason is left as it is, for the backend to refuse."""
     patterns: dict[int, Sequence[Pattern]] = {}
 
     def expose(results: Sequence[Any]) -> list[Tensor]:
-        patterns.update({position: y.patterns for position, y in enumerate(results) if isinstance(y, _Flat)})
-        return [y.data if isinstance(y, _Flat) else y for y in results] + [results[i].layout for i in patterns]
+        patterns.update({i: y.patterns for i, y in enumerate(results) if isinstance(y, _Flat) and tells_ranks})
+        return [y.padded() if isinstance(y, _Flat) else y for y in results] + [results[i].layout[0] for i in patterns]
 
     rewritten = _with_known_ranks(graph, expose)
-    return Flattened(rewritten, {} if rewritten is graph else patterns)
-
-
-def at_highest_ranks(graph: Graph) -> Graph:
-    """An output whose rank varies gets axes of size 1 in front, up to its highest rank."""
-
-    def padded(y: _Flat) -> Tensor:
-        lowest, highest = len(y.patterns[0]), len(y.patterns[-1])
-        (pattern,) = _merged([(1,) * (highest - len(pattern)) + pattern for pattern in y.patterns])
-        return y.shaped(pattern, highest - lowest)
-
-    return _with_known_ranks(graph, lambda results: [padded(y) if isinstance(y, _Flat) else y for y in results])
+    return Ranked(rewritten, {} if rewritten is graph else patterns)
 
 
 def _with_known_ranks(graph: Graph, expose: Callable[[Sequence[Any]], Sequence[Tensor]]) -> Graph:
@@ -92,7 +89,7 @@ def _with_known_ranks(graph: Graph, expose: Callable[[Sequence[Any]], Sequence[T
             inputs = [trace.input(x.name, x.type) for x in graph.inputs]
             outputs = expose(replay(graph, inputs, _rewrite, traced=True))
             names = [y.name for y in graph.outputs]
-            spare = (name for number in itertools.count() if (name := f"layout_{number}") not in names)
+            spare = (name for number in itertools.count() if (name := f"rank_{number}") not in names)
             rebuilt = trace.finish(outputs, [*names, *itertools.islice(spare, len(outputs) - len(names))])
     except OpforgeError:
         return graph
@@ -116,7 +113,7 @@ def _rewrite(op: Operator, inputs: Sequence[Any], attrs: Attrs) -> Any:
 
 
 def _loop_body(body: Graph) -> Graph:
-    found = flattened(body)
+    found = ranked(body)
     return body if found.patterns else found.graph
 
 

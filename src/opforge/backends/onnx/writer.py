@@ -14,15 +14,16 @@ from onnx import helper, numpy_helper
 from opforge.backends.calls import Call, Lowered
 from opforge.backends.lowering import lower, shape_of
 from opforge.backends.onnx.casts import with_early_casts
+from opforge.backends.onnx.own_ranks import with_own_ranks
 from opforge.backends.onnx.rules import ONNX
-from opforge.backends.ranks import Flattened, flattened
+from opforge.backends.ranks import ranked
 from opforge.backends.sharing import with_private_steps
 from opforge.backends.storage import dim_name, require_metadata, require_names, with_half_weights
 from opforge.backends.unfolding import unfolded
 from opforge.core.errors import ArgumentError
 from opforge.core.files import writing
 from opforge.core.graph import Graph, Value
-from opforge.core.types import MAX_RANK, Array, TensorType
+from opforge.core.types import Array
 from opforge.transforms.simplify import simplify
 
 # Protobuf stops at 2 GiB. The rest is left for the nodes.
@@ -41,8 +42,8 @@ def save_graph(graph: Graph, path: str | os.PathLike[str], opset: int, half_weig
     if not OLDEST_OPSET <= opset <= newest:
         raise ArgumentError(f"save: opset must be from {OLDEST_OPSET} to {newest}, got {opset}")
     graph = simplify(graph)
-    target, flat = ONNX._replace(opset=opset), flattened(graph)
-    lowered, outputs = _with_own_ranks(unfolded(lower(flat.graph, target), target), flat)
+    target, padded = ONNX._replace(opset=opset), ranked(graph)
+    lowered, outputs = with_own_ranks(unfolded(lower(padded.graph, target), target), padded)
     require_names(graph, lowered, "ONNX")
     require_metadata(graph, "ONNX")
     if half_weights:
@@ -50,27 +51,6 @@ def save_graph(graph: Graph, path: str | os.PathLike[str], opset: int, half_weig
     writer = Writer(lowered, graph.inputs, outputs, opset, graph.metadata)
     with writing(path) as draft:
         writer.write(draft)
-
-
-def _with_own_ranks(lowered: Lowered, flat: Flattened) -> tuple[Lowered, list[Value]]:
-    """The model with its flat outputs reshaped, and its outputs as they are declared.
-
-    ONNX's checker demands a rank of each. It gets the lowest, as from an exporter that traced a batch of one.
-    """
-    count, calls = len(lowered.outputs) - len(flat.patterns), list(lowered.calls)
-    results, declared = lowered.outputs[:count], list(flat.graph.outputs[:count])
-    for (position, patterns), layout in zip(flat.patterns.items(), lowered.outputs[count:], strict=True):
-        data, trace = results[position], layout.trace
-        bounds = [Value(trace, "bound", TensorType("int64", (1,)), np.array([n], np.int64)) for n in (1, MAX_RANK + 1)]
-        shape = Value(trace, "shape", TensorType("int64", (None,)))
-        y = results[position] = declared[position] = Value(
-            trace, declared[position].name, TensorType(data.dtype, patterns[0])
-        )
-        calls += [
-            Call("Slice", (layout, *bounds), {}, (shape,)),
-            Call("Reshape", (data, shape), {"allowzero": 1}, (y,)),
-        ]
-    return lowered._replace(outputs=results, calls=calls), declared
 
 
 def _newest_opset() -> int:

@@ -14,7 +14,7 @@ from opforge.backends.openvino.folding import with_scaled_filters
 from opforge.backends.openvino.precision import keep_precision
 from opforge.backends.openvino.recurrent import is_sequence_node
 from opforge.backends.openvino.rules import EXACT_DIVISION, OPENVINO, OPSET
-from opforge.backends.ranks import at_highest_ranks
+from opforge.backends.ranks import ranked
 from opforge.backends.sharing import with_private_steps
 from opforge.backends.storage import dim_name, require_metadata, require_names, with_half_weights
 from opforge.backends.unfolding import unfolded
@@ -33,7 +33,7 @@ _LAYOUT = ("Transpose", "Squeeze", "Unsqueeze")
 
 
 def save_graph(graph: Graph, path: str | os.PathLike[str], half_weights: bool, runtime_precision: bool) -> None:
-    graph = at_highest_ranks(simplify(graph))
+    graph = ranked(simplify(graph), tells_ranks=False).graph
     lowered = unfolded(lower(graph, OPENVINO), OPENVINO)
     require_names(graph, lowered, "OpenVINO IR")
     require_metadata(graph, "OpenVINO IR", forbidden=_NOT_IN_XML)

@@ -95,6 +95,9 @@ def _exact_divide(t: Translation, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _split(t: Translation, x: Value, *, sizes: Shape, axis: int) -> Any:
+    if len(sizes) == 1:
+        # OpenVINO 2026.5 may fail to compile a split into one part.
+        return (x,)
     if dims.symbols_of(sizes):
         return NotImplemented
     types = [(part.dtype, part.shape) for part in t.node.outputs]
