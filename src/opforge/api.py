@@ -21,11 +21,15 @@ BACKENDS = {
 WRITERS = {".onnx": ("opforge.backends.onnx", "onnx"), ".xml": ("opforge.backends.openvino", "openvino")}
 
 
-def compile(graph: Graph, backend: str = "native", *, int8: bool = False, stored_int8: bool = True) -> Program:
+def compile(
+    graph: Graph, backend: str = "native", *, int8: bool = False, stored_int8: bool = True, interpret: bool = False
+) -> Program:
     """A reusable, thread-safe program that runs `graph` on "native", "openvino" or "onnxruntime".
 
     On "native", recurrent layers whose weights a model stores in int8 run on the int8 kernels. `int8=True` rounds the
     other layers' weights too, for faster inference, and `stored_int8=False` computes every layer in floats.
+    A small graph becomes one function for each set of shapes that it keeps being given, unless it is to be
+    `interpret`ed node by node, which starts sooner.
 
     >>> import opforge as of
     >>> program = compile(of.trace(lambda x: of.reverse(x, 0) + 1, of.TensorType("int64", ("N",))))
@@ -36,8 +40,9 @@ def compile(graph: Graph, backend: str = "native", *, int8: bool = False, stored
     if backend not in BACKENDS:
         raise ArgumentError(f"compile: backend must be one of {', '.join(map(repr, BACKENDS))}, got {backend!r}")
     options = ({"int8": True} if int8 else {}) | ({} if stored_int8 else {"stored_int8": False})
+    options |= {"interpret": True} if interpret else {}
     given = " and ".join(f"{name}={value}" for name, value in options.items())
-    if len(options) > 1:
+    if int8 and not stored_int8:
         raise ArgumentError(f"compile: {given} contradict each other")
     if options and backend != "native":
         raise ArgumentError(f"compile: {given} needs the 'native' backend, got {backend!r}")

@@ -70,10 +70,13 @@ class Program:
             raise ArgumentError(f"the program's inputs are {self._input_names}: {', '.join(problems)}")
         return dict(zip(self._output_names, self(*[inputs[name] for name in self._input_names]), strict=True))
 
-    def stream(self, states: Mapping[str, str] | None = None) -> Stream:
+    def stream(
+        self, states: Mapping[str, str] | None = None, *, shapes: Mapping[str, Sequence[int]] | None = None
+    ) -> Stream:
         """A new stream, which carries states from call to call. They start as zeros.
 
-        `states` maps an input to the output that feeds it. Those that `of.streaming` has added are known.
+        `states` maps an input to the output that feeds it. Those that `of.streaming` has added are known. All
+        compiling and loading is done now, if the graph or `shapes` fixes the shapes of the other inputs.
 
         >>> import opforge as of
         >>> pair = of.TensorType("int64", ())
@@ -81,7 +84,12 @@ class Program:
         >>> stream(3), stream(10)
         ((array(3),), (array(7),))
         """
-        return Stream(self, states)
+        return Stream(self, states, shapes)
+
+    def check_shapes(self, shapes: Sequence[tuple[int, ...]]) -> None:
+        """Raise what a call with inputs of these shapes would, before it computes."""
+        if (key := tuple(shapes)) not in self._bindings:
+            self._bindings.keep(key, self._bind(key), self._state_bytes)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # Callers can change nothing in it, and a runtime's session cannot be copied.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,10 +11,11 @@ import numpy as np
 
 from opforge.core import dims
 from opforge.core.dims import Dim, Size
-from opforge.core.errors import ArgumentError, DTypeError, ModelError, ShapeError
+from opforge.core.errors import ArgumentError, DTypeError, ModelError, OpforgeError, ShapeError
 from opforge.core.graph import Graph, Value
 from opforge.core.inputs import as_input, require_input_rank
-from opforge.core.types import Array
+from opforge.core.operator import Trait
+from opforge.core.types import Array, as_int
 
 if TYPE_CHECKING:
     from opforge.core.program import Program
@@ -29,7 +31,9 @@ class Stream:
     the states as they were.
     """
 
-    def __init__(self, program: Program, states: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, program: Program, states: Mapping[str, str] | None, shapes: Mapping[str, Sequence[int]] | None
+    ) -> None:
         graph = program.graph
         self._program, self._pairs = program, _pairs(graph, states)
         inputs, outputs = ({x: position for position, x in enumerate(xs)} for xs in (graph.inputs, graph.outputs))
@@ -39,6 +43,8 @@ class Stream:
         # For each of the graph's inputs, its state or None.
         self._held: list[Any] = [None] * len(inputs)
         self._is_new = True
+        if (silence := self._silence(shapes)) is not None:
+            self._prepare(silence)
 
     def __call__(self, *inputs: Any) -> tuple[Array, ...]:
         if len(inputs) != len(self._given):
@@ -49,7 +55,7 @@ class Stream:
             arrays[position] = x
         if self._is_new:
             arrays = self._with_zeros(arrays)
-        results, held = self._program(*arrays), self._held.copy()
+        results, held = self._run(arrays), self._held.copy()
         for position, source in self._feeds:
             held[position] = results[source]
         self._held, self._is_new = held, False
@@ -67,6 +73,38 @@ class Stream:
             raise ArgumentError(f"reset: the stream's states are {names}, got {unknown}")
         self._held = [as_input(x, initial[x.name]).copy() if x.name in initial else None for x in graph.inputs]
         self._is_new = True
+
+    def _run(self, arrays: Sequence[Any]) -> Sequence[Array]:
+        return self._program(*arrays)
+
+    def _silence(self, shapes: Mapping[str, Sequence[int]] | None) -> list[Array] | None:
+        """Zeros for all the program's inputs, if their shapes are settled."""
+        graph, arrays = self._program.graph, self._held.copy()
+        given = {graph.inputs[position].name: position for position in self._given}
+        if shapes is not None and not (isinstance(shapes, Mapping) and shapes.keys() <= given.keys()):
+            raise ArgumentError(f"stream: shapes must be a dict with some of the keys {list(given)}, got {shapes!r}")
+        for name, position in given.items():
+            shape = (shapes or {}).get(name, (x := graph.inputs[position]).shape)
+            if shape is None or dims.symbols_of(x.shape if shape is x.shape else ()):
+                if shapes is None:
+                    return None
+                raise ShapeError(f"stream: shapes must also give that of the input {x}")
+            arrays[position] = np.zeros([as_int("stream", f"a size of {name!r}", size) for size in shape], x.dtype)
+        try:
+            arrays = self._with_zeros(arrays)
+            self._program.check_shapes([x.shape for x in arrays])
+        except ShapeError:
+            if shapes is not None:
+                raise
+            return None
+        return arrays
+
+    def _prepare(self, silence: list[Array]) -> None:
+        """One call loads all that the next needs. It must draw no numbers, and zeros must not keep a loop going."""
+        nodes = self._program.graph.walk()
+        if not any(Trait.RANDOM in node.operator.traits or node.op in ("loop", "while_loop") for node in nodes):
+            with contextlib.suppress(OpforgeError):
+                self._program(*silence)
 
     def _with_zeros(self, arrays: Sequence[Any]) -> list[Array]:
         graph = self._program.graph

@@ -1,6 +1,7 @@
 """Reading elements by index, and the transpose: adding into them. Negative indices count from the end."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -231,6 +232,19 @@ def _nd_check(op: str, x: Array, indices: Array, *updates: Array) -> None:
 
 def _coordinates(indices: Array) -> tuple[Array, ...]:
     return tuple([indices[..., axis].astype(np.intp) for axis in range(indices.shape[-1])])
+
+
+def box_of(indices: Array, shape: Sequence[Any]) -> tuple[slice, ...] | None:
+    """The slices that coordinates fill in order, if they do. PyTorch exports an assignment to a slice so."""
+    if not indices.size:
+        return None
+    rows = indices.reshape(-1, indices.shape[-1])
+    corners = list(zip(rows[0].tolist(), rows[-1].tolist(), shape, strict=False))
+    extent = [last - first + 1 for first, last, _ in corners]
+    if not all(0 <= first <= last < size for first, last, size in corners) or math.prod(extent) != len(rows):
+        return None
+    is_box = np.array_equal(np.indices(extent).reshape(len(extent), -1).T + rows[0], rows)
+    return tuple([slice(first, last + 1) for first, last, _ in corners]) if is_box else None
 
 
 def flatten_coordinates(x: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:

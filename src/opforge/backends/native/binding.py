@@ -16,6 +16,7 @@ from opforge.core.dtypes import DType, is_half
 from opforge.core.plans import Runner
 from opforge.core.types import Array
 from opforge.ops.convolution import prepare_conv
+from opforge.ops.gathering import box_of
 
 # Past this many multiply-adds OpenBLAS wakes threads, which then spin for milliseconds on the cores that our kernels
 # need. That is not worth it for a small product, such as a tagger's scores, which is done in blocks of rows instead.
@@ -54,18 +55,9 @@ def _take(x: Operand, indices: Operand, *, axis: int) -> Runner | None:
 
 
 def _scatter_nd(x: Operand, indices: Operand, updates: Operand) -> Runner | None:
-    """PyTorch exports an assignment to a slice as the coordinates of every element."""
-    if indices.constant is None or not indices.constant.size:
+    if indices.constant is None or (box := box_of(indices.constant, x.shape)) is None:
         return None
-    rows = indices.constant.reshape(-1, indices.shape[-1])
-    corners = list(zip(rows[0].tolist(), rows[-1].tolist(), x.shape, strict=False))
-    extent = [last - first + 1 for first, last, _ in corners]
-    if not all(0 <= first <= last < size for first, last, size in corners) or math.prod(extent) != len(rows):
-        return None
-    if not np.array_equal(np.indices(extent).reshape(len(extent), -1).T + rows[0], rows):
-        return None
-    box = tuple([slice(first, last + 1) for first, last, _ in corners])
-    shape = (*extent, *x.shape[len(extent) :])
+    shape = (*[span.stop - span.start for span in box], *x.shape[len(box) :])
 
     def run(x: Array, indices: Array, updates: Array) -> Array:
         result = x.copy()

@@ -10,6 +10,7 @@ import numpy as np
 
 from opforge.backends.native.binding import BY_ATTRIBUTES, BY_OPERANDS, Operand
 from opforge.backends.native.nesting import nested_origins
+from opforge.backends.native.splitting import FRAME
 from opforge.core import dims, plans
 from opforge.core.graph import Graph, Node, Value
 from opforge.core.operator import Attrs, Operator
@@ -91,6 +92,8 @@ class NativeProgram(Program):
 
     def _runner(self, node: Node, attrs: Attrs) -> Runner:
         op = node.operator
+        if op is FRAME:
+            return attrs["frame"]  # type: ignore[no-any-return]
         if op is COND or op in _BY_CALLS:
             programs = [NativeProgram(attrs[name], own) for name, own in nested_origins(node, self._origins).items()]
             if op is COND:

@@ -52,19 +52,19 @@ ALONG_AXIS = frozenset({"concat", "cumulative_sum", "slice"})
 FROM_SIZES = frozenset({"arange", "from_dims"})
 _OTHERS = ("broadcast_to", "count", "matmul", "pad", "reshape", "reverse", "scatter_add", "take", "transpose")
 CORE = frozenset({*POINTWISE, *REDUCTIONS, *ALONG_AXIS, *FROM_SIZES, *_OTHERS, "with_gradient"})
-_DTYPES = (*dtypes.BOOL, *dtypes.INTEGER, "float32", "float64")
+DTYPES = (*dtypes.BOOL, *dtypes.INTEGER, "float32", "float64")
 
 
 def canonical(graph: Graph, types: Sequence[TensorType] | None = None) -> Graph:
     """Raises `Unfusable`. `types` replace those of the inputs."""
-    rebuilt = rebuild(graph, _Rewriter(), types)
+    rebuilt = rebuild(graph, Rewriter(), types)
     outputs = [_source(y) for y in rebuilt.outputs]
     result = Graph(rebuilt.inputs, outputs, nodes_for(rebuilt, outputs), (), rebuilt.sources)
     known = {name for name, (value, _) in result.sources.items() if value.producer is None}
     for value in (*result.inputs, *[y for node in result.nodes for y in node.outputs]):
         if value.shape is None or not dims.symbols_of(value.shape) <= known:
             raise Unfusable("one of its shapes depends on the data", "keep the shape fixed, and mask with where")
-        if dtypes.name_of(value.dtype) not in _DTYPES:
+        if dtypes.name_of(value.dtype) not in DTYPES:
             raise Unfusable(f"it computes in {value.dtype}", "use float32, float64, integers and bools")
     return result
 
@@ -73,17 +73,17 @@ def _source(y: Value) -> Value:
     return y.producer.inputs[0] if y.producer is not None and y.producer.op == "identity" else y
 
 
-class _Rewriter:
+class Rewriter:
     def __init__(self) -> None:
         self.known: dict[Any, Any] = {}
 
     def __call__(self, op: Operator, inputs: Sequence[Value], attrs: Attrs) -> Any:
         key = op, tuple(map(id, inputs)), exact_key(tuple(attrs.items()))
         if key not in self.known:
-            self.known[key] = inputs, self._rewritten(op, inputs, attrs)
+            self.known[key] = inputs, self.rewritten(op, inputs, attrs)
         return self.known[key][1]
 
-    def _rewritten(self, op: Operator, inputs: Sequence[Value], attrs: Attrs) -> Any:
+    def rewritten(self, op: Operator, inputs: Sequence[Value], attrs: Attrs) -> Any:
         name = op.key
         if any(x.shape is None for x in inputs):
             raise Unfusable("the rank of one of its values is not known", "give the model's inputs a shape")
@@ -105,15 +105,15 @@ class _Rewriter:
             is_whole = op.output_types([inputs[0].type], attrs)[0] == inputs[0].type
             return inputs[0] if is_whole else apply(op, inputs, attrs)
         if name in _FORMULAS and not (name == "matmul" and 1 not in [x.ndim for x in inputs]):
-            return self._expanded(op, _FORMULAS[name], inputs, attrs)
+            return self.expanded(op, _FORMULAS[name], inputs, attrs)
         if name in CORE:
             return Trace.active().record(op, inputs, attrs)
         # A user's operator may have a gradient that its decomposition lacks.
         if op.decompose is None or op.costly or (op.gradient is not None and not op.built_in):
             raise unknown_operator(printable(op.label))
-        return self._expanded(op, op.decompose, inputs, attrs)
+        return self.expanded(op, op.decompose, inputs, attrs)
 
-    def _expanded(self, op: Operator, formula: Callable[..., Any], inputs: Sequence[Value], attrs: Attrs) -> Any:
+    def expanded(self, op: Operator, formula: Callable[..., Any], inputs: Sequence[Value], attrs: Attrs) -> Any:
         with Trace(parent=Trace.active()) as trace:
             result = formula(*map(trace.lift, inputs), **attrs)
             if result is NotImplemented:

@@ -11,7 +11,6 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from opforge.compiler.analysis.canonical import POINTWISE, REDUCTIONS
 from opforge.compiler.ir.nodes import (
     CHUNK,
     LANE,
@@ -235,14 +234,7 @@ class _Lowering:
         if 0 in shape:
             return filled(Number.of(0, name_of(y.dtype)), shape, lanes)
         attrs = {name: dims.substitute(attr, self.tiling.sizes) for name, attr in node.attrs.items()}
-        result: Tensor | Reduction
-        if node.op in REDUCTIONS:
-            result = writer.reduce(node.op, shape, lanes, *operands, **attrs)
-        elif node.op in POINTWISE and not hasattr(writer, node.op):
-            result = writer.pointwise(node.op, shape, lanes, name_of(y.dtype), *operands)
-        else:
-            result = getattr(writer, node.op)(shape, lanes, *operands, **attrs)
-        return result
+        return writer.applied(node.op, shape, lanes, name_of(y.dtype), operands, attrs)
 
     def _total(self, value: Value, node: Node | None) -> Tensor:
         """The sum of a value over all steps. With its `node`, the value itself is never formed."""

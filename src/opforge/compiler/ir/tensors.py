@@ -1,12 +1,13 @@
 """The core operators on a tile. A tensor is a function from an index to an expression until it has to be stored."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from opforge.compiler.analysis.canonical import POINTWISE, REDUCTIONS
 from opforge.compiler.ir.nodes import (
     LANE,
     REAL_LANES,
@@ -105,7 +106,7 @@ def neutral(combine: str, dtype: str) -> Number:
     return Number.of(low if combine == "maximum" else high, dtype)
 
 
-def _broadcast(x: Tensor, at: At) -> At:
+def broadcast_index(x: Tensor, at: At) -> At:
     own = at[len(at) - len(x.shape) :]
     return tuple([Index() if size == 1 else position for position, size in zip(own, x.shape, strict=True)])
 
@@ -158,12 +159,24 @@ class TensorWriter:
             return self.reduce_into(self.new(x.shape, x.lanes, x.dtype), x)
         return self.pointwise("multiply", x.shape, x.lanes, x.dtype, self.finished(factored[0]), factored[1])
 
+    def applied(
+        self, op: str, shape: Shape, lanes: int, dtype: str, operands: Sequence[Tensor], attrs: Mapping[str, Any]
+    ) -> Tensor | Reduction:
+        result: Tensor | Reduction
+        if op in REDUCTIONS:
+            result = self.reduce(op, shape, lanes, *operands, **attrs)
+        elif op in POINTWISE and not hasattr(self, op):
+            result = self.pointwise(op, shape, lanes, dtype, *operands)
+        else:
+            result = getattr(self, op)(shape, lanes, *operands, **attrs)
+        return result
+
     def pointwise(self, op: str, shape: Shape, lanes: int, dtype: str, *operands: Tensor) -> Tensor:
         size = dims.product(shape) * lanes
         xs = [x if x.size == size else self.computed(x) for x in operands]
 
         def at(index: At) -> Expression:
-            return Apply(op, tuple([x.at(_broadcast(x, index)) for x in xs]), dtype)
+            return Apply(op, tuple([x.at(broadcast_index(x, index)) for x in xs]), dtype)
 
         return Tensor(shape, lanes, dtype, at, 1 + sum(x.cost for x in xs))
 
@@ -175,7 +188,7 @@ class TensorWriter:
     def broadcast_to(self, shape: Shape, lanes: int, x: Tensor, /, **unused: Any) -> Tensor:
         x = x if x.size == dims.product(shape) * lanes else self.computed(x)
         is_same = (x.shape, x.lanes) == (shape, lanes)
-        return x if is_same else replace(x.view(shape, lambda at: _broadcast(x, at)), lanes=lanes)
+        return x if is_same else replace(x.view(shape, lambda at: broadcast_index(x, at)), lanes=lanes)
 
     def transpose(self, shape: Shape, lanes: int, x: Tensor, *, axes: Sequence[int]) -> Tensor:
         if (moved := [axis for axis in axes if x.shape[axis] != 1]) == sorted(moved):
@@ -209,7 +222,7 @@ class TensorWriter:
     def concat(self, shape: Shape, lanes: int, *pieces: Tensor, axis: int) -> Tensor:
         whole, first = self.new(shape, lanes, pieces[0].dtype), 0
         for piece in pieces:
-            self.assign(_window(whole, piece.shape, {axis: first}), piece)
+            self.assign(window(whole, piece.shape, {axis: first}), piece)
             first += piece.shape[axis]  # type: ignore[assignment]
         return whole
 
@@ -218,15 +231,15 @@ class TensorWriter:
         for axis, (before, after) in enumerate(widths):
             for first, count in ((0, before), (shape[axis] - after, after)):
                 border = replace_axis(shape, axis, count)
-                self.assign(_window(whole, border, {axis: first}), self.broadcast_to(border, lanes, value))
-        self.assign(_window(whole, x.shape, {axis: pair[0] for axis, pair in enumerate(widths)}), x)
+                self.assign(window(whole, border, {axis: first}), self.broadcast_to(border, lanes, value))
+        self.assign(window(whole, x.shape, {axis: pair[0] for axis, pair in enumerate(widths)}), x)
         return whole
 
     def cumulative_sum(self, shape: Shape, lanes: int, x: Tensor, *, axis: int) -> Tensor:
         whole, first, rest = self.new(shape, lanes, x.dtype), replace_axis(shape, axis, 1), shape[axis] - 1
-        self.assign(_window(whole, first, {}), _window(x, first, {}))
+        self.assign(window(whole, first, {}), window(x, first, {}))
         earlier, later, terms = (
-            _window(y, replace_axis(shape, axis, rest), {axis: at}) for y, at in ((whole, 0), (whole, 1), (x, 1))
+            window(y, replace_axis(shape, axis, rest), {axis: at}) for y, at in ((whole, 0), (whole, 1), (x, 1))
         )
         self.assign(later, self._like(later, "add", earlier, terms), serial=f"i{axis}")
         return whole
@@ -248,7 +261,7 @@ class TensorWriter:
 
         def term(at: At, inner: At) -> Expression:
             left, right = (*at[:-1], *inner), (*at[:-2], *inner, at[-1])
-            return Apply("multiply", (a.at(_broadcast(a, left)), b.at(_broadcast(b, right))), a.dtype)
+            return Apply("multiply", (a.at(broadcast_index(a, left)), b.at(broadcast_index(b, right))), a.dtype)
 
         if depth == 1 and term_lanes == lanes:
             return Tensor(shape, lanes, a.dtype, lambda at: term(at, (Index(),)), 1 + a.cost + b.cost)
@@ -340,7 +353,7 @@ def usual_elements(x: Tensor | Reduction) -> int:
     return math.prod(map(usual_size, x.shape)) * x.lanes
 
 
-def _window(x: Tensor, shape: Shape, firsts: dict[int, Any]) -> Tensor:
+def window(x: Tensor, shape: Shape, firsts: dict[int, Any]) -> Tensor:
     return x.view(shape, lambda at: [position.times(1, firsts.get(dim, 0)) for dim, position in enumerate(at)])
 
 

@@ -3,7 +3,18 @@
 from collections.abc import Iterable, Sequence
 
 from opforge.compiler.analysis.canonical import CORE
-from opforge.compiler.ir.nodes import CHUNK, STEP, Apply, Element, Phase, Position, Statement, TileProgram, parts
+from opforge.compiler.ir.nodes import (
+    CHUNK,
+    STEP,
+    Apply,
+    Buffer,
+    Element,
+    Phase,
+    Position,
+    Statement,
+    TileProgram,
+    parts,
+)
 from opforge.compiler.ir.printing import statement_text
 from opforge.compiler.schedule.fusion import Nest
 from opforge.compiler.sweeps import Role, Sweep, is_uniform
@@ -45,22 +56,30 @@ def verify_sweep(sweep: Sweep) -> None:
 
 
 def verify_program(program: TileProgram) -> None:
-    """Dtypes agree, every axis is declared, every element lies in its buffer, and what is read has been written."""
     written = {program.fault, *[transfer.buffer for transfer in program.transfers if transfer.port.role.is_input]}
     for statement in program.statements:
-        target, found = statement.target, [*parts(statement.target), *parts(statement.value)]
-        _require(target.dtype == statement.value.dtype, "the dtypes of target and value differ", statement)
-        for x in found:
-            if isinstance(x, Apply):
-                operands = x.operands[1:] if x.op == "where" else x.operands
-                _require(len({operand.dtype for operand in operands}) == 1, f"the dtypes of {x.op} differ", statement)
-        axes = dict(statement.axes) | ({STEP: CHUNK} if Phase.BEFORE <= (statement.phase or 0) <= Phase.AFTER else {})
-        for x in [x for x in found if isinstance(x, Element | Position)]:
-            _require(all(axis in axes for axis, _ in x.at.terms), "an axis is not declared", statement)
-            _require(isinstance(x, Position) or _is_inside(x, axes), "an element is outside its buffer", statement)
-        read = [load.buffer for load in statement.loads] + [target.buffer] * statement.continues
-        _require(written.issuperset(read), "a buffer is read before it is written", statement)
-        written.add(target.buffer)
+        is_in_chunk = Phase.BEFORE <= (statement.phase or 0) <= Phase.AFTER
+        verify_statement(statement, {STEP: CHUNK} if is_in_chunk else {}, written)
+
+
+def verify_statement(statement: Statement, outer: dict[str, Size], written: set[Buffer]) -> None:
+    """Dtypes agree, every axis is declared, every element lies in its buffer, and what is read has been written.
+
+    `outer` are the axes of the loops around it. Its target is added to `written`.
+    """
+    target, found = statement.target, [*parts(statement.target), *parts(statement.value)]
+    _require(target.dtype == statement.value.dtype, "the dtypes of target and value differ", statement)
+    for x in found:
+        if isinstance(x, Apply):
+            operands = x.operands[1:] if x.op == "where" else x.operands
+            _require(len({operand.dtype for operand in operands}) == 1, f"the dtypes of {x.op} differ", statement)
+    axes = dict(statement.axes) | outer
+    for x in [x for x in found if isinstance(x, Element | Position)]:
+        _require(all(axis in axes for axis, _ in x.at.terms), "an axis is not declared", statement)
+        _require(isinstance(x, Position) or _is_inside(x, axes), "an element is outside its buffer", statement)
+    read = [load.buffer for load in statement.loads] + [target.buffer] * statement.continues
+    _require(written.issuperset(read), "a buffer is read before it is written", statement)
+    written.add(target.buffer)
 
 
 def _is_inside(element: Element, axes: dict[str, Size]) -> bool:

@@ -10,6 +10,7 @@ A value that one nest both writes and reads is never stored:
 
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from opforge.compiler.ir.nodes import LANE, STEP, Axes, Buffer, Element, Phase, Position, Statement, TileProgram, parts
@@ -35,10 +36,14 @@ def fused(program: TileProgram) -> list[Nest]:
     nests: list[Nest] = []
     for phase, statements in itertools.groupby(program.statements, key=lambda statement: statement.phase):
         assert phase is not None
-        nests += _nests_of(phase, [_with_common_names(statement) for statement in statements])
-    nests = [_with_merged_axes(nest) for nest in nests]
+        nests += nests_of(phase, list(statements))
+    mark_private(nests, [program.fault, *[transfer.buffer for transfer in program.transfers]])
+    return nests
+
+
+def mark_private(nests: Sequence[Nest], used_elsewhere: Sequence[Buffer]) -> None:
     users: dict[Buffer, set[Nest | None]] = defaultdict(set)
-    for buffer in (program.fault, *[transfer.buffer for transfer in program.transfers]):
+    for buffer in used_elsewhere:
         users[buffer].add(None)
     for nest in nests:
         for element in [x for statement in nest.statements for x in (statement.target, *statement.loads)]:
@@ -55,16 +60,15 @@ def fused(program: TileProgram) -> list[Nest]:
                 and statement.target.buffer not in read
             ):
                 nest.private.add(statement.target.buffer)
-    return nests
 
 
-def _nests_of(phase: Phase, statements: list[Statement]) -> list[Nest]:
-    """Each statement joins the first nest that it can, after those that it must follow."""
+def nests_of(phase: Phase, statements: list[Statement], reach: int | None = None) -> list[Nest]:
+    """Each statement joins the first nest that it can, after those that it must follow, and among the last `reach`."""
     nests: list[Nest] = []
     readers: dict[Buffer, list[tuple[int, Element]]] = defaultdict(list)
     writers: dict[Buffer, list[tuple[int, Statement]]] = defaultdict(list)
-    for statement in statements:
-        target, first = statement.target, 0
+    for statement in map(_with_common_names, statements):
+        target, first = statement.target, 0 if reach is None else max(len(nests) - reach, 0)
         for position, load in readers[target.buffer]:
             first = max(first, position + (load != target or not _is_plain(statement)))
         for element in (target, *statement.loads):
@@ -80,7 +84,7 @@ def _nests_of(phase: Phase, statements: list[Statement]) -> list[Nest]:
         writers[target.buffer].append((position, statement))
         for load in statement.loads:
             readers[load.buffer].append((position, load))
-    return nests
+    return list(map(_with_merged_axes, nests))
 
 
 def _is_plain(statement: Statement) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from opforge.compiler.ir.lowering import lower
 from opforge.compiler.ir.nodes import CHUNK, SMALL_BUFFER, Buffer, Phase, TileProgram
 from opforge.compiler.ir.verifying import verify_nests, verify_program, verify_sweep
+from opforge.compiler.schedule.arena import LINE, first_fit, in_lines
 from opforge.compiler.schedule.blocking import Blocking, Machine, blocking
 from opforge.compiler.schedule.fusion import Nest, fused
 from opforge.compiler.schedule.phases import with_phases
@@ -16,7 +17,6 @@ from opforge.compiler.sweeps import Sweep
 from opforge.core.dims import Size
 from opforge.ops.loops.bodies import usual_size
 
-LINE = 64
 # About so many statements go into one function.
 _SECTION_LENGTH = 200
 
@@ -100,20 +100,10 @@ def _placed(
         else:
             (brief if isinstance(size, int) and nests[own[0]].phase is nests[own[-1]].phase else lasting).append(buffer)
 
-    offsets: dict[Buffer, Size] = {program.fault: 0}
-    taken: list[tuple[int, int, int]] = []
-    end: Size = LINE
-    for buffer in brief:
-        taken, start, size = sorted(t for t in taken if t[2] >= uses[buffer][0]), LINE, int(_in_lines(buffer.nbytes))
-        for first, stop, _ in taken:
-            start = stop if start + size > first and start < stop else start
-        taken.append((start, start + size, uses[buffer][-1]))
-        offsets[buffer], end = start, max(int(end), start + size)
+    end: Size
+    shared, end = first_fit([(buffer, uses[buffer][0], uses[buffer][-1]) for buffer in brief], LINE)
+    offsets: dict[Buffer, Size] = {program.fault: 0, **shared}
     # Those of known size come first, so that their offsets are numbers. A spare line keeps equal sizes from aliasing.
     for buffer in sorted(lasting, key=lambda buffer: not isinstance(buffer.nbytes, int)):
-        offsets[buffer], end = end, end + _in_lines(buffer.nbytes) + LINE
+        offsets[buffer], end = end, end + in_lines(buffer.nbytes) + LINE
     return tuple(stack), offsets, end
-
-
-def _in_lines(size: Size) -> Size:
-    return (size + LINE - 1) // LINE * LINE

@@ -10,7 +10,8 @@ from opforge.compiler.analysis.axes import Axis
 from opforge.compiler.ir.nodes import CHUNK, Phase, Transfer
 from opforge.compiler.llvm.moves import MOST_DIMS, MOST_TILED_AXES, Mode, Move
 from opforge.compiler.llvm.resident import Table
-from opforge.compiler.schedule.resident import LINE, Schedule
+from opforge.compiler.schedule.arena import LINE
+from opforge.compiler.schedule.resident import Schedule
 from opforge.compiler.schedule.tiling import open_symbol
 from opforge.compiler.sweeps import Role
 from opforge.core import dims

@@ -10,6 +10,7 @@ import functools
 import hashlib
 import importlib.resources
 import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from opforge.kernels.cpu.runtime.processor import host
 GENERATED = "generated"
 # Any other kernel is named "module.factory", for a module in one of these folders.
 SOURCES = ("movement/source", "products", "recurrent/source", "runtime/source")
-_COMPILING = "compiling a kernel"
+COMPILING = "compiling a kernel"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -34,13 +35,18 @@ def object_code(name: str, variant: tuple[Any, ...]) -> bytes:
 
     The arguments have a `repr` that is the same in every process, and can be pickled.
     """
+    return kept(name, variant, lambda: _compile(name, variant))
+
+
+def kept(name: str, variant: tuple[Any, ...], make: Callable[[], bytes]) -> bytes:
+    """What `make` gives, from the disk if an earlier process has made it."""
     path = _path(name, variant)
     code = _read(path)
     if code is None:
-        first_use.run(_COMPILING, children.wait_for, path)
+        first_use.run(COMPILING, children.wait_for, path)
         code = _read(path)
     if code is None:
-        code = _compile(name, variant)
+        code = make()
         # Without a writable folder the kernel is compiled again in each process.
         with contextlib.suppress(OSError):
             _write(path, code)
@@ -68,7 +74,7 @@ def _compile(name: str, variant: tuple[Any, ...]) -> bytes:
 
         return compile_kernel(name, variant)
 
-    return first_use.run(_COMPILING, work)
+    return first_use.run(COMPILING, work)
 
 
 def _path(name: str, variant: tuple[Any, ...]) -> Path:
@@ -77,14 +83,19 @@ def _path(name: str, variant: tuple[Any, ...]) -> Path:
 
 @functools.cache
 def _environment() -> tuple[Any, ...]:
-    # The package may lie in a zip file, or be installed as bytecode alone.
-    root, sources = importlib.resources.files("opforge.kernels.cpu"), hashlib.sha256()
-    shaping = (root, ("layouts.",)), (root / "runtime", ("linking.", "processor."))
-    for folder, starts in (*shaping, *[(root / own, ("",)) for own in SOURCES]):
-        for file in sorted(folder.iterdir(), key=lambda file: file.name):
+    shaping = [("", ("layouts.",)), ("/runtime", ("linking.", "processor.")), *[(f"/{own}", ("",)) for own in SOURCES]]
+    sources = digest_of_sources([(f"kernels/cpu{folder}", starts) for folder, starts in shaping])
+    return sources, host(), llvmlite.__version__, object.__basicsize__, tuple.__basicsize__
+
+
+def digest_of_sources(folders: Sequence[tuple[str, tuple[str, ...]]]) -> str:
+    """Of our modules in these folders whose names start so. They may lie in a zip file, or be bytecode alone."""
+    root, sources = importlib.resources.files("opforge"), hashlib.sha256()
+    for folder, starts in folders:
+        for file in sorted(root.joinpath(*folder.split("/")).iterdir(), key=lambda file: file.name):
             if file.name.startswith(starts) and file.name.endswith((".py", ".pyc")):
                 sources.update(file.read_bytes())
-    return sources.hexdigest(), host(), llvmlite.__version__, object.__basicsize__, tuple.__basicsize__
+    return sources.hexdigest()
 
 
 def _checksum(path: Path, code: bytes) -> bytes:

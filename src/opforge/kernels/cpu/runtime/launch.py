@@ -20,6 +20,7 @@ from opforge.kernels.cpu.runtime.cache import object_code
 from opforge.kernels.cpu.runtime.processor import host, target_machine
 
 Memory: TypeAlias = Array | int | None
+Serial: TypeAlias = Callable[[tuple[Memory, ...]], None]
 
 _INT, _ARRAYS = ctypes.c_int64, ctypes.py_object
 # What a kernel needs to tell an address, and None, from an array.
@@ -34,7 +35,7 @@ class Kernel:
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         address = engine.get_function_address
-        self.serial: Callable[[tuple[Memory, ...]], None] = ctypes.CFUNCTYPE(None, _ARRAYS)(address("opforge_serial"))
+        self.serial: Serial = ctypes.CFUNCTYPE(None, _ARRAYS)(address("opforge_serial"))
         # For another kernel to call, on data of its own choosing, and for a thread to start with.
         self.entry: int = address("opforge_work")
         self.thread: int = address("opforge_thread")
@@ -84,11 +85,15 @@ def kernel(name: str, *variant: Any) -> Kernel:
     Call it from a planner: it raises `first_use.Unfinished` in a call that interrupted a compilation, and
     `plans.choose_kernel` then declines.
     """
-    key = (name, *variant)
+    return loaded((name, *variant), lambda: object_code(name, variant))
+
+
+def loaded(key: tuple[Any, ...], code: Callable[[], bytes]) -> Kernel:
+    """The kernel of an object file, which is asked for once in a process."""
     if key not in _kernels:
         with _loading:
             if key not in _kernels:
-                _kernels[key] = Kernel(object_code(name, variant))
+                _kernels[key] = Kernel(code())
     return _kernels[key]
 
 

@@ -134,11 +134,15 @@ def link_entries(module: llvm.ModuleRef, work: str, processor: Processor, flushe
             item.linkage = llvm.Linkage.internal
 
 
-def optimised_ir(text: str, processor: Processor) -> llvm.ModuleRef:
-    """Generated code is already vectorised and unrolled, so a few quick passes do."""
+def optimised_ir(text: str, processor: Processor, flushes_denormals: bool = True) -> llvm.ModuleRef:
     machine, module = target_machine(processor), llvm.parse_assembly(text)
     module.triple, module.data_layout = processor.triple, str(machine.target_data)
-    link_entries(module, "work", processor, flushes_denormals=True)
+    link_entries(module, "work", processor, flushes_denormals)
+    return optimised(module, machine)
+
+
+def optimised(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    """Generated code is already vectorised and unrolled, so a few quick passes do."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_loop_rotate_pass()
@@ -150,6 +154,6 @@ def optimised_ir(text: str, processor: Processor) -> llvm.ModuleRef:
     return module
 
 
-def compile_ir(text: str) -> bytes:
-    code: bytes = target_machine(host()).emit_object(optimised_ir(text, host()))
+def compile_ir(text: str, flushes_denormals: bool = True) -> bytes:
+    code: bytes = target_machine(host()).emit_object(optimised_ir(text, host(), flushes_denormals))
     return code

@@ -1,0 +1,98 @@
+"""A graph for inputs of known shapes, down to its branches and the bodies of its loops.
+
+    cond(rate == 16000, wide(x), narrow(x))      ->      required(wide(x), rate == 16000)
+
+A branch that cannot take those shapes is gone, and choosing it is an error.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opforge import ops
+from opforge.core.dispatch import apply
+from opforge.core.errors import ArgumentError, ShapeError
+from opforge.core.graph import Graph, Value
+from opforge.core.operator import Attrs, Operator
+from opforge.core.replay import Rewrite, rebuild, replay
+from opforge.core.tracing import Trace
+from opforge.core.types import Array, TensorType
+from opforge.ops.control import COND, branch_operands
+from opforge.ops.loops import SCAN
+from opforge.ops.loops.carrying import scan_operands
+from opforge.transforms.prune import prune
+
+_UNFIT = "the inputs choose a branch of the model that cannot take their shapes"
+
+
+def _check(x: Array, holds: Array, *, problem: str) -> None:
+    if not holds.all():
+        raise ArgumentError(problem)
+
+
+# `checked` for any dtype.
+REQUIRED = Operator(
+    "required", lambda x, holds, problem: x, lambda x, holds, problem: x.copy(), check_values=_check, costly=True
+)
+
+
+def with_shapes(graph: Graph, shapes: Sequence[tuple[int, ...]]) -> Graph:
+    types = [TensorType(x.dtype, shape) for x, shape in zip(graph.inputs, shapes, strict=True)]
+    return prune(rebuild(graph, _rewrite, types))
+
+
+def _rewrite(op: Operator, inputs: Sequence[Value], attrs: Attrs) -> Any:
+    return nested(op, inputs, attrs, _rewrite) if op in (COND, SCAN) else apply(op, inputs, attrs)
+
+
+def nested(op: Operator, inputs: Sequence[Value], attrs: Attrs, rewrite: Rewrite) -> Sequence[Value]:
+    """A `cond` or a `scan` whose graphs are traced again, for these operands and through `rewrite`."""
+    return _cond(inputs, rewrite, **attrs) if op is COND else _scan(inputs, rewrite, **attrs)
+
+
+def _traced(
+    graph: Graph, types: Sequence[TensorType], closed: Sequence[Value], rewrite: Rewrite
+) -> tuple[Graph, list[Value]]:
+    """The graph, which holds the constants among `closed`, and the others, which it takes last."""
+    with Trace(parent=Trace.active()) as trace:
+        own = [trace.input(f"input_{position}", type) for position, type in enumerate(types)]
+        results = replay(graph, [*own, *map(trace.lift, closed)], rewrite, traced=True)
+        return trace.finish(results), list(trace.captured)
+
+
+def _cond(inputs: Sequence[Value], rewrite: Rewrite, *, if_true: Graph, if_false: Graph) -> Sequence[Value]:
+    predicate, given = inputs[0], dict(zip((True, False), branch_operands(inputs[1:], if_true), strict=True))
+    graphs, branches = {True: if_true, False: if_false}, {}
+    if predicate.constant is not None:
+        return replay(graphs[side := bool(predicate.constant.item())], given[side], rewrite, traced=True)
+    for side, graph in graphs.items():
+        try:
+            branches[side] = _traced(graph, (), given[side], rewrite)
+        except ShapeError:
+            if not (side or branches):
+                raise
+    if len(branches) == 2:
+        attrs = {"if_true": branches[True][0], "if_false": branches[False][0]}
+        return Trace.active().record(COND, (predicate, *branches[True][1], *branches[False][1]), attrs)  # type: ignore[no-any-return]
+    (side,) = branches
+    holds = predicate if side else ops.logical_not(predicate)
+    return [REQUIRED(y, holds, problem=_UNFIT) for y in replay(graphs[side], given[side], rewrite, traced=True)]
+
+
+def _scan(inputs: Sequence[Value], rewrite: Rewrite, *, body: Graph, **attrs: Any) -> Sequence[Value]:
+    carried, sequences, closed = scan_operands(inputs, attrs["carries"], attrs["sequences"])
+    if any(x.shape is None for x in sequences):
+        return apply(SCAN, inputs, {"body": body, **attrs})  # type: ignore[no-any-return]
+    if sequences[0].shape[0] == 1:
+        results = replay(
+            body,
+            [*carried, *[ops.reshape(x, x.shape[1:], allowzero=True) for x in sequences], *closed],
+            rewrite,
+            traced=True,
+        )
+        return [
+            *results[: len(carried)],
+            *[ops.reshape(y, (1, *y.shape), allowzero=True) for y in results[len(carried) :]],
+        ]
+    types = [*[x.type for x in carried], *[TensorType(x.dtype, x.shape[1:]) for x in sequences]]
+    body, captured = _traced(body, types, closed, rewrite)
+    return Trace.active().record(SCAN, (*carried, *sequences, *captured), {"body": body, **attrs})  # type: ignore[no-any-return]
