@@ -56,19 +56,25 @@ class InFloat64:
 
 @dataclass(frozen=True)
 class InChunks:
-    """Cuts each sample into chunks of unequal lengths, and joins their results. `sources` places each symbol."""
+    """Cuts each sample into chunks, of one `length` or of unequal ones, and joins their results.
+
+    `sources` places each symbol.
+    """
 
     input_axes: dict[str, int]
     output_axes: tuple[int | None, ...]
     states: dict[str, tuple[DType, Shape | None]]
     sources: dict[str, tuple[str, int]]
+    length: int | None
 
     @classmethod
-    def of(cls, chunked: Chunked) -> Self:
+    def of(cls, chunked: Chunked, length: int | None) -> Self:
         graph = chunked.graph
         states = graph.inputs[len(graph.inputs) - len(graph.outputs) + len(chunked.output_axes) :]
         sources = {name: (x.name, axis) for name, (x, axis) in graph.sources.items() if x.producer is None}
-        return cls(chunked.input_axes, chunked.output_axes, {x.name: (x.dtype, x.shape) for x in states}, sources)
+        return cls(
+            chunked.input_axes, chunked.output_axes, {x.name: (x.dtype, x.shape) for x in states}, sources, length
+        )
 
     def steps_of(self, sample: Sample) -> int:
         return min(int(sample[name].shape[axis]) for name, axis in self.input_axes.items())
@@ -80,7 +86,7 @@ class InChunks:
                 name: np.zeros(dims.substitute(shape, sizes), dtype) for name, (dtype, shape) in self.states.items()
             }
             parts, count = [], len(self.output_axes)
-            for places in _chunks(self.steps_of(sample)):
+            for places in _chunks(self.steps_of(sample), self.length):
                 results = run(
                     sample | {x: sample[x].take(places, axis) for x, axis in self.input_axes.items()} | states
                 )
@@ -94,8 +100,9 @@ class InChunks:
         return chained
 
 
-def _chunks(steps: int) -> Iterator[range]:
-    lengths, start = itertools.chain(_FIRST_CHUNKS, (2**power + 1 for power in itertools.count(2))), 0
+def _chunks(steps: int, length: int | None) -> Iterator[range]:
+    unequal = itertools.chain(_FIRST_CHUNKS, (2**power + 1 for power in itertools.count(2)))
+    lengths, start = itertools.repeat(length) if length else unequal, 0
     while start < steps:
         stop = min(start + next(lengths), steps)
         yield range(start, stop)

@@ -3,12 +3,15 @@
 import math
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 import opforge
+
+if TYPE_CHECKING:
+    from opforge.cli.check import Settings
 
 app = typer.Typer(
     add_completion=False,
@@ -63,6 +66,31 @@ Int8 = Annotated[
         show_default=False,
     ),
 ]
+Tolerance = Annotated[
+    float | None,
+    Option(
+        min=0,
+        metavar="SHARE",
+        help="The difference to allow, as a share of an output's largest magnitude (at least 1).",
+    ),
+]
+Timeout = Annotated[
+    float | None,
+    Option(min=0.001, max=1e6, metavar="S", help="How long each load or run of the check may take; 60 by default."),
+]
+Strict = Annotated[bool, Option("--strict", help="Fail, and write nothing, if the check cannot tell.")]
+Streaming = Annotated[
+    list[str] | None,
+    Option(
+        metavar="INPUT=AXIS",
+        help="Take this input in chunks along its time axis. States become inputs and outputs. Repeatable.",
+    ),
+]
+Check = Annotated[bool, Option(help="Run the written file and compare it with the source.")]
+States = Annotated[
+    list[str] | None,
+    Option("--state", metavar="INPUT=OUTPUT", help="Feed this input from that output, from zeros on. Repeatable."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of tables.")]
 
 
@@ -78,7 +106,7 @@ def _root(
         bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    """Inspect, run, convert and time Paddle, ONNX and MindIR models."""
+    """Inspect, run, convert, build and time Paddle, ONNX and MindIR models."""
 
 
 @app.command()
@@ -126,15 +154,8 @@ def convert(
     shape: Shapes = None,
     select: Selected = None,
     inputs: Inputs = None,
-    check: Annotated[bool, Option(help="Run the written file and compare it with the source.")] = True,
-    tolerance: Annotated[
-        float | None,
-        Option(
-            min=0,
-            metavar="SHARE",
-            help="The difference to allow, as a share of an output's largest magnitude (at least 1).",
-        ),
-    ] = None,
+    check: Check = True,
+    tolerance: Tolerance = None,
     json: Json = False,
     opset: Annotated[
         int | None, Option(min=17, metavar="N", help="The ONNX opset to write, from 17.", show_default=False)
@@ -142,29 +163,44 @@ def convert(
     half_weights: Annotated[
         bool, Option("--half-weights", help="Store float32 weights as float16. The arithmetic stays in float32.")
     ] = False,
-    timeout: Annotated[
-        float | None,
-        Option(min=0.001, max=1e6, metavar="S", help="How long each load or run of the check may take; 60 by default."),
-    ] = None,
-    strict: Annotated[bool, Option("--strict", help="Fail, and write nothing, if the check cannot tell.")] = False,
+    timeout: Timeout = None,
+    strict: Strict = False,
     runtime_precision: Annotated[
         bool, Option("--runtime-precision", help="Let OpenVINO run the IR in bfloat16 or float16 where it prefers.")
     ] = False,
     float32: Annotated[
         bool, Option("--float32", help="Replace float64, which OpenVINO lacks, by float32, also in inputs and outputs.")
     ] = False,
-    streaming: Annotated[
-        list[str] | None,
-        Option(
-            metavar="INPUT=AXIS",
-            help="Take this input in chunks along its time axis. States become inputs and outputs. Repeatable.",
-        ),
-    ] = None,
+    streaming: Streaming = None,
 ) -> None:
     """Convert a model to ONNX or OpenVINO IR, and check the result on given or generated inputs."""
-    from opforge.cli.check import DEFAULT_SECONDS, Settings
     from opforge.cli.convert import convert_model
     from opforge.cli.models import Request
+
+    settings = _settings(check, inputs, tolerance, timeout, strict)
+    if opset is not None and destination.suffix.lower() == ".xml":
+        raise typer.BadParameter("OpenVINO IR has no ONNX opset", param_hint="--opset")
+    if runtime_precision and destination.suffix.lower() == ".onnx":
+        raise typer.BadParameter("it applies only to OpenVINO IR", param_hint="--runtime-precision")
+    keywords = {"opset": opset, "half_weights": half_weights, "runtime_precision": runtime_precision}
+    options = {name: value for name, value in keywords.items() if value}
+    request = Request(source, shape, select)
+    convert_model(
+        request,
+        destination,
+        options,
+        inputs or [],
+        settings and settings._replace(half_weights=half_weights, runtime_precision=runtime_precision),
+        float32=float32,
+        streaming=streaming or [],
+        as_json=json,
+    )
+
+
+def _settings(
+    check: bool, inputs: list[str] | None, tolerance: float | None, timeout: float | None, strict: bool
+) -> "Settings | None":
+    from opforge.cli.check import DEFAULT_SECONDS, Settings
 
     if not check and (inputs or strict or tolerance is not None or timeout is not None):
         raise typer.BadParameter(
@@ -173,28 +209,57 @@ def convert(
     for name, number in (("--tolerance", tolerance), ("--timeout", timeout)):
         if number is not None and math.isnan(number):
             raise typer.BadParameter("nan is not a number", param_hint=name)
-    if opset is not None and destination.suffix.lower() == ".xml":
-        raise typer.BadParameter("OpenVINO IR has no ONNX opset", param_hint="--opset")
-    if runtime_precision and destination.suffix.lower() == ".onnx":
-        raise typer.BadParameter("it applies only to OpenVINO IR", param_hint="--runtime-precision")
-    keywords = {"opset": opset, "half_weights": half_weights, "runtime_precision": runtime_precision}
-    options = {name: value for name, value in keywords.items() if value}
-    settings = Settings(
-        tolerance=tolerance,
-        seconds=timeout or DEFAULT_SECONDS,
-        half_weights=half_weights,
-        runtime_precision=runtime_precision,
-        strict=strict,
-    )
-    request = Request(source, shape, select)
-    convert_model(
-        request,
-        destination,
-        options,
-        inputs or [],
-        settings if check else None,
-        float32=float32,
+    return Settings(tolerance=tolerance, seconds=timeout or DEFAULT_SECONDS, strict=strict) if check else None
+
+
+@app.command()
+def build(
+    model: ModelPath,
+    folder: Annotated[Path, Argument(metavar="DIR", help="Where the files go.", show_default=False)],
+    name: Annotated[
+        str, Option("--name", metavar="NAME", help="The start of the files' and functions' names.")
+    ] = "net",
+    shape: Shapes = None,
+    select: Selected = None,
+    streaming: Streaming = None,
+    state: States = None,
+    int8: Annotated[
+        bool | None,
+        Option(
+            "--int8/--no-int8",
+            help="Keep all recurrent layers' weights in int8, or none. By default, those that the model stores so.",
+            show_default=False,
+        ),
+    ] = None,
+    target: Annotated[
+        str | None, Option(metavar="TRIPLE", help="Such as aarch64-linux-gnu. By default, this system.")
+    ] = None,
+    cpu: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Such as x86-64, cortex-a53 or native. On x86-64, x86-64-v3 by default."),
+    ] = None,
+    inputs: Inputs = None,
+    check: Check = True,
+    tolerance: Tolerance = None,
+    timeout: Timeout = None,
+    strict: Strict = False,
+    json: Json = False,
+) -> None:
+    """Compile a model into a C library that needs no Python, and check it against the model."""
+    from opforge.backends.library.targets import Target
+    from opforge.cli.build import build_model
+    from opforge.cli.models import Request
+
+    build_model(
+        Request(model, shape, select),
+        folder,
+        name,
+        Target.of(target, cpu),
         streaming=streaming or [],
+        states=state or [],
+        int8=int8,
+        inputs=inputs or [],
+        settings=_settings(check, inputs, tolerance, timeout, strict),
         as_json=json,
     )
 
@@ -237,8 +302,23 @@ def ops(
 
 
 @app.command()
-def warmup() -> None:
+def warmup(
+    model: Annotated[
+        Path | None, Argument(metavar="[MODEL]", help="Compile only what this model needs.", show_default=False)
+    ] = None,
+    shape: Shapes = None,
+    select: Selected = None,
+    streaming: Streaming = None,
+    state: States = None,
+    int8: Annotated[bool, Option("--int8", help="For a program that is compiled with int8=True.")] = False,
+) -> None:
     """Compile the CPU kernels into their cache ahead of time, as for a container image."""
-    from opforge.cli.warmup import compile_kernels
+    from opforge.cli.models import Request
+    from opforge.cli.warmup import compile_for_model, compile_kernels
 
-    compile_kernels()
+    if model is not None:
+        compile_for_model(Request(model, shape, select), streaming or [], state or [], int8=int8)
+    elif shape or select or streaming or state or int8:
+        raise typer.BadParameter("its options describe a model", param_hint="MODEL")
+    else:
+        compile_kernels()

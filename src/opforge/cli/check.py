@@ -12,15 +12,17 @@ import numpy as np
 from opforge.cli import departures, randomness, references, runtimes
 from opforge.cli.adapters import Adapter, InChunks, InFloat64, adapted
 from opforge.cli.array_files import Sample
-from opforge.cli.differences import without_added_axes
+from opforge.cli.differences import largest_gap, without_added_axes
 from opforge.cli.judging import Evidence, Finding, Judge, Outputs
 from opforge.cli.models import Request
 from opforge.cli.references import Reference
 from opforge.cli.samples import REALISTIC, Case, admitted, generate_groups, varied
 from opforge.cli.workers import Crashed, Stopped, TimedOut, Worker
 from opforge.core import dims, dtypes
-from opforge.core.errors import ArgumentError, ModelError, OpforgeError
-from opforge.core.graph import Graph, Value
+from opforge.core.errors import ArgumentError, ModelError, OpforgeError, ShapeError
+from opforge.core.graph import Graph, Node, Value
+from opforge.core.replay import rebuild
+from opforge.ops.control import branch_operands
 from opforge.readers.formats import MINDIR, ONNX, Model
 from opforge.transforms.streaming import Chunked
 
@@ -58,6 +60,10 @@ class Settings(NamedTuple):
     # What the file was made from, where that is not the source's own graph.
     float32: bool = False
     chunks: Chunked | None = None
+    int8: bool = False
+    # For a file that takes chunks of only this length, and for one whose name does not say what runs it.
+    chunk_length: int | None = None
+    target: Target | None = None
 
 
 class Rejected(ModelError):
@@ -111,20 +117,23 @@ class _Check:
         # For each symbol of time, the steps that a generated signal needs beyond the usual ones.
         self._more_steps: dict[str, int] = {}
         if (chunks := settings.chunks) is not None:
-            self._adapters.append(cutter := InChunks.of(chunks))
+            self._adapters.append(cutter := InChunks.of(chunks, settings.chunk_length))
             if any(cutter.steps_of(sample) < 2 for sample in self._samples):
                 raise ArgumentError("--input: a signal of one step cannot check --streaming")
+            if (length := settings.chunk_length) and any(cutter.steps_of(own) % length for own in self._samples):
+                raise ArgumentError(f"--input: a signal must be a whole number of chunks, of {length} steps each")
             sizes = [
                 (x.shape or ())[chunks.input_axes[x.name]] for x in model.graph.inputs if x.name in chunks.input_axes
             ]
             self._more_steps = dict.fromkeys(dims.symbols_of(tuple(sizes)), chunks.history)
-            self.notes.append("the file ran on chunks of unequal lengths, and the reference on the whole signal")
+            kind = "chunk by chunk" if length else "on chunks of unequal lengths"
+            self.notes.append(f"the file ran {kind}, and the reference on the whole signal")
         self._adapters += [InFloat64.of(model.graph)] if settings.float32 else []
         self._crashed_on_source: str | None = None
         self._sides: list[set[bool]] = [set() for _ in _predicates(model.graph)]
 
     def run(self, path: Path) -> dict[str, Any]:
-        target = TARGETS[path.suffix.lower()]
+        target = self._settings.target or TARGETS[path.suffix.lower()]
         if find_spec(target.package) is None:
             raise _CannotCheck(f"{target.runtime} is not installed: pip install 'opforge[{target.package}]'")
         if self._settings.runtime_precision and target.load_float32 is not None:
@@ -159,6 +168,7 @@ class _Check:
         if not self._takes_both_sides():
             doubts.append("the inputs take only one side of a branch in the model")
         self._note_silence(cases)
+        self._note_rounding(cases)
         verdict = {
             "checked": not doubts,
             "runtime": target.runtime,
@@ -176,7 +186,7 @@ class _Check:
 
     def _consult(self) -> tuple[Reference, list[list[Case]]]:
         """The best reference that runs, and its results."""
-        source = references.source_reference(self._request, self._model)
+        source = None if self._settings.int8 else references.source_reference(self._request, self._model)
         if source is not None and self._has_empty_row():
             self.notes.append(f"a sample has a row of length 0, so {source.label} is not the reference")
         elif source is not None:
@@ -184,7 +194,7 @@ class _Check:
                 return source, self._groups(source)
             except _SourceFailed as error:
                 self.notes.append(f"{source.label} is not the reference, because it {error}")
-        native = references.native_reference(self._request)
+        native = references.native_reference(self._request, int8=self._settings.int8)
         return native, self._groups(native)
 
     def _groups(self, reference: Reference) -> list[list[Case]]:
@@ -341,6 +351,14 @@ class _Check:
             return any(not lengths.all() for sample in self._samples for lengths in worker(sample))
         return False
 
+    def _note_rounding(self, cases: Sequence[Case]) -> None:
+        if not self._settings.int8:
+            return
+        with contextlib.suppress(Stopped), self._start(references.native_reference(self._request).load) as worker:
+            pairs = [(self._outputs(worker, case.inputs), case.outputs) for case in cases]
+            gap = max(largest_gap(rounded[name], y) for exact, rounded in pairs for name, y in exact.items())
+            self.notes.append(f"the reference has the same int8 weights, which move the outputs by up to {gap:.3g}")
+
     def _note_silence(self, cases: Sequence[Case]) -> None:
         volumes = randomness.volumes(self._graph)
         silent = [x for x in volumes if not any(case.inputs[x.input].flat[list(x.positions)].any() for case in cases)]
@@ -361,4 +379,16 @@ def _predicates(graph: Graph) -> list[Value]:
         return any(x is not None and x.size > 1 and dtypes.is_inexact(x.dtype) for x in constants)
 
     conditionals = [node for node in graph.nodes if node.op == "cond" and any(map(has_weights, node.attrs.values()))]
-    return list(dict.fromkeys(node.inputs[0] for node in conditionals))
+    return list(dict.fromkeys(node.inputs[0] for node in conditionals if _may_take_either(node)))
+
+
+def _may_take_either(node: Node) -> bool:
+    """`--shape` may leave only one branch that takes its operands."""
+    branches = node.attrs["if_true"], node.attrs["if_false"]
+    try:
+        for branch, operands in zip(branches, branch_operands(node.inputs[1:], branches[0]), strict=True):
+            if not any(x.shape is None or dims.symbols_of(x.shape) for x in operands):
+                rebuild(branch, types=[x.type for x in operands])
+    except ShapeError:
+        return False
+    return True

@@ -16,6 +16,7 @@ from opforge.core.errors import ArgumentError, ModelError
 from opforge.core.files import require_vacant, writing
 from opforge.core.graph import Graph
 from opforge.core.streams import recorded_states
+from opforge.readers.formats import Model
 from opforge.transforms.narrowing import has_float64, in_float32
 from opforge.transforms.streaming import chunked
 
@@ -50,16 +51,8 @@ def convert_model(
         require_no_overwrite(companions, sources)
         require_vacant([file for file in companions if not _is_part_of(file, destination)], destination)
         if check is not None:
-            try:
-                with terminal.working(f"Checking {destination}") as announce:
-                    settings = check._replace(samples=samples, float32=narrows, chunks=chunks)
-                    verdict = check_file(request, model, staged, settings, announce)
-            except Rejected as error:
-                advice = f"check it on {'other' if samples else 'real'} inputs with -i FILE, or "
-                raise ModelError(f"{error}; nothing was written: {advice}write it unchecked with --no-check") from None
-            if check.strict and not verdict["checked"]:
-                findings = "; ".join([verdict["reason"], *_measurement(verdict)])
-                raise ModelError(f"could not check the converted model: {findings}; with --strict nothing was written")
+            settings = check._replace(samples=samples, float32=narrows, chunks=chunks)
+            verdict = checked(request, model, staged, settings, destination)
     written, changes = [destination, *companions], [*departures(model), *_padded_outputs(graph, destination)]
     changes += ["what the source computes in float64, the file computes in float32"] if narrows else []
     states = {"states": recorded_states(graph)} if chunks else {}
@@ -71,10 +64,28 @@ def convert_model(
     terminal.say(f"Wrote {' and '.join(map(str, written))}")
     if states.get("states"):
         terminal.say("Start each state_N as zeros, and then pass it the last chunk's next_state_N")
-    if check is None:
+    print_verdict(verdict if check else None, changes)
+
+
+def checked(request: Request, model: Model, staged: Path, settings: Settings, destination: Path) -> dict[str, Any]:
+    """The verdict on a file that may be kept."""
+    try:
+        with terminal.working(f"Checking {destination}") as announce:
+            verdict = check_file(request, model, staged, settings, announce)
+    except Rejected as error:
+        advice = f"check it on {'other' if settings.samples else 'real'} inputs with -i FILE, or "
+        raise ModelError(f"{error}; nothing was written: {advice}write it unchecked with --no-check") from None
+    if settings.strict and not verdict["checked"]:
+        findings = "; ".join([verdict["reason"], *_measurement(verdict)])
+        raise ModelError(f"could not check the converted model: {findings}; with --strict nothing was written")
+    return verdict
+
+
+def print_verdict(verdict: Mapping[str, Any] | None, changes: Sequence[str]) -> None:
+    if verdict is None:
         terminal.say("Not checked", "yellow")
     else:
-        _print_verdict(verdict)
+        _print_findings(verdict)
     for change in changes:
         terminal.say(f"Changed: {change}", "yellow")
 
@@ -100,7 +111,7 @@ def _measurement(verdict: Mapping[str, Any]) -> list[str]:
     return [] if largest is None else [f"the largest difference from {verdict['reference']} is {largest:.3g}"]
 
 
-def _print_verdict(verdict: Mapping[str, Any]) -> None:
+def _print_findings(verdict: Mapping[str, Any]) -> None:
     if verdict["checked"]:
         count, kind = verdict["samples"], "generated" if verdict["generated"] else "given"
         checked = f"Checked in {verdict['runtime']} on {count} {kind} sample{'s' * (count > 1)}"

@@ -27,10 +27,10 @@ _LONG = 1000
 _MOST_ELEMENTS = 1 << 24
 
 
-def compile_int8(graph: Graph) -> Program:
+def compile_int8(graph: Graph, *, interpret: bool = False) -> Program:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "compile: int8=True changed nothing")
-        program = api.compile(graph, int8=True)
+        program = api.compile(graph, int8=True, interpret=interpret)
     if not has_int8_layers(program.graph):
         raise ModelError("--int8: the model has no fused recurrent layer with constant float32 weights")
     return program
@@ -38,7 +38,7 @@ def compile_int8(graph: Graph) -> Program:
 
 def int8_error(graph: Graph, rounded: Program, sample: Sample) -> dict[str, Any]:
     """For JSON. The sample is repeated along time, or else the call is, with the model's states fed back."""
-    exact, steps = api.compile(graph, stored_int8=False), _steps(rounded.graph)
+    exact, steps = api.compile(graph, stored_int8=False, interpret=True), _steps(rounded.graph)
 
     def measured(inputs: Sample) -> dict[str, Any]:
         known = [size for size in dims.substitute(steps, _sizes(graph, inputs)) if isinstance(size, int)]

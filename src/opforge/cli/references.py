@@ -23,7 +23,9 @@ from opforge.core.graph import Graph, Value
 from opforge.core.operator import Attrs, Operator
 from opforge.core.replay import rebuild, with_nested
 from opforge.core.types import Array
+from opforge.ops.recurrent.quantized import INT8_LAYER
 from opforge.readers.formats import MINDIR, ONNX, PADDLE, Model
+from opforge.transforms.decompose import decompose_where
 from opforge.transforms.prune import prune
 
 # Smaller constants are mostly settings, such as an exponent or the scales of a resize, and not weights.
@@ -42,8 +44,9 @@ class Reference(NamedTuple):
         return "the native program" if self.runtime is None else f"the source in {self.runtime}"
 
 
-def native_reference(request: Request) -> Reference:
-    return Reference(None, functools.partial(_native, request, 0), functools.partial(_native, request))
+def native_reference(request: Request, *, int8: bool = False) -> Reference:
+    load = functools.partial(_native, request, int8)
+    return Reference(None, functools.partial(load, 0), load)
 
 
 def source_reference(request: Request, model: Model) -> Reference | None:
@@ -64,7 +67,7 @@ def source_reference(request: Request, model: Model) -> Reference | None:
 def watching(request: Request, choose: Callable[[Graph], Sequence[Value]]) -> Runner:
     """Runs the native program for the inner values that `choose` picks, which must all differ."""
     graph = request.load().graph
-    program = api.compile(rebuild(prune(graph, choose(graph))), stored_int8=False)
+    program = api.compile(rebuild(prune(graph, choose(graph))), stored_int8=False, interpret=True)
     return lambda sample: program(*sample.values())
 
 
@@ -78,9 +81,14 @@ def shaken(array: Array, share: float, random: np.random.Generator) -> Array:
         return np.where(np.isfinite(moved) & (array != np.rint(array)), moved, array)
 
 
-def _native(request: Request, share: float) -> Runner:
+def _native(request: Request, int8: bool, share: float) -> Runner:
     graph = request.load().graph
-    program = api.compile(_shaken_graph(graph, share, np.random.default_rng(0)) if share else graph, stored_int8=False)
+    if int8:
+        # As in a library, only the weights are rounded.
+        graph = decompose_where(api.compile(graph, int8=True).graph, lambda op, inputs, attrs: op is INT8_LAYER)
+    program = api.compile(
+        _shaken_graph(graph, share, np.random.default_rng(0)) if share else graph, stored_int8=False, interpret=True
+    )
     return lambda sample: program(*sample.values())
 
 

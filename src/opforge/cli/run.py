@@ -28,7 +28,9 @@ def run_model(
         if output.suffix.lower() != ".npz":
             raise ArgumentError(f"{output}: the outputs' file must end in .npz")
     with terminal.working(f"Running on the {backend} backend"):
-        program = compile_int8(graph) if int8 else api.compile(graph, backend, stored_int8=int8 is None)
+        # One call does not repay compiling the graph.
+        options = {"stored_int8": int8 is None, "interpret": backend == "native"}
+        program = compile_int8(graph, interpret=True) if int8 else api.compile(graph, backend, **options)
         results = program.run(sample)
         report = {"int8": int8_error(graph, program, sample)} if int8 else {}
         if output is not None:

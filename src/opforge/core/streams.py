@@ -35,7 +35,7 @@ class Stream:
         self, program: Program, states: Mapping[str, str] | None, shapes: Mapping[str, Sequence[int]] | None
     ) -> None:
         graph = program.graph
-        self._program, self._pairs = program, _pairs(graph, states)
+        self._program, self._pairs = program, state_pairs(graph, states)
         inputs, outputs = ({x: position for position, x in enumerate(xs)} for xs in (graph.inputs, graph.outputs))
         self._feeds = [(inputs[x], outputs[y]) for x, y in self._pairs.items()]
         self._given = [position for x, position in inputs.items() if x not in self._pairs]
@@ -54,7 +54,7 @@ class Stream:
         for position, x in zip(self._given, inputs, strict=False):
             arrays[position] = x
         if self._is_new:
-            arrays = self._with_zeros(arrays)
+            arrays = with_zero_states(self._program.graph, self._pairs, arrays)
         results, held = self._run(arrays), self._held.copy()
         for position, source in self._feeds:
             held[position] = results[source]
@@ -91,7 +91,7 @@ class Stream:
                 raise ShapeError(f"stream: shapes must also give that of the input {x}")
             arrays[position] = np.zeros([as_int("stream", f"a size of {name!r}", size) for size in shape], x.dtype)
         try:
-            arrays = self._with_zeros(arrays)
+            arrays = with_zero_states(self._program.graph, self._pairs, arrays)
             self._program.check_shapes([x.shape for x in arrays])
         except ShapeError:
             if shapes is not None:
@@ -106,25 +106,26 @@ class Stream:
             with contextlib.suppress(OpforgeError):
                 self._program(*silence)
 
-    def _with_zeros(self, arrays: Sequence[Any]) -> list[Array]:
-        graph = self._program.graph
-        missing = {x for x, array in zip(graph.inputs, arrays, strict=True) if array is None and x in self._pairs}
-        found = {x: as_input(x, a) for x, a in zip(graph.inputs, arrays, strict=True) if x not in missing}
-        sizes: dict[str, int] = {}
-        for x, array in found.items():
-            require_input_rank(x, array.shape)
-            pairs = zip(x.shape or (), array.shape, strict=False)
-            sizes = {str(size): actual for size, actual in pairs if isinstance(size, Dim) and size.name} | sizes
-        equations = list(_equations(graph, self._pairs))
-        while solved := dict(filter(None, (_solved(size, sizes) for size in equations))):
-            sizes |= solved
-        for x in missing:
-            shape = dims.substitute(x.shape, sizes)
-            if shape is None or dims.symbols_of(shape):
-                remedy = f"give its first value with stream.reset({{{x.name!r}: array}})"
-                raise ShapeError(f"the other inputs do not settle the shape of the state {x}; {remedy}")
-            found[x] = np.zeros(shape, x.dtype)
-        return [found[x] for x in graph.inputs]
+
+def with_zero_states(graph: Graph, pairs: Mapping[Value, Value], arrays: Sequence[Any]) -> list[Array]:
+    """The graph's inputs, with zeros for each state that is None. Their sizes follow from the other inputs."""
+    missing = {x for x, array in zip(graph.inputs, arrays, strict=True) if array is None and x in pairs}
+    found = {x: as_input(x, a) for x, a in zip(graph.inputs, arrays, strict=True) if x not in missing}
+    sizes: dict[str, int] = {}
+    for x, array in found.items():
+        require_input_rank(x, array.shape)
+        axes = zip(x.shape or (), array.shape, strict=False)
+        sizes = {str(size): actual for size, actual in axes if isinstance(size, Dim) and size.name} | sizes
+    equations = list(_equations(graph, pairs))
+    while solved := dict(filter(None, (_solved(size, sizes) for size in equations))):
+        sizes |= solved
+    for x in missing:
+        shape = dims.substitute(x.shape, sizes)
+        if shape is None or dims.symbols_of(shape):
+            remedy = f"give its first value with stream.reset({{{x.name!r}: array}})"
+            raise ShapeError(f"the other inputs do not settle the shape of the state {x}; {remedy}")
+        found[x] = np.zeros(shape, x.dtype)
+    return [found[x] for x in graph.inputs]
 
 
 def recorded_states(graph: Graph) -> dict[str, str]:
@@ -137,7 +138,7 @@ def recorded_states(graph: Graph) -> dict[str, str]:
     return states
 
 
-def _pairs(graph: Graph, states: Mapping[str, str] | None) -> dict[Value, Value]:
+def state_pairs(graph: Graph, states: Mapping[str, str] | None) -> dict[Value, Value]:
     if states is not None and not isinstance(states, Mapping):
         raise DTypeError(f"stream: states must be a dict from inputs' names to outputs', got {type(states).__name__}")
     if states is None and STATES_KEY not in graph.metadata:

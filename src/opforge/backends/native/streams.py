@@ -22,7 +22,7 @@ Shapes = tuple[tuple[int, ...], ...]
 
 
 class _Bound(NamedTuple):
-    """`turns` are the frame's arrays for this call and the next. `given` and `shown` are the places left open in them."""
+    """`turns` are the frame's arrays for this call and the next. `given` and `shown` are their open places."""
 
     frame: Any
     turns: list[list[Any]]

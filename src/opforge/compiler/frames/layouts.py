@@ -101,7 +101,8 @@ class LayoutWriter(TensorWriter):
 
     def shared(self, x: Lazy) -> Lazy:
         """`x` for several readers."""
-        return self.computed(x) if isinstance(x, Tensor) else self._each(x, x.shape, x.axis, self.shared)
+        x = _current(x)
+        return self.computed(x) if isinstance(x, Tensor) else self._each(x, x.axis, self.shared)
 
     def joined(self, pieces: Sequence[Lazy], axis: int) -> Lazy:
         flat: list[Lazy] = []
@@ -114,13 +115,13 @@ class LayoutWriter(TensorWriter):
         result = Joined(shape, flat[0].dtype, axis, flat)
         return self.whole(result) if len(result.leaves()) > _MOST_PIECES else result
 
-    def _each(self, x: Joined, shape: Sizes, axis: int, change: Callable[..., Lazy]) -> Lazy:
+    def _each(self, x: Joined, axis: int, change: Callable[[Lazy], Lazy]) -> Lazy:
         return self.joined([change(_current(piece)) for piece in x.pieces], axis)
 
     def sliced(self, x: Lazy, axis: int, first: int, count: int, step: int = 1) -> Lazy:
         shape = replace_axis(x.shape, axis, count)
         if isinstance(x := _current(x), Joined) and x.axis != axis:
-            return self._each(x, shape, x.axis, lambda piece: self.sliced(piece, axis, first, count, step))
+            return self._each(x, x.axis, lambda piece: self.sliced(piece, axis, first, count, step))
         if isinstance(x, Tensor) or step != 1 or not count:
             return self.whole(x).view(shape, lambda at: (*at[:axis], at[axis].times(step, first), *at[axis + 1 :]))
         ends = list(itertools.accumulate([int(piece.shape[axis]) for piece in x.pieces], initial=0))
@@ -159,7 +160,7 @@ class LayoutWriter(TensorWriter):
         shape = tuple([x.shape[axis] for axis in axes])
         if isinstance(x, Tensor):
             return self.transpose(shape, 1, x, axes=axes)
-        return self._each(x, shape, axes.index(x.axis), lambda piece: self._transposed(piece, axes))
+        return self._each(x, axes.index(x.axis), lambda piece: self._transposed(piece, axes))
 
     def _replaced(self, x: Lazy, box: Sequence[slice], updates: Lazy, axis: int) -> Lazy:
         if axis == len(box):
@@ -201,12 +202,12 @@ class LayoutWriter(TensorWriter):
         return self.joined([piece for piece in pieces if piece is not None], axis)
 
     def reshaped(self, x: Lazy, shape: Sizes) -> Lazy:
-        if isinstance(x := _current(x), Joined):
-            for old, new in _blocks(x.shape, shape):
-                if old == [x.axis] and len(new) == 1:
-                    axis, own = new[0], x.axis
-                    return self._each(
-                        x, shape, axis, lambda y: self.reshaped(y, replace_axis(shape, axis, y.shape[own]))
+        x = _current(x)
+        if isinstance(x, Joined):
+            for old, (axis, *others) in _blocks(x.shape, shape):
+                if old == [x.axis] and not others:
+                    return self.joined(
+                        [self.reshaped(y, replace_axis(shape, axis, y.shape[x.axis])) for y in x.pieces], axis
                     )
         return self._merged(x, shape)
 

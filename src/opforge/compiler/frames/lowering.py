@@ -44,7 +44,9 @@ def fingerprint(graph: Graph) -> str:
     def named(x: Value) -> object:
         if x not in numbers:
             digest.update(f"{x.type}".encode())
-            if (data := x.constant) is not None and (_number_of(data) or (data.dtype.kind in "iu" and data.itemsize > 1)):
+            if (data := x.constant) is not None and (
+                _number_of(data) or (data.dtype.kind in "iu" and data.itemsize > 1)
+            ):
                 digest.update(data.tobytes())
         return numbers.setdefault(x, len(numbers))
 

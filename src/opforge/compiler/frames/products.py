@@ -76,7 +76,7 @@ class ProductWriter(LayoutWriter):
     def _reached(
         self, x: Lazy, counts: Sequence[int], kernel: Sequence[int], *, strides: Sizes, dilations: Sizes, pads: Sizes
     ) -> tuple[Lazy, list[int], list[int]]:
-        """What the windows cover of the padded `x`. Taps that only ever meet padding go: the first left, and how many."""
+        """What the windows cover of the padded `x`, and the first and the number of the taps that meet any data."""
         firsts, taps, widths = [], [], [(0, 0), (0, 0)]
         for axis, (count, size, stride, gap, (before, _)) in enumerate(
             zip(counts, kernel, strides, dilations, pads, strict=True), 2

@@ -97,6 +97,10 @@ def loaded(key: tuple[Any, ...], code: Callable[[], bytes]) -> Kernel:
     return _kernels[key]
 
 
+def count_loaded() -> int:
+    return len(_kernels)
+
+
 if hasattr(os, "register_at_fork"):
     # A fork waits for a compilation on another thread, whose locks in Numba and LLVM nobody would release in the child.
     os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
