@@ -66,7 +66,7 @@ def build_model(
             verdict = checked(whole, model, drafts[-1] if target.runs_here else _stand_in(built, scratch), own, header)
             if not target.runs_here:
                 ran = "the check ran the same loops and weights, compiled for this one"
-                verdict["notes"].append(f"this processor cannot run {target.cpu} code for {target.triple}, so {ran}")
+                verdict["notes"].append(f"this processor cannot run code for {target.triple}, {target.cpu}, so {ran}")
         folder.mkdir(parents=True, exist_ok=True)
         with writing(header) as staged:
             staged.write_text(built.header, encoding="ascii")

@@ -50,13 +50,15 @@ class Framed(NamedTuple):
 
     def whole(self, *, of_any_length: bool) -> Request:
         """The source with all shapes fixed, for signals of several chunks."""
-        shapes = {x.name: list(shape) for x, shape in zip(self.model.graph.inputs, self.all_shapes(), strict=False)}
+        shapes: dict[str, list[Any]] = {
+            x.name: list(shape) for x, shape in zip(self.model.graph.inputs, self.all_shapes(), strict=False)
+        }
         if self.chunks is not None:
             count = max(math.ceil((self.chunks.history + _LEAST_STEPS) / self.length), _LEAST_CHUNKS)
             for x in self.model.graph.inputs:
                 if (axis := self.chunks.input_axes.get(x.name)) is not None:
                     is_kept = of_any_length or isinstance((x.shape or ())[axis], int)
-                    shapes[x.name][axis] = "_" if is_kept else count * self.length  # type: ignore[call-overload]
+                    shapes[x.name][axis] = "_" if is_kept else count * self.length
         return self.request._replace(shapes=[f"{name}={','.join(map(str, shape))}" for name, shape in shapes.items()])
 
 

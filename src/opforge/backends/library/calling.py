@@ -13,6 +13,7 @@ from opforge.core.errors import ModelError
 from opforge.core.types import Array, TensorType
 from opforge.kernels.cpu.runtime.memory import aligned_bytes
 from opforge.kernels.cpu.runtime.processor import host, target_machine
+from opforge.kernels.sweep_calls import known
 
 
 class Signature(NamedTuple):
@@ -46,7 +47,7 @@ def in_library(signature: Signature, path: Path) -> Callable[[Mapping[str, Array
                 state(place)[...] = data
             else:
                 given.append(data)
-        results = [np.empty(type.shape, type.dtype) for type in signature.outputs]  # type: ignore[arg-type]
+        results = [np.empty(known(type), type.dtype) for type in signature.outputs]
         shown = [y for y, place in zip(results, layout.outputs, strict=True) if place.position is not None]
         tables = [(pointer * len(arrays))(*[x.ctypes.data for x in arrays]) for arrays in (given, shown)]
         if code := run(*tables, memory.ctypes.data):

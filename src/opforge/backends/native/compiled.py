@@ -51,8 +51,10 @@ class CompiledProgram(NativeProgram):
         if graph is None:
             return None
         (first, *others) = graph.nodes
-        is_whole = first.operator is FRAME and not others and first.inputs is graph.inputs
-        return first.attrs["frame"] if is_whole else NativeProgram(graph)  # type: ignore[no-any-return]
+        # `==` on values would trace a comparison.
+        places = [list(map(id, (*own.inputs, *own.outputs))) for own in (first, graph)]
+        is_whole = first.operator is FRAME and not others and places[0] == places[1]
+        return first.attrs["frame"] if is_whole else NativeProgram(graph)
 
     def _execute(self, inputs: list[Array], state: Any) -> tuple[Array, ...]:
         shapes = tuple([x.shape for x in inputs])

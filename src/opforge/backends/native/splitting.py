@@ -65,8 +65,9 @@ def with_frames(graph: Graph) -> Graph | None:
             if x.constant is None and ready.get(x) != stage
         ]
         outputs = [y for y in made if last_use.get(y, 0) > stage]
-        part = (graph.inputs, graph.outputs) if is_whole else (inputs, outputs)
-        nodes += _as_frame(*part, own) if stage in chosen and outputs else own
+        if is_whole:
+            inputs, outputs = list(graph.inputs), list(graph.outputs)
+        nodes += _as_frame(inputs, outputs, own) if stage in chosen and outputs else own
     if not any(node.operator is FRAME for node in nodes):
         return None
     return Graph(graph.inputs, graph.outputs, nodes, graph.conditions, graph.sources)
@@ -82,10 +83,13 @@ def _as_frame(inputs: Sequence[Value], outputs: Sequence[Value], nodes: list[Nod
 
 def _suits_a_frame(node: Node, work: _Work) -> bool:
     # The int8 kernels also round what they multiply, which a frame does not, and results must not depend on the route.
-    graphs = [attr for attr in node.attrs.values() if isinstance(attr, Graph)]
-    layers = [own for own in itertools.chain([node], *map(Graph.walk, graphs)) if own.op == "int8_layer"]
+    layers = [own for own in itertools.chain([node], *map(Graph.walk, _graphs_of(node))) if own.op == "int8_layer"]
     rounds = any(_size(layer.inputs[0]) > _sizes(layer.inputs[0])[-1] for layer in layers)
     return work.products < _LARGE_PRODUCT and work.elements < _LARGE_TENSOR and not rounds and obstacle(node) is None
+
+
+def _graphs_of(node: Node) -> list[Graph]:
+    return [attr for attr in node.attrs.values() if isinstance(attr, Graph)]
 
 
 def _sizes(x: Value) -> list[int]:
@@ -99,9 +103,7 @@ def _size(x: Value) -> int:
 def _work(node: Node) -> _Work:
     inputs, attrs, elements = node.inputs, node.attrs, sum(map(_size, node.outputs))
     if node.op in ("cond", "scan", "time_loop"):
-        graphs = [
-            getattr(attr, "graph", attr) for name, attr in attrs.items() if name in ("body", "if_true", "if_false")
-        ]
+        graphs = [attrs["body"].graph] if node.op == "time_loop" else _graphs_of(node)
         steps = 1 if node.op == "cond" else _steps(node)
         return _Work(
             *[
@@ -125,5 +127,5 @@ def _work(node: Node) -> _Work:
 
 def _steps(node: Node) -> int:
     if node.op == "scan":
-        return _sizes(node.inputs[node.attrs["carries"]])[0]
-    return _sizes(node.inputs[node.attrs["body"].states])[node.attrs["axes"][0]]
+        return _sizes(node.inputs[int(node.attrs["carries"])])[0]
+    return _sizes(node.inputs[node.attrs["body"].states])[int(node.attrs["axes"][0])]

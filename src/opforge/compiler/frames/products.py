@@ -64,17 +64,17 @@ class ProductWriter(LayoutWriter):
 
         def image(at: At, inner: At) -> Expression:
             channel = at[1].times(depth).plus(inner[0])
-            return x.at((at[0], channel, *_places(at[3:], inner[1:], attrs)))  # type: ignore[union-attr]
+            return x.at((at[0], channel, *_places(at[3:], inner[1:], attrs)))
 
         def weight(at: At, inner: At) -> Expression:
             taps = [tap.times(1, first) for tap, first in zip(inner[1:], firsts, strict=True)]
-            return w.at((at[1].times(own).plus(at[2]), inner[0], *taps))  # type: ignore[union-attr]
+            return w.at((at[1].times(own).plus(at[2]), inner[0], *taps))
 
         y = self._product((batch, groups, own, *counts), (depth, *kernel), image, weight)
         return self._with_bias(self.reshape(shape, 1, y), bias)
 
     def _reached(
-        self, x: Lazy, counts: Sequence[int], kernel: Sequence[int], *, strides: Sizes, dilations: Sizes, pads: Sizes
+        self, x: Lazy, counts: Sequence[Any], kernel: Sequence[Any], *, strides: Sizes, dilations: Sizes, pads: Sizes
     ) -> tuple[Lazy, list[int], list[int]]:
         """What the windows cover of the padded `x`, and the first and the number of the taps that meet any data."""
         firsts, taps, widths = [], [], [(0, 0), (0, 0)]

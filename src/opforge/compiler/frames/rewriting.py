@@ -22,6 +22,7 @@ from opforge.core.types import Tensor, known_shape, printable
 from opforge.ops.control import COND
 from opforge.ops.gathering import box_of, flatten_coordinates
 from opforge.ops.loops import SCAN
+from opforge.ops.loops.timed import TIME_LOOP
 from opforge.ops.pooling import AVG_POOL
 from opforge.ops.quantized.linear import WIDEN
 from opforge.ops.recurrent.layer import LayerOperator, has_role
@@ -80,7 +81,7 @@ class _FrameRewriter(Rewriter):
         if name == "with_gradient":
             return tuple(inputs[: attrs["outputs"]])
         if name in _FORMULAS and not _is_final(op, inputs, attrs):
-            return self.expanded(op, _FORMULAS[name] or op.decompose, inputs, attrs)
+            return self.expanded(op, _FORMULAS[name], inputs, attrs)
         if name in _KEPT or (name == "take" and inputs[1].constant is not None):
             attrs = {"axis": attrs["axis"] % (inputs[0].ndim or 1)} if name == "take" else attrs
             return Trace.active().record(op, inputs, attrs)
@@ -93,8 +94,8 @@ class _FrameRewriter(Rewriter):
 def _is_final(op: Operator, inputs: Sequence[Value], attrs: Attrs) -> bool:
     if op is AVG_POOL:
         return bool(attrs["count_pads"]) or not any(map(any, attrs["pads"]))
-    is_known = op.key == "scatter_nd" and inputs[1].constant is not None
-    return is_known and box_of(inputs[1].constant, known_shape(op.key, inputs[0])) is not None
+    indices = inputs[1].constant if op.key == "scatter_nd" else None
+    return indices is not None and box_of(indices, known_shape(op.key, inputs[0])) is not None
 
 
 def _mean_of_real_elements(x: Tensor, **attrs: Any) -> Tensor:
@@ -117,11 +118,10 @@ def _int8_layer(*inputs: Tensor, **attrs: Any) -> Any:
     return op.by_steps(*[operands[name] for name in own["given"]], **own)
 
 
-# None stands for the operator's own decomposition.
 _FORMULAS: dict[str, Any] = {
     "avg_pool": _mean_of_real_elements,
     "bound_lengths": _bound_lengths,
     "int8_layer": _int8_layer,
     "scatter_nd": lambda x, indices, updates: with_shape(SCATTER(*flatten_coordinates(x, indices), updates), x.shape),
-    "time_loop": None,
+    "time_loop": TIME_LOOP.decompose,
 }

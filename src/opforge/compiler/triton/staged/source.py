@@ -279,8 +279,8 @@ class _Writer:
         for i in range(count):
             own = self._units(columns, i)
             for first, width in pieces:
-                depths = f"({first} + tl.arange(0, {side(width)})[:, None])"
-                self.preloads[f"w{n}_{i}_{first} = {self._weights(stage.matrix, depths, first + width, own)}"] = None
+                lines = f"({first} + tl.arange(0, {side(width)})[:, None])"
+                self.preloads[f"w{n}_{i}_{first} = {self._weights(stage.matrix, lines, first + width, own)}"] = None
             dots = Code([self._dot(f"a{n}_{first}_ready", f"w{n}_{i}_{first}") for first, _ in pieces])
             yield from around(own, dots, f"p{n}_{i}")
 
