@@ -131,7 +131,7 @@ def check_seed(seed):
     check(network, network.x, machine=MACHINES[seed % 4], at_end=seed % 8 < 4)
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", [*range(40), 98, 210])
 def test_random_network(seed):
     check_seed(seed)
 

@@ -5,6 +5,7 @@ a = tanh(x + b);  y = large @ a;  z = sigmoid(y) * a      ->      a = frame(x); 
 
 import itertools
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from opforge.compiler.frames.rewriting import obstacle
 from opforge.core import first_use
 from opforge.core.graph import Graph, Node, Value
 from opforge.core.operator import Operator
+from opforge.core.threads import get_num_threads
 from opforge.ops.loops.bodies import usual_size
 from opforge.transforms.refusals import Unfusable
 
@@ -21,6 +23,8 @@ FRAME = Operator("frame", lambda *types, frame: NotImplemented, lambda *arrays, 
 
 # From so many multiplications or elements on, the libraries' threads and blocking repay their calls.
 _LARGE_PRODUCT, _LARGE_TENSOR = 1 << 22, 1 << 19
+# A frame multiplies as fast as one thread of theirs, and spares a convolution the copying of its windows.
+_LARGER_ALONE = {"matmul": 8, "conv": 32, "conv_transpose": 32}
 # In nanoseconds: the interpreter's call for a node, its pass over an element, and a multiplication.
 _PER_NODE, _PER_ELEMENT, _PER_PRODUCT = 1500, 0.5, 0.03
 # Compiling is worth it where it can save this share of the time, for a run of nodes that take at least so long.
@@ -78,6 +82,10 @@ def _as_frame(inputs: Sequence[Value], outputs: Sequence[Value], nodes: list[Nod
         frame = first_use.module("opforge.kernels.cpu.frames").Frame(Graph(inputs, outputs, nodes, (), {}))
     except (Unfusable, first_use.Unfinished):
         return nodes
+    except Exception as error:  # A fault of the compiler's need not stop a model that the interpreter can run.
+        message = f"opforge could not compile {len(nodes)} nodes of a graph, and interprets them: {error!r}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return nodes
     return [Node(FRAME, tuple(inputs), tuple(outputs), {"frame": frame})]
 
 
@@ -85,7 +93,8 @@ def _suits_a_frame(node: Node, work: _Work) -> bool:
     # The int8 kernels also round what they multiply, which a frame does not, and results must not depend on the route.
     layers = [own for own in itertools.chain([node], *map(Graph.walk, _graphs_of(node))) if own.op == "int8_layer"]
     rounds = any(_size(layer.inputs[0]) > _sizes(layer.inputs[0])[-1] for layer in layers)
-    return work.products < _LARGE_PRODUCT and work.elements < _LARGE_TENSOR and not rounds and obstacle(node) is None
+    limit = _LARGE_PRODUCT * max(_LARGER_ALONE.get(node.op, 1) // get_num_threads(), 1)
+    return work.products < limit and work.elements < _LARGE_TENSOR and not rounds and obstacle(node) is None
 
 
 def _graphs_of(node: Node) -> list[Graph]:
@@ -117,6 +126,8 @@ def _work(node: Node) -> _Work:
         )
         # Its call costs as much as several others.
         return _Work(8, elements, math.prod(_sizes(inputs[0])[:2]) * weights)
+    if node.op == "fourier":
+        return _Work(4, elements, elements * _sizes(inputs[0])[-2])
     if node.op == "matmul":
         return _Work(1, elements, elements * _sizes(inputs[0])[-1])
     if node.op in ("conv", "conv_transpose"):

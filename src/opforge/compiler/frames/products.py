@@ -152,6 +152,8 @@ class ProductWriter(LayoutWriter):
         windows = Reduction(
             shape, 1, x.dtype, combine, kernel, 1, lambda at, inner: image.at((*at[:2], *_places(at[2:], inner, attrs)))
         )
+        if math.prod(kernel) == 1:
+            return Tensor(shape, 1, x.dtype, lambda at: windows.term(at, (Index(),) * len(kernel)))
         y = self.reduce_into(self.laid_out(shape, x.dtype, self.order_of(image)), windows)
         return y if op == "max_pool" else self._like(y, "divide", y, math.prod(kernel))
 

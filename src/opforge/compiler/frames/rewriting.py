@@ -47,7 +47,7 @@ def obstacle(node: Node) -> str | None:
     is_known = op.key in (*CORE, *_KEPT, *_FORMULAS, "argmax", "argmin", "cond", "scan") or has_role(op, "forward")
     if not is_known and (op.decompose is None or op.costly or not op.built_in):
         return "it has no compiled form"
-    if any(x.shape is None or dims.symbols_of(x.shape) for x in values):
+    if node.symbols or any(x.shape is None or dims.symbols_of(x.shape) for x in values):
         return "one of its shapes depends on the data"
     if others := [x.dtype for x in values if dtypes.name_of(x.dtype) not in DTYPES]:
         return f"it computes in {others[0]}"

@@ -9,13 +9,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from opforge import ops
+from opforge.core import dims
+from opforge.core.dims import Size
 from opforge.core.dispatch import apply
+from opforge.core.dtypes import DType
 from opforge.core.errors import ArgumentError, ShapeError
 from opforge.core.graph import Graph, Value
 from opforge.core.operator import Attrs, Operator
 from opforge.core.replay import Rewrite, rebuild, replay
 from opforge.core.tracing import Trace
-from opforge.core.types import Array, TensorType
+from opforge.core.types import Array, Tensor, TensorType
 from opforge.ops.control import COND, branch_operands
 from opforge.ops.loops import SCAN
 from opforge.ops.loops.carrying import scan_operands
@@ -41,7 +44,21 @@ def with_shapes(graph: Graph, shapes: Sequence[tuple[int, ...]]) -> Graph:
 
 
 def _rewrite(op: Operator, inputs: Sequence[Value], attrs: Attrs) -> Any:
+    if op.key == "reshape_dynamic" and inputs[1].constant is not None:
+        return ops.reshape(*inputs, allowzero=attrs["allowzero"])
+    if op.key == "from_dims" and (count := _counted(**attrs)) is not None:
+        return count
     return nested(op, inputs, attrs, _rewrite) if op in (COND, SCAN) else apply(op, inputs, attrs)
+
+
+def _counted(sizes: Sequence[Size], shape: Sequence[int], dtype: DType) -> Tensor | None:
+    """PyTorch exports a count of the elements that are not 0 as the size of their coordinates."""
+    nodes = {name: Trace.active().source_of(name).producer for name in dims.symbols_of(tuple(sizes))}
+    if len(sizes) != 1 or not nodes or any(node is None or node.op != "nonzero" for node in nodes.values()):
+        return None
+    counts = {name: ops.sum(ops.astype(node.inputs[0], "bool"), dtype="int64") for name, node in nodes.items() if node}
+    size = dims.evaluate(sizes[0], counts.__getitem__, ops.maximum, lambda a, b: ops.where(ops.equal(a, 1), b, a))
+    return ops.reshape(ops.astype(size, dtype), shape)
 
 
 def nested(op: Operator, inputs: Sequence[Value], attrs: Attrs, rewrite: Rewrite) -> Sequence[Value]:

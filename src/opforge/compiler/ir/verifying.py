@@ -77,7 +77,9 @@ def verify_statement(statement: Statement, outer: dict[str, Size], written: set[
     for x in [x for x in found if isinstance(x, Element | Position)]:
         _require(all(axis in axes for axis, _ in x.at.terms), "an axis is not declared", statement)
         _require(isinstance(x, Position) or _is_inside(x, axes), "an element is outside its buffer", statement)
-    read = [load.buffer for load in statement.loads] + [target.buffer] * statement.continues
+    read = [load.buffer for load in statement.loads] + [target.buffer] * (
+        statement.continues or bool(statement.combine and not statement.reduced)
+    )
     _require(written.issuperset(read), "a buffer is read before it is written", statement)
     written.add(target.buffer)
 

@@ -51,14 +51,10 @@ def mark_private(nests: Sequence[Nest], used_elsewhere: Sequence[Buffer]) -> Non
             if element.shift is not None:
                 users[element.shift.buffer].add(None)
     for nest in nests:
-        read: set[Buffer] = set()
+        read = {statement.target.buffer for statement in nest.statements if statement.combine}
         for statement in nest.statements:
             read.update(load.buffer for load in statement.loads)
-            if (
-                not statement.combine
-                and users[statement.target.buffer] == {nest}
-                and statement.target.buffer not in read
-            ):
+            if users[statement.target.buffer] == {nest} and statement.target.buffer not in read:
                 nest.private.add(statement.target.buffer)
 
 
