@@ -78,13 +78,14 @@ ifndef TESTS
 	PYTHONPATH=$(CURDIR)/.venv-newest/jax .venv-newest/bin/python $(PYTEST) tests -k 'jax and not (flax or test_docs)' --ignore tests/arrays/test_flax.py --ignore tests/cells/test_step_effects.py
 endif
 
-.venv-arm/ready: pyproject.toml | $(BIN)/python
+.venv-arm/ready: pyproject.toml tools/test_arm.sh | $(BIN)/python
 	tools/test_arm.sh fetch
 	touch $@
 
-# The CPU kernels on two emulated 64-bit ARM processors at once. It needs Debian's apt-get.
-test-arm: .venv-arm/ready
-	$(MAKE) -j 2 --keep-going --output-sync --no-print-directory test-arm-neoverse-n1 test-arm-cortex-a72
+# The CPU kernels on two emulated 64-bit ARM processors at once, and built libraries on those and on
+# older x86 ones. It needs Debian's apt-get.
+test-arm: .venv-arm/ready .venv/dev
+	$(MAKE) -j 2 --keep-going --output-sync --no-print-directory test-arm-neoverse-n1 test-arm-cortex-a72 test-arm-libraries
 
 test-arm-%: .venv-arm/ready
 	tools/test_arm.sh $*

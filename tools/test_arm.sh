@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # The steps of `make test-arm`, which runs the tests marked `arm` on Debian's arm64 Python under QEMU.
 #   test_arm.sh fetch
+#   test_arm.sh libraries
 #   test_arm.sh neoverse-n1|cortex-a72 [pytest's options]
 # Everything, QEMU included, is unpacked into .venv-arm. It needs no root, and leaves the system as it is.
 set -euo pipefail
@@ -35,7 +36,11 @@ fetch() {
   echo "Fetching QEMU, Python and wheels into $folder"
   unpack "$(dpkg --print-architecture)" "$folder/emulators" qemu-user-static
   cp "$folder/emulators/usr/bin/qemu-aarch64-static" "$folder/qemu"
+  cp "$folder/emulators/usr/bin/qemu-x86_64-static" "$folder/qemu-x86_64"
   rm -r "$folder/emulators"
+  unpack "$(dpkg --print-architecture)" "$folder/binutils" binutils-aarch64-linux-gnu
+  # Programs outside it would load this C library in place of their own.
+  rm -f "$folder"/binutils/usr/lib/*/lib{c,m,dl,pthread,rt,util,gcc_s,stdc++,z}.so*
 
   unpack arm64 "$root" python3 libstdc++6
   # Debian 13 keeps the loader under /usr.
@@ -77,7 +82,8 @@ if found != ('aarch64', '$1', '$3'):
 # Emulated compiling is slow, so the processors divide the kernels between them. Both run int8.
 case ${1-} in
   fetch) fetch ;;
+  libraries) OPFORGE_TEST_EMULATORS=$folder .venv/bin/python -m pytest -q tests/frames/test_emulated.py ;;
   neoverse-n1) run "$1" 0xd0c sdot tests/kernels --ignore tests/kernels/test_movement.py -k "not plain" "${@:2}" ;;
   cortex-a72) run "$1" 0xd08 plain tests/kernels/test_{int8,movement}.py tests/test_registry.py tests/compiler/test_resident.py "${@:2}" ;;
-  *) echo "usage: $0 fetch|neoverse-n1|cortex-a72" >&2 && exit 2 ;;
+  *) echo "usage: $0 fetch|libraries|neoverse-n1|cortex-a72" >&2 && exit 2 ;;
 esac

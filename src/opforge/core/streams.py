@@ -15,7 +15,7 @@ from opforge.core.errors import ArgumentError, DTypeError, ModelError, OpforgeEr
 from opforge.core.graph import Graph, Value
 from opforge.core.inputs import as_input, require_input_rank
 from opforge.core.operator import Trait
-from opforge.core.types import Array, as_int
+from opforge.core.types import Array
 
 if TYPE_CHECKING:
     from opforge.core.program import Program
@@ -89,7 +89,9 @@ class Stream:
                 if shapes is None:
                     return None
                 raise ShapeError(f"stream: shapes must also give that of the input {x}")
-            arrays[position] = np.zeros([as_int("stream", f"a size of {name!r}", size) for size in shape], x.dtype)
+            if not (isinstance(shape, tuple | list) and all(isinstance(n, int | np.integer) and n >= 0 for n in shape)):
+                raise ShapeError(f"stream: the shape of {name!r} must be a tuple of sizes, got {shape!r}")
+            arrays[position] = np.zeros(shape, x.dtype)
         try:
             arrays = with_zero_states(self._program.graph, self._pairs, arrays)
             self._program.check_shapes([x.shape for x in arrays])

@@ -66,7 +66,12 @@ class NativeStream(Stream):
             self._bound.turns[0][position].fill(0)  # type: ignore[union-attr]
 
     def __copy__(self) -> Self:
-        return copy.deepcopy(self, {id(x): x for pair in self._pairs.items() for x in pair})
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _bound=copy.deepcopy(self._bound))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.__copy__()
 
     def _prepare(self, silence: list[Array]) -> None:
         self._bind(silence, None)

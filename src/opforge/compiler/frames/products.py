@@ -235,7 +235,7 @@ class ProductWriter(LayoutWriter):
             self._width(dtype),
         )
         vectors, sums = -(-sizes[vector] // width), self.machine.registers * 3 // 4
-        fitting = [count for count in (8, 6, 4, 3, 2) if count * min(rows, 6) <= sums]
+        fitting = [count for count in (8, 7, 6, 5, 4, 3, 2) if count * min(rows, 4) <= sums]
         best = min(fitting, key=lambda count: (vectors + -vectors % count) * (1 + 0.5 / count))
         return best * width if vectors > best else 0
 

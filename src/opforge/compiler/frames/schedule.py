@@ -16,6 +16,7 @@ from opforge.compiler.ir.verifying import verify_nests, verify_statement
 from opforge.compiler.schedule.arena import LINE, first_fit, in_lines
 from opforge.compiler.schedule.blocking import Blocking, Machine, blocking
 from opforge.compiler.schedule.fusion import Nest, mark_private, nests_of
+from opforge.compiler.schedule.phases import is_product
 
 # A statement joins only one of the last few nests, so that each layer's stay together.
 _REACH = 3
@@ -50,7 +51,7 @@ def schedule(program: FrameProgram, machine: Machine) -> FrameSchedule:
     conditions = [item.condition.buffer for item in walk(items) if isinstance(item, Branch)]
     mark_private(nests, [program.fault, *program.outputs, *conditions])
     verify_nests(nests)
-    blockings = {nest: blocking(nest, machine) for nest in nests}
+    blockings = {nest: blocking(nest, machine, _across_results(nest)) for nest in nests}
     straight = {nest for nest, own in blockings.items() if not own.loops(nest.axes)}
     items = _in_sections(items, straight)
     outside = {program.fault, *program.inputs, *program.outputs, *program.weights}
@@ -68,6 +69,13 @@ def elements_of(items: Sequence[Any]) -> Iterator[tuple[Nest, Element]]:
     for nest in [item for item in walk(items) if isinstance(item, Nest)]:
         for own in nest.statements:
             yield from ((nest, x) for x in (*own.loads, own.target) if x.buffer not in nest.private)
+
+
+def _across_results(nest: Nest) -> list[str]:
+    """A product was laid out for its vectors, so they do not run along the other axes of its result."""
+    first = nest.statements[0]
+    is_laid_out = is_product(first) and not first.continues
+    return [axis for axis, stride in first.target.at.terms if stride != 1] if is_laid_out else []
 
 
 def _verify(items: Sequence[Any], outer: dict[str, Any], written: set[Buffer]) -> None:

@@ -22,7 +22,15 @@ from opforge.compiler.ir.tensors import neutral
 from opforge.compiler.llvm.builder import Builder, Operand, Register, Variable
 from opforge.compiler.llvm.functions import ELEMENTWISE
 from opforge.compiler.llvm.shuffles import joined, sums_of_lanes, transposed
-from opforge.compiler.schedule.blocking import INTERLEAVED, Blocking, is_far, is_long, rotations, transposing_axis
+from opforge.compiler.schedule.blocking import (
+    INTERLEAVED,
+    Blocking,
+    is_every_other,
+    is_far,
+    is_long,
+    rotations,
+    transposing_axis,
+)
 from opforge.compiler.schedule.fusion import Nest
 from opforge.core import dims
 from opforge.core.dims import Size
@@ -307,6 +315,14 @@ class _NestWriter:
         return self._width(point) > 1 and (is_shifted or element.at.stride(vector) not in (0, 1))
 
     def _load(self, element: Element, point: Point, lanes: int = 1) -> Register:
+        if (width := self._width(point)) > 1 and is_every_other(element, self.blocking.vector):
+            # The two overlap by one element, so that the second ends with the last that is wanted.
+            first = self._address(element, point)
+            low, high = (
+                self.builder.load(self.builder.at(first, at, element.dtype), element.dtype, width)
+                for at in (0, width - 1)
+            )
+            return low.shuffled([at + (at >= width) for at in range(0, 2 * width, 2)], high)
         if self._is_scattered(element, point):
             if (turned := self._transposed_load(element, point)) is not None:
                 return turned

@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 from collections import Counter
+from collections.abc import Collection
 from typing import NamedTuple
 
 from opforge.compiler.ir.nodes import SMALL_BUFFER, Apply, Axes, Element, Expression, Number, Phase, axes_of, parts
@@ -52,9 +53,9 @@ class Blocking(NamedTuple):
         return self.unrolls[axis] * (self.width if axis == self.vector else 1)
 
 
-def blocking(nest: Nest, machine: Machine) -> Blocking:
+def blocking(nest: Nest, machine: Machine, without_vectors: Collection[str] = ()) -> Blocking:
     first = nest.statements[0]
-    fixed = {first.serial, *(axes_of(first.target.shift) if first.target.shift else ())}
+    fixed = {first.serial, *without_vectors, *(axes_of(first.target.shift) if first.target.shift else ())}
     found = {x: axes_of(x) for s in nest.statements for x in (*parts(s.value), s.target)}
     options = [
         _Model(nest, found, machine, axis)
@@ -74,6 +75,11 @@ def is_far(x: Element) -> bool:
 def is_long(x: Expression) -> bool:
     """Whether it is a function whose instructions form a long chain, such as `exp`."""
     return isinstance(x, Apply) and COSTS.get(x.op, 1) >= _LONG and not isinstance(x.operands[-1], Number)
+
+
+def is_every_other(x: Element, axis: str | None) -> bool:
+    """Whether a vector along this axis is a shuffle of two loads."""
+    return x.shift is None and x.at.stride(axis or "") == 2
 
 
 def transposing_axis(element: Element, nest: Nest) -> str | None:
@@ -106,7 +112,9 @@ class _Model:
                 self.arithmetic[axes] = self.arithmetic.get(axes, 0) + cost
             elif isinstance(x, Element) and x.buffer not in nest.private and not (x in targets and targets[x].reduced):
                 is_scattered = x.at.stride(vector or "") not in (0, 1) or (x.shift and vector in axes_of(x.shift))
-                if is_scattered and self.width % 4 == 0 and (beside := transposing_axis(x, nest)):
+                if x not in targets and is_every_other(x, vector):
+                    self.loads[axes] = self.loads.get(axes, 0) + 3
+                elif is_scattered and self.width % 4 == 0 and (beside := transposing_axis(x, nest)):
                     self.transposable.append((axes, beside))
                 else:
                     counts = self.stores if x in targets else self.loads
@@ -140,7 +148,11 @@ class _Model:
         if len(self.known) == len(whole) and self.at_least <= (_STRAIGHT if self.is_small else _STRAIGHT // 8):
             return self._with(whole)
         # Without a sum to keep in registers, only the innermost axes gain from unrolling.
-        free = sorted(whole, key=lambda axis: (axis != self.vector, -list(whole).index(axis)))[: 4 if self.sums else 2]
+        free = sorted(whole, key=lambda axis: (axis != self.vector, -list(whole).index(axis)))
+        if self.sums and len(free) > 4:
+            # Those of the results let a load serve several sums.
+            free.sort(key=lambda axis: axis != self.vector and all(axis in reduced for _, reduced in self.sums))
+        free = free[: 4 if self.sums else 2]
         factors = [
             [f for f in (_FACTORS if self.sums else (1, 2, 4)) if f < whole[axis]] + [whole[axis]] * (whole[axis] <= 12)
             for axis in free

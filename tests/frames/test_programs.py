@@ -1,0 +1,201 @@
+"""When a native program compiles frames, and how its streams use them."""
+
+import copy
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import opforge as of
+from opforge import ops
+from opforge.compiler.frames import rewriting, schedule
+from opforge.compiler.frames.lowering import lower
+from opforge.compiler.frames.program import walk
+from opforge.compiler.llvm.frame import frame_text
+from opforge.compiler.schedule.blocking import Machine
+from opforge.kernels.cpu import frames
+from opforge.kernels.cpu.runtime import launch
+from tests.frames.guarded_frames import assert_near, check
+from tests.frames.models import STATES, signal, step, step_graph, whole, whole_graph
+
+TOKEN, ZEROS = np.array(2), np.zeros((1, 1, 8), np.float32)
+
+
+@pytest.fixture
+def made(monkeypatch):
+    """The graph of each frame that is made."""
+    graphs, start = [], frames.Frame.__init__
+    monkeypatch.setattr(frames.Frame, "__init__", lambda frame, graph: graphs.append(graph) or start(frame, graph))
+    return graphs
+
+
+def test_known_shapes_are_compiled_at_the_first_call_unless_interpreted(made):
+    inputs = np.asfortranarray(signal(1, 3, 4)), TOKEN, signal(1, 1, 8)
+    assert_near(of.compile(step_graph(), interpret=True)(*inputs), step(*inputs))
+    assert not made
+    assert_near(of.compile(step_graph())(*inputs), step(*inputs))
+    assert len(made) == 1
+
+
+def test_shapes_that_keep_changing_are_not_compiled_again_and_again(made):
+    program = of.compile(step_graph("B", "T"))
+    for steps in [*range(1, 30), *range(1, 30)]:
+        program(signal(1, steps, 4), TOKEN, ZEROS)
+    assert not made
+    for steps in np.repeat(range(1, 12), 10):
+        program(signal(1, steps, 4), TOKEN, ZEROS)
+    assert len(made) == 1
+
+
+def test_a_graph_is_split_around_what_a_frame_does_not_hold(made):
+    def function(x):
+        early = ops.tanh(x * 2 + 1) - ops.sin(x)
+        best = ops.top_k(early, 3)[0]
+        return ops.exp(best * early[:, :3] - 1) / 3 + 1, early
+
+    x = signal(2, 9)
+    assert_near(of.compile(of.trace(function, of.TensorType("float32", x.shape)))(x), function(x))
+    assert len(made) == 2 and not any(node.op == "top_k" for graph in made for node in graph.nodes)
+
+
+def test_large_products_stay_with_the_library(made):
+    w = signal(512, 512) / 23
+    of.compile(of.trace(lambda x: ops.tanh(ops.tanh(x @ w) @ w), of.TensorType("float32", (512, 512))))(w)
+    assert not any(node.op == "matmul" for graph in made for node in graph.nodes)
+
+
+def test_bad_data_gets_the_interpreters_error(made):
+    with pytest.raises(of.BoundsError, match="7"):
+        of.compile(step_graph())(signal(1, 3, 4), 7, ZEROS)
+    assert made
+
+
+def test_a_branch_that_cannot_take_the_shapes_is_an_error_only_if_chosen(made):
+    def function(x, wide):
+        return ops.cond(wide, lambda: ops.tanh(x @ signal(4, 2) + 1) * 2, lambda: ops.tanh(x @ signal(6, 2)))
+
+    program, x = (
+        of.compile(of.trace(function, of.TensorType("float32", (1, "N")), of.TensorType("bool", ()))),
+        signal(1, 4),
+    )
+    for _ in range(4):
+        assert_near(program(x, True), function(x, np.array(True)))
+    assert len(made) == 1
+    with pytest.raises(of.ShapeError, match="input 'x'"):
+        program(x, False)
+
+
+def test_denormal_numbers_are_kept():
+    x = np.full(20, 1e-40, np.float32)
+    program = of.compile(of.trace(lambda x: ops.log(ops.abs(x * 2 + x) + x), of.TensorType("float32", x.shape)))
+    np.testing.assert_allclose(program(x)[0], np.log(4e-40), 1e-5)
+
+
+def test_a_count_of_nonzero_elements_needs_no_coordinates():
+    def function(x):
+        return x * ops.astype(ops.shape_of(ops.nonzero(x))[1], "float32")
+
+    check(function, np.float32([[0, 2, 0], [np.nan, -0.0, 1]]))
+
+
+def test_other_weights_reuse_the_cached_code_and_are_not_stored(monkeypatch, tmp_path):
+    monkeypatch.setenv("OPFORGE_CACHE_DIR", str(tmp_path))
+    x = signal(3, 40)
+    for seed in (2, 3):
+        monkeypatch.setattr(launch, "_kernels", {})
+        w = signal(40, 50, seed=seed)
+        check(lambda x: ops.tanh(x @ w + w[0]), x)  # noqa: B023
+        monkeypatch.setattr(frames, "written", None)
+    (stored,) = tmp_path.glob("frame-*")
+    assert signal(40, 50, seed=2)[0, :4].tobytes() not in stored.read_bytes()
+
+
+def test_constants_that_shape_the_code_are_part_of_its_key():
+    for indices, power in (([0, 2, 4], 2), ([1, 3, 5], 2), ([1, 3, 5], 3)):
+        check(lambda x: ops.gather(x, np.int8(indices)) ** power, signal(6))  # noqa: B023
+
+
+def test_layers_that_are_alike_share_their_code_and_their_memory():
+    def scheduled(depth):
+        def function(x):
+            for layer in range(depth):
+                x = ops.tanh(x @ signal(48, 48, seed=layer))
+            return x
+
+        graph = rewriting.in_frame_operators(of.trace(function, of.TensorType("float32", (20, 48))))
+        found = schedule.schedule(lower(graph, Machine(32, 16)), Machine(32, 16))
+        assert sum(isinstance(item, schedule.Section) for item in walk(found.items)) == 2 * depth
+        return frame_text(found, "").count("define "), found.arena_bytes
+
+    assert scheduled(3) == scheduled(9)
+
+
+def expected_chunks(chunks):
+    h, ys = np.zeros((1, len(chunks[0]), 8), np.float32), []
+    for x in chunks:
+        y, h = step(x, TOKEN, h)
+        ys.append(y)
+    return ys
+
+
+@pytest.mark.parametrize("sizes", [(1, 3), ("B", "T")])
+def test_making_a_stream_does_all_the_compiling(sizes, made, monkeypatch):
+    stream, chunks = of.compile(step_graph(*sizes)).stream(STATES, shapes={"x": (1, 3, 4)}), signal(5, 1, 3, 4)
+    assert len(made) == 1
+    monkeypatch.setattr(type(stream), "_through_program", None)
+    for _ in range(2):
+        assert_near([stream(x, 2)[0] for x in chunks], expected_chunks(chunks))
+        stream.reset()
+
+
+@pytest.mark.parametrize(
+    "shapes", [{"h": (1, 1, 8)}, {"x": (1, 3, 5)}, {"x": (1, -3, 4)}, {}, [1], {"x": 3}, {"x": "abc"}]
+)
+def test_bad_shapes_for_a_stream(shapes):
+    with pytest.raises(of.OpforgeError):
+        of.compile(step_graph("B", "T")).stream(STATES, shapes=shapes)
+
+
+def test_a_stream_keeps_its_states_through_other_shapes_and_failures(made):
+    stream, x = of.compile(step_graph("B", "T")).stream(STATES, shapes={"x": (2, 3, 4)}), signal(1, 40, 4)
+    chunks, found = np.split(x, [3, 6, 7, 10, 13, 16, 18, 21, 24], 1), []
+    for chunk in chunks:
+        found.append(stream(chunk, TOKEN)[0])
+        for wrong in ((chunk, 9), (chunk[..., :3], TOKEN), (chunk.astype(float), TOKEN), (chunk,)):
+            with pytest.raises(of.OpforgeError):
+                copy.copy(stream)(*wrong) if len(found) % 2 else stream(*wrong)
+    assert_near(found, expected_chunks(chunks))
+    assert len(made) <= 2
+
+
+def test_a_copy_of_a_stream_goes_its_own_way_and_results_stay():
+    stream, chunks = of.compile(step_graph()).stream(STATES), signal(4, 1, 3, 4)
+    first = stream(chunks[0], TOKEN)[0]
+    twins = stream, copy.copy(stream), copy.deepcopy(stream)
+    for own in twins:
+        assert_near([first, *[own(x, TOKEN)[0] for x in chunks[1:]]], expected_chunks(chunks))
+    stream.reset({"h": (h := signal(1, 1, 8))})
+    assert_near(stream(chunks[0], TOKEN), step(chunks[0], TOKEN, h)[:1])
+
+
+def test_many_streams_share_their_weights_and_run_on_threads(made):
+    program, x = of.compile(of.streaming(whole_graph(), {"x": 2})), signal(200, 1, 4, 24)
+    streams = [program.stream(shapes={"x": (1, 4, 2)}) for _ in x]
+
+    def run(stream, row):
+        return np.concatenate([stream(chunk)[0] for chunk in np.split(row, 12, 2)], 1)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_near(list(pool.map(run, streams, x)), list(whole(x[:, 0])[:, None]))
+    assert len(made) == 1
+
+
+def test_frames_do_not_grow_memory():
+    stream, x = of.compile(step_graph()).stream(STATES), signal(1, 3, 4)
+    tracemalloc.start()
+    for _ in range(20_000):
+        stream(x, TOKEN)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10_000
