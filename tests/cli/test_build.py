@@ -157,7 +157,7 @@ def test_a_wrong_library_is_not_written(opforge, monkeypatch):
 
 def test_one_error_lists_every_obstacle(opforge):
     def function(x, y):
-        return ops.top_k(x, 2)[0], ops.nonzero(x) + 1, ops.astype(x, "float16") * 2, y + 1
+        return ops.top_k(x, 2)[0], ops.nonzero(x)[0] + 1, ops.astype(x, "float16") * 2, y + 1
 
     of.save(of.trace(function, of.TensorType("float32", (5,)), of.TensorType("float32", ("N",))), "odd.onnx")
     opforge("build", "odd.onnx", "out").assert_fails("top_k", "nonzero", "float16", "y: float32[N] needs a --shape")

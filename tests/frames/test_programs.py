@@ -94,7 +94,7 @@ def test_denormal_numbers_are_kept():
 
 def test_a_count_of_nonzero_elements_needs_no_coordinates():
     def function(x):
-        return x * ops.astype(ops.shape_of(ops.nonzero(x))[1], "float32")
+        return x * ops.astype(ops.shape_of(ops.nonzero(x)[0])[0], "float32")
 
     check(function, np.float32([[0, 2, 0], [np.nan, -0.0, 1]]))
 

@@ -1,6 +1,6 @@
 """Exponentials, logarithms and the functions that are made of them, to a few units in the last place.
 
-Results below the smallest normal number may be 0, and arguments below it may count as 0.
+Results below the smallest normal number may be 0.
 """
 
 import math
@@ -141,10 +141,18 @@ def _normalised(x: Register) -> tuple[Register, Register]:
     return (bits(x) + (distance & -1 << width)).view(x.dtype), shift.astype(x.dtype)
 
 
+def _normalised_from_any(x: Register) -> tuple[Register, Register]:
+    """The same for a denormal `x` too."""
+    form = FORMATS[x.dtype]
+    is_denormal = x < form.tiny
+    m, shift = _normalised(select(is_denormal, x * 2.0**form.mantissa_bits, x))
+    return m, select(is_denormal, shift + float(form.mantissa_bits), shift)
+
+
 def _in_domain(x: Register, logarithm: Register) -> Register:
-    """`logarithm` where `x` is positive, normal and finite, and elsewhere the true one."""
+    """`logarithm` where `x` is positive and finite, and elsewhere the true one."""
     below = select(x < 0.0, filled(x, math.nan), -math.inf)
-    return select(x < FORMATS[x.dtype].tiny, below, select(x < math.inf, logarithm, x))
+    return select(x <= 0.0, below, select(x < math.inf, logarithm, x))
 
 
 def _logarithm(ratio: Register, shift: Register, base: float) -> Register:
@@ -154,7 +162,7 @@ def _logarithm(ratio: Register, shift: Register, base: float) -> Register:
 
 
 def log(x: Register, base: float = math.e) -> Register:
-    m, shift = _normalised(x)
+    m, shift = _normalised_from_any(x)
     return _in_domain(x, _logarithm((m - 1.0) / (m + 1.0), shift, base))
 
 
@@ -188,7 +196,7 @@ def atanh(x: Register) -> Register:
 
 def _log2_in_two_parts(x: Register) -> tuple[Register, Register]:
     """Their sum has some six more bits than a float. Each `low` is what rounding took from the value before it."""
-    m, shift = _normalised(x)
+    m, shift = _normalised_from_any(x)
     excess, inverse = m - 1.0, 1.0 / (m + 1.0)
     ratio = excess * inverse
     ratio_low = fused(-ratio, excess, fused(ratio, -2.0, excess)) * inverse
@@ -207,7 +215,7 @@ def power(x: Register, y: Register) -> Register:
     """As C's `pow`. The error grows by one unit in the last place for every 100 of `y`."""
     builder, form, size = x.builder, FORMATS[x.dtype], absolute(x)
     high, low = _log2_in_two_parts(size)
-    high = select(size < form.tiny, -math.inf, select(size < math.inf, high, size))
+    high = select(size.equals(0.0), -math.inf, select(size < math.inf, high, size))
     exponent = y * high
     bounded = at_most(at_least(exponent, 1.0 - form.bias), form.bias + 1.25)
     shifted = bounded + _rounder(x, 1)
