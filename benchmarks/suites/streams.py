@@ -1,6 +1,6 @@
 """One frame of a streaming model through a stream, beside ONNX Runtime with the states fed back.
 
-GTCRN and Silero VAD are not part of the project: their rows exist when OPFORGE_TEST_DATA names the folder that holds them.
+GTCRN and Silero VAD are not part of the project: their rows exist when OPFORGE_TEST_DATA names their folder.
 """
 
 import os
