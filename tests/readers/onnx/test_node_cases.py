@@ -1,4 +1,4 @@
-"""ONNX's own node tests, natively, at their own tolerances. The counts are those in docs/onnx.md."""
+"""ONNX's own node tests, natively, at their own tolerances. The counts are those in docs/reference/onnx.md."""
 
 import re
 import warnings
@@ -157,7 +157,7 @@ def test_every_node_test_of_a_claimed_operator_passes_or_is_refused(tmp_path):
 
 
 def test_the_manual_lists_the_operators():
-    manual = (Path(__file__).parents[3] / "docs" / "onnx.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[3] / "docs/reference/onnx.md").read_text(encoding="utf-8")
     listed = []
     for heading, domain in (("| Family |", ""), ("| Kind |", "com.microsoft.")):
         table = manual.partition(heading)[2].partition("\n\n")[0]
