@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import opforge as of
-from opforge.backends.lowering import lower
+from opforge.backends.common.lowering import lower
 from opforge.backends.openvino.model import build_model
 from opforge.backends.openvino.rules import OPENVINO
 from opforge.backends.openvino.runtime import compile_model

@@ -8,7 +8,7 @@ import pytest
 
 import opforge as of
 from opforge import ops
-from opforge.backends.lowering import lower
+from opforge.backends.common.lowering import lower
 from opforge.backends.openvino.rules import OPENVINO
 from opforge.core.threads import using_threads
 from opforge.core.tracing import as_outputs

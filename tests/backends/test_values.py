@@ -6,7 +6,7 @@ import pytest
 import opforge as of
 from opforge import ops
 from opforge.backends import onnx, openvino
-from opforge.backends.lowering import lower
+from opforge.backends.common.lowering import lower
 from opforge.backends.onnx.rules import ONNX
 from opforge.backends.openvino.rules import OPENVINO
 from opforge.ops.quantized.linear import quantize

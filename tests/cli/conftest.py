@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from opforge.backends.foreign import runtime_errors
+from opforge.backends.common.foreign import runtime_errors
 from opforge.cli import main
 
 

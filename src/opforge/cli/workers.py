@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable
 from typing import IO, Any, Self
 
-from opforge.backends.foreign import runtime_errors
+from opforge.backends.common.foreign import runtime_errors
 from opforge.core.errors import ModelError, OpforgeError
 
 _CLOSED = object()

@@ -4,8 +4,8 @@ ONNX Runtime 1.32 crashes while it loads a Transpose that moves a batch axis, th
 MatmulTransposeFusion. Every half-precision recurrent layer with a linear head has them.
 """
 
-from opforge.backends.calls import Call, Lowered
-from opforge.backends.lowering import shape_of
+from opforge.backends.common.calls import Call, Lowered
+from opforge.backends.common.lowering import shape_of
 from opforge.core.graph import Value
 from opforge.core.types import TensorType
 

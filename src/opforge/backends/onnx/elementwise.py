@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from opforge import ops
-from opforge.backends import rules
-from opforge.backends.lowering import Refusal, Rule, Translation
+from opforge.backends.common import rules
+from opforge.backends.common.lowering import Refusal, Rule, Translation
+from opforge.backends.common.rules import direct
 from opforge.backends.onnx.kernels import FLOAT32, ORDERED, Limited
-from opforge.backends.rules import direct
 from opforge.core import dtypes
 from opforge.core.graph import Value
 from opforge.core.types import Tensor

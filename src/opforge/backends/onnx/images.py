@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from opforge import ops
-from opforge.backends.extremes import extreme
-from opforge.backends.lowering import Refusal, Rule, Translation, shape_of
+from opforge.backends.common.extremes import extreme
+from opforge.backends.common.lowering import Refusal, Rule, Translation, shape_of
+from opforge.backends.common.resizing import Scales, grid_sampling, resizing
+from opforge.backends.common.rules import vector
+from opforge.backends.common.windows import only_padding, pooling, zeros_if_empty
 from opforge.backends.onnx.kernels import FLOAT32, FLOATS, Limited
-from opforge.backends.resizing import Scales, grid_sampling, resizing
-from opforge.backends.rules import vector
-from opforge.backends.windows import only_padding, pooling, zeros_if_empty
 from opforge.core.dims import Size
 from opforge.core.graph import Value
 from opforge.core.types import Tensor

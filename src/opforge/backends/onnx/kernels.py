@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from opforge.backends import rules
-from opforge.backends.lowering import Refusal, Rule, Translation
+from opforge.backends.common import rules
+from opforge.backends.common.lowering import Refusal, Rule, Translation
 from opforge.core import dtypes
 from opforge.core.dtypes import name_of
 from opforge.core.graph import Node

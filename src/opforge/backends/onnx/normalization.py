@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from opforge import ops
-from opforge.backends.lowering import Rule, Translation, shape_of
+from opforge.backends.common.lowering import Rule, Translation, shape_of
 from opforge.core.graph import Node, Value
 from opforge.core.types import Shape, Tensor, pad_rank
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opforge.backends.calls import Call, Lowered
-from opforge.backends.ranks import Ranked
+from opforge.backends.common.calls import Call, Lowered
+from opforge.backends.common.ranks import Ranked
 from opforge.core.graph import Value
 from opforge.core.types import TensorType
 

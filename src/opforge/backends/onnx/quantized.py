@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opforge import ops
-from opforge.backends.lowering import Rule, Translation, shape_of
+from opforge.backends.common.lowering import Rule, Translation, shape_of
 from opforge.backends.onnx.images import flat_pads
 from opforge.core import dims
 from opforge.core.graph import Value

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from opforge import ops
-from opforge.backends import rules
-from opforge.backends.conditional import conditional
-from opforge.backends.loops import Dialect, loop_rules
-from opforge.backends.lowering import Rule, Target, Translation, shape_of
+from opforge.backends.common import rules
+from opforge.backends.common.conditional import conditional
+from opforge.backends.common.loops import Dialect, loop_rules
+from opforge.backends.common.lowering import Rule, Target, Translation, shape_of
+from opforge.backends.common.rules import Axes, direct, vector
+from opforge.backends.common.sizes import fitted_shape
 from opforge.backends.onnx import elementwise, images, normalization, quantized
 from opforge.backends.onnx.kernels import COMMON, FLOAT32, ORDERED, Limited, screen
-from opforge.backends.rules import Axes, direct, vector
-from opforge.backends.sizes import fitted_shape
 from opforge.core import dtypes
 from opforge.core.dims import Size
 from opforge.core.graph import Value

@@ -3,8 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from opforge.backends.calls import Lowered
-from opforge.backends.foreign import ForeignProgram, Runner
+from opforge.backends.common.calls import Lowered
+from opforge.backends.common.foreign import ForeignProgram, Runner
 from opforge.backends.onnx.rules import ONNX
 from opforge.backends.onnx.writer import Writer
 from opforge.core.extras import without_usage_reports

@@ -11,15 +11,15 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from opforge.backends.calls import Call, Lowered
-from opforge.backends.lowering import lower, shape_of
+from opforge.backends.common.calls import Call, Lowered
+from opforge.backends.common.lowering import lower, shape_of
+from opforge.backends.common.ranks import ranked
+from opforge.backends.common.sharing import with_private_steps
+from opforge.backends.common.storage import dim_name, require_metadata, require_names, with_half_weights
+from opforge.backends.common.unfolding import unfolded
 from opforge.backends.onnx.casts import with_early_casts
 from opforge.backends.onnx.own_ranks import with_own_ranks
 from opforge.backends.onnx.rules import ONNX
-from opforge.backends.ranks import ranked
-from opforge.backends.sharing import with_private_steps
-from opforge.backends.storage import dim_name, require_metadata, require_names, with_half_weights
-from opforge.backends.unfolding import unfolded
 from opforge.core.errors import ArgumentError
 from opforge.core.files import writing
 from opforge.core.graph import Graph, Value

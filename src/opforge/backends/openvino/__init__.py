@@ -2,7 +2,7 @@
 
 import os
 
-from opforge.backends import lowering
+from opforge.backends.common import lowering
 from opforge.backends.openvino.rules import OPENVINO
 from opforge.core.extras import import_extra
 from opforge.core.graph import Graph

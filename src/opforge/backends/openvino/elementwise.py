@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 
 from opforge import ops
-from opforge.backends import rules
-from opforge.backends.accuracy import softplus_with_tail
-from opforge.backends.extremes import may_lose_nan
-from opforge.backends.lowering import Refusal, Rule, Translation
-from opforge.backends.rules import direct
+from opforge.backends.common import rules
+from opforge.backends.common.accuracy import softplus_with_tail
+from opforge.backends.common.extremes import may_lose_nan
+from opforge.backends.common.lowering import Refusal, Rule, Translation
+from opforge.backends.common.rules import direct
 from opforge.core import dtypes
 from opforge.core.graph import Value
 from opforge.core.types import Tensor

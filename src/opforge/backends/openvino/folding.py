@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from opforge.backends.calls import Call, Lowered
-from opforge.backends.lowering import shape_of
+from opforge.backends.common.calls import Call, Lowered
+from opforge.backends.common.lowering import shape_of
 from opforge.core.graph import Value
 from opforge.core.types import Array, TensorType, pad_rank
 

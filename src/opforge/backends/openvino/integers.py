@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from opforge import ops
-from opforge.backends import rules
-from opforge.backends.lowering import Refusal, Translation, shape_of
+from opforge.backends.common import rules
+from opforge.backends.common.lowering import Refusal, Translation, shape_of
 from opforge.core import dims, dtypes
 from opforge.core.dispatch import apply
 from opforge.core.graph import Node, Value

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from opforge.backends.calls import Call, Lowered
-from opforge.backends.foreign import runtime_errors
-from opforge.backends.lowering import lower, shape_of
+from opforge.backends.common.calls import Call, Lowered
+from opforge.backends.common.foreign import runtime_errors
+from opforge.backends.common.lowering import lower, shape_of
+from opforge.backends.common.ranks import ranked
+from opforge.backends.common.sharing import with_private_steps
+from opforge.backends.common.storage import dim_name, require_metadata, require_names, with_half_weights
+from opforge.backends.common.unfolding import unfolded
 from opforge.backends.openvino.folding import with_scaled_filters
 from opforge.backends.openvino.precision import keep_precision
 from opforge.backends.openvino.recurrent import is_sequence_node
 from opforge.backends.openvino.rules import EXACT_DIVISION, OPENVINO, OPSET
-from opforge.backends.ranks import ranked
-from opforge.backends.sharing import with_private_steps
-from opforge.backends.storage import dim_name, require_metadata, require_names, with_half_weights
-from opforge.backends.unfolding import unfolded
 from opforge.core.dtypes import DType, name_of
 from opforge.core.extras import without_usage_reports
 from opforge.core.files import explaining_failure, writing

@@ -6,9 +6,9 @@ import math
 import numpy as np
 
 from opforge import ops
-from opforge.backends.accuracy import exact_quotient
-from opforge.backends.lowering import Rule, Translation, shape_of
-from opforge.backends.rules import decomposed_without_checks, vector
+from opforge.backends.common.accuracy import exact_quotient
+from opforge.backends.common.lowering import Rule, Translation, shape_of
+from opforge.backends.common.rules import decomposed_without_checks, vector
 from opforge.core import dims
 from opforge.core.dtypes import DType
 from opforge.core.graph import Value

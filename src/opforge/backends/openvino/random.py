@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from opforge import ops
-from opforge.backends.lowering import Translation
-from opforge.backends.rules import vector
+from opforge.backends.common.lowering import Translation
+from opforge.backends.common.rules import vector
 from opforge.core import dims
 from opforge.core.dtypes import DType
 from opforge.core.graph import Value

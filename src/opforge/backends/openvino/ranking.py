@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from opforge import ops
-from opforge.backends import rules
-from opforge.backends.extremes import may_lose_nan
-from opforge.backends.lowering import Rule, Translation, shape_of
+from opforge.backends.common import rules
+from opforge.backends.common.extremes import may_lose_nan
+from opforge.backends.common.lowering import Rule, Translation, shape_of
 from opforge.core import dims
 from opforge.core.dims import Size
 from opforge.core.graph import Value

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from opforge import ops
-from opforge.backends.calls import Call
-from opforge.backends.lowering import Translation, shape_of
+from opforge.backends.common.calls import Call
+from opforge.backends.common.lowering import Translation, shape_of
 from opforge.core.dims import Size
 from opforge.core.graph import Value
 from opforge.core.types import Tensor, replace_axis

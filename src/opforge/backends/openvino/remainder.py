@@ -7,7 +7,7 @@ is a little more than a tenth. Long division takes 12 bits of the quotient at a 
 import numpy as np
 
 from opforge import ops
-from opforge.backends.lowering import Translation
+from opforge.backends.common.lowering import Translation
 from opforge.core.graph import Value
 from opforge.core.types import Tensor
 

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from opforge import ops
-from opforge.backends import rules
-from opforge.backends.conditional import conditional
-from opforge.backends.extremes import may_lose_nan
-from opforge.backends.loops import Dialect, loop_rules
-from opforge.backends.lowering import Refusal, Rule, Target, Translation, shape_of
+from opforge.backends.common import rules
+from opforge.backends.common.conditional import conditional
+from opforge.backends.common.extremes import may_lose_nan
+from opforge.backends.common.loops import Dialect, loop_rules
+from opforge.backends.common.lowering import Refusal, Rule, Target, Translation, shape_of
+from opforge.backends.common.rules import Axes, direct, vector
 from opforge.backends.openvino import elementwise, images, integers, quantized, random, ranking, shapes
 from opforge.backends.openvino.recurrent import lower_layer
 from opforge.backends.openvino.remainder import fmod
-from opforge.backends.rules import Axes, direct, vector
 from opforge.core import dims, dtypes
 from opforge.core.dims import Size
 from opforge.core.graph import Node, Value

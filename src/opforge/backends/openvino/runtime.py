@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from opforge.backends.calls import Lowered
-from opforge.backends.foreign import ForeignProgram
+from opforge.backends.common.calls import Lowered
+from opforge.backends.common.foreign import ForeignProgram
 from opforge.backends.openvino import integers
 from opforge.backends.openvino.model import build_model
 from opforge.backends.openvino.recurrent import is_sequence_node

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from opforge import ops
-from opforge.backends.lowering import Translation, shape_of
-from opforge.backends.rules import vector
-from opforge.backends.sizes import fitted_shape
+from opforge.backends.common.lowering import Translation, shape_of
+from opforge.backends.common.rules import vector
+from opforge.backends.common.sizes import fitted_shape
 from opforge.core import dims
 from opforge.core.graph import Value
 from opforge.core.types import Shape, Tensor

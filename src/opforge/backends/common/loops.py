@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from opforge import ops
-from opforge.backends.conditional import held
-from opforge.backends.lowering import Refusal, Rule, Translation, shape_of
-from opforge.backends.rules import SliceInputs
+from opforge.backends.common.conditional import held
+from opforge.backends.common.lowering import Refusal, Rule, Translation, shape_of
+from opforge.backends.common.rules import SliceInputs
 from opforge.core import dims
 from opforge.core.bodies import Body
 from opforge.core.dims import Dim, Size

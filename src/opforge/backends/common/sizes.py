@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opforge import ops
-from opforge.backends.lowering import Translation, shape_of
+from opforge.backends.common.lowering import Translation, shape_of
 from opforge.core import dims
 from opforge.core.dtypes import DType
 from opforge.core.graph import Value

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from opforge import ops
-from opforge.backends.extremes import extreme, may_lose_nan
-from opforge.backends.lowering import Rule, Translation, shape_of
-from opforge.backends.sizes import from_dims, size_carrier
+from opforge.backends.common.extremes import extreme, may_lose_nan
+from opforge.backends.common.lowering import Rule, Translation, shape_of
+from opforge.backends.common.sizes import from_dims, size_carrier
 from opforge.core import dims, dtypes
 from opforge.core.dims import Dim, Size
 from opforge.core.dispatch import apply

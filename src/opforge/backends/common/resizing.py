@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opforge import ops
-from opforge.backends.lowering import Rule, Translation, shape_of
+from opforge.backends.common.lowering import Rule, Translation, shape_of
 from opforge.core.dims import Size
 from opforge.core.graph import Value
 from opforge.core.types import Shape, Tensor

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from opforge import ops
-from opforge.backends.accuracy import ExactForms, Sensitivity
-from opforge.backends.calls import Call, Lowered
-from opforge.backends.emptiness import KnownSizes
-from opforge.backends.ranks import ranked
-from opforge.backends.recurrent import as_scans, needs_scans
+from opforge.backends.common.accuracy import ExactForms, Sensitivity
+from opforge.backends.common.calls import Call, Lowered
+from opforge.backends.common.emptiness import KnownSizes
+from opforge.backends.common.ranks import ranked
+from opforge.backends.common.recurrent import as_scans, needs_scans
 from opforge.core import dims
 from opforge.core.dims import Dim, Size
 from opforge.core.dtypes import DType, is_half, name_of

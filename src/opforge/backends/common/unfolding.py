@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from opforge.backends.calls import Call, Lowered
-from opforge.backends.lowering import Target, Translation
+from opforge.backends.common.calls import Call, Lowered
+from opforge.backends.common.lowering import Target, Translation
 from opforge.core.graph import Value
 from opforge.core.recipes import Recipe, Step
 from opforge.core.types import Array

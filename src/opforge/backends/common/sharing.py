@@ -8,7 +8,7 @@ from collections import Counter
 
 import numpy as np
 
-from opforge.backends.calls import Call, Lowered
+from opforge.backends.common.calls import Call, Lowered
 from opforge.core.graph import Value
 from opforge.core.types import TensorType
 

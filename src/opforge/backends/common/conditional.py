@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from opforge import ops
-from opforge.backends.lowering import Rule, Translation, shape_of
-from opforge.backends.rules import SliceInputs, vector
+from opforge.backends.common.lowering import Rule, Translation, shape_of
+from opforge.backends.common.rules import SliceInputs, vector
 from opforge.core import dims
 from opforge.core.dims import Dim, Size
 from opforge.core.graph import Graph, Value

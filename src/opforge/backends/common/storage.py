@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opforge.backends.calls import Call, Lowered
+from opforge.backends.common.calls import Call, Lowered
 from opforge.core import dims
 from opforge.core.dims import Dim, Size
 from opforge.core.errors import ModelError

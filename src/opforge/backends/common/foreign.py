@@ -7,10 +7,10 @@ from typing import NoReturn
 
 import numpy as np
 
-from opforge.backends.calls import Lowered
-from opforge.backends.lowering import Target, lower
+from opforge.backends.common.calls import Lowered
+from opforge.backends.common.lowering import Target, lower
+from opforge.backends.common.ranks import ranked
 from opforge.backends.native import NativeProgram
-from opforge.backends.ranks import ranked
 from opforge.core.errors import ModelError, OpforgeError
 from opforge.core.graph import Graph
 from opforge.core.program import Program

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opforge import ops
-from opforge.backends.lowering import Rule, Translation, shape_of
+from opforge.backends.common.lowering import Rule, Translation, shape_of
 from opforge.core import dims
 from opforge.core.dims import Size
 from opforge.core.graph import Value
