@@ -14,8 +14,8 @@ from typing import Any
 from benchmarks.zoo import trial
 from benchmarks.zoo.fetching import fetch_all
 from benchmarks.zoo.models import Entry, entries
+from opforge.checking.workers import Stopped, TimedOut, Worker
 from opforge.cli import terminal
-from opforge.cli.workers import Stopped, TimedOut, Worker
 from opforge.core.errors import OpforgeError
 from opforge.core.files import cache_folder
 

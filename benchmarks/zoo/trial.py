@@ -10,9 +10,9 @@ import numpy as np
 import opforge as of
 from benchmarks import harness
 from benchmarks.zoo.models import ROOT, Entry
-from opforge.cli import differences, runtimes
-from opforge.cli.runtimes import Runner
-from opforge.cli.samples import Case, generate_groups
+from opforge.checking import differences, runtimes
+from opforge.checking.runtimes import Runner
+from opforge.checking.samples import Case, generate_groups
 from opforge.core import dtypes
 from opforge.readers.formats import ONNX, load_model
 

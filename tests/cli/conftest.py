@@ -48,7 +48,7 @@ class LocalWorker(contextlib.AbstractContextManager):
 def opforge(capsys, tmp_path, monkeypatch):
     """Runs the command in an empty folder, and its check in this process."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("opforge.cli.check.Worker", LocalWorker)
+    monkeypatch.setattr("opforge.checking.check.Worker", LocalWorker)
 
     def run(*arguments):
         status = main([str(argument) for argument in arguments])

@@ -13,9 +13,9 @@ import pytest
 
 import opforge as of
 from opforge import api, ops
-from opforge.cli import check, differences
-from opforge.cli.runtimes import in_onnxruntime, in_openvino
-from opforge.cli.workers import TimedOut
+from opforge.checking import check, differences
+from opforge.checking.runtimes import in_onnxruntime, in_openvino
+from opforge.checking.workers import TimedOut
 from opforge.readers.onnx import OPERATORS
 
 FILES = pytest.mark.parametrize("name", ["m.onnx", "m.xml"])
@@ -280,7 +280,7 @@ def test_an_error_of_the_sources_runtime_is_not_held_against_the_file(opforge, m
         run = in_onnxruntime(model)
         return lambda sample: [y * np.float32(1.003) for y in run(sample)]
 
-    monkeypatch.setattr("opforge.cli.runtimes.in_onnxruntime", inexact)
+    monkeypatch.setattr("opforge.checking.runtimes.in_onnxruntime", inexact)
     model = source("(float[N] x) => (float[N] y) { y = Tanh(x) }")
     found = verdict(opforge, model, "m.xml")
     assert found["checked"] and found["largest_difference"] > 1e-3

@@ -65,7 +65,7 @@ def mutated(graph, kind, chosen):
 def survivors(opforge, monkeypatch, source, name, *options):
     """The mutants that `convert` calls checked, once it has accepted the true file."""
     model = load_model(source, options[1::2] or None)
-    monkeypatch.setattr("opforge.cli.models.load_model", lambda path, outputs: model)
+    monkeypatch.setattr("opforge.checking.requests.load_model", lambda path, outputs: model)
     assert opforge("convert", source, name, "--json", *options).json["check"]["checked"]
     graph, found, tried = simplify(model.graph), [], 0
     for kind in ("weight", "operator"):

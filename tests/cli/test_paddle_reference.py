@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from opforge.cli import check
-from opforge.cli.workers import Worker
+from opforge.checking import check
+from opforge.checking.workers import Worker
 
 DATA = Path(__file__).parents[1] / "data"
 

@@ -5,7 +5,7 @@ import pytest
 
 import opforge as of
 from opforge import ops
-from opforge.cli.samples import generate_case
+from opforge.checking.samples import generate_case
 
 
 def generated(function, *types):

@@ -10,8 +10,8 @@ import time
 import numpy as np
 import pytest
 
-from opforge.cli import check
-from opforge.cli.workers import Crashed, TimedOut, Worker
+from opforge.checking import check
+from opforge.checking.workers import Crashed, TimedOut, Worker
 from opforge.core.errors import ModelError
 from tests.cli.test_check import source
 

@@ -11,7 +11,7 @@ from typer import Argument, Option
 import opforge
 
 if TYPE_CHECKING:
-    from opforge.cli.check import Settings
+    from opforge.checking.check import Settings
 
 app = typer.Typer(
     add_completion=False,
@@ -118,8 +118,8 @@ def inspect(
     values: Annotated[bool, Option("--values", help="List the names that --select takes.")] = False,
 ) -> None:
     """Show a model's inputs, outputs and operators, and what each backend cannot run."""
+    from opforge.checking.requests import Request
     from opforge.cli.inspect import inspect_model
-    from opforge.cli.models import Request
 
     inspect_model(Request(model, shape, select), all_values=values, as_json=json)
 
@@ -137,7 +137,8 @@ def run(
     int8: Int8 = None,
 ) -> None:
     """Run a model on inputs from .npy or .npz files."""
-    from opforge.cli.models import Request, open_model
+    from opforge.checking.requests import Request
+    from opforge.cli.models import open_model
     from opforge.cli.run import run_model
 
     if int8 is not None and backend is not Backend.native:
@@ -174,8 +175,8 @@ def convert(
     streaming: Streaming = None,
 ) -> None:
     """Convert a model to ONNX or OpenVINO IR, and check the result on given or generated inputs."""
+    from opforge.checking.requests import Request
     from opforge.cli.convert import convert_model
-    from opforge.cli.models import Request
 
     settings = _settings(check, inputs, tolerance, timeout, strict)
     if opset is not None and destination.suffix.lower() == ".xml":
@@ -200,7 +201,7 @@ def convert(
 def _settings(
     check: bool, inputs: list[str] | None, tolerance: float | None, timeout: float | None, strict: bool
 ) -> "Settings | None":
-    from opforge.cli.check import DEFAULT_SECONDS, Settings
+    from opforge.checking.check import DEFAULT_SECONDS, Settings
 
     if not check and (inputs or strict or tolerance is not None or timeout is not None):
         raise typer.BadParameter(
@@ -247,8 +248,8 @@ def build(
 ) -> None:
     """Compile a model into a C library that needs no Python, and check it against the model."""
     from opforge.backends.library.targets import Target
+    from opforge.checking.requests import Request
     from opforge.cli.build import build_model
-    from opforge.cli.models import Request
 
     build_model(
         Request(model, shape, select),
@@ -278,8 +279,9 @@ def bench(
     int8: Int8 = None,
 ) -> None:
     """Time a model on each installed backend, on given or generated inputs."""
+    from opforge.checking.requests import Request
     from opforge.cli.bench import bench_model
-    from opforge.cli.models import Request, open_model
+    from opforge.cli.models import open_model
 
     names = [each.value for each in backend or Backend]
     bench_model(open_model(Request(model, shape, select)), inputs or [], names, seconds, int8=int8, as_json=json)
@@ -313,7 +315,7 @@ def warmup(
     int8: Annotated[bool, Option("--int8", help="For a program that is compiled with int8=True.")] = False,
 ) -> None:
     """Compile the CPU kernels into their cache ahead of time, as for a container image."""
-    from opforge.cli.models import Request
+    from opforge.checking.requests import Request
     from opforge.cli.warmup import compile_for_model, compile_kernels
 
     if model is not None:

@@ -6,13 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from opforge.checking.samples import Sample
 from opforge.core.dtypes import name_of
 from opforge.core.errors import ArgumentError
 from opforge.core.files import writing
 from opforge.core.graph import Graph
 from opforge.core.types import Array, printable
-
-Sample = dict[str, Array]
 
 _MAGIC = (b"\x93NUMPY", b"PK")
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opforge import api
+from opforge.checking.differences import largest_gap
+from opforge.checking.samples import TYPICAL, Case, generate_case
 from opforge.cli import terminal
 from opforge.cli.array_files import read_sample
-from opforge.cli.differences import largest_gap
 from opforge.cli.int8 import compile_int8, int8_error, print_error
-from opforge.cli.samples import TYPICAL, Case, generate_case
 from opforge.core.errors import MissingExtraError, ModelError
 from opforge.core.graph import Graph
 from opforge.core.program import Program

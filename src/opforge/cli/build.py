@@ -12,14 +12,16 @@ from opforge.backends.library import Library, library, obstacles, require_name
 from opforge.backends.library.calling import Signature, in_library
 from opforge.backends.library.header import FIRST_LINE
 from opforge.backends.library.targets import Target
-from opforge.cli import check, terminal
+from opforge.checking import check
+from opforge.checking.departures import departures
+from opforge.checking.requests import Request
+from opforge.cli import terminal
 from opforge.cli.array_files import read_samples
 from opforge.cli.chunking import Framed, framed
 from opforge.cli.convert import checked, print_verdict
-from opforge.cli.departures import departures
 from opforge.cli.inspect import describe_values, print_values
 from opforge.cli.int8 import compile_int8
-from opforge.cli.models import Request, open_model, require_no_overwrite
+from opforge.cli.models import open_model, require_no_overwrite
 from opforge.compiler.frames.specializing import with_shapes
 from opforge.core.errors import ArgumentError, ModelError, OpforgeError
 from opforge.core.files import require_vacant, writing

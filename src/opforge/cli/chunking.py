@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opforge.cli.models import Request, open_model, time_axes
+from opforge.checking.requests import Request
+from opforge.cli.models import open_model, time_axes
 from opforge.core import dims
 from opforge.core.errors import ArgumentError
 from opforge.core.graph import Graph, Value

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from opforge import api
+from opforge.checking.check import TARGETS, Rejected, Settings, check_file
+from opforge.checking.departures import departures
+from opforge.checking.requests import Request
 from opforge.cli import terminal
 from opforge.cli.array_files import read_samples
-from opforge.cli.check import TARGETS, Rejected, Settings, check_file
-from opforge.cli.departures import departures
 from opforge.cli.inspect import describe_values, print_values
-from opforge.cli.models import Request, open_model, require_no_overwrite, time_axes
+from opforge.cli.models import open_model, require_no_overwrite, time_axes
 from opforge.core.errors import ArgumentError, ModelError
 from opforge.core.files import require_vacant, writing
 from opforge.core.graph import Graph

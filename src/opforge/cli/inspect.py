@@ -6,8 +6,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from opforge.checking.requests import Request
 from opforge.cli import terminal
-from opforge.cli.models import Request, open_model
+from opforge.cli.models import open_model
 from opforge.cli.support import LOWERINGS
 from opforge.core.dims import Dim, Size, symbols_of
 from opforge.core.dtypes import name_of

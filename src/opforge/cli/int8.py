@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from opforge import api
-from opforge.cli import differences, flow, terminal
-from opforge.cli.array_files import Sample
-from opforge.cli.roles import Kind, roles_of
+from opforge.checking import differences, flow
+from opforge.checking.roles import Kind, roles_of
+from opforge.checking.samples import Sample
+from opforge.cli import terminal
 from opforge.core import dims, dtypes
 from opforge.core.dims import Size
 from opforge.core.errors import ModelError, OpforgeError

@@ -6,10 +6,11 @@ import time
 from collections.abc import Iterator, Sequence
 
 from opforge import api
+from opforge.checking.requests import Request
+from opforge.checking.samples import TYPICAL, generate_groups
 from opforge.cli import terminal
 from opforge.cli.chunking import framed
-from opforge.cli.models import Request, open_model
-from opforge.cli.samples import TYPICAL, generate_groups
+from opforge.cli.models import open_model
 from opforge.core.errors import OpforgeError
 from opforge.core.files import cache_folder
 from opforge.kernels.cpu import warmup

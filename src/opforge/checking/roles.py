@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
-from opforge.cli import flow, randomness
+from opforge.checking import flow, randomness
 from opforge.core import dims, dtypes
 from opforge.core.graph import Graph, Node, Value
 

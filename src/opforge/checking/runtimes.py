@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opforge.cli.array_files import Sample
+from opforge.checking.samples import Sample
 from opforge.core.errors import ModelError
 from opforge.core.extras import import_extra, without_usage_reports
 from opforge.core.threads import get_num_threads

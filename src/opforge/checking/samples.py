@@ -7,15 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opforge.cli.array_files import Sample
-from opforge.cli.roles import Kind, Role, roles_of
-from opforge.cli.sizes import choose_sizes
+from opforge.checking.roles import Kind, Role, roles_of
+from opforge.checking.sizes import choose_sizes
 from opforge.core import dims, dtypes
 from opforge.core.errors import ArgumentError, OpforgeError, ShapeError
 from opforge.core.graph import Graph, Value
 from opforge.core.program import Program
 from opforge.core.types import Array
 
+# An array for each input, by name.
+Sample = dict[str, Array]
 Run = Callable[[Sample], dict[str, Array]]
 
 

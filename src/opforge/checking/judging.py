@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from opforge.cli import differences, flow, randomness
-from opforge.cli.samples import Case
+from opforge.checking import differences, flow, randomness
+from opforge.checking.samples import Case
 from opforge.core import dtypes
 from opforge.core.graph import Graph, Node, Value
 from opforge.core.operator import Trait

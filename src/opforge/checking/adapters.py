@@ -11,8 +11,8 @@ from typing import Self
 
 import numpy as np
 
-from opforge.cli.array_files import Sample
-from opforge.cli.runtimes import Runner
+from opforge.checking.runtimes import Runner
+from opforge.checking.samples import Sample
 from opforge.core import dims
 from opforge.core.dtypes import DType
 from opforge.core.errors import ModelError

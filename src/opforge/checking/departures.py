@@ -1,6 +1,6 @@
 """Where our rules knowingly give another result than the source's runtime does."""
 
-from opforge.cli import flow
+from opforge.checking import flow
 from opforge.core.graph import Graph, Value
 from opforge.ops.recurrent.layer import LayerOperator
 from opforge.readers.formats import ONNX, PADDLE, Model

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opforge import api
-from opforge.cli import runtimes
-from opforge.cli.differences import resolution
-from opforge.cli.models import Request
-from opforge.cli.runtimes import Runner
+from opforge.checking import runtimes
+from opforge.checking.differences import resolution
+from opforge.checking.requests import Request
+from opforge.checking.runtimes import Runner
 from opforge.core import dtypes
 from opforge.core.dispatch import apply
 from opforge.core.graph import Graph, Value

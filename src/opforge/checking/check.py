@@ -9,15 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opforge.cli import departures, randomness, references, runtimes
-from opforge.cli.adapters import Adapter, InChunks, InFloat64, adapted
-from opforge.cli.array_files import Sample
-from opforge.cli.differences import largest_gap, without_added_axes
-from opforge.cli.judging import Evidence, Finding, Judge, Outputs
-from opforge.cli.models import Request
-from opforge.cli.references import Reference
-from opforge.cli.samples import REALISTIC, Case, admitted, generate_groups, varied
-from opforge.cli.workers import Crashed, Stopped, TimedOut, Worker
+from opforge.checking import departures, randomness, references, runtimes
+from opforge.checking.adapters import Adapter, InChunks, InFloat64, adapted
+from opforge.checking.differences import largest_gap, without_added_axes
+from opforge.checking.judging import Evidence, Finding, Judge, Outputs
+from opforge.checking.references import Reference
+from opforge.checking.requests import Request
+from opforge.checking.samples import REALISTIC, Case, Sample, admitted, generate_groups, varied
+from opforge.checking.workers import Crashed, Stopped, TimedOut, Worker
 from opforge.core import dims, dtypes
 from opforge.core.errors import ArgumentError, ModelError, OpforgeError, ShapeError
 from opforge.core.graph import Graph, Node, Value

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opforge.cli import flow
+from opforge.checking import flow
 from opforge.core.dispatch import apply
 from opforge.core.graph import Graph, Node, Value
 from opforge.core.operator import Trait
