@@ -16,7 +16,8 @@ import opforge as of
 from opforge.core.replay import replay
 from opforge.kernels.cpu.runtime import launch
 from opforge.ops.recurrent.custom import ROWS
-from opforge.torch import Recurrent, fusing
+from opforge.torch import Recurrent
+from opforge.torch.steps import fusing
 from tests.cells.checking import LENGTHS, Returning, applying, assert_like_loop, problem, writing
 from tests.cells.modules import CELLS, IndRNN, LayerNormLSTM, by_loop
 

@@ -17,7 +17,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import opforge as of
-from opforge.torch import Recurrent, fusing
+from opforge.torch import Recurrent
+from opforge.torch.steps import fusing
 from tests.cells.checking import LENGTHS, Applied, Returning, applying, assert_like_loop, problem, writing
 from tests.cells.modules import IndRNN, LightGRU
 

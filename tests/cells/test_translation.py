@@ -13,8 +13,8 @@ from torch.nn import functional as f
 import opforge as of
 from opforge.core.replay import replay
 from opforge.ops.recurrent.custom import ROWS
-from opforge.torch import fusing
 from opforge.torch.capture import aten, proof
+from opforge.torch.steps import fusing
 from opforge.transforms.refusals import Unfusable
 
 POINTS = [-20, -3, -1, -0.5, 0, 0.25, 0.5, 0.75, 1, 3, 6, 20]

@@ -7,7 +7,8 @@ from torch.nn import functional as f
 from torch.testing import assert_close
 
 from benchmarks.loop_workloads import WORKLOADS
-from opforge.torch import Recurrent, fusing, looping, scan
+from opforge.torch import Recurrent, scan
+from opforge.torch.steps import fusing, looping
 from tests.pytorch.scanning import assert_alike, assert_like_loop, plain_scan, scan_by_rows
 
 T, B = 5, 3

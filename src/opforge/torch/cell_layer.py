@@ -12,12 +12,12 @@ from torch.nn import Module
 from opforge.arrays.torch import modes
 from opforge.core import first_use
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
-from opforge.torch import trees
+from opforge.torch.capture import trees
+from opforge.torch.capture.forms import state_layout, step_of_cell
 from opforge.torch.capture.outcomes import Captured, Refusal
-from opforge.torch.forms import state_layout, step_of_cell
 from opforge.torch.int8_weights import has_int8_weights
-from opforge.torch.looping import AFTER_DATA_ERROR, FusableLoop, data_errors, fusing
-from opforge.torch.stepping import (
+from opforge.torch.steps.looping import AFTER_DATA_ERROR, FusableLoop, data_errors, fusing
+from opforge.torch.steps.stepping import (
     Batch,
     Results,
     batch_of,

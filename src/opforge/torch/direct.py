@@ -21,8 +21,8 @@ from opforge.core.types import Array, TensorType
 from opforge.kernels.cpu.runtime.memory import allocator
 from opforge.ops.lengths import as_lengths
 from opforge.ops.recurrent.cell import Cell
-from opforge.torch import direct_gpu
-from opforge.torch.layer_forms import Form, form_of_cell, form_of_layer
+from opforge.torch.layers import direct_gpu
+from opforge.torch.layers.forms import Form, form_of_cell, form_of_layer
 from opforge.transforms.column_scales import with_column_scales
 
 _PLAIN = (Tensor, torch.nn.Parameter)

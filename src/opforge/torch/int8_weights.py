@@ -9,7 +9,7 @@ import torch
 from opforge.arrays.on_import import when_imported
 from opforge.arrays.torch import modes
 from opforge.ops.recurrent.quantized import Int8, rounded, tiny_column_scales
-from opforge.torch.layer_forms import COLUMN_SCALES, SCALES, VALUES
+from opforge.torch.layers.forms import COLUMN_SCALES, SCALES, VALUES
 
 _SUFFIXES = (VALUES, SCALES, COLUMN_SCALES)
 

@@ -20,7 +20,7 @@ from opforge.torch.int8_weights import (
     widen_for_float_parameters,
     with_int8_weights,
 )
-from opforge.torch.layer_forms import COLUMN_SCALES, SCALES, VALUES
+from opforge.torch.layers.forms import COLUMN_SCALES, SCALES, VALUES
 from opforge.torch.recurrent import GRU, LSTM, RNN
 
 
@@ -138,7 +138,7 @@ def _round(module: Module, keys: Iterable[str]) -> None:
 
 def _round_cells(cells: Iterable[Module], candidates: dict[Module, list[str]]) -> dict[Module, str]:
     """Round the `candidates` that the cells only multiply by. It gives the reason for each cell that stays as it is."""
-    probes = {cell: first_use.module("opforge.torch.int8_probing").probe(cell) for cell in cells}
+    probes = {cell: first_use.module("opforge.torch.layers.int8_probing").probe(cell) for cell in cells}
     multiplied, otherwise = set[Tensor](), set[Tensor]()
     for cell, probe in probes.items():
         own, others = probe.uses() if probe else ((), cell.parameters())

@@ -12,8 +12,9 @@ from opforge import ops
 from opforge.arrays.torch import modes
 from opforge.arrays.torch.torchscript.scripting import Scriptable, WithOneState, WithTwoStates
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
-from opforge.torch import direct, fx
-from opforge.torch.compiling import let_dynamo_trace
+from opforge.torch import direct
+from opforge.torch.export import fx
+from opforge.torch.export.compiling import let_dynamo_trace
 
 # One entry per state of the cell, each [layers * D, B, H]. A missing initial state is None.
 States = list[Any]

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from opforge.arrays.torch import modes
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
-from opforge.torch import trees
+from opforge.torch.capture import trees
+from opforge.torch.capture.forms import NUMBERS
 from opforge.torch.capture.outcomes import Captured, Refusal
-from opforge.torch.forms import NUMBERS
-from opforge.torch.looping import AFTER_DATA_ERROR, FusableLoop, data_errors, fusing
-from opforge.torch.stepping import Batch, Results, as_marks, batch_of, checked_resets, with_bad_rows_spoiled
+from opforge.torch.steps.looping import AFTER_DATA_ERROR, FusableLoop, data_errors, fusing
+from opforge.torch.steps.stepping import Batch, Results, as_marks, batch_of, checked_resets, with_bad_rows_spoiled
 
 
 def scan(

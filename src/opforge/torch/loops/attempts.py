@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opforge.arrays.torch import modes
 from opforge.kernels import gpu
-from opforge.torch import fusing, proving
+from opforge.torch.capture import proving
 from opforge.torch.capture.comparison import difference, translated_step
 from opforge.torch.capture.outcomes import ASKS_FOR_GRADIENTS, TWO_NAMES, Captured, Refusal
 from opforge.torch.capture.rolled import Source
@@ -33,6 +33,7 @@ from opforge.torch.loops.places import COLLECTING, TYPES, Kind, Place, put, valu
 from opforge.torch.loops.recognising import UNEVEN
 from opforge.torch.loops.running import Segment
 from opforge.torch.loops.sites import Site
+from opforge.torch.steps import fusing
 from opforge.transforms.refusals import Unfusable
 
 _NOTHING = (CONSTANT, UNSET)

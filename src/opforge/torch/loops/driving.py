@@ -14,10 +14,9 @@ from typing import Any
 import torch
 
 from opforge.arrays.torch import internals
-from opforge.torch import proving
+from opforge.torch.capture import proving
 from opforge.torch.capture.outcomes import Captured, Refusal
 from opforge.torch.capture.rolled import NOTHING_VARIES
-from opforge.torch.looping import data_errors
 from opforge.torch.loops import exporting
 from opforge.torch.loops.attempts import Attempt, Missing, shown_to_a_trace
 from opforge.torch.loops.deferred import Deferred
@@ -28,6 +27,7 @@ from opforge.torch.loops.recognising import FOREIGN, Signs, signs_of, signs_of_f
 from opforge.torch.loops.reports import Report, reports
 from opforge.torch.loops.running import Mistaken, Segment
 from opforge.torch.loops.sites import Site
+from opforge.torch.steps.looping import data_errors
 from opforge.transforms.refusals import USE_WHERE, Unfusable, warn_once
 
 # Fewer steps are not worth a call.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opforge.torch import trees
+from opforge.torch.capture import trees
 from opforge.torch.capture.outcomes import READS_ITS_LIST
 from opforge.torch.loops.places import COLLECTING, Kind, Place, put, value_at
 

@@ -13,8 +13,8 @@ from opforge.arrays.torch import internals, modes
 from opforge.core import first_use
 from opforge.torch.capture import cache
 from opforge.torch.capture.comparison import difference, translated_step
+from opforge.torch.capture.forms import modules_of
 from opforge.torch.capture.outcomes import Captured, Purpose, Refusal, Signature
-from opforge.torch.forms import modules_of
 from opforge.transforms.refusals import FEWER_PIECES, Unfusable
 
 _hook_tables = operator.attrgetter(

@@ -10,9 +10,9 @@ from torch import Tensor
 from opforge.arrays.torch import internals, modes
 from opforge.core import first_use
 from opforge.core.errors import ArgumentError, BoundsError
-from opforge.torch import trees
+from opforge.torch.capture import trees
 from opforge.torch.capture.outcomes import Captured, Refusal
-from opforge.torch.stepping import Batch, Loop, Results, may_see_padding, run_as_written, without_rows
+from opforge.torch.steps.stepping import Batch, Loop, Results, may_see_padding, run_as_written, without_rows
 from opforge.transforms.refusals import Unfusable
 
 AS_WRITTEN = Refusal(None)
@@ -33,10 +33,10 @@ def data_errors() -> tuple[type[Exception], ...]:
 def fusing() -> Any:
     """On use, because it builds on PyTorch's private names."""
     if torch.compiler.is_dynamo_compiling():
-        from opforge.torch import cell_graphs
+        from opforge.torch.steps import fusing_in_graph
 
-        return cell_graphs
-    return first_use.module("opforge.torch.fusing")
+        return fusing_in_graph
+    return first_use.module("opforge.torch.steps.fusing")
 
 
 class FusableLoop(Loop):

@@ -21,7 +21,7 @@ from opforge.kernels import gpu
 from opforge.ops.lengths import as_lengths
 from opforge.ops.recurrent.cell import Cell
 from opforge.ops.recurrent.signature import MARKS
-from opforge.torch.layer_forms import Form
+from opforge.torch.layers.forms import Form
 
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32}
 _LENGTHS = (torch.int32, torch.int64)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from opforge.arrays.torch.dynamo import never_compile, traced_object
-from opforge.torch import cell_layer, forms, fusing, scanning
-from opforge.torch.capture import in_graph
+from opforge.torch import cell_layer, scanning
+from opforge.torch.capture import forms, in_graph
 from opforge.torch.capture.outcomes import Captured, Refusal
+from opforge.torch.steps import fusing
 from opforge.transforms.refusals import warn_once
 
 # After a graph break the whole loop runs as it does in eager mode, since a capture cannot be resumed.

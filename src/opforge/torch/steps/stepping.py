@@ -16,9 +16,9 @@ from opforge.compiler.steps.surroundings import Survey
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
 from opforge.ops.lengths import BOUND_LENGTHS, spoiled_with_gradient, unchecked_bad_rows
 from opforge.ops.loops.carrying import Carried, as_pair
-from opforge.torch import trees
+from opforge.torch.capture import trees
+from opforge.torch.capture.forms import NUMBERS, as_output, as_states, modules_of
 from opforge.torch.capture.outcomes import Refusal
-from opforge.torch.forms import NUMBERS, as_output, as_states, modules_of
 
 _NOTHING = contextlib.nullcontext()
 

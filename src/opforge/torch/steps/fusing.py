@@ -15,15 +15,15 @@ from opforge.ops.lengths import as_lengths
 from opforge.ops.loops.timed import reached_outputs
 from opforge.ops.recurrent.custom import ROWS, run_cell
 from opforge.ops.recurrent.layer import precision_of
-from opforge.torch import direct, proving
-from opforge.torch.capture import cache
+from opforge.torch import direct
+from opforge.torch.capture import cache, proving
 from opforge.torch.capture.cache import owner_of as owner_of
+from opforge.torch.capture.forms import flat_cell, flat_step
 from opforge.torch.capture.outcomes import Captured, Purpose, Refusal
-from opforge.torch.forms import flat_cell, flat_step
-from opforge.torch.int8_cells import for_direct_call, int8_operands
+from opforge.torch.capture.proving import Request
 from opforge.torch.int8_weights import stacked
-from opforge.torch.proving import Request
-from opforge.torch.stepping import checked_resets, join_directions
+from opforge.torch.steps.int8_cells import for_direct_call, int8_operands
+from opforge.torch.steps.stepping import checked_resets, join_directions
 from opforge.transforms.refusals import Unfusable, has_warned, place_of, warn_once
 
 _HALVES = (torch.float16, torch.bfloat16)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from opforge.core.errors import DTypeError
-from opforge.torch import trees
-from opforge.torch.trees import LEAF
+from opforge.torch.capture import trees
+from opforge.torch.capture.trees import LEAF
 
 NUMBERS = (bool, int, float)
 
