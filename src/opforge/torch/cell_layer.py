@@ -16,6 +16,7 @@ from opforge.torch.capture import trees
 from opforge.torch.capture.forms import state_layout, step_of_cell
 from opforge.torch.capture.outcomes import Captured, Refusal
 from opforge.torch.int8_weights import has_int8_weights
+from opforge.torch.steps.entry_points import ENTRY_POINTS
 from opforge.torch.steps.looping import AFTER_DATA_ERROR, FusableLoop, data_errors, fusing
 from opforge.torch.steps.stepping import (
     Batch,
@@ -104,6 +105,7 @@ def _run(
     return results[0], results[1] if layout is None else trees.container(layout, None, results[1:])
 
 
+ENTRY_POINTS.append(_run)
 # A graph of `torch.fx` has no loops, so it calls this function.
 torch.fx.wrap("_run")
 

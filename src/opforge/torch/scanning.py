@@ -11,6 +11,7 @@ from opforge.core.errors import ArgumentError, DTypeError, ShapeError
 from opforge.torch.capture import trees
 from opforge.torch.capture.forms import NUMBERS
 from opforge.torch.capture.outcomes import Captured, Refusal
+from opforge.torch.steps.entry_points import ENTRY_POINTS
 from opforge.torch.steps.looping import AFTER_DATA_ERROR, FusableLoop, data_errors, fusing
 from opforge.torch.steps.stepping import Batch, Results, as_marks, batch_of, checked_resets, with_bad_rows_spoiled
 
@@ -80,6 +81,9 @@ def _run(
         if lengths is not None and not (sequences[0].is_cpu or sequences[0].is_cuda):
             results = with_bad_rows_spoiled(results, lengths, time_major[0].shape[0], dim)
     return trees.unflatten(of_carry, results.states), trees.unflatten(results.layout, results.ys)
+
+
+ENTRY_POINTS.append(_run)
 
 
 class _Scan(FusableLoop):

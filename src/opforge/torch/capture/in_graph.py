@@ -15,8 +15,9 @@ from torch._dynamo.comptime import comptime
 from opforge.arrays.torch import internals
 from opforge.torch.capture import proof
 from opforge.torch.capture.lowering import example_of
-from opforge.torch.capture.outcomes import Captured, Purpose, Refusal
+from opforge.torch.capture.outcomes import Captured, Refusal
 from opforge.torch.capture.proof import Proof, Prover
+from opforge.torch.capture.purpose import Purpose
 from opforge.torch.capture.translation import Translation
 from opforge.transforms.refusals import Unfusable
 

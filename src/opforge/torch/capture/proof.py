@@ -23,7 +23,8 @@ from opforge.torch.capture.effects import Effects
 from opforge.torch.capture.lowering import Lowered, Lowering, autocast_to_float32, example_of
 from opforge.torch.capture.missing_guards import add_missing_guards, users_code
 from opforge.torch.capture.naming import Freedom
-from opforge.torch.capture.outcomes import Purpose, Refusal
+from opforge.torch.capture.outcomes import Refusal
+from opforge.torch.capture.purpose import Purpose
 from opforge.torch.capture.step import Step
 from opforge.torch.capture.translation import Translation, check, suits_a_cell, translate
 from opforge.transforms.refusals import AS_A_STATE, Unfusable

@@ -14,7 +14,8 @@ from opforge.core import first_use
 from opforge.torch.capture import cache
 from opforge.torch.capture.comparison import difference, translated_step
 from opforge.torch.capture.forms import modules_of
-from opforge.torch.capture.outcomes import Captured, Purpose, Refusal, Signature
+from opforge.torch.capture.outcomes import Captured, Refusal, Signature
+from opforge.torch.capture.purpose import Purpose
 from opforge.transforms.refusals import FEWER_PIECES, Unfusable
 
 _hook_tables = operator.attrgetter(

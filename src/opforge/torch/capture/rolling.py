@@ -16,7 +16,7 @@ import torch
 
 from opforge.arrays.torch import internals
 from opforge.core import dims
-from opforge.torch.capture.outcomes import Purpose
+from opforge.torch.capture.purpose import Purpose
 from opforge.torch.capture.rolled import NOTHING_VARIES, Access, Counting, Rolled, Source
 from opforge.torch.capture.step import Call, Ref, Step
 from opforge.torch.capture.translation import Translation, check, translate

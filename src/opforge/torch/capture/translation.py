@@ -15,7 +15,7 @@ from opforge.core.errors import OpforgeError, ShapeError
 from opforge.core.graph import Graph
 from opforge.core.tracing import Trace
 from opforge.ops.loops import LoopBody
-from opforge.torch.capture.outcomes import Purpose
+from opforge.torch.capture.purpose import Purpose
 from opforge.torch.capture.step import Call, Ref, Step
 from opforge.torch.capture.translator import CellTranslator, Translator
 from opforge.torch.capture.views import OUT_OF_PLACE

@@ -19,7 +19,8 @@ from opforge.ops.recurrent.custom import ROWS
 from opforge.ops.recurrent.quantized import multiplied_weights
 from opforge.torch.capture import cache
 from opforge.torch.capture.forms import flat_cell
-from opforge.torch.capture.outcomes import Captured, Purpose, Refusal, Signature
+from opforge.torch.capture.outcomes import Captured, Refusal, Signature
+from opforge.torch.capture.purpose import Purpose
 
 # A failed trace takes some 50 ms.
 _MOST_GUESSES = 48

@@ -19,8 +19,9 @@ from opforge.torch import direct
 from opforge.torch.capture import cache, proving
 from opforge.torch.capture.cache import owner_of as owner_of
 from opforge.torch.capture.forms import flat_cell, flat_step
-from opforge.torch.capture.outcomes import Captured, Purpose, Refusal
+from opforge.torch.capture.outcomes import Captured, Refusal
 from opforge.torch.capture.proving import Request
+from opforge.torch.capture.purpose import Purpose
 from opforge.torch.int8_weights import stacked
 from opforge.torch.steps.int8_cells import for_direct_call, int8_operands
 from opforge.torch.steps.stepping import checked_resets, join_directions

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from opforge.arrays.torch.dynamo import never_compile, traced_object
-from opforge.torch import cell_layer, scanning
 from opforge.torch.capture import forms, in_graph
 from opforge.torch.capture.outcomes import Captured, Refusal
 from opforge.torch.steps import fusing
+from opforge.torch.steps.entry_points import ENTRY_POINTS
 from opforge.transforms.refusals import warn_once
 
 # After a graph break the whole loop runs as it does in eager mode, since a capture cannot be resumed.
-never_compile(cell_layer._run)
-never_compile(scanning._run)
+for _function in ENTRY_POINTS:
+    never_compile(_function)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -21,11 +21,10 @@ from opforge.core.files import cache_file
 from opforge.kernels.cpu.runtime import children
 from opforge.kernels.cpu.runtime.linking import compile_ir
 from opforge.kernels.cpu.runtime.processor import host
+from opforge.kernels.cpu.runtime.source import SOURCES
 
 # The name of every kernel that is given as LLVM IR. Its one argument is that text, which defines `work`.
 GENERATED = "generated"
-# Any other kernel is named "module.factory", for a module in one of these folders.
-SOURCES = ("movement/source", "products", "recurrent/source", "runtime/source")
 COMPILING = "compiling a kernel"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 

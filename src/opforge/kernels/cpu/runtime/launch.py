@@ -17,14 +17,13 @@ from opforge.core import first_use, threads
 from opforge.core.types import Array
 from opforge.kernels.cpu.runtime import pool
 from opforge.kernels.cpu.runtime.cache import object_code
+from opforge.kernels.cpu.runtime.linking import PYTHON_SYMBOLS
 from opforge.kernels.cpu.runtime.processor import host, target_machine
 
 Memory: TypeAlias = Array | int | None
 Serial: TypeAlias = Callable[[tuple[Memory, ...]], None]
 
 _INT, _ARRAYS = ctypes.c_int64, ctypes.py_object
-# What a kernel needs to tell an address, and None, from an array.
-PYTHON_SYMBOLS = ("PyLong_Type", "PyLong_AsVoidPtr", "_Py_NoneStruct")
 for _name in PYTHON_SYMBOLS:
     llvm.add_symbol(_name, pool.address_of(getattr(ctypes.pythonapi, _name)))
 

@@ -5,6 +5,8 @@ import llvmlite.binding as llvm
 from opforge.kernels.cpu import layouts
 from opforge.kernels.cpu.runtime.processor import Processor, host, target_machine
 
+# What a kernel needs to tell an address, and None, from an array.
+PYTHON_SYMBOLS = ("PyLong_Type", "PyLong_AsVoidPtr", "_Py_NoneStruct")
 _ENTRIES = ("opforge_run", "opforge_serial", "opforge_thread", "opforge_work")
 
 # `opforge_run` turns the tuple into a table of addresses. NumPy's ABI puts an array's right after the object header.

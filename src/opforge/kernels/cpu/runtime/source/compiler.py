@@ -7,10 +7,9 @@ import llvmlite.binding as llvm
 import numba
 from numba import types
 
-from opforge.kernels.cpu.runtime.cache import SOURCES
-from opforge.kernels.cpu.runtime.launch import PYTHON_SYMBOLS
-from opforge.kernels.cpu.runtime.linking import link_entries
+from opforge.kernels.cpu.runtime.linking import PYTHON_SYMBOLS, link_entries
 from opforge.kernels.cpu.runtime.processor import Processor, host, target_machine
+from opforge.kernels.cpu.runtime.source import SOURCES
 from opforge.kernels.cpu.runtime.source.pipeline import FrontEnd
 
 
