@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opforge.arrays.torch import buffers, internals, modes
+from opforge.arrays.torch import buffers, internals, modes, routes
 from opforge.core import first_use
 from opforge.core.errors import LengthError, OpforgeError
 from opforge.core.plans import PlanCache
@@ -36,7 +36,7 @@ def run(module: Any, index: int, x: Tensor, lengths: Any, resets: Any, states: S
     has_states = states[0] is not None
     if type(x) not in _PLAIN or (states[-1] is not None) != has_states:
         return None
-    if not (on_host := modes.is_eager_on_host((x,))) and (module._is_int8 or not direct_gpu.takes(x)):
+    if not (on_host := modes.is_eager_on_host((x,))) and (module._is_int8 or not routes.is_direct_on_gpu(x)):
         return None
     form = form_of_layer(module.mode, module.bias, module.bidirectional, module.proj_size > 0, module._is_int8, index)
     if module._is_int8 and module._has_column_scales and (form := form.with_column_scales_of(module)) is None:
@@ -65,7 +65,7 @@ def run_cell(
     """
     tensors = [x, *states, *weights]
     on_host = modes.is_eager_on_host(tensors)
-    if not on_host and (int8 or not (direct_gpu.takes(x) and modes.is_eager(tensors))):
+    if not on_host and (int8 or not (routes.is_direct_on_gpu(x) and modes.is_eager(tensors))):
         return None
     form, tensors[1 + len(states) :] = form_of_cell(cell, len(states[0]), int8, scaled), map(Tensor.contiguous, weights)
     if not on_host:

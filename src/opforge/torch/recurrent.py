@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 from opforge import ops
-from opforge.arrays.torch import modes
+from opforge.arrays.torch import modes, routes
 from opforge.arrays.torch.torchscript.scripting import Scriptable, WithOneState, WithTwoStates
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
 from opforge.torch import direct
@@ -57,7 +57,7 @@ class _Recurrent(Scriptable):
         if data.is_nested:
             raise DTypeError(f"{self.mode}: input must be a padded tensor, with lengths=, got a nested tensor")
         tracing = modes.in_jit_trace()
-        if lengths is None and resets is None and self._is_for_torch_nn(data, packed, tracing):
+        if lengths is None and resets is None and routes.is_for_torch_nn(self, data, packed, tracing):
             output, final = super().forward(input, _as_hx(states))
             return output, [final] if len(states) == 1 else list(final)
         if packed:
@@ -75,14 +75,6 @@ class _Recurrent(Scriptable):
         resets = None if resets is None else torch.as_tensor(resets).unsqueeze(-1)
         y, finals = self._run_layers(input.unsqueeze(1), lengths, resets, states, 0)
         return y.squeeze(1), [final.squeeze(1) for final in finals]
-
-    def _is_for_torch_nn(self, data: Tensor, packed: bool, tracing: bool) -> bool:
-        """Whether `torch.nn`'s own `forward` should take a call that it can express."""
-        if tracing:
-            # An ONNX file also needs our guards against an empty batch.
-            return packed or not modes.in_onnx_export()
-        # `call_for_per_sample_grads` passes weights that only PyTorch's own layers can read.
-        return data.is_complex() or type(self._parameters.get("weight_hh_l0")).__name__ == "ExpandedWeight"
 
     def _run_packed(self, packed: PackedSequence, states: States) -> tuple[PackedSequence, States]:
         data, batch_sizes, order, inverse = packed

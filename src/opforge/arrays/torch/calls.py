@@ -49,17 +49,15 @@ def call_into(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, out: Tensor)
         return _outside_dynamo(call_into, op, inputs, attrs, out)
     tensors = _as_tensors(op, inputs, attrs)
     device = checks.common_device(op, tensors, attrs, out)
-    everything = [*tensors, out]
-    direct = modes.is_eager(everything) and not (modes.wants_gradient(everything) or out.is_conj() or out.is_neg())
-    if direct and modes.is_host(device) and not internals.in_any_autocast():
+    route = routes.kernel_into(tensors, out, device)
+    if route is Route.CPU_KERNEL:
         checks.infer_cached(op, tensors, attrs)
         with using_threads(torch.get_num_threads()):
             plans.run_into(op, [buffers.view_of(x) for x in tensors], attrs, buffers.view_of(out))
-    elif not (direct and not modes.is_host(device) and _ran_into_on_gpu(op, tensors, attrs, out)):
+    elif route is None or not _ran_into_on_gpu(op, tensors, attrs, out):
         # Autograd may save an input that `out` is about to overwrite.
-        result = call(
-            op, [x.clone() if x is out and modes.wants_gradient(everything) else x for x in tensors], attrs, out
-        )
+        may_save = modes.wants_gradient([*tensors, out])
+        result = call(op, [x.clone() if x is out and may_save else x for x in tensors], attrs, out)
         plans.check_out(op, buffers.type_of(result), buffers.type_of(out))
         return out.copy_(result)
     # Autograd finds a saved tensor that was overwritten by its version.

@@ -1,4 +1,4 @@
-"""The one place that decides how an operator runs on tensors.
+"""The one place that decides how a call runs on tensors. Whatever it chooses may still decline the call's shapes.
 
 A primitive is one of PyTorch's own calls. An operator with a kernel or a gradient rule of its own is one opaque step:
 a direct call where the tensors are plain, and a custom operator where PyTorch is tracing or transforming.
@@ -12,6 +12,7 @@ import torch
 
 from opforge.arrays.torch import device_layers, internals, modes, native
 from opforge.core.operator import Attrs, Operator
+from opforge.kernels import gpu
 from opforge.ops.annotating import WITH_GRADIENT
 from opforge.ops.lengths import BOUND_LENGTHS
 from opforge.ops.recurrent.layer import LayerOperator, has_role
@@ -43,6 +44,34 @@ class Route(enum.Enum):
 def is_direct_on_cpu(op: Operator, inputs: Sequence[Any]) -> bool:
     """The usual call, which `choose` would send through `DIRECT_STEP` to `CPU_KERNEL`. It is the quick test."""
     return op.kernel is not None and op.gradient is not None and modes.is_eager_on_host(inputs)
+
+
+def is_direct_on_gpu(x: torch.Tensor) -> bool:
+    """Whether a layer with the input `x` may go straight to the GPU's kernels."""
+    return not modes.is_host(x.device) and modes.is_eager((x,)) and gpu.runs_loops(x.device)
+
+
+def has_loop_kernels(device: torch.device) -> bool:
+    return modes.is_host(device) or gpu.runs_loops(device)
+
+
+def is_for_torch_nn(layer: torch.nn.RNNBase, data: torch.Tensor, packed: bool, tracing: bool) -> bool:
+    """Whether `torch.nn`'s own `forward` should take a layer's call that has neither lengths nor resets."""
+    if tracing:
+        # An ONNX file also needs our guards against an empty batch.
+        return packed or not modes.in_onnx_export()
+    # `call_for_per_sample_grads` passes weights that only PyTorch's own layers can read.
+    return data.is_complex() or type(layer._parameters.get("weight_hh_l0")).__name__ == "ExpandedWeight"
+
+
+def kernel_into(tensors: Tensors, out: torch.Tensor, device: torch.device) -> Route | None:
+    """The kernel that may write straight into `out`. Without one, the result is computed first and then copied."""
+    everything = [*tensors, out]
+    if not modes.is_eager(everything) or modes.wants_gradient(everything) or out.is_conj() or out.is_neg():
+        return None
+    if not modes.is_host(device):
+        return Route.GPU_KERNEL
+    return None if internals.in_any_autocast() else Route.CPU_KERNEL
 
 
 def choose(op: Operator, tensors: Tensors, attrs: Attrs, on_host: bool, eager: bool) -> Iterator[Route]:

@@ -40,10 +40,6 @@ class _Plan(NamedTuple):
         return found | {name: tuple(tensors[first + k :: len(weights)]) for k, name in enumerate(weights)}
 
 
-def takes(x: Tensor) -> bool:
-    return not modes.is_host(x.device) and modes.is_eager((x,)) and gpu.runs_loops(x.device)
-
-
 def run(
     form: Form,
     tensors: Sequence[Tensor],

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opforge.arrays.torch import modes
+from opforge.arrays.torch import modes, routes
 from opforge.kernels import gpu
 from opforge.torch.capture import proving
 from opforge.torch.capture.comparison import difference, translated_step
@@ -170,7 +170,7 @@ class Attempt:
             target=self._scope,
             adapter=Flat,
             layout=self._layout,
-            purpose=_PURPOSES[fusing.has_loop_kernels(device)],
+            purpose=_PURPOSES[routes.has_loop_kernels(device)],
             sequences=1,
             tensors=given,
             shapes=[(None,) * x.dim() for x in given],

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opforge.arrays.torch import internals, modes
+from opforge.arrays.torch import internals, modes, routes
 from opforge.compiler.loops import run_loop
 from opforge.core.errors import ShapeError
-from opforge.kernels import gpu
 from opforge.ops.lengths import as_lengths
 from opforge.ops.loops.timed import reached_outputs
 from opforge.ops.recurrent.custom import ROWS, run_cell
@@ -28,10 +27,6 @@ from opforge.torch.steps.stepping import checked_resets, join_directions
 from opforge.transforms.refusals import Unfusable, has_warned, place_of, warn_once
 
 _HALVES = (torch.float16, torch.bfloat16)
-
-
-def has_loop_kernels(device: torch.device) -> bool:
-    return modes.is_host(device) or gpu.runs_loops(device)
 
 
 def purpose_for(takes_bodies: bool, as_cell: bool, has_rows: bool, numbers: tuple[int, ...] = ()) -> Purpose:
@@ -52,7 +47,7 @@ def outcome_of(cell: Any, kind: type | None, x: Tensor, states: Sequence[Tensor]
     def first_step() -> list[Tensor] | None:
         return [x.select(seq_axis, 0), *[state[0] for state in states]] if x.shape[0] and x.shape[1] else None
 
-    tensors, purpose, rows = (x, *states), _OF_CELLS[has_loop_kernels(x.device)], x.shape[1 - seq_axis]
+    tensors, purpose, rows = (x, *states), _OF_CELLS[routes.has_loop_kernels(x.device)], x.shape[1 - seq_axis]
     shapes = [t.shape[2:] for t in tensors]
     return proving.outcome_of(Request(cell, flat_cell, kind, purpose, 1, tensors, shapes, (rows,), first_step))
 
@@ -77,7 +72,7 @@ def outcome_of_step(
 
     shapes, purpose = (
         _step_shapes(xs, axes, states),
-        purpose_for(has_loop_kernels(xs[0].device), False, has_rows, numbers),
+        purpose_for(routes.has_loop_kernels(xs[0].device), False, has_rows, numbers),
     )
     sizes = (*shapes[0][:has_rows], *[size for shape in shapes for size in shape[has_rows:]])
     blanks, callees = [(None,) * (len(shape) - has_rows) for shape in shapes], cache.callees_of(step)

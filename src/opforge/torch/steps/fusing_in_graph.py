@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opforge.arrays.torch import routes
 from opforge.arrays.torch.dynamo import never_compile, traced_object
 from opforge.torch.capture import forms, in_graph
 from opforge.torch.capture.outcomes import Captured, Refusal
@@ -21,7 +22,7 @@ for _function in ENTRY_POINTS:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_loop_kernels(device: torch.device) -> bool:
-    return fusing.has_loop_kernels(device)
+    return routes.has_loop_kernels(device)
 
 
 def outcome_of(cell: Any, kind: type | None, x: Tensor, states: Sequence[Tensor], seq_axis: int) -> Captured | Refusal:
