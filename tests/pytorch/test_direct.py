@@ -35,7 +35,7 @@ def flat(results):
 def test_no_operator_is_needed_forward_or_backward(options, steps, monkeypatch):
     ours, theirs = pair(**options)
     monkeypatch.setattr(type(ours), "_layer", None)
-    monkeypatch.setattr(direct._Plan, "backward_by_operator", None)
+    monkeypatch.setattr(direct.Form, "backward_by_operator", None)
     x = torch.randn(3, steps, 37) if ours.batch_first else torch.randn(3, steps, 37).transpose(0, 1)
     found = []
     for layer in (ours, theirs):

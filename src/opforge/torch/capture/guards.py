@@ -17,7 +17,7 @@ from opforge.transforms.refusals import MOVE_OUT, Unfusable
 
 # The code around the step is ours, and does not change.
 _OURS = re.compile(
-    r"G\['(_close|_open|proof|written|__import_opforge_dot_torch_dot_(capture_dot_\w+|loops_dot_\w+|forms|trees))'\]"
+    r"G\['(_close|_open|proof|written|__import_opforge_dot_torch_dot_(capture_dot_\w+|loops_dot_\w+))'\]"
 )
 _STEADY = (bool, str, type(None), Tensor)
 
