@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opforge.arrays.on_import import when_imported
-from opforge.arrays.torch import modes
+from opforge.arrays.torch import internals, modes
 from opforge.ops.recurrent.quantized import Int8, rounded, tiny_column_scales
 from opforge.torch.layers.forms import COLUMN_SCALES, SCALES, VALUES
 
@@ -66,7 +66,7 @@ def widened(values: torch.Tensor, scales: torch.Tensor, column_scales: torch.Ten
     return values * scales if column_scales is None else values * scales * column_scales
 
 
-when_imported("torch._dynamo", lambda _: torch.compiler.allow_in_graph(widened))  # type: ignore[no-untyped-call]
+when_imported(internals.DYNAMO, lambda _: torch.compiler.allow_in_graph(widened))  # type: ignore[no-untyped-call]
 
 
 def replace_weight(module: torch.nn.Module, name: str) -> None:

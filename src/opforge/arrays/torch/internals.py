@@ -1,7 +1,12 @@
-"""PyTorch's private names. Each is looked up on first use, so a release that moves one cannot break the import."""
+"""PyTorch's private names. Each is looked up on first use, so a release that moves one cannot break the import.
+
+Other modules use only what a subclass of `Module` or `RNNBase` inherits, such as `_parameters`, and the names of ATen's
+operators. `tests/pytorch/test_structure.py` holds this.
+"""
 
 import contextlib
 import functools
+import operator
 import pkgutil
 import threading
 from collections.abc import Callable, Sequence
@@ -69,6 +74,8 @@ _PLACES = {
     "metrics_context": "torch._dynamo.utils:get_metrics_context",
     "new_compile_id": "torch._dynamo.convert_frame:get_compile_id",
     # Inside such a trace.
+    "assume": "torch:_check",
+    "comptime": "torch._dynamo.comptime:comptime",
     "ConstantVariable": "torch._dynamo.variables:ConstantVariable",
     "current_translator": "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
     "DictVariable": "torch._dynamo.variables:ConstDictVariable",
@@ -104,8 +111,22 @@ _PLACES = {
     "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
     "sympy_globals": "torch.fx.experimental.symbolic_shapes:SYMPY_INTERP",
 }
+DYNAMO = "torch._dynamo"
 # The module of Dynamo's that decides which objects it traces.
 DYNAMO_BUILDER = "torch._dynamo.variables.builder"
+FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
+# The methods through which calling a module, or one in `DistributedDataParallel`, reaches `forward`.
+CALLERS_OF_FORWARD = ("_call_impl", "_run_ddp_forward")
+# The attribute of `torch.distributions.Distribution` that switches on its checks of arguments.
+CHECKS_OF_DISTRIBUTIONS = "_validate_args"
+# What `substitutes` replaces: a method of `VariableBuilder`, and a function of `symbolic_convert`.
+WRAP_VALUE, IMPORT_MODULE = "_wrap", "_import_module"
+# The functions by which a graph of Dynamo's switches gradients and autocast.
+SET_GRAD_ENABLED, ENTER_AUTOCAST, EXIT_AUTOCAST = "_set_grad_enabled", "_enter_autocast", "_exit_autocast"
+
+_global_hook_tables = operator.attrgetter(
+    "_global_forward_pre_hooks", "_global_forward_hooks", "_global_backward_pre_hooks", "_global_backward_hooks"
+)
 
 
 def __getattr__(name: str) -> Any:
@@ -174,3 +195,85 @@ def likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """
     guards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check if guards else lambda *_: False
+
+
+def version_of(x: torch.Tensor) -> int:
+    """The number of writes to the memory of `x`. A tensor of inference mode has none, and raises."""
+    return x._version
+
+
+def base_of(x: torch.Tensor) -> torch.Tensor:
+    """The tensor that `x` is a view of, or `x` itself."""
+    return x if x._base is None else x._base
+
+
+def count_gradient_hooks(x: torch.Tensor) -> int:
+    return len(x._backward_hooks or ())
+
+
+def global_hooks() -> tuple[dict[int, Any], ...]:
+    """The hooks for all modules, in four tables: before and after the forward pass, then the backward pass."""
+    tables: tuple[dict[int, Any], ...] = _global_hook_tables(torch.nn.modules.module)
+    return tables
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+def call_with_hooks() -> Any:
+    """The function that `Module.__call__` calls, unless the module `is_compiled_in_place`."""
+    return torch.nn.Module._call_impl
+
+
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def wrapped_by_compile(module: torch.nn.Module) -> torch.nn.Module | None:
+    """The module that `torch.compile` was given, if it returned this one."""
+    return module._modules.get("_orig_mod")
+
+
+def is_batch_norm(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+
+
+def awaits_first_call(module: torch.nn.Module) -> bool:
+    """Whether it is a lazy module that has not made its parameters yet."""
+    return isinstance(module, torch.nn.modules.lazy.LazyModuleMixin) and hasattr(module, "_initialize_hook")
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def overload_name(op: Any) -> str:
+    return str(op._overloadname)
+
+
+def is_erased(node: torch.fx.Node) -> bool:
+    return node._erased
+
+
+def expression_of(number: Any) -> Any:
+    """The SymPy expression of a symbolic number, before any of its symbols is replaced."""
+    return number.node._expr
+
+
+def symbolic_log2(number: Any) -> Any:
+    return torch._sym_log2(number)  # type: ignore[attr-defined]
+
+
+def break_graph(reason: str) -> None:
+    torch._dynamo.graph_break(reason)
+
+
+def translator_of(context: Any) -> Any:
+    """Dynamo's translator, from the context that `comptime` passes to its function."""
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+
+
+def local_variable(context: Any, name: str) -> Any:
+    """What stands in Dynamo's trace for a local of the function that called `comptime`."""
+    return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()

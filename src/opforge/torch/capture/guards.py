@@ -114,7 +114,7 @@ def add_guards(guarded: Guarded, code: Any, output: Any, names: Mapping[str, Any
         if not guard.name:
             return guard.create_fn_name() == "SHAPE_ENV" and not is_loose
         # `substitutes` has switched that off for the trace.
-        if _OURS.match(guard.name) or ("_validate_args" in guard.name and "L[" not in guard.name):
+        if _OURS.match(guard.name) or (internals.CHECKS_OF_DISTRIBUTIONS in guard.name and "L[" not in guard.name):
             return False
         if "L[" in guard.name and "L['target']" not in guard.name and SIZES_SOURCE not in guard.name:
             return False

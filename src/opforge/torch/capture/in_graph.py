@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
 
 from opforge.arrays.torch import internals
+from opforge.arrays.torch.internals import comptime
 from opforge.torch.capture import proof
 from opforge.torch.capture.lowering import example_of
 from opforge.torch.capture.outcomes import Captured, Refusal
@@ -56,7 +56,7 @@ def _refusals() -> dict[int, Refusal]:
 
 
 def _recall(context: Any) -> None:
-    output = proof.translator_of(context).output
+    output = internals.translator_of(context).output
     number = vars(output)["opforge_loops"] = vars(output).get("opforge_loops", -1) + 1
     if (refusal := _refusals().get(number)) is not None:
         reasons.append(refusal.reason)
@@ -67,14 +67,14 @@ def _recall(context: Any) -> None:
 
 def _open(context: Any) -> None:
     purpose, sequences = (
-        Purpose(*proof.local(context, "purpose").as_python_constant()),
-        proof.local(context, "sequences"),
+        Purpose(*internals.local_variable(context, "purpose").as_python_constant()),
+        internals.local_variable(context, "sequences"),
     )
-    proof.provers(context).append(_Prover(proof.translator_of(context).output, purpose, len(sequences.items)))
+    proof.provers(context).append(_Prover(internals.translator_of(context).output, purpose, len(sequences.items)))
 
 
 def _close(context: Any) -> None:
-    translator, prover = proof.translator_of(context), proof.provers(context).pop()
+    translator, prover = internals.translator_of(context), proof.provers(context).pop()
     assert isinstance(prover, _Prover) and prover.outcome is not None
     if not isinstance(found := prover.outcome, Proof):
         _refusals()[prover.number] = found
@@ -99,7 +99,7 @@ def _erase(nodes: list[torch.fx.Node], module: torch.fx.GraphModule) -> None:
         if (
             not node.users
             and node.graph is module.graph
-            and not node._erased
+            and not internals.is_erased(node)
             and isinstance(example_of(node), _TENSORS)
         ):
             module.graph.erase_node(node)
@@ -122,4 +122,4 @@ def _listed(*values: Any) -> tuple[Any, ...]:
 
 
 def _answer(context: Any, variables: Any) -> None:
-    proof.local(context, "answer").items.extend(variables)
+    internals.local_variable(context, "answer").items.extend(variables)

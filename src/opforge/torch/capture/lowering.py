@@ -150,11 +150,11 @@ class Lowering:
         self._values[node] = None
         # PyTorch 2.11 makes an autograd function of a hook.
         is_hook = "register_hook" in (node.meta.get("stack_trace") or "")
-        if name == "_set_grad_enabled":
+        if name == internals.SET_GRAD_ENABLED:
             # Without a gradient around the loop, the step's own switches make no difference.
             torch.set_grad_enabled(bool(arguments[0]) or not self._is_training)
-        elif name in ("_enter_autocast", "_exit_autocast"):
-            if name == "_enter_autocast" and (*arguments, True)[2]:
+        elif name in (internals.ENTER_AUTOCAST, internals.EXIT_AUTOCAST):
+            if name == internals.ENTER_AUTOCAST and (*arguments, True)[2]:
                 self._note(Unfusable("it switches autocast on", "switch it on around the layer"), node)
         elif name == "autograd_function_apply" and not is_hook:
             self._values[node] = self._apply_function(node, arguments[2:], keywords)
@@ -313,6 +313,8 @@ class _Log(internals.DispatchMode):  # type: ignore[misc]
         """As a product with a vector does. It is noted as a view of a tensor that keeps the old shape."""
         before: Any = x.detach()
         self.calls[-1] = maker._replace(results=(before,))
-        view = getattr(getattr(torch.ops.aten, function.overloadpacket.__name__[:-1]), function._overloadname)
+        view = getattr(
+            getattr(torch.ops.aten, function.overloadpacket.__name__[:-1]), internals.overload_name(function)
+        )
         self.add(view, (before, *arguments), {}, function(x, *arguments))
         return x

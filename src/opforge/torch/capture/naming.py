@@ -11,6 +11,7 @@ import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 
+from opforge.arrays.torch import internals
 from opforge.core import dims
 from opforge.ops.recurrent.custom import ROWS
 from opforge.torch.capture.step import Backward, Call, Ref
@@ -65,7 +66,7 @@ class Names:
             return call._replace(
                 arguments=(*self.describe(call.arguments), rule.residuals), results=results, backward=rule
             )
-        schema = call.function._schema
+        schema = internals.schema_of(call.function)
         # The index of `select` may change between loops without changing a shape.
         moves = call.name == "select" or (call.name == "slice" and any(map(self._counts, call.arguments)))
         sized = () if moves else _SIZE_ARGUMENT.findall(str(schema))

@@ -13,9 +13,9 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._dynamo.comptime import comptime
 
 from opforge.arrays.torch import internals
+from opforge.arrays.torch.internals import assume, comptime
 from opforge.torch.capture import proof, substitutes, written
 from opforge.torch.capture.effects import FOREIGN_DRAW
 from opforge.torch.capture.guards import Guarded, add_guards, conditions_on_sizes, finder
@@ -51,7 +51,7 @@ def _traced(
     comptime(_open)
     for size in sizes:
         if size > 1:
-            torch._check(size > 1)  # type: ignore[no-untyped-call]
+            assume(size > 1)
     inputs = [
         scalar.squeeze(0).expand([size if place is None else sizes[place] for size, place in shape]).contiguous()
         for scalar, shape in zip(scalars, shapes, strict=True)
@@ -74,7 +74,7 @@ class _Job:
 
 
 def _open(context: Any) -> None:
-    translator = proof.translator_of(context)
+    translator = internals.translator_of(context)
     job, output = translator.f_locals["job"], translator.output
     signature, kind = job.signature, written.WrittenProver if job.signature.purpose.is_written else Prover
     job.prover = kind(output, signature.purpose, signature.sequences, signature.is_autocasting)
@@ -180,7 +180,7 @@ def _for_dynamo(dynamic: str) -> Iterator[None]:
         internals.dynamo_timed("opforge.capture", log_pt2_compile_event=True),
         warnings.catch_warnings(),
         # It logs a mismatch of shapes with a traceback, and the real step raises that error again.
-        mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
+        mock.patch.object(logging.getLogger(internals.FAKE_TENSOR_LOGGER), "disabled", True),
     ):
         # They are about compiling, or the real step gives them too.
         warnings.filterwarnings("ignore", module=r"(opforge|torch)\b")

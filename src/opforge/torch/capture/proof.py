@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
 from torch.fx import Node
 
 from opforge.arrays.torch import internals
+from opforge.arrays.torch.internals import comptime, local_variable, translator_of
 from opforge.core.dims import Dim
 from opforge.torch.capture import effects, selecting
 from opforge.torch.capture.caching import Nodes, only_fills_a_cache
@@ -66,21 +66,13 @@ def follow(step: Callable[..., Any], sequences: list[Tensor], states: list[Tenso
 
 
 def _begin(context: Any) -> None:
-    provers(context)[-1].begin(local(context, "inputs").items)
+    provers(context)[-1].begin(local_variable(context, "inputs").items)
 
 
 def _end(context: Any) -> None:
-    states, outputs = (local(context, name).items for name in ("states", "outputs"))
-    if provers(context)[-1].end(states, outputs, local(context, "layout").as_python_constant()):
-        local(context, "done").items.append(internals.ConstantVariable.create(True))
-
-
-def translator_of(context: Any) -> Any:
-    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-
-
-def local(context: Any, name: str) -> Any:
-    return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+    states, outputs = (local_variable(context, name).items for name in ("states", "outputs"))
+    if provers(context)[-1].end(states, outputs, local_variable(context, "layout").as_python_constant()):
+        local_variable(context, "done").items.append(internals.ConstantVariable.create(True))
 
 
 def provers(context: Any) -> list["Prover"]:

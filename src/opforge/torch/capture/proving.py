@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from opforge.arrays.torch import internals, modes
 from opforge.core import first_use
@@ -18,9 +17,6 @@ from opforge.torch.capture.outcomes import Captured, Refusal, Signature
 from opforge.torch.capture.purpose import Purpose
 from opforge.transforms.refusals import FEWER_PIECES, Unfusable
 
-_hook_tables = operator.attrgetter(
-    "_global_backward_hooks", "_global_backward_pre_hooks", "_global_forward_hooks", "_global_forward_pre_hooks"
-)
 _wants_gradient: Any = operator.attrgetter("requires_grad")
 _WATCHED = Unfusable("a mode or a kind of tensor of your own must see every call", "run the loop without it")
 UNKNOWN = Refusal(None, settles=True)
@@ -90,7 +86,7 @@ def _signature(request: Request, device: torch.device | None) -> Signature:
 
 
 def _global_hooks() -> tuple[int, ...]:
-    if not any(tables := _hook_tables(torch.nn.modules.module)):
+    if not any(tables := internals.global_hooks()):
         return ()
     return tuple([key for table in tables for key, hook in table.items() if not modes.tracks_modules(hook)])
 
@@ -138,4 +134,4 @@ def _difference(request: Request, captured: Captured, given: Sequence[Tensor]) -
 
 
 def _is_lazy(target: Any) -> bool:
-    return any(isinstance(part, LazyModuleMixin) and hasattr(part, "_initialize_hook") for part in modules_of(target))
+    return any(map(internals.awaits_first_call, modules_of(target)))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opforge.arrays.torch import internals
 from opforge.core import dims
 from opforge.core.dims import Dim, Size
 from opforge.ops.recurrent.custom import ROWS
@@ -79,7 +80,7 @@ class Call(NamedTuple):
 
     @property
     def is_in_place(self) -> bool:
-        return bool(self.function._schema.is_mutable)
+        return bool(internals.schema_of(self.function).is_mutable)
 
     @property
     def is_view(self) -> bool:
@@ -98,7 +99,7 @@ class Call(NamedTuple):
 
     def argument(self, name: str) -> Any:
         """None where it is left to its default."""
-        names = [argument.name for argument in self.function._schema.arguments]
+        names = [argument.name for argument in internals.schema_of(self.function).arguments]
         return dict([*zip(names, self.arguments, strict=False), *self.keywords]).get(name)
 
     def bound(
@@ -126,7 +127,7 @@ class Call(NamedTuple):
                 return value_of(item, name)
             return [bind(part, name) for part in item] if type(item) is tuple else item
 
-        pairs = zip(self.arguments, self.function._schema.arguments, strict=False)
+        pairs = zip(self.arguments, internals.schema_of(self.function).arguments, strict=False)
         return [bind(item, own.name) for item, own in pairs], {name: bind(item, name) for name, item in self.keywords}
 
     def repeat(self, value_of: Callable[[Ref], Any], device: Any, sizes: Mapping[str, Any]) -> Sequence[Tensor]:

@@ -15,7 +15,6 @@ from unittest import mock
 
 import numpy as np
 import torch
-from torch.nn.modules import module
 from torch.utils.checkpoint import checkpoint
 
 from opforge.arrays.torch import internals, modes
@@ -25,8 +24,8 @@ from opforge.transforms.refusals import AS_A_STATE, Unfusable
 # Dynamo would fix the argument of these, and so trace again whenever it changes.
 _SYMBOLIC_MATH: dict[Any, Any] = {
     math.exp: lambda x: math.e**x,
-    math.log: lambda x, base=math.e: torch._sym_log2(x) / math.log2(base),  # type: ignore[attr-defined]
-    math.log10: lambda x: torch._sym_log2(x) / math.log2(10),  # type: ignore[attr-defined]
+    math.log: lambda x, base=math.e: internals.symbolic_log2(x) / math.log2(base),
+    math.log10: lambda x: internals.symbolic_log2(x) / math.log2(10),
     math.pow: lambda x, y: torch.sym_float(x) ** y,  # type: ignore[no-untyped-call]
 }
 
@@ -59,7 +58,7 @@ def install(output: Any, changing: Mapping[str, Any]) -> None:
 def in_effect() -> Iterator[None]:
     """Changes to Dynamo itself. Its lock keeps other traces out meanwhile."""
     answers, is_exporting = internals.torch_variables.tracing_state_functions, torch.compiler.is_exporting()
-    wrap, by_dynamo = internals.VariableBuilder._wrap, internals.NumpyVariable.call_function
+    wrap, by_dynamo = getattr(internals.VariableBuilder, internals.WRAP_VALUE), internals.NumpyVariable.call_function
     through_wrapper = internals.WrapperVariable.call_function
     by_module = internals.InliningTranslator.get_globals_source_and_value
 
@@ -127,17 +126,17 @@ def in_effect() -> Iterator[None]:
         return namespace, internals.ConstantVariable.create(None), source
 
     # `FlopCounterMode` counts a fused cell for the layer.
-    hooks = [*module._global_forward_pre_hooks.values(), *module._global_forward_hooks.values()]
+    hooks = [hook for table in internals.global_hooks()[:2] for hook in table.values()]
     trackers = set(filter(modes.tracks_modules, hooks))
     with (
         mock.patch.object(internals.torch_variables, "tracing_state_functions", truthful_answers),
-        mock.patch.object(internals.VariableBuilder, "_wrap", wrap_plainly),
+        mock.patch.object(internals.VariableBuilder, internals.WRAP_VALUE, wrap_plainly),
         mock.patch.object(internals.NumpyVariable, "call_function", call_numpy),
         mock.patch.object(internals.WrapperVariable, "call_function", call_wrapped),
-        mock.patch.object(internals.symbolic_convert, "_import_module", _module),
+        mock.patch.object(internals.symbolic_convert, internals.IMPORT_MODULE, _module),
         mock.patch.object(internals.InliningTranslator, "get_globals_source_and_value", find_global),
         # As under `torch.compile`, since these checks branch on the data.
-        mock.patch.object(torch.distributions.Distribution, "_validate_args", False),
+        mock.patch.object(torch.distributions.Distribution, internals.CHECKS_OF_DISTRIBUTIONS, False),
         internals.dynamo_config.patch(ignore_logging_functions=trackers),
     ):
         yield

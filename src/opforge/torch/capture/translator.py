@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from opforge import ops
+from opforge.arrays.torch import internals
 from opforge.arrays.torch.buffers import numpy_dtype
 from opforge.core import dims
 from opforge.core.dtypes import DType, is_half
@@ -91,7 +92,7 @@ class Translator:
         return self.type_of(Ref(0, (), torch.result_type(*map(like, call.arguments[:2])))).dtype
 
     def rule_for(self, name: str, call: Call) -> Any:
-        return aten.RULES.get(f"{name}.{call.function._overloadname}") or aten.RULES.get(name)
+        return aten.RULES.get(f"{name}.{internals.overload_name(call.function)}") or aten.RULES.get(name)
 
     def stop(self, value: Tensor, call: Call) -> Tensor:
         """An operand of a call under `no_grad`."""

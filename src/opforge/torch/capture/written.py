@@ -14,13 +14,13 @@ from typing import Any
 import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
 
 from opforge.arrays.torch import internals
+from opforge.arrays.torch.internals import comptime
 from opforge.torch.capture.lowering import Lowered, Lowering, example_of
 from opforge.torch.capture.missing_guards import add_missing_guards, users_code
 from opforge.torch.capture.outcomes import ASKS_FOR_GRADIENTS, BY_NUMBER, TWO_NAMES, Refusal
-from opforge.torch.capture.proof import Proof, Prover, check_effects, has_type_of, local, provers, translated
+from opforge.torch.capture.proof import Proof, Prover, check_effects, has_type_of, provers, translated
 from opforge.torch.capture.rolled import Rolled, Source
 from opforge.torch.capture.rolling import Ends, Rolling
 from opforge.torch.capture.translation import Translation
@@ -62,7 +62,7 @@ def _prover(context: Any) -> Any:
 
 
 def _begin(context: Any) -> None:
-    _prover(context).begin(local(context, "inputs").items)
+    _prover(context).begin(internals.local_variable(context, "inputs").items)
 
 
 def _placed(context: Any) -> None:
@@ -71,18 +71,22 @@ def _placed(context: Any) -> None:
 
 def _end(context: Any) -> None:
     lists = (
-        [[x.realize() for x in own.items] for own in local(context, name).items]
+        [[x.realize() for x in own.items] for own in internals.local_variable(context, name).items]
         for name in ("leaves", "states", "added")
     )
-    _prover(context).judge(local(context, "counter").realize(), local(context, "layouts").as_python_constant(), *lists)
+    _prover(context).judge(
+        internals.local_variable(context, "counter").realize(),
+        internals.local_variable(context, "layouts").as_python_constant(),
+        *lists,
+    )
 
 
 def _note_read_only(context: Any) -> None:
-    _prover(context).read_only.append(local(context, "x").as_proxy().node)
+    _prover(context).read_only.append(internals.local_variable(context, "x").as_proxy().node)
 
 
 def _refuse(context: Any) -> None:
-    cause, remedy = (local(context, name).as_python_constant() for name in ("cause", "remedy"))
+    cause, remedy = (internals.local_variable(context, name).as_python_constant() for name in ("cause", "remedy"))
     _prover(context).refuse(Unfusable(cause, remedy))
 
 
@@ -117,7 +121,9 @@ class WrittenProver(Prover):
     def judge(self, counter: Any, layouts: Any, before: Any, after: Any, added: Any) -> None:
         self._watch.close()
         self.effects.check_places()
-        self.counter = counter.sym_num.node._expr if isinstance(counter, internals.SymNodeVariable) else None
+        self.counter = (
+            internals.expression_of(counter.sym_num) if isinstance(counter, internals.SymNodeVariable) else None
+        )
         self._outputs: list[Any] = []
         self._floats: dict[Any, tuple[Any, Any]] = {}
         self._results: list[Any] = []

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Proxy
 
-from opforge.arrays.torch import portable
+from opforge.arrays.torch import internals, portable
 from opforge.arrays.torch.torchscript.scripting import Scriptable
 from opforge.core.errors import ArgumentError
 
@@ -21,7 +21,7 @@ def record(layer: Scriptable, proxy: Proxy, input: Any, hx: Any, lengths: Any, r
     path = tracer.path_of_module(layer)
     lengths, resets = (v if v is None or isinstance(v, Proxy) else torch.as_tensor(v) for v in (lengths, resets))
     # The tracer has stepped into any hooks, which a call of the module would run again.
-    if not (layer._forward_pre_hooks or layer._forward_hooks):
+    if not internals.has_forward_hooks(layer):
         if lengths is None and resets is None and path:
             return _call(tracer, path, _as_theirs(layer), (input,) if hx is None else (input, hx))
         # A graph has neither a loop for the resets, nor a branch for an argument that is left out.

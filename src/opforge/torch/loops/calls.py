@@ -14,6 +14,7 @@ import torch
 from torch.nn import Module
 from torch.utils.checkpoint import checkpoint
 
+from opforge.arrays.torch import internals
 from opforge.torch.loops import driving
 from opforge.torch.loops.deferred import Deferred
 from opforge.torch.loops.flattening import UNSET, assumed
@@ -26,7 +27,7 @@ from opforge.torch.loops.sources import definition_of
 from opforge.transforms.refusals import Unfusable, is_of_library, warn_once
 
 # Of the functions of PyTorch and Python, those that call a function of the user's.
-_PASSING_ON = ("_call_impl", "_run_ddp_forward", "decorate_autocast", "decorate_context", "forward", "inner")
+_PASSING_ON = (*internals.CALLERS_OF_FORWARD, "decorate_autocast", "decorate_context", "forward", "inner")
 _SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # These see the variables of the function that calls them.
 _PRYING = ("eval", "exec", "locals")
@@ -62,9 +63,9 @@ def reached(callee: Any) -> Any:
 def _module(module: Module, call: Any) -> Any:
     forward = getattr(module.forward, "__func__", None)
     is_plain = type(forward) is FunctionType and not module._modules and is_of_library(forward.__code__.co_filename)
-    if is_plain or module._compiled_call_impl is not None:
+    if is_plain or internals.is_compiled_in_place(module):
         return call
-    return MethodType(_function(Module._call_impl), module)  # type: ignore[arg-type]
+    return MethodType(_function(internals.call_with_hooks()), module)
 
 
 def _checkpoint(function: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -74,7 +74,7 @@ class Deferred:
             return self.real()[key]
         with recording(torch.is_grad_enabled()), internals.without_autocast():
             part = self._computed(key)
-        self._slices.append((key, part, part._version))
+        self._slices.append((key, part, internals.version_of(part)))
         return part
 
     def real(self) -> Tensor:
@@ -106,7 +106,7 @@ class Deferred:
         return Deferred(self.function, parts, self.keywords)
 
     def _written(self) -> list[tuple[Any, Tensor]]:
-        return [(key, part) for key, part, version in self._slices if part._version != version]
+        return [(key, part) for key, part, version in self._slices if internals.version_of(part) != version]
 
     def _computed(self, key: Any) -> Tensor:
         parts = [
@@ -183,8 +183,8 @@ class Copies:
         if x.is_inference() or not modes.is_eager([x]):
             return x.clone()
         base, mark = (
-            x if x._base is None else x._base,
-            (x._version, x.shape, x.stride(), x.storage_offset(), x.grad_fn is None),
+            internals.base_of(x),
+            (internals.version_of(x), x.shape, x.stride(), x.storage_offset(), x.grad_fn is None),
         )
         for source, own, kept in self._last:
             if source() is base and own == mark and (found := kept()) is not None:

@@ -35,7 +35,7 @@ def rehearse(site: Site, scope: Any, count: Any) -> dict[Any, Any]:
     snapshot = Snapshot(scope, site.usage.given, 0, scope._opforge_items)
     try:
         # As in the trace, since these checks branch on the data.
-        unchecked = mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
+        unchecked = mock.patch.object(torch.distributions.Distribution, internals.CHECKS_OF_DISTRIBUTIONS, False)
         with internals.without_recording(), internals.unguarded(count), unchecked, SymbolicWrites():
             site.step(scope, scope._opforge_items.at(0))
         site.places = merged(site.places or (), snapshot.changes(site.usage), site.usage)

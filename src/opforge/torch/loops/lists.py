@@ -33,7 +33,7 @@ class Output:
         self._made: dict[int, tuple[Tensor, int | None]] = {}
 
     def set_item(self, place: int, item: Tensor) -> None:
-        self._made[self._key(place)] = item, None if item.is_inference() else item._version
+        self._made[self._key(place)] = item, None if item.is_inference() else internals.version_of(item)
 
     def item(self, place: Any) -> Tensor:
         if self._key(place) not in self._made:
@@ -59,7 +59,9 @@ class Output:
 
     def whole(self) -> Tensor:
         """With what has been written to its items."""
-        changed = {at: x for at, (x, version) in self._made.items() if version is None or x._version != version}
+        changed = {
+            at: x for at, (x, version) in self._made.items() if version is None or internals.version_of(x) != version
+        }
         if self.is_view or not changed:
             return self.stacked
         whole = (
@@ -97,7 +99,7 @@ class _Watcher:
     def __call__(self, gradient: Tensor) -> None:
         item: Any = self._item()
         if item is not None and (
-            item.retains_grad or len(item._backward_hooks or ()) > 1 or not internals.will_run(self._source)
+            item.retains_grad or internals.count_gradient_hooks(item) > 1 or not internals.will_run(self._source)
         ):
             raise GradientError("fuse: a fused loop keeps no gradient for one step's state; run that loop without fuse")
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opforge.arrays.torch import internals
 from opforge.torch.loops.deferred import Deferred
 from opforge.torch.loops.iterables import Steps
 from opforge.torch.loops.lists import Run
@@ -106,7 +107,7 @@ def _parts(value: Any) -> dict[tuple[bool, Any], Any]:
 
 
 def _version(value: Any) -> int:
-    return value._version if isinstance(value, Tensor) and not value.is_inference() else 0
+    return internals.version_of(value) if isinstance(value, Tensor) and not value.is_inference() else 0
 
 
 class _Seen(NamedTuple):

@@ -83,7 +83,7 @@ def _fused_function(target: Any) -> Any:
 def _fuse_module(module: Module) -> None:
     if isinstance(module, torch.jit.ScriptModule):
         raise DTypeError("fuse: needs the module itself, not its TorchScript")
-    if isinstance(inner := module._modules.get("_orig_mod"), Module):
+    if (inner := internals.wrapped_by_compile(module)) is not None:
         return _fuse_module(inner)
     if type(module).forward is Module.forward and "forward" not in vars(module):
         # Such as a ModuleList.

@@ -94,7 +94,7 @@ class FusableLoop(Loop):
             except data_errors():
                 outcome = AFTER_DATA_ERROR
         if torch.compiler.is_dynamo_compiling() and batch.lengths is not None and not may_see_padding(outcome):
-            torch._dynamo.graph_break(f"{self.name}: this step must be given only the rows that have not ended")
+            internals.break_graph(f"{self.name}: this step must be given only the rows that have not ended")
         if outcome.settles and may_settle and batch.has_known_lengths and batch.longest() > 1:
             return self._after_first_step(outcome, batch, states)
         results = run_as_written(self, batch, states, outcome)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from opforge.arrays.torch import modes
+from opforge.arrays.torch import internals, modes
 from opforge.compiler.steps.surroundings import Survey
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
 from opforge.ops.lengths import BOUND_LENGTHS, spoiled_with_gradient, unchecked_bad_rows
@@ -189,7 +189,7 @@ def _sees_live_rows_only(loop: Loop, batch: Batch, refusal: Refusal) -> bool:
 
 
 def _has_batch_norm(target: Any) -> bool:
-    return any(isinstance(part, torch.nn.modules.batchnorm._BatchNorm) and part.training for part in modules_of(target))
+    return any(internals.is_batch_norm(part) and part.training for part in modules_of(target))
 
 
 def _holds_rows(target: Any, rows: int) -> bool:
@@ -243,7 +243,7 @@ class _Stepper:
         if is_first:
             self.check(states, as_pair(loop.name, "(carry, y)", result)[0])
         if learns:
-            self.copies = any(tensor._version for tensor in given)
+            self.copies = any(internals.version_of(tensor) for tensor in given)
         return result
 
     def check(self, states: Sequence[Tensor], carry: Any) -> None:
