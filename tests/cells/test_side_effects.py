@@ -166,7 +166,7 @@ def without_gradient(z, h):
         (lambda z, h: z.detach().mul_(2) + z, "writes through detach"),
         (lambda z, h: z * 2 if z.isfinite().all() else z, "control flow depends on the data"),
         (lambda z, h: z * (z.tolist()[0][0] * 0 + 1), "cannot be traced|reads a number out of a tensor"),
-        (with_hook, "hook on a tensor"),
+        (with_hook, "hook on a tensor.*autograd.Function"),
         (lambda z, h: (z / h.norm(dim=1, keepdim=True)).sort(1).values, "sort"),
     ],
 )

@@ -18,6 +18,7 @@ FEWER_PIECES = "keep units that belong together side by side, and use fewer, wid
 AS_A_STATE = "carry what changes as a state, and log from the layer's output"
 DRAW_BEFORE = "draw before the loop, and pass one mask for all steps or join a draw for each step to x"
 WITH_DETACH = "write its gradient with detach, as in `hard.detach() + (soft - soft.detach())`"
+AS_A_FUNCTION = "write the hook as the backward pass of a torch.autograd.Function"
 MOVE_OUT = "move that out of the step"
 USE_WHERE = "compute both sides and choose with where"
 

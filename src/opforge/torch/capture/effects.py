@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from opforge.arrays.torch import internals
-from opforge.transforms.refusals import AS_A_STATE, WITH_DETACH, Unfusable, users_place
+from opforge.transforms.refusals import AS_A_FUNCTION, AS_A_STATE, Unfusable, users_place
 
 # The steps from an object to its parts in one of Dynamo's sources, such as `L['cell']._modules['norm'].log`.
 _PART = re.compile(r"\.([^\W\d]\w*)|\['([^\W\d]\w*)'\]")
@@ -101,7 +101,7 @@ def watching(output: Any) -> Iterator[Effects]:
         storing.pop()
 
     def on_hook(*arguments: Any, **keywords: Any) -> None:
-        effects.others.append(Unfusable("it registers a hook on a tensor", WITH_DETACH, _current_place()))
+        effects.others.append(Unfusable("it registers a hook on a tensor", AS_A_FUNCTION, _current_place()))
         register_hook(*arguments, **keywords)
 
     before = dict(vars(table))

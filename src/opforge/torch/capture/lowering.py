@@ -17,7 +17,7 @@ from opforge.arrays.torch import internals, modes
 from opforge.torch.capture import selecting
 from opforge.torch.capture.naming import SYMBOLIC, Freedom, Names
 from opforge.torch.capture.step import AUTOGRAD_FUNCTION, Backward, Call, Ref, Step
-from opforge.transforms.refusals import USE_WHERE, WITH_DETACH, Unfusable, unknown_operator, users_place
+from opforge.transforms.refusals import AS_A_FUNCTION, USE_WHERE, Unfusable, unknown_operator, users_place
 
 _CPU = torch.device("cpu")
 _RESHAPING = ("squeeze_", "t_", "transpose_", "unsqueeze_")
@@ -241,7 +241,7 @@ def place_of_node(node: Node) -> str:
 
 def _opaque(name: str) -> Unfusable:
     if "hook" in name:
-        return Unfusable("it registers a hook on a tensor", WITH_DETACH)
+        return Unfusable("it registers a hook on a tensor", AS_A_FUNCTION)
     return Unfusable(f"it uses {name}", USE_WHERE) if name == "cond" else unknown_operator(name)
 
 

@@ -50,7 +50,7 @@ class Translator:
 
     def __init__(self, step: Step, trace: Trace, inputs: Sequence[Ref]) -> None:
         self.step, self.trace, self.weights = step, trace, list[Ref]()
-        self.numbers = {ref for ref, _ in step.numbers}
+        self.numbers, self._constants = {ref for ref, _ in step.numbers}, list[Ref]()
         self.values: dict[Ref, Tensor | Unfusable] = {ref: self._input(ref) for ref in inputs}
         self.keys = [trace.input(f"key_{site}", TensorType(np.int32, (2,))) for site in range(len(step.draws))]
         self.views: dict[Ref, View] = {}
@@ -99,7 +99,12 @@ class Translator:
         return value if value.dtype.kind != "f" or value in self._stopped else ops.stop_gradient(value)
 
     def _input(self, ref: Ref) -> Value:
-        return self.trace.input(f"input_{ref.number}", self.type_of(ref))
+        """Named for its role, since `explain_cell` shows it."""
+        if ref not in self.step.inputs:
+            self._constants.append(ref)
+        roles = {"state": self.step.states, "x": self.step.inputs, "constant": self._constants}
+        name = next(f"{role}_{refs.index(ref)}" for role, refs in roles.items() if ref in refs)
+        return self.trace.input(name, self.type_of(ref))
 
     def _take(self, call: Call) -> None:
         depends = call.is_draw or call.backward is not None or not self.inside.isdisjoint(call.operands)
