@@ -11,8 +11,8 @@ from opforge.testing.checks import reference_results, sample_graph
 from tests.backends import random_graphs
 from tests.frames.guarded_frames import as_frame, assert_near
 
-# They draw, loop for as long as the data says, sort, or in their samples give sizes that depend on the data.
-NOT_COMPILED = {"random_normal", "random_uniform", "loop", "while_loop", "top_k", "viterbi"}
+# They draw, loop for as long as the data says, or in their samples give sizes that depend on the data.
+NOT_COMPILED = {"random_normal", "random_uniform", "loop", "while_loop", "viterbi"}
 NOT_COMPILED |= {"cond", "nonzero", "reshape_dynamic", "size_carrier", "sum_to_shape"}
 NAMES = [name for name in registry if not name.endswith(("_training", "_backward"))]
 

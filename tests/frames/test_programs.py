@@ -51,12 +51,39 @@ def test_shapes_that_keep_changing_are_not_compiled_again_and_again(made):
 def test_a_graph_is_split_around_what_a_frame_does_not_hold(made):
     def function(x):
         early = ops.tanh(x * 2 + 1) - ops.sin(x)
-        best = ops.top_k(early, 3)[0]
+        best = ops.astype(ops.astype(early[:, 3:6], "complex64"), "float32")
         return ops.exp(best * early[:, :3] - 1) / 3 + 1, early
 
     x = signal(2, 9)
     assert_near(of.compile(of.trace(function, of.TensorType("float32", x.shape)))(x), function(x))
-    assert len(made) == 2 and not any(node.op == "top_k" for graph in made for node in graph.nodes)
+    assert len(made) == 2 and not any(node.op == "astype" for graph in made for node in graph.nodes)
+
+
+@pytest.mark.parametrize("size", [lambda found: ops.nonzero(found)[0].shape[0], lambda found: ops.to_dim(found.sum())])
+def test_a_size_from_the_data_is_used_only_after_the_frame_that_leads_to_it(size):
+    def function(x):
+        count = size(ops.tanh(ops.sin(x * 2 + 1) - x) > 0)
+        return ops.arange(count, like=x), x[:count]
+
+    x = signal(9)
+    runner = of.compile(of.trace(function, of.TensorType("float32", x.shape))).runner_for((x.shape,))
+    assert_near(runner(x), function(x))
+
+
+def test_a_negative_power_of_an_integer_is_an_error(made):
+    program = of.compile(of.trace(lambda x, y: (x + 1) ** (y - 1) * 2 + x, *[of.TensorType("int32", (2,))] * 2))
+    assert program([1, 2], [3, 1])[0].tolist() == [9, 4] and made
+    with pytest.raises(of.ArgumentError, match="negative power"):
+        program([1, 2], [3, 0])
+
+
+def test_a_long_chain_of_views_is_one_frame():
+    def function(x):
+        for turn in range(400):
+            x = ops.reverse(x[1:], 0) if turn % 2 else ops.max(x[None, :-1], 0)
+        return x
+
+    check(function, signal(420, 3))
 
 
 def test_large_products_stay_with_the_library(made):
@@ -129,6 +156,21 @@ def test_layers_that_are_alike_share_their_code_and_their_memory():
         return frame_text(found, "").count("define "), found.arena_bytes
 
     assert scheduled(3) == scheduled(9)
+
+
+def test_the_steps_of_an_unrolled_loop_share_their_code():
+    def unrolled(x):
+        states = [x[0]]
+        for row in range(1, x.shape[0]):
+            states.append(ops.tanh(states[-1] @ (signal(16, 16) / 4) + x[-row]))
+        return ops.stack(states)
+
+    def functions(steps):
+        graph = rewriting.in_frame_operators(of.trace(unrolled, of.TensorType("float32", (steps, 2, 16))))
+        return frames.written(graph, Machine(32, 16), "")[0].count("define ")
+
+    check(unrolled, signal(30, 2, 16))
+    assert functions(140) <= functions(70) + 3
 
 
 def expected_chunks(chunks):

@@ -35,7 +35,8 @@ class CompiledProgram(NativeProgram):
         """For checked shapes that have come `streak` times in a row. Without that, it compiles now."""
         if shapes not in self._runners and (streak is None or streak >= self._needed):
             self._needed *= 1 if streak is None else _PATIENCE
-            self._runners[shapes] = self._compiled(shapes)
+            # Threads that compile at once then share one copy of the weights.
+            self._runners.setdefault(shapes, self._compiled(shapes))
         return self._runners.get(shapes)
 
     @property

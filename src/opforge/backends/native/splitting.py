@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opforge.compiler.frames.rewriting import obstacle
-from opforge.core import first_use
+from opforge.core import dims, first_use
 from opforge.core.graph import Graph, Node, Value
 from opforge.core.operator import Operator
 from opforge.core.threads import get_num_threads
@@ -30,6 +30,8 @@ _PER_NODE, _PER_ELEMENT, _PER_PRODUCT = 1500, 0.5, 0.03
 # Compiling is worth it where it can save this share of the time, for a run of nodes that take at least so long.
 _LEAST_SHARE, _LEAST_TIME = 0.25, 4 * _PER_NODE
 _MOST_NODES = 5000
+# So many multiplications stand for one element in one pass of `top_k`, which leaves all but short ones to NumPy.
+_PER_CHOICE = 256
 
 
 class _Work(NamedTuple):
@@ -48,7 +50,9 @@ def with_frames(graph: Graph) -> Graph | None:
     # Even stages are the interpreter's. A node runs in the earliest that it can.
     stages, ready = defaultdict[int, list[Node]](list), dict[Value, int]()
     for node, work in works.items():
-        first = max([ready.get(x, 0) for x in node.inputs], default=0)
+        # A size that depends on data is known only once the value that defines it has been computed.
+        sizes = node.symbols | dims.symbols_of(tuple([y.shape for y in node.outputs]))
+        first = max([ready.get(x, 0) for x in (*node.inputs, *[graph.sources[name][0] for name in sizes])], default=0)
         stage = first + (first % 2 != _suits_a_frame(node, work))
         stages[stage].append(node)
         ready |= dict.fromkeys(node.outputs, stage)
@@ -128,6 +132,10 @@ def _work(node: Node) -> _Work:
         return _Work(8, elements, math.prod(_sizes(inputs[0])[:2]) * weights)
     if node.op == "fourier":
         return _Work(4, elements, elements * _sizes(inputs[0])[-2])
+    if node.op == "top_k":
+        # A frame passes over the operand for each element that it takes, where NumPy sorts.
+        taken = _sizes(node.outputs[0])[attrs["axis"] if inputs[0].shape else 0]
+        return _Work(4, _size(inputs[0]), _size(inputs[0]) * taken * _PER_CHOICE)
     if node.op == "matmul":
         return _Work(1, elements, elements * _sizes(inputs[0])[-1])
     if node.op in ("conv", "conv_transpose"):

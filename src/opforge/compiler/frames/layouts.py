@@ -16,7 +16,7 @@ import numpy as np
 
 from opforge.compiler.frames.program import FrameProgram
 from opforge.compiler.ir.nodes import Element, Index, Position, parts
-from opforge.compiler.ir.tensors import At, Tensor, TensorWriter, in_buffer, named_axes, window
+from opforge.compiler.ir.tensors import At, Reduction, Tensor, TensorWriter, in_buffer, named_axes, window
 from opforge.core.types import Array, replace_axis
 from opforge.ops.gathering import box_of
 from opforge.ops.slicing import slice_span
@@ -93,6 +93,10 @@ class LayoutWriter(TensorWriter):
     def computed(self, x: Tensor) -> Tensor:
         """Work on weights alone stays where it is used: it is the widening of bytes, which saves memory."""
         return self.arranged(x, self.order_of(x)) if x.cost and not self.is_widened(x) else x
+
+    def finished(self, x: Tensor | Reduction) -> Tensor:
+        """No factor leaves a sum, since it may be what keeps the terms from overflowing."""
+        return super().finished(x) if isinstance(x, Tensor) else self.reduce_into(self.new(x.shape, 1, x.dtype), x)
 
     def is_widened(self, x: Tensor) -> bool:
         found = list(parts(x.at(named_axes(x.shape)[0])))

@@ -22,6 +22,7 @@ from opforge.core.types import Tensor, known_shape, printable
 from opforge.ops.control import COND
 from opforge.ops.gathering import box_of, flatten_coordinates
 from opforge.ops.loops import SCAN
+from opforge.ops.loops.scanning import scan
 from opforge.ops.loops.timed import TIME_LOOP
 from opforge.ops.pooling import AVG_POOL
 from opforge.ops.quantized.linear import WIDEN
@@ -82,6 +83,11 @@ class _FrameRewriter(Rewriter):
             return tuple(inputs[: attrs["outputs"]])
         if name in _FORMULAS and not _is_final(op, inputs, attrs):
             return self.expanded(op, _FORMULAS[name], inputs, attrs)
+        if name == "pow" and inputs[1].dtype.kind == "i":
+            power = super().rewritten(op, inputs, attrs)
+            holds = ops.greater_equal(inputs[1], 0)
+            is_sure = holds.constant is not None and holds.constant.all()
+            return power if is_sure else REQUIRED(power, holds, problem="an integer is raised to a negative power")
         if name in _KEPT or (name == "take" and inputs[1].constant is not None):
             attrs = {"axis": attrs["axis"] % (inputs[0].ndim or 1)} if name == "take" else attrs
             return Trace.active().record(op, inputs, attrs)
@@ -118,10 +124,36 @@ def _int8_layer(*inputs: Tensor, **attrs: Any) -> Any:
     return op.by_steps(*[operands[name] for name in own["given"]], **own)
 
 
+def _top_k(x: Tensor, *, k: int | None, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
+    """Each step takes the first of the best that are left. NaN counts as the largest."""
+    rows = ops.moveaxis(x, axis, -1)
+    size, is_float = rows.shape[-1], x.dtype.kind == "f"
+    low, high = (-np.inf, np.inf) if is_float else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    places = ops.astype(ops.arange(size, like=x), "int32")
+
+    def step(left: Tensor, _: None) -> tuple[Tensor, Tensor]:
+        wanted = left if largest or not is_float else left & ~ops.isnan(rows)
+        best = (ops.max if largest else ops.min)(ops.where(wanted, rows, low if largest else high), -1, keepdims=True)
+        found = rows == best
+        if is_float:
+            found |= ops.isnan(rows) if largest else ~ops.any(wanted, -1, keepdims=True)
+        first = ops.min(ops.where(left & found, places, size), -1, keepdims=True)
+        return left & (places != first), first[..., 0]
+
+    if k == 0:
+        indices = ops.zeros((0, *rows.shape[:-1]), dtype="int32", like=x)
+        return ops.slice(x, 0, 0, axis=axis), ops.astype(ops.moveaxis(indices, 0, axis), "int64")
+    order = scan(step, ops.ones(rows.shape, dtype="bool", like=x), None, length=k or size)[1]
+    indices = ops.astype(ops.moveaxis(order, 0, axis), "int64")
+    return ops.take_along_axis(x, indices, axis), indices
+
+
 _FORMULAS: dict[str, Any] = {
     "avg_pool": _mean_of_real_elements,
     "bound_lengths": _bound_lengths,
+    "elu": lambda x, alpha, scale: ops.where(x > 0, x, ops.expm1(x) * alpha) * scale,
     "int8_layer": _int8_layer,
     "scatter_nd": lambda x, indices, updates: with_shape(SCATTER(*flatten_coordinates(x, indices), updates), x.shape),
     "time_loop": TIME_LOOP.decompose,
+    "top_k": _top_k,
 }

@@ -5,13 +5,14 @@ are then compiled once.
 """
 
 import itertools
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opforge.compiler.frames.program import Branch, Control, FrameProgram, Loop, walk
-from opforge.compiler.ir.nodes import SMALL_BUFFER, Buffer, Element, Phase, Statement
+from opforge.compiler.ir.nodes import SMALL_BUFFER, Apply, Buffer, Element, Expression, Phase, Statement
 from opforge.compiler.ir.verifying import verify_nests, verify_statement
 from opforge.compiler.schedule.arena import LINE, first_fit, in_lines
 from opforge.compiler.schedule.blocking import Blocking, Machine, blocking
@@ -22,6 +23,8 @@ from opforge.compiler.schedule.phases import is_product
 _REACH = 3
 # In statements: a function of nests without loops, and a loop over steps that is one function.
 _STRAIGHT_LENGTH, _LOOP_LENGTH = 24, 200
+# A product of so many terms, which comes so many times, is worth a function of its own.
+_SHARED_TERMS, _SHARED_COUNT = 256, 16
 
 
 @dataclass(eq=False)
@@ -53,7 +56,7 @@ def schedule(program: FrameProgram, machine: Machine) -> FrameSchedule:
     verify_nests(nests)
     blockings = {nest: blocking(nest, machine, _across_results(nest)) for nest in nests}
     straight = {nest for nest, own in blockings.items() if not own.loops(nest.axes)}
-    items = _in_sections(items, straight)
+    items = _in_sections(items, straight - _repeated_products(nests))
     outside = {program.fault, *program.inputs, *program.outputs, *program.weights}
     _fill_stacks(items, straight, {*outside, *conditions})
     lives = _lives(items)
@@ -69,6 +72,35 @@ def elements_of(items: Sequence[Any]) -> Iterator[tuple[Nest, Element]]:
     for nest in [item for item in walk(items) if isinstance(item, Nest)]:
         for own in nest.statements:
             yield from ((nest, x) for x in (*own.loads, own.target) if x.buffer not in nest.private)
+
+
+def form_of(section: Section, blockings: dict[Nest, Blocking]) -> tuple[object, dict[Buffer, int]]:
+    """All that shapes a section's code, and the first offset that it uses in each buffer that it is passed.
+
+    Sections of one form differ only in those offsets, as the steps of an unrolled loop do.
+    """
+    numbers, firsts = dict[Buffer, int](), dict[Buffer, int]()
+
+    def form(x: Expression | None, nest: Nest) -> object:
+        if isinstance(x, Apply):
+            return x.op, x.dtype, *[form(own, nest) for own in x.operands]
+        if not isinstance(x, Element):
+            return x
+        place = "register" if x.buffer in nest.private else "stack" if x.buffer in section.stack else "memory"
+        first = firsts.setdefault(x.buffer, int(x.at.constant)) if place == "memory" else 0
+        buffer = numbers.setdefault(x.buffer, len(numbers)), x.dtype, x.buffer.size, place
+        return buffer, x.at.terms, x.at.constant - first, form(x.shift, nest)
+
+    found: list[object] = []
+    for item in walk(section.blocks[0]):
+        if isinstance(item, Loop):
+            found.append((item.axis, item.steps, *map(len, item.blocks)))
+        else:
+            own = [
+                (form(s.target, item), form(s.value, item), s.combine, s.continues, s.serial) for s in item.statements
+            ]
+            found.append((item.axes, repr(blockings[item]), *own))
+    return tuple(found), firsts
 
 
 def _across_results(nest: Nest) -> list[str]:
@@ -96,6 +128,17 @@ def _nested(items: Sequence[Any]) -> list[Any]:
         else:
             found += nests_of(Phase.STEP, [replace(statement, phase=Phase.STEP) for statement in own], _REACH)
     return found
+
+
+def _repeated_products(nests: Sequence[Nest]) -> set[Nest]:
+    """Those of an unrolled loop."""
+    products = [
+        nest
+        for nest in nests
+        if is_product(nest.statements[0]) and math.prod(int(size) for _, size in nest.axes) >= _SHARED_TERMS
+    ]
+    counts = Counter(nest.axes for nest in products)
+    return {nest for nest in products if counts[nest.axes] >= _SHARED_COUNT}
 
 
 def _length(items: Sequence[Any]) -> int:

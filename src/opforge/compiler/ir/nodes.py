@@ -159,6 +159,16 @@ def parts(expression: Expression) -> Iterator[Expression]:
         yield from parts(expression.shift)
 
 
+def reindexed(expression: Expression, change: Callable[[Element | Position], Element | Position]) -> Expression:
+    if isinstance(expression, Apply):
+        return Apply(expression.op, tuple([reindexed(x, change) for x in expression.operands]), expression.dtype)
+    if isinstance(expression, Element) and expression.shift is not None:
+        shift = reindexed(expression.shift, change)
+        assert isinstance(shift, Element)
+        return change(expression._replace(shift=shift))
+    return expression if isinstance(expression, Number) else change(expression)
+
+
 def axes_of(expression: Expression) -> frozenset[str]:
     indexed = [part for part in parts(expression) if isinstance(part, Element | Position)]
     return frozenset([axis for part in indexed for axis, _ in part.at.terms])
@@ -191,20 +201,9 @@ class Statement:
 
     def reindexed(self, change: Callable[[Element | Position], Element | Position]) -> tuple[Element, Expression]:
         """The target and the value, with each element and position changed."""
-
-        def changed(expression: Expression) -> Expression:
-            if isinstance(expression, Apply):
-                return Apply(expression.op, tuple(map(changed, expression.operands)), expression.dtype)
-            if isinstance(expression, Element) and expression.shift is not None:
-                return change(expression._replace(shift=element(expression.shift)))
-            return expression if isinstance(expression, Number) else change(expression)
-
-        def element(old: Element) -> Element:
-            new = changed(old)
-            assert isinstance(new, Element)
-            return new
-
-        return element(self.target), changed(self.value)
+        target = reindexed(self.target, change)
+        assert isinstance(target, Element)
+        return target, reindexed(self.value, change)
 
 
 class Transfer(NamedTuple):

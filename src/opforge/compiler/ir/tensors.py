@@ -22,6 +22,7 @@ from opforge.compiler.ir.nodes import (
     Statement,
     TileProgram,
     axes_of,
+    reindexed,
 )
 from opforge.core import dims
 from opforge.core.dims import Size
@@ -31,8 +32,8 @@ from opforge.ops.slicing import slice_span
 
 At = tuple[Index, ...]
 
-# Longer expressions are cut, so that no pass recurses far.
-_LONGEST = 48
+# Longer expressions are cut and more views are merged, so that no pass recurses far.
+_LONGEST, _MOST_VIEWS = 48, 24
 _COMBINES = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
@@ -40,7 +41,8 @@ _COMBINES = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum
 class Tensor:
     """`lanes` is 1 for a value that is the same in all lanes. `cost` counts the operations behind each element.
 
-    `start` is the first element of a tensor that lies in a buffer in its own order, with the lanes innermost.
+    `start` is the first element of a tensor that lies in a buffer in its own order, with the lanes innermost. `views`
+    counts those that an index passes through.
     """
 
     shape: Shape
@@ -49,13 +51,15 @@ class Tensor:
     at: Callable[[At], Expression]
     cost: int = 0
     start: Element | None = None
+    views: int = 0
 
     @property
     def size(self) -> Size:
         return dims.product(self.shape) * self.lanes
 
     def view(self, shape: Shape, source: Callable[[At], Sequence[Index]]) -> "Tensor":
-        return Tensor(shape, self.lanes, self.dtype, lambda at: self.at(tuple(source(at))), self.cost)
+        read, views = (self.at, self.views) if self.views < _MOST_VIEWS else (_without_views(self), 0)
+        return Tensor(shape, self.lanes, self.dtype, lambda at: read(tuple(source(at))), self.cost, views=views + 1)
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,20 @@ class Reduction:
     over: Shape
     term_lanes: int
     term: Callable[[At, At], Expression]
+
+
+def _without_views(x: Tensor) -> Callable[[At], Expression]:
+    """`x.at`, as one substitution into its expression."""
+    names = [f"view{dim}" for dim in range(len(x.shape))]
+    expression = x.at(tuple(map(Index.along, names)))
+
+    def substituted(index: Index, at: At) -> Index:
+        result = index.renamed(dict.fromkeys(names))
+        for name, position in zip(names, at, strict=True):
+            result = result.plus(position.times(index.stride(name)))
+        return result
+
+    return lambda at: reindexed(expression, lambda own: own._replace(at=substituted(own.at, at)))
 
 
 def in_buffer(start: Element, shape: Shape, lanes: int) -> Tensor:
@@ -178,7 +196,7 @@ class TensorWriter:
         def at(index: At) -> Expression:
             return Apply(op, tuple([x.at(broadcast_index(x, index)) for x in xs]), dtype)
 
-        return Tensor(shape, lanes, dtype, at, 1 + sum(x.cost for x in xs))
+        return Tensor(shape, lanes, dtype, at, 1 + sum(x.cost for x in xs), views=max(x.views for x in xs))
 
     def _like(self, x: Tensor, op: str, *operands: Tensor | float, dtype: str | None = None) -> Tensor:
         own = next(item.dtype for item in operands[::-1] if isinstance(item, Tensor))
@@ -247,13 +265,13 @@ class TensorWriter:
     def reduce(self, op: str, shape: Shape, lanes: int, x: Tensor, *, axes: Sequence[int], keepdims: bool) -> Any:
         over = tuple([x.shape[axis] for axis in axes])
 
-        def term(at: At, inner: At) -> Expression:
+        def source(at: At, inner: At) -> At:
             kept, own = iter([i for dim, i in enumerate(at) if not keepdims or dim not in axes]), dict(zip(axes, inner))  # noqa: B905
-            return x.at(tuple([own[dim] if dim in own else next(kept) for dim in range(len(x.shape))]))
+            return tuple([own[dim] if dim in own else next(kept) for dim in range(len(x.shape))])
 
         if x.lanes == lanes and all(size == 1 for size in over):
-            return Tensor(shape, lanes, x.dtype, lambda at: term(at, (Index(),) * len(axes)), x.cost)
-        return Reduction(shape, lanes, x.dtype, _COMBINES[op], over, x.lanes, term)
+            return x.view(shape, lambda at: source(at, (Index(),) * len(axes)))
+        return Reduction(shape, lanes, x.dtype, _COMBINES[op], over, x.lanes, lambda at, inner: x.at(source(at, inner)))
 
     def matmul(self, shape: Shape, lanes: int, a: Tensor, b: Tensor) -> Tensor | Reduction:
         depth, term_lanes = a.shape[-1], max(a.lanes, b.lanes)

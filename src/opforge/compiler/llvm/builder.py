@@ -150,12 +150,15 @@ class Register:
         if dtype[0] == "f":
             name = ("fpext" if grows else "fptrunc") if self.is_float else "sitofp" if self.is_signed else "uitofp"
         elif self.is_float:
-            wide = dtype if dtype in ("int32", "uint64") else "int64"
-            whole = self.converted("fptoui" if wide == "uint64" else "fptosi", wide)
-            return self.builder.assign(f"freeze {whole.typed}", wide, self.lanes).astype(dtype)
+            whole = self._truncated("int32" if dtype == "int32" else "int64").astype(dtype)
+            return self.builder.select(self < 0.0, whole, self._truncated(dtype)) if dtype == "uint64" else whole
         else:
             name = ("sext" if self.is_signed else "zext") if grows else "trunc"
         return self.converted(name, dtype)
+
+    def _truncated(self, dtype: str) -> "Register":
+        whole = self.converted("fptoui" if dtype == "uint64" else "fptosi", dtype)
+        return self.builder.assign(f"freeze {whole.typed}", dtype, self.lanes)
 
     def opaque(self) -> "Register":
         """The same scalar, of which LLVM knows nothing."""

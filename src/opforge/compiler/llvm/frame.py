@@ -4,10 +4,11 @@ Its first parameter points to the addresses of the weights, the arena, the input
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from opforge.compiler.frames.program import Branch, Loop
-from opforge.compiler.frames.schedule import FrameSchedule, Section, elements_of
+from opforge.compiler.frames.schedule import FrameSchedule, Section, form_of
 from opforge.compiler.ir.nodes import Buffer
 from opforge.compiler.llvm.builder import Builder, Register, module_text
 from opforge.compiler.llvm.nests import Scope, write_nest
@@ -23,6 +24,8 @@ class _FrameWriter:
         self.builder = Builder("work", ["ptr", "int64", "int64"], self.declarations, attributes)
         # Each section's name, by its text.
         self.sections: dict[str, str] = {}
+        # For each form, its section's name and the offsets that it was written for.
+        self.forms: dict[object, tuple[str, list[int]]] = {}
 
     def text(self) -> str:
         b = self.builder
@@ -50,7 +53,7 @@ class _FrameWriter:
             elif isinstance(item, Loop):
                 self._write(item.blocks[0], scope)
                 with b.loop(0, item.steps) as step:
-                    self._write(item.blocks[1], Scope(b, scope.addresses, {}, scope.outer | {item.axis: step.opaque()}))
+                    self._write(item.blocks[1], replace(scope, outer=scope.outer | {item.axis: step.opaque()}))
                 self._write(item.blocks[2], scope)
             elif isinstance(item, Branch):
                 holds = b.load(b.at(self._address(item.condition.buffer), int(item.condition.at.constant)), "bool")
@@ -61,11 +64,17 @@ class _FrameWriter:
                 write_nest(scope, item, self.schedule.blockings[item])
 
     def _call(self, section: Section, outer: dict[str, Register]) -> None:
-        used = list(dict.fromkeys(x.buffer for _, x in elements_of([section]) if x.buffer not in section.stack))
-        b = Builder("section", ["ptr"] * len(used) + ["int64"] * len(outer), self.declarations, self.attributes)
-        addresses = dict(zip(used, b.parameters, strict=False)) | {x: b.zeroed(int(x.nbytes)) for x in section.stack}
-        self._write(
-            section.blocks[0], Scope(b, addresses, {}, dict(zip(outer, b.parameters[len(used) :], strict=True)))
-        )
-        name = self.sections.setdefault(b.finish(), f"section{len(self.sections)}")
-        self.builder.run(name, *map(self._address, used), *outer.values())
+        form, firsts = form_of(section, self.schedule.blockings)
+        if (key := (form, *outer)) not in self.forms:
+            self.forms[key] = self._function(section, list(firsts), list(outer)), list(firsts.values())
+        name, written = self.forms[key]
+        pairs = zip(firsts.items(), written, strict=True)
+        addresses = [self.builder.at(self._address(x), first - own, x.dtype) for (x, first), own in pairs]
+        self.builder.run(name, *addresses, *outer.values())
+
+    def _function(self, section: Section, buffers: Sequence[Buffer], outer: Sequence[str]) -> str:
+        b = Builder("section", ["ptr"] * len(buffers) + ["int64"] * len(outer), self.declarations, self.attributes)
+        addresses = dict(zip(buffers, b.parameters, strict=False)) | {x: b.zeroed(int(x.nbytes)) for x in section.stack}
+        counters = dict(zip(outer, b.parameters[len(buffers) :], strict=True))
+        self._write(section.blocks[0], Scope(b, addresses, {}, counters, as_numpy=True))
+        return self.sections.setdefault(b.finish(), f"section{len(self.sections)}")

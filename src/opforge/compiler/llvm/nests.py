@@ -35,15 +35,22 @@ from opforge.compiler.schedule.fusion import Nest
 from opforge.core import dims
 from opforge.core.dims import Size
 
+_UNFUSED = {"add": "fadd", "subtract": "fsub"}
+
 
 @dataclass
 class Scope:
-    """What a nest refers to. `outer` holds the axes of the loops around it."""
+    """What a nest refers to. `outer` holds the axes of the loops around it.
+
+    With `as_numpy`, a product is rounded before an addition takes it, so that `x * x - y * y` is 0 where the two are
+    equal. A reduction still fuses them. It starts from 0.0, not from the -0.0 that LLVM can leave out.
+    """
 
     builder: Builder
     addresses: dict[Buffer, Register]
     symbols: dict[str, Register]
     outer: dict[str, Register]
+    as_numpy: bool = False
 
     def size(self, size: Size) -> Any:
         """An int or a register. No quotient in a size has a negative part, so C's division will do."""
@@ -232,6 +239,7 @@ class _NestWriter:
         assert statement.combine is not None
         target, (vector, width, unrolls, order, _) = statement.target, self.blocking
         points, first = self._points(self.axes_of(target), block), neutral(statement.combine, target.dtype)
+        first = Number.of(0, target.dtype) if self.scope.as_numpy and statement.combine == "add" else first
         terms = functools.reduce(int.__mul__, [unrolls[axis] for axis in statement.reduced])
         turns = (
             rotations(len(points), terms)
@@ -302,7 +310,11 @@ class _NestWriter:
         if expression.op == "astype":
             return operands[0].astype(expression.dtype)
         lanes = max(operand.lanes for operand in operands)
-        return ELEMENTWISE[expression.op](*[operand.spread(lanes) for operand in operands])
+        operands = [operand.spread(lanes) for operand in operands]
+        if self.scope.as_numpy and expression.op in _UNFUSED and operands[0].is_float:
+            a, b = operands
+            return self.builder.assign(f"{_UNFUSED[expression.op]} {a.typed}, {b.text}", a.dtype, lanes)
+        return ELEMENTWISE[expression.op](*operands)
 
     def _each_lane(self, point: Point) -> list[Point]:
         vector = self.blocking.vector
