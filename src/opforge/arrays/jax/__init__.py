@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from opforge.arrays.jax import narrowing, routes
-from opforge.arrays.jax.calls import Call
+from opforge.arrays.jax.calls import OperatorCall
 from opforge.arrays.jax.control import is_staging
 from opforge.arrays.jax.devices import device_of, is_sized, peek, place_of
 from opforge.arrays.jax.host import depends_on_data
@@ -70,7 +70,7 @@ def call(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, like: Tensor, *, 
     place = place_of(like, *[x for position, x in enumerate(inputs) if position not in on_host])
     inputs = gather_on_device(op, inputs, attrs, place, device_of, peek)
     try:
-        return op.pack(routes.run(Call(op, attrs), inputs, outputs, kernel))
+        return op.pack(routes.run(OperatorCall(op, attrs), inputs, outputs, kernel))
     except (jax.errors.ConcretizationTypeError, jax.errors.NonConcreteBooleanIndexError):
         if all(map(is_sized, outputs)):
             raise

@@ -7,7 +7,7 @@ from opforge.core.operator import Attrs, Operator, exact_key
 
 
 @dataclass(frozen=True)
-class Call:
+class OperatorCall:
     op: Operator
     attrs: Attrs = field(compare=False)
     # It tells apart attributes that are merely equal, such as 2 and 2.0.

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from opforge.arrays.jax import devices
-from opforge.arrays.jax.calls import Call
+from opforge.arrays.jax.calls import OperatorCall
 from opforge.arrays.jax.native import TABLE
 from opforge.core.types import Tensor
 from opforge.ops.recurrent.layer import LayerOperator
 from opforge.ops.recurrent.signature import MARKS
 
 
-def run(call: Call, *inputs: Tensor) -> Any:
+def run(call: OperatorCall, *inputs: Tensor) -> Any:
     """The list of results, or NotImplemented for an operator that has only a reference."""
     op, attrs = call.op, call.attrs
     if isinstance(op, LayerOperator):

@@ -13,7 +13,7 @@ import numpy as np
 from jax.interpreters import ad
 
 from opforge.arrays.jax import composed, meshes
-from opforge.arrays.jax.calls import Call
+from opforge.arrays.jax.calls import OperatorCall
 from opforge.arrays.jax.linear import LinearMap, Tensors, partial_jvp, picked, replaced, without_zeros
 from opforge.core.dispatch import apply
 from opforge.core.dtypes import is_inexact
@@ -26,7 +26,7 @@ from opforge.ops.loops.timed import TIME_LOOP, TIME_LOOP_TRAINING
 Run = Callable[..., Tensors]
 
 
-def differentiable(call: Call, run: Run, *inputs: Tensor) -> Tensors:
+def differentiable(call: OperatorCall, run: Run, *inputs: Tensor) -> Tensors:
     """`run(*inputs)`, which computes the call, with the operator's rule as its derivative."""
     function = jax.custom_jvp(lambda *arrays: meshes.varying_alike(run(*map(jnp.asarray, arrays)), arrays))
     function.defjvp(functools.partial(jvp_by_rule, call, function), symbolic_zeros=True)
@@ -34,7 +34,7 @@ def differentiable(call: Call, run: Run, *inputs: Tensor) -> Tensors:
     return results
 
 
-def jvp_by_rule(call: Call, run: Run, primals: Tensors, tangents: Sequence[Any]) -> Any:
+def jvp_by_rule(call: OperatorCall, run: Run, primals: Tensors, tangents: Sequence[Any]) -> Any:
     """The rule is linear in its cotangents, so forward mode is the rule's own gradient."""
     op, gradient, given = call.op, call.op.gradient, without_zeros(tangents)
     # Under a tracer there may be a Python number or a NumPy array.
@@ -73,7 +73,7 @@ def jvp_by_rule(call: Call, run: Run, primals: Tensors, tangents: Sequence[Any])
     return outputs, tangents_of(op.name, push, pull, [x for x in kept if not isinstance(x, Unsaved)], given, outputs)
 
 
-def jvp_of_layer(call: Call, run: Run, backward: Run, primals: Tensors, tangents: Sequence[Any]) -> Any:
+def jvp_of_layer(call: OperatorCall, run: Run, backward: Run, primals: Tensors, tangents: Sequence[Any]) -> Any:
     """Reverse mode runs the kernels: `run` ends its results with the reserve, and `backward` reads it.
 
     Forward mode differentiates `call`, the plain layer, as a scan.
@@ -96,11 +96,11 @@ def jvp_of_layer(call: Call, run: Run, backward: Run, primals: Tensors, tangents
     return outputs, reserve, tangents_of(call.op.name, push, pull, [*primals, reserve], given, outputs)
 
 
-def jvp_of_loop(call: Call, run: Run, primals: Tensors, tangents: Sequence[Any]) -> Any:
+def jvp_of_loop(call: OperatorCall, run: Run, primals: Tensors, tangents: Sequence[Any]) -> Any:
     """Of a `time_loop` or its training form, which `run` takes with its inputs. As for a layer, but by the rule."""
-    given, forward = without_zeros(tangents), Call(TIME_LOOP, call.attrs)
+    given, forward = without_zeros(tangents), OperatorCall(TIME_LOOP, call.attrs)
     wanted = tuple([tangent is not None for tangent in given])
-    *outputs, reserve = run(Call(TIME_LOOP_TRAINING, call.attrs), *primals)
+    *outputs, reserve = run(OperatorCall(TIME_LOOP_TRAINING, call.attrs), *primals)
     floats = list(map(is_float, outputs))
 
     def push(saved: Tensors, tangents: Tensors) -> Tensors:

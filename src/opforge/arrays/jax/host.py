@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from opforge.arrays.jax import devices
-from opforge.arrays.jax.calls import Call
+from opforge.arrays.jax.calls import OperatorCall
 from opforge.arrays.places import Place
 from opforge.core import first_use, plans
 from opforge.core.dispatch import apply
@@ -20,13 +20,13 @@ from opforge.ops.loops.timed import LOOPS
 from opforge.ops.recurrent.layer import LayerOperator
 
 
-def run_now(call: Call, *inputs: Tensor) -> list[Tensor]:
+def run_now(call: OperatorCall, *inputs: Tensor) -> list[Tensor]:
     """With no compilation in between, errors keep their type and sizes may depend on the data."""
     place = devices.place_of(*inputs)
     return [place.constant(y) for y in call.op.unpack(apply(call.op, [np.asarray(x) for x in inputs], call.attrs))]
 
 
-def result_types(call: Call, inputs: Sequence[Any]) -> Sequence[TensorType]:
+def result_types(call: OperatorCall, inputs: Sequence[Any]) -> Sequence[TensorType]:
     """XLA needs every size beforehand. Only the dtypes and shapes of `inputs` are read."""
     types = call.op.output_types([TensorType(x.dtype, x.shape) for x in inputs], call.attrs)
     if not all(map(devices.is_sized, types)):
@@ -38,7 +38,7 @@ def depends_on_data(op: Operator, types: Sequence[TensorType]) -> TracingError:
     return TracingError(f"{op.label}: JAX cannot trace it, because its sizes depend on the data: {list(types)}")
 
 
-def run_in_xla(call: Call, *inputs: Tensor, among_devices: bool = False) -> list[Tensor]:
+def run_in_xla(call: OperatorCall, *inputs: Tensor, among_devices: bool = False) -> list[Tensor]:
     """A call back into Python, on XLA's own buffers. `among_devices` is for a program that runs on several."""
     place, types = devices.place_of(), result_types(call, inputs)
     write = _writer(call, place, all(place.stored(t.dtype) == t.dtype for t in types))
@@ -59,7 +59,7 @@ def run_in_xla(call: Call, *inputs: Tensor, among_devices: bool = False) -> list
     return list(buffer_callback(callback, results)(*inputs))
 
 
-def _writer(call: Call, place: Place, same_dtypes: bool) -> Callable[[list[Array], list[Array]], Any]:
+def _writer(call: OperatorCall, place: Place, same_dtypes: bool) -> Callable[[list[Array], list[Array]], Any]:
     """A function that stores the results for some inputs in given arrays, directly where a kernel can."""
     op, attrs = call.op, call.attrs
     if isinstance(op, LayerOperator) or op in LOOPS:

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from opforge.arrays.jax import composed, devices, gradients, host, merging, meshes
-from opforge.arrays.jax.calls import Call
+from opforge.arrays.jax.calls import OperatorCall
 from opforge.arrays.jax.linear import Tensors, partial_jvp, without_zeros
 from opforge.arrays.places import host_only
 from opforge.compiler.staged.program import saved_size
@@ -23,19 +23,19 @@ from opforge.ops.loops.timed import TIME_LOOP, TIME_LOOP_BACKWARD, TIME_LOOP_TRA
 from opforge.ops.recurrent.layer import LayerOperator, has_role
 
 
-def run(call: Call, *inputs: Tensor, for_weights: bool = True) -> Tensors:
+def run(call: OperatorCall, *inputs: Tensor, for_weights: bool = True) -> Tensors:
     """`for_weights=False` tells a layer's backward pass that the weights' gradients will not be read."""
     if has_role(call.op, "training"):
         if jax.debug_nans.value or jax.debug_infs.value:
             # JAX would inspect the reserve, whose unused part holds whatever was in memory.
             return meshes.varying_alike(composed.compiled(call, *inputs), inputs)
         # XLA needs every size beforehand, that of the reserve too.
-        call = Call(call.op, {**call.attrs, "padded": saved_size})
+        call = OperatorCall(call.op, {**call.attrs, "padded": saved_size})
     results: Tensors = _primitive.bind(*meshes.varying_alike(inputs), call=call, for_weights=for_weights)
     return results
 
 
-def _types(*avals: Any, call: Call, for_weights: bool) -> list[Any]:
+def _types(*avals: Any, call: OperatorCall, for_weights: bool) -> list[Any]:
     place, whole = devices.place_of(), avals[0].sharding.update(spec=jax.P())
     types = host.result_types(call, avals)
     return [avals[0].update(shape=t.shape, dtype=place.stored(t.dtype), sharding=whole, weak_type=False) for t in types]
@@ -54,7 +54,7 @@ def _platforms(context: Any) -> tuple[str, ...]:
     return tuple(context.platforms or context.module_context.platforms)
 
 
-def _lower(context: Any, *operands: Any, call: Call, for_weights: bool) -> Any:
+def _lower(context: Any, *operands: Any, call: OperatorCall, for_weights: bool) -> Any:
     platforms = _platforms(context)
     on_host = functools.partial(host.run_in_xla, call)
     if meshes.device_count(context.module_context.axis_context) > 1:
@@ -76,7 +76,7 @@ def _lower(context: Any, *operands: Any, call: Call, for_weights: bool) -> Any:
     return mlir.lower_fun(function)(context, *operands)
 
 
-def _jvp(primals: Tensors, tangents: Sequence[Any], *, call: Call, for_weights: bool) -> Any:
+def _jvp(primals: Tensors, tangents: Sequence[Any], *, call: OperatorCall, for_weights: bool) -> Any:
     op = call.op
     if op in (TIME_LOOP, TIME_LOOP_TRAINING):
         return gradients.jvp_of_loop(call, run, primals, tangents)
@@ -89,17 +89,17 @@ def _jvp(primals: Tensors, tangents: Sequence[Any], *, call: Call, for_weights: 
     attrs = merging.layer_attrs(call)
     rows = merging.row_axes(attrs)
     for_weights = any(t is not None and name not in rows for name, t in zip(attrs["given"], moving, strict=True))
-    training = functools.partial(run, Call(op.layer.training, attrs))
-    backward = functools.partial(run, Call(op.layer.backward, attrs), for_weights=for_weights)
+    training = functools.partial(run, OperatorCall(op.layer.training, attrs))
+    backward = functools.partial(run, OperatorCall(op.layer.backward, attrs), for_weights=for_weights)
     outputs, reserve, found = gradients.jvp_of_layer(
-        Call(op.layer.forward, attrs), training, backward, primals, tangents
+        OperatorCall(op.layer.forward, attrs), training, backward, primals, tangents
     )
     if op.role == "forward":
         return outputs, found
     return [*outputs, reserve], [*found, ad.Zero(jax.typeof(reserve).to_tangent_aval())]
 
 
-def _batch(inputs: Tensors, axes: Sequence[int | None], *, call: Call, for_weights: bool) -> Any:
+def _batch(inputs: Tensors, axes: Sequence[int | None], *, call: OperatorCall, for_weights: bool) -> Any:
     return merging.run_mapped(call, inputs, axes, functools.partial(run, for_weights=for_weights), for_weights)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from opforge.arrays.jax import host
-from opforge.arrays.jax.calls import Call
+from opforge.arrays.jax.calls import OperatorCall
 from opforge.arrays.jax.linear import Tensors
 from opforge.arrays.jax.per_example import gradients_by_example
 from opforge.core.operator import Attrs
@@ -23,7 +23,7 @@ Run = Callable[..., Tensors]
 Axes = Sequence[int | None]
 
 
-def run_mapped(call: Call, inputs: Tensors, axes: Axes, run: Run, for_weights: bool) -> tuple[Tensors, Axes]:
+def run_mapped(call: OperatorCall, inputs: Tensors, axes: Axes, run: Run, for_weights: bool) -> tuple[Tensors, Axes]:
     """The results, and the mapped axis of each. `axes` are those of the inputs."""
     size = next(x.shape[axis] for x, axis in zip(inputs, axes, strict=True) if axis is not None)
     mapped = [axis is not None for axis in axes]
@@ -42,7 +42,7 @@ def row_axes(attrs: Attrs) -> dict[str, int]:
     return {"x": rows, "lengths": 0, "resets": rows, **dict.fromkeys(states, 1)}
 
 
-def layer_attrs(call: Call) -> Attrs:
+def layer_attrs(call: OperatorCall) -> Attrs:
     """The attributes that a layer's three operators share."""
     return {name: attr for name, attr in call.attrs.items() if name != "padded"}
 
@@ -68,7 +68,7 @@ class _Examples:
         return y.reshape(*y.shape[:axis], self.size, rows, *y.shape[axis + 1 :])
 
 
-def _one_by_one(call: Call, examples: _Examples, run: Run) -> Tensors:
+def _one_by_one(call: OperatorCall, examples: _Examples, run: Run) -> Tensors:
     pairs = list(zip(examples.inputs, examples.mapped, strict=True))
 
     def one(slices: Tensors) -> Tensors:
@@ -85,7 +85,7 @@ def _shares_weights(attrs: Attrs, mapped: Sequence[bool]) -> bool:
 
 
 def _merged_layer(
-    op: LayerOperator, call: Call, examples: _Examples, run: Run, for_weights: bool
+    op: LayerOperator, call: OperatorCall, examples: _Examples, run: Run, for_weights: bool
 ) -> tuple[Tensors, Axes]:
     """A reserve cannot be cut into examples or joined from them. Given a blank one, the backward pass fills its own."""
     attrs = layer_attrs(call)
@@ -106,7 +106,7 @@ def _merged_layer(
         results = run(call, *operands, jnp.zeros(0, dtype), *cotangents)
         result_axes = [axes.get(name) for name in names]
     else:
-        results = run(Call(op.layer.forward, attrs), *operands)
+        results = run(OperatorCall(op.layer.forward, attrs), *operands)
         result_axes = [axes["x"], *[1] * (len(results) - 1)]
     pairs = zip(results, result_axes, strict=True)
     results = [y if axis is None else examples.from_rows(y, axis, rows) for y, axis in pairs]
@@ -119,15 +119,17 @@ def _merged_layer(
 
 def _reverse(attrs: Attrs, examples: _Examples, run: Run) -> Tensors:
     axes = tuple([axis % len(examples.shapes[0]) + 1 for axis in attrs["axes"]])
-    return run(Call(REVERSE, {"axes": axes}), *examples.inputs)
+    return run(OperatorCall(REVERSE, {"axes": axes}), *examples.inputs)
 
 
 def _reverse_sequence(attrs: Attrs, examples: _Examples, run: Run) -> Tensors:
     shape = examples.shapes[0]
     seq_axis, batch_axis = attrs["seq_axis"] % len(shape), attrs["batch_axis"] % len(shape)
     if not examples.mapped[1]:
-        return run(Call(REVERSE_SEQUENCE, {"seq_axis": seq_axis + 1, "batch_axis": batch_axis + 1}), *examples.inputs)
-    (y,) = run(Call(REVERSE_SEQUENCE, attrs), examples.as_rows(0, batch_axis), examples.as_rows(1, 0))
+        return run(
+            OperatorCall(REVERSE_SEQUENCE, {"seq_axis": seq_axis + 1, "batch_axis": batch_axis + 1}), *examples.inputs
+        )
+    (y,) = run(OperatorCall(REVERSE_SEQUENCE, attrs), examples.as_rows(0, batch_axis), examples.as_rows(1, 0))
     return [jnp.moveaxis(examples.from_rows(y, batch_axis, shape[batch_axis]), batch_axis, 0)]
 
 
@@ -138,7 +140,7 @@ def _cross(attrs: Attrs, examples: _Examples, run: Run) -> Tensors:
         jnp.expand_dims(x, range(1, 1 + rank - len(shape))) if is_mapped else x
         for x, shape, is_mapped in zip(examples.inputs, examples.shapes, examples.mapped, strict=True)
     ]
-    return run(Call(CROSS, {"axis": axis_from_end(a, b, attrs["axis"])}), *operands)
+    return run(OperatorCall(CROSS, {"axis": axis_from_end(a, b, attrs["axis"])}), *operands)
 
 
 _MERGED = {REVERSE: _reverse, REVERSE_SEQUENCE: _reverse_sequence, CROSS: _cross}

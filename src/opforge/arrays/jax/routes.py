@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from opforge.arrays.jax import composed, devices, gradients, host, kernels, meshes
-from opforge.arrays.jax.calls import Call
+from opforge.arrays.jax.calls import OperatorCall
 from opforge.arrays.jax.linear import Tensors
 from opforge.arrays.jax.native import TABLE
 from opforge.arrays.places import host_only
@@ -43,7 +43,7 @@ class _Route(NamedTuple):
     is_plain: bool = False
 
 
-def run(call: Call, inputs: Tensors, outputs: Sequence[TensorType], kernel: bool | None) -> Tensors:
+def run(call: OperatorCall, inputs: Tensors, outputs: Sequence[TensorType], kernel: bool | None) -> Tensors:
     route = _choose(call, inputs, outputs, kernel)
     if not meshes.mesh_of(inputs).explicit_axes:
         return route.run(*inputs)
@@ -59,7 +59,7 @@ def run(call: Call, inputs: Tensors, outputs: Sequence[TensorType], kernel: bool
     return meshes.run_automatically(route.run, inputs, _result_specs(call, inputs, outputs))
 
 
-def _choose(call: Call, inputs: Tensors, outputs: Sequence[TensorType], kernel: bool | None) -> _Route:
+def _choose(call: OperatorCall, inputs: Tensors, outputs: Sequence[TensorType], kernel: bool | None) -> _Route:
     op, traced = call.op, not all(map(devices.is_concrete, inputs))
     if op.kernel is None and op.key in TABLE:
         return _Route(functools.partial(composed.run, call), is_plain=True)
@@ -92,7 +92,7 @@ def needs_rule(op: Operator) -> bool:
     return not (op.built_in and op.decompose and op.gradient.inputs == () and op.gradient.outputs == ())
 
 
-def _composed(call: Call, *inputs: Tensor) -> Tensors:
+def _composed(call: OperatorCall, *inputs: Tensor) -> Tensors:
     results: Tensors = composed.run(call, *inputs)
     if results is not NotImplemented:
         return results
@@ -101,7 +101,7 @@ def _composed(call: Call, *inputs: Tensor) -> Tensors:
     return (host.run_now if all(map(devices.is_concrete, inputs)) else kernels.run)(call, *inputs)
 
 
-def _result_specs(call: Call, inputs: Tensors, outputs: Sequence[TensorType]) -> list[meshes.Spec]:
+def _result_specs(call: OperatorCall, inputs: Tensors, outputs: Sequence[TensorType]) -> list[meshes.Spec]:
     if not isinstance(call.op, LayerOperator) or call.op.role == "backward":
         return [meshes.inherited_spec(result, inputs) for result in outputs]
     leading = meshes.spec_of(inputs[0])[:2]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from opforge.core.graph import Value
 
 
-class Call(NamedTuple):
+class TargetCall(NamedTuple):
     """A node of the target. Each input is a constant, an input of the model, an earlier call's output, or None."""
 
     op_type: str
@@ -22,10 +22,10 @@ class Lowered(NamedTuple):
 
     inputs: list[Value]
     outputs: list[Value]
-    calls: list[Call]
+    calls: list[TargetCall]
     checks: Sequence[str] = ()
 
-    def walk(self) -> Iterator[Call]:
+    def walk(self) -> Iterator[TargetCall]:
         """Every call, those of nested models included."""
         for call in self.calls:
             yield call
@@ -33,7 +33,7 @@ class Lowered(NamedTuple):
                 if isinstance(setting, Lowered):
                     yield from setting.walk()
 
-    def with_calls(self, calls: Sequence[Call]) -> Lowered:
+    def with_calls(self, calls: Sequence[TargetCall]) -> Lowered:
         """The model with other calls, of which it keeps those that its outputs need."""
         live: set[Value | None] = set(self.outputs)
         kept = []

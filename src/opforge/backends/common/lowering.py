@@ -15,7 +15,7 @@ import numpy as np
 
 from opforge import ops
 from opforge.backends.common.accuracy import ExactForms, Sensitivity
-from opforge.backends.common.calls import Call, Lowered
+from opforge.backends.common.calls import Lowered, TargetCall
 from opforge.backends.common.emptiness import KnownSizes
 from opforge.backends.common.ranks import ranked
 from opforge.backends.common.recurrent import as_scans, needs_scans
@@ -117,8 +117,8 @@ class Translation(Trace):
         self._checks = checks
         # 0, or 1 plus the position of a check that failed. None until there is a check.
         self.outcome: Tensor = None
-        self._calls: dict[Any, Call] = {}
-        self._makers: dict[Value, Call] = {}
+        self._calls: dict[Any, TargetCall] = {}
+        self._makers: dict[Value, TargetCall] = {}
         # For each output of our nodes, the value that its rule gave.
         self._results: dict[Value, Value] = {}
         self._outermost: Node | None = None
@@ -187,7 +187,7 @@ class Translation(Trace):
         key += (len(self._calls),) if op_type.startswith("Random") else ()
         if key not in self._calls:
             results = tuple([Value(self, self._next_name(), TensorType(*type)) for type in outputs])
-            self._calls[key] = Call(op_type, operands, attributes, results)
+            self._calls[key] = TargetCall(op_type, operands, attributes, results)
             self._makers.update(dict.fromkeys(results, self._calls[key]))
         return self._calls[key].outputs
 
@@ -196,7 +196,7 @@ class Translation(Trace):
         (result,) = self.node.outputs
         return self.emit(op_type, inputs, attributes, [(result.dtype, result.shape)])[0]
 
-    def call_behind(self, x: Value) -> Call | None:
+    def call_behind(self, x: Value) -> TargetCall | None:
         """The node of the target that computes `x`. An input or a constant has none."""
         return self._makers.get(self._resolved(x))
 

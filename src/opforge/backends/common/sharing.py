@@ -8,7 +8,7 @@ from collections import Counter
 
 import numpy as np
 
-from opforge.backends.common.calls import Call, Lowered
+from opforge.backends.common.calls import Lowered, TargetCall
 from opforge.core.graph import Value
 from opforge.core.types import TensorType
 
@@ -20,11 +20,11 @@ def with_private_steps(lowered: Lowered, select: str) -> Lowered:
     producers = {value: call for call in lowered.calls for value in call.outputs}
     readers = Counter(x for call in lowered.calls if call.op_type not in ("Shape", "ShapeOf") for x in call.inputs)
     readers.update(lowered.outputs)
-    calls: list[Call] = []
+    calls: list[TargetCall] = []
 
     def add(op_type: str, inputs: tuple[Value | None, ...], like: Value, type: TensorType) -> Value:
         attributes = producers[like].attributes if op_type == "Transpose" else {}
-        calls.append(Call(op_type, inputs, attributes, (Value(like.trace, like.name, type),)))
+        calls.append(TargetCall(op_type, inputs, attributes, (Value(like.trace, like.name, type),)))
         return calls[-1].outputs[0]
 
     def is_shared(x: Value) -> bool:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opforge.backends.common.calls import Call, Lowered
+from opforge.backends.common.calls import Lowered, TargetCall
 from opforge.core import dims
 from opforge.core.dims import Dim, Size
 from opforge.core.errors import ModelError
@@ -18,7 +18,7 @@ _MOST_ERROR = 2.0**-10
 
 def with_half_weights(lowered: Lowered, cast: str, dtype_attribute: str) -> Lowered:
     """Float32 weights as float16 constants, each widened by a node of the operator `cast`."""
-    calls: list[Call] = []
+    calls: list[TargetCall] = []
     widened: dict[Value | None, Value | None] = {}
 
     def stored(x: Value | None, reader: str) -> Value | None:
@@ -29,7 +29,7 @@ def with_half_weights(lowered: Lowered, cast: str, dtype_attribute: str) -> Lowe
                     Value(x.trace, x.name, TensorType(half.dtype, x.shape), half),
                     Value(x.trace, x.name, x.type),
                 )
-                calls.append(Call(cast, (narrow,), {dtype_attribute: x.dtype}, (wide,)))
+                calls.append(TargetCall(cast, (narrow,), {dtype_attribute: x.dtype}, (wide,)))
                 widened[x] = wide
         return widened[x]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opforge.backends.common.calls import Call, Lowered
+from opforge.backends.common.calls import Lowered, TargetCall
 from opforge.backends.common.lowering import Target, Translation
 from opforge.core.graph import Value
 from opforge.core.recipes import Recipe, Step
@@ -35,7 +35,7 @@ def _read(lowered: Lowered) -> list[Value]:
 
 def _unfolded(lowered: Lowered, groups: Sequence[dict[Value, Recipe]], target: Target) -> Lowered:
     read = set(_read(lowered))
-    calls: list[Call] = []
+    calls: list[TargetCall] = []
     computed: dict[Any, Value] = {}
     for whole in groups:
         if group := {x: recipe for x, recipe in whole.items() if x in read}:

@@ -4,7 +4,7 @@ ONNX Runtime 1.32 crashes while it loads a Transpose that moves a batch axis, th
 MatmulTransposeFusion. Every half-precision recurrent layer with a linear head has them.
 """
 
-from opforge.backends.common.calls import Call, Lowered
+from opforge.backends.common.calls import Lowered, TargetCall
 from opforge.backends.common.lowering import shape_of
 from opforge.core.graph import Value
 from opforge.core.types import TensorType
@@ -17,7 +17,7 @@ def with_early_casts(lowered: Lowered) -> Lowered:
     for call in reversed(lowered.calls):
         if call.op_type == "MatMul" or (call.op_type == "Cast" and call.outputs[0] in ahead):
             ahead.update(call.inputs)
-    calls: list[Call] = []
+    calls: list[TargetCall] = []
     for call in lowered.calls:
         x, y = next(iter(call.inputs), None), call.outputs[0]
         before = producers.get(x) if x is not None and call.op_type == "Cast" and y in ahead else None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opforge.backends.common.calls import Call, Lowered
+from opforge.backends.common.calls import Lowered, TargetCall
 from opforge.backends.common.ranks import Ranked
 from opforge.core.graph import Value
 from opforge.core.types import TensorType
@@ -38,12 +38,16 @@ def _squeezed(y: Value, rank: Value, ranks: Sequence[int]) -> Lowered:
 
     if len(ranks) == 1:
         axes = range(len(y.shape or ()) - ranks[0])
-        call = Call("Squeeze", (y, constant(axes)), {}, (result,)) if axes else Call("Identity", (y,), {}, (result,))
+        call = (
+            TargetCall("Squeeze", (y, constant(axes)), {}, (result,))
+            if axes
+            else TargetCall("Identity", (y,), {}, (result,))
+        )
         return Lowered([y, rank], [result], [call])
     is_lowest = Value(trace, "is_lowest", TensorType(bool, ()))
     branches = {"then_branch": branch(ranks[:1]), "else_branch": branch(ranks[1:])}
     calls = [
-        Call("Equal", (rank, constant(ranks[0])), {}, (is_lowest,)),
-        Call("If", (is_lowest, y, rank, y, rank), branches, (result,)),
+        TargetCall("Equal", (rank, constant(ranks[0])), {}, (is_lowest,)),
+        TargetCall("If", (is_lowest, y, rank, y, rank), branches, (result,)),
     ]
     return Lowered([y, rank], [result], calls)

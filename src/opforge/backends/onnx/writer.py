@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from opforge.backends.common.calls import Call, Lowered
+from opforge.backends.common.calls import Lowered, TargetCall
 from opforge.backends.common.lowering import lower, shape_of
 from opforge.backends.common.ranks import ranked
 from opforge.backends.common.sharing import with_private_steps
@@ -124,7 +124,7 @@ class Writer:
                     op_type="Identity", name=self._fresh("Identity"), input=[self._names[value]], output=[name]
                 )
 
-    def _add_call(self, graph: onnx.GraphProto, call: Call) -> None:
+    def _add_call(self, graph: onnx.GraphProto, call: TargetCall) -> None:
         shaped = call.op_type in ("Reshape", "Expand")
         inputs = ["" if x is None else self._name(graph, x, shaped and i == 1) for i, x in enumerate(call.inputs)]
         while not inputs[-1]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from opforge.backends.common.calls import Call, Lowered
+from opforge.backends.common.calls import Lowered, TargetCall
 from opforge.backends.common.lowering import shape_of
 from opforge.core.graph import Value
 from opforge.core.types import Array, TensorType, pad_rank
@@ -24,15 +24,15 @@ _AFFINE = {"Add": np.add, "Subtract": np.subtract, "Multiply": np.multiply, "Div
 _SCALING = ("Multiply", "Divide")
 
 # A call of `_AFFINE`, and its second operand as a number for each channel.
-Link = tuple[Call, Array]
+Link = tuple[TargetCall, Array]
 
 
 def with_scaled_filters(lowered: Lowered) -> Lowered:
-    readers: dict[Value | None, list[Call | None]] = defaultdict(list, {y: [None] for y in lowered.outputs})
+    readers: dict[Value | None, list[TargetCall | None]] = defaultdict(list, {y: [None] for y in lowered.outputs})
     for call in lowered.calls:
         for x in call.inputs:
             readers[x].append(call)
-    calls: list[Call] = []
+    calls: list[TargetCall] = []
     absorbed: set[Value] = set()
     for call in lowered.calls:
         chain = _chain_after(call, readers) if call.op_type in _CHANNEL_AXES else []
@@ -45,7 +45,7 @@ def with_scaled_filters(lowered: Lowered) -> Lowered:
     return lowered._replace(calls=calls)
 
 
-def _chain_after(convolution: Call, readers: Mapping[Value | None, Sequence[Call | None]]) -> list[Link]:
+def _chain_after(convolution: TargetCall, readers: Mapping[Value | None, Sequence[TargetCall | None]]) -> list[Link]:
     """The calls that in turn shift and scale each channel of the result, which nothing else reads on the way."""
     chain: list[Link] = []
     (y,) = convolution.outputs
@@ -62,7 +62,7 @@ def _chain_after(convolution: Call, readers: Mapping[Value | None, Sequence[Call
     return chain
 
 
-def _folded(convolution: Call, chain: Sequence[Link]) -> list[Call]:
+def _folded(convolution: TargetCall, chain: Sequence[Link]) -> list[TargetCall]:
     """The calls that replace them all. There are none if the filters vary, or would not be finite."""
     (x, w), (y,), axes = convolution.inputs, convolution.outputs, _CHANNEL_AXES[convolution.op_type]
     if w is None or w.constant is None:
@@ -78,4 +78,4 @@ def _folded(convolution: Call, chain: Sequence[Link]) -> list[Call]:
     if not all(np.isfinite(array).all() for array in arrays):
         return []
     filters, bias = (Value(w.trace, w.name, TensorType(w.dtype, array.shape), array) for array in arrays)
-    return [convolution._replace(inputs=(x, filters)), Call("Add", (y, bias), {}, chain[-1][0].outputs)]
+    return [convolution._replace(inputs=(x, filters)), TargetCall("Add", (y, bias), {}, chain[-1][0].outputs)]

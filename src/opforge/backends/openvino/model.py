@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opforge.backends.common.calls import Call, Lowered
+from opforge.backends.common.calls import Lowered, TargetCall
 from opforge.backends.common.foreign import runtime_errors
 from opforge.backends.common.lowering import lower, shape_of
 from opforge.backends.common.ranks import ranked
@@ -125,7 +125,7 @@ def _with_known_sizes(factory: Any, port: Any, value: Any) -> Any:
     return factory.create("Reshape", [port, pattern.output(0)], {"special_zero": True}).output(0)
 
 
-def _read_by_computations(calls: Sequence[Call], known: Sequence[Value]) -> set[Value | None]:
+def _read_by_computations(calls: Sequence[TargetCall], known: Sequence[Value]) -> set[Value | None]:
     """The values that do more than reach an output, as they are or in another layout."""
     found: set[Value | None] = set(known)
     for call in reversed(calls):
@@ -134,7 +134,7 @@ def _read_by_computations(calls: Sequence[Call], known: Sequence[Value]) -> set[
     return found
 
 
-def _conditional(call: Call, inputs: list[Any]) -> list[Any]:
+def _conditional(call: TargetCall, inputs: list[Any]) -> list[Any]:
     node = ov.op.if_op(inputs[0])
     if_true, if_false = (build_model(call.attributes[key], is_branch=True) for key in ("then_branch", "else_branch"))
     node.set_then_body(if_true)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opforge import ops
-from opforge.backends.common.calls import Call
+from opforge.backends.common.calls import TargetCall
 from opforge.backends.common.lowering import Translation, shape_of
 from opforge.core.dims import Size
 from opforge.core.graph import Value
@@ -18,7 +18,7 @@ _GATE_ORDER = {"rnn": (0,), "gru": (1, 0, 2), "lstm": (1, 0, 2, 3)}
 _ACTIVATIONS = {"gru": ["sigmoid", "tanh"], "lstm": ["sigmoid", "tanh", "tanh"]}
 
 
-def is_sequence_node(call: Call) -> bool:
+def is_sequence_node(call: TargetCall) -> bool:
     return call.op_type in ("RNNSequence", "GRUSequence", "LSTMSequence")
 
 

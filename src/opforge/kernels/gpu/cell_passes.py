@@ -35,7 +35,7 @@ _OCCUPANCY = 4
 _FLOAT32 = torch.float32
 
 
-class Call(NamedTuple):
+class CellCall(NamedTuple):
     """`operands` are tensors by name. `dot` is as in `steps_source`, and `dtype` is that of `y` and the final states.
 
     A weight is a float32 tensor with an axis of directions, or a tuple of one contiguous tensor for each direction.
@@ -71,7 +71,7 @@ class Forward(NamedTuple):
     lengths: Tensor
 
 
-def forward(call: Call, tile: Tile, *, saving: bool) -> Forward:
+def forward(call: CellCall, tile: Tile, *, saving: bool) -> Forward:
     run, program = _Pass(call, tile, backward=False, saving=saving), call.program
     saved, x = run.new(call.saved_size), call.operands["x"]
     y = run.tables["y"] = run.new(*x.shape[:2], run.directions * program.y.width, dtype=call.dtype)
@@ -82,7 +82,7 @@ def forward(call: Call, tile: Tile, *, saving: bool) -> Forward:
     return Forward(run.gather([y, *finals]), saved, run.lengths)
 
 
-def backward(call: Call, tile: Tile, saved: Tensor, cotangents: Sequence[Tensor | None]) -> dict[str, Tensor]:
+def backward(call: CellCall, tile: Tile, saved: Tensor, cotangents: Sequence[Tensor | None]) -> dict[str, Tensor]:
     """The gradients by name, each in its operand's dtype. A weight's has an axis of directions."""
     run, cell, operands, dy = _Pass(call, tile, backward=True, saving=False), call.cell, call.operands, cotangents[0]
     run.tables["dy"] = dy if dy is not None and _is_ready(dy) else run.add("dy")
@@ -101,7 +101,7 @@ def backward(call: Call, tile: Tile, saved: Tensor, cotangents: Sequence[Tensor 
     return dict(zip(("x", *cell.states, *cell.weights), run.gather(results), strict=True))
 
 
-def bare_steps(call: Call, tile: Tile, *, training: bool) -> Callable[[], None]:
+def bare_steps(call: CellCall, tile: Tile, *, training: bool) -> Callable[[], None]:
     """Launches of all that depends on the tile, for timing. They compute on whatever their tables happen to hold."""
     runs = [_Pass(call, tile, backward=back, saving=training and not back) for back in (False, True)[: 1 + training]]
     saved = runs[0].new(call.saved_size)
@@ -125,7 +125,7 @@ def _is_ready(sequence: Tensor) -> bool:
 class _Pass:
     """On short sequences a pass takes as long as the host needs to launch it, so it makes few calls."""
 
-    def __init__(self, call: Call, tile: Tile, *, backward: bool, saving: bool) -> None:
+    def __init__(self, call: CellCall, tile: Tile, *, backward: bool, saving: bool) -> None:
         x, weights = call.operands["x"], [call.operands[name] for name in call.cell.weights]
         self.call, self.tile, self.is_backward, self.device = call, tile, backward, x.device
         self.layout, self.directions, self.card = _tables(call.cell), call.directions, launch.card_of(x.device)

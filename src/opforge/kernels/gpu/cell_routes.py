@@ -22,11 +22,11 @@ from opforge.core.files import cache_file, writing
 from opforge.core.plans import PlanCache
 from opforge.kernels import gpu
 from opforge.kernels.gpu import cell_passes, launch, trials
-from opforge.kernels.gpu.cell_passes import Call
+from opforge.kernels.gpu.cell_passes import CellCall
 
 Route: TypeAlias = Tile | None
 # `unfused(call, portable)` is `y` and the final states from calls that autograd follows.
-Unfused: TypeAlias = Callable[[Call, bool], Sequence[Tensor]]
+Unfused: TypeAlias = Callable[[CellCall, bool], Sequence[Tensor]]
 
 _CHECKED_ROWS, _CHECKED_STEPS, _TIMED_STEPS = 37, 5, 64
 _chosen = PlanCache()
@@ -43,13 +43,13 @@ class _Situation(NamedTuple):
     size_class: tuple[int, bool] | None
 
 
-def known(call: Call, *, training: bool) -> Route:
+def known(call: CellCall, *, training: bool) -> Route:
     """The tile, if this process has chosen one."""
     chosen: Route = _chosen.get((call.cell, call.operands["x"].device, _situation(call, training)))
     return chosen
 
 
-def choose(call: Call, unfused: Unfused, *, training: bool) -> Route:
+def choose(call: CellCall, unfused: Unfused, *, training: bool) -> Route:
     device, situation = call.operands["x"].device, _situation(call, training)
     if situation.pin == "unfused":
         return None
@@ -73,7 +73,7 @@ def choose(call: Call, unfused: Unfused, *, training: bool) -> Route:
     return route
 
 
-def _situation(call: Call, training: bool) -> _Situation:
+def _situation(call: CellCall, training: bool) -> _Situation:
     pin, rows = gpu.pinned_route(), call.operands["x"].shape[1 - call.seq_axis]
     pin = "fused" if pin == "auto" and torch.are_deterministic_algorithms_enabled() else pin
     size_class = ((rows - 1).bit_length() // 2, training) if pin == "auto" else None
@@ -88,11 +88,11 @@ def _store(path: Path, route: Route) -> None:
             draft.write_text(json.dumps(route), encoding="utf-8")
 
 
-def candidates(call: Call) -> list[Tile]:
+def candidates(call: CellCall) -> list[Tile]:
     return tiles.candidates(call.program, launch.card_of(call.operands["x"].device), call.directions, call.dot)
 
 
-def _path(call: Call, situation: object) -> Path:
+def _path(call: CellCall, situation: object) -> Path:
     """The emitted source stands for the cell, and changes with the compiler."""
     device = call.operands["x"].device
     tile = candidates(call)[-1]
@@ -104,7 +104,7 @@ def _path(call: Call, situation: object) -> Path:
     return cache_file("route", (card, torch.__version__, triton.__version__, sources, situation), ".json")
 
 
-def _tune(call: Call, unfused: Unfused, training: bool, pin: str, faults: list[str]) -> Route:
+def _tune(call: CellCall, unfused: Unfused, training: bool, pin: str, faults: list[str]) -> Route:
     tried = candidates(call)
     if pin == "stepwise":
         tried = [tile for tile in tried if tile.stepwise] or tried
@@ -114,7 +114,7 @@ def _tune(call: Call, unfused: Unfused, training: bool, pin: str, faults: list[s
     return next(sound, None)
 
 
-def _fastest(call: Call, routes: Sequence[Route], unfused: Unfused, training: bool) -> Route:
+def _fastest(call: CellCall, routes: Sequence[Route], unfused: Unfused, training: bool) -> Route:
     """Tiles race on their steps alone: in a whole pass this short, the host's time would hide the card's."""
 
     def steps_seconds(tile: Tile) -> float:
@@ -128,7 +128,7 @@ def _fastest(call: Call, routes: Sequence[Route], unfused: Unfused, training: bo
 
 
 def _sound_routes(
-    call: Call, unfused: Unfused, training: bool, tried: Sequence[Tile], faults: list[str]
+    call: CellCall, unfused: Unfused, training: bool, tried: Sequence[Tile], faults: list[str]
 ) -> Iterator[Route]:
     """Gradients are always checked, because a pinned route serves both modes. Inference has a kernel of its own."""
     expected = _run(call._replace(dot="tf32x3"), None, unfused, True, portable=True)
@@ -154,7 +154,7 @@ def _sound_routes(
             faults.append(f"{route or 'the unfused layer'} disagreed with the portable path")
 
 
-def _cut(call: Call, rows: int | None, steps: int) -> Call:
+def _cut(call: CellCall, rows: int | None, steps: int) -> CellCall:
     """The call's first rows and steps, with lengths of every kind, and numbers in place of what its padding held."""
     x = call.operands["x"].transpose(0, 1 - call.seq_axis)
     count, steps = min(rows or len(x), len(x)), min(steps, x.shape[1])
@@ -170,7 +170,7 @@ def _cut(call: Call, rows: int | None, steps: int) -> Call:
     return call._replace(operands=operands, seq_axis=1)
 
 
-def _run(call: Call, route: Route, unfused: Unfused, training: bool, *, portable: bool = False) -> list[Tensor]:
+def _run(call: CellCall, route: Route, unfused: Unfused, training: bool, *, portable: bool = False) -> list[Tensor]:
     """The results, and in training the gradients for cotangents that follow from their positions."""
     names = [name for name in ("x", *call.cell.states, *call.cell.weights) if name in call.operands]
 
@@ -189,7 +189,7 @@ def _run(call: Call, route: Route, unfused: Unfused, training: bool, *, portable
     return [*results, *torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)]  # type: ignore[arg-type]
 
 
-def _seconds(call: Call, run: Callable[[], object]) -> float:
+def _seconds(call: CellCall, run: Callable[[], object]) -> float:
     device, times = call.operands["x"].device, []
     for _ in range(4):
         start = time.perf_counter()

@@ -11,7 +11,7 @@ from opforge.compiler.triton.staged.source import too_large
 from opforge.compiler.triton.staged.tiles import Tile
 from opforge.core.operator import Attrs
 from opforge.kernels.gpu import cell_passes, cell_routes, launch
-from opforge.kernels.gpu.cell_passes import Call
+from opforge.kernels.gpu.cell_passes import CellCall
 from opforge.ops.recurrent.layer import LayerOperator, without_padded
 from opforge.ops.recurrent.signature import MARKS, named
 from opforge.transforms.refusals import FEWER_PIECES, Unfusable, warn_once
@@ -22,7 +22,7 @@ Unfused = Callable[[Sequence[Tensor], Attrs, bool], Sequence[Tensor]]
 
 def route(
     op: LayerOperator, inputs: Sequence[Tensor], attrs: Attrs, unfused: Unfused, training: bool
-) -> tuple[Call, Tile] | None:
+) -> tuple[CellCall, Tile] | None:
     """The call and the tile with which it runs fused, if it does."""
     x, operands = inputs[0], named(inputs, attrs["given"])
     if x.dtype != torch.float32 or 0 in x.shape or not launch.accepts(x):
@@ -35,9 +35,9 @@ def route(
         warn_once(cell, f"{op.label}: the step", Unfusable(reason, FEWER_PIECES))
         return None
     dot = attrs.get("products") or float32_products(attrs)
-    call = Call(cell, operands, attrs["seq_axis"] % 3, attrs["reverse"], dot)
+    call = CellCall(cell, operands, attrs["seq_axis"] % 3, attrs["reverse"], dot)
 
-    def run_unfused(other: Call, portable: bool) -> Sequence[Tensor]:
+    def run_unfused(other: CellCall, portable: bool) -> Sequence[Tensor]:
         given = ("x", *[name for name in (*MARKS, *cell.states, *cell.weights) if name in other.operands])
         changed = {**without_padded(attrs), "given": given, "seq_axis": other.seq_axis}
         return unfused([other.operands[name] for name in given], changed, portable)
@@ -53,7 +53,7 @@ def float32_products(attrs: Attrs) -> str:
     return "tf32" if setting.fp32_precision == "tf32" else "tf32x3"
 
 
-def run(op: LayerOperator, inputs: Sequence[Tensor], attrs: Attrs, call: Call, tile: Tile) -> Any:
+def run(op: LayerOperator, inputs: Sequence[Tensor], attrs: Attrs, call: CellCall, tile: Tile) -> Any:
     with launch.on_device_of(inputs[0]):
         if op.role != "backward":
             results, saved, _ = cell_passes.forward(call, tile, saving=op.role == "training")

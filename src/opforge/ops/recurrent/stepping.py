@@ -110,7 +110,7 @@ class Batch:
 
 def by_steps(op: str, cell: Cell, operands: Named, *, seq_axis: int, reverse: bool, borrowing: bool) -> States:
     """The results of a layer: `y`, then the final states."""
-    batch, (ahead, rest) = Batch(op, operands, seq_axis % 3, borrowing=borrowing), cell.halves
+    batch, (before_loop, rest) = Batch(op, operands, seq_axis % 3, borrowing=borrowing), cell.halves
     x, results = batch.x, []
     for d in range(direction_count(op, operands[cell.weights[0] if cell.weights else cell.states[0]])):
         weights = [ops.gather(operands[name], d) for name in cell.weights]
@@ -118,7 +118,7 @@ def by_steps(op: str, cell: Cell, operands: Named, *, seq_axis: int, reverse: bo
         flat = ops.reshape(x, (batch.steps * batch.rows, x.shape[2]), allowzero=True)
         products = [
             ops.reshape(product, (batch.steps, batch.rows, *product.shape[1:]), allowzero=True)
-            for product in replay(ahead, [flat, *states, *weights])
+            for product in replay(before_loop, [flat, *states, *weights])
         ]
 
         def step(inputs: Sequence[Tensor], states: States, weights: Any = weights) -> tuple[Tensor, Sequence[Tensor]]:

@@ -16,7 +16,7 @@ from torch.fx import Node
 from opforge.arrays.torch import internals, modes
 from opforge.torch.capture import selecting
 from opforge.torch.capture.naming import SYMBOLIC, Freedom, Names
-from opforge.torch.capture.step import AUTOGRAD_FUNCTION, Backward, Call, Ref, Step
+from opforge.torch.capture.step import AUTOGRAD_FUNCTION, AtenCall, Backward, Ref, Step
 from opforge.transforms.refusals import AS_A_FUNCTION, USE_WHERE, Unfusable, unknown_operator, users_place
 
 _CPU = torch.device("cpu")
@@ -196,7 +196,7 @@ class Lowering:
             for position in flowing:
                 outputs[position] = _stand_in(outputs[position], True)
             results = cast(Any, tuple([outputs[position] for position in flowing]))
-            calls.append(Call(AUTOGRAD_FUNCTION, arguments, (), results, True, None, place_of_node(node), rule))
+            calls.append(AtenCall(AUTOGRAD_FUNCTION, arguments, (), results, True, None, place_of_node(node), rule))
         return outputs[0] if isinstance(found, Tensor) else outputs
 
     def _inline(self, graph: torch.fx.Graph, inputs: Sequence[Any]) -> Any:
@@ -274,7 +274,7 @@ class _Log(internals.DispatchMode):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[Call] = []
+        self.calls: list[AtenCall] = []
         self.literals: list[Tensor] = []
         # For the `id` of an alias: the alias, which must stay alive, and the tensor that it stands for.
         self.aliases: dict[int, tuple[Tensor, Tensor]] = {}
@@ -297,19 +297,21 @@ class _Log(internals.DispatchMode):  # type: ignore[misc]
 
     def add(self, function: Any, arguments: Any, keywords: Mapping[str, Any], result: Any) -> None:
         named, results = tuple(keywords.items()), cast(Any, tuple(_tensors(result)))
-        self.calls.append(Call(function, arguments, named, results, torch.is_grad_enabled(), self.origin, self.place))
+        self.calls.append(
+            AtenCall(function, arguments, named, results, torch.is_grad_enabled(), self.origin, self.place)
+        )
 
     def select(self, x: Tensor, axis: int, position: Tensor) -> Tensor:
         result = x.select(axis, position if isinstance(position, torch.SymInt) else 0)
         self.calls[-1] = self.calls[-1]._replace(arguments=(x, axis, position))
         return result
 
-    def _maker_of(self, x: Tensor) -> Call | None:
+    def _maker_of(self, x: Tensor) -> AtenCall | None:
         """The last call, if it has just made `x`, so that no other call knows its old shape."""
         last: Any = self.calls[-1] if self.calls else None
         return last if last and not last.is_in_place and len(last.results) == 1 and last.results[0] is x else None
 
-    def _reshape_in_place(self, function: Any, maker: Call, x: Tensor, *arguments: Any) -> Tensor:
+    def _reshape_in_place(self, function: Any, maker: AtenCall, x: Tensor, *arguments: Any) -> Tensor:
         """As a product with a vector does. It is noted as a view of a tensor that keeps the old shape."""
         before: Any = x.detach()
         self.calls[-1] = maker._replace(results=(before,))

@@ -14,7 +14,7 @@ from torch import Tensor
 from opforge.arrays.torch import internals
 from opforge.core import dims
 from opforge.ops.recurrent.custom import ROWS
-from opforge.torch.capture.step import Backward, Call, Ref
+from opforge.torch.capture.step import AtenCall, Backward, Ref
 
 _DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -57,7 +57,7 @@ class Names:
             if size.free_symbols and self._in_named_sizes(size) is None:
                 self._named[size] = sympy.Symbol(f"?size_{len(self._named)}" if position else ROWS)
 
-    def call(self, call: Call) -> Call:
+    def call(self, call: AtenCall) -> AtenCall:
         results = self.describe(call.results)
         if (rule := call.backward) is not None:
             rule = Backward(

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from opforge.torch.capture.step import Call, Ref
+from opforge.torch.capture.step import AtenCall, Ref
 from opforge.torch.capture.translation import Translation
 from opforge.transforms.refusals import Unfusable
 
@@ -36,7 +36,7 @@ class Source(enum.IntEnum):
     # A position among the fused loop's results.
     FINAL = enum.auto()
     STACKED = enum.auto()
-    # One of the weights of `ahead`.
+    # One of the weights of `before_loop`.
     VALUE = enum.auto()
     # An expression, for the last step or for each.
     NUMBER = enum.auto()
@@ -45,7 +45,7 @@ class Source(enum.IntEnum):
 
 
 class Rolled(NamedTuple):
-    """The leaves of `ahead`, and of the loop's own translation, start with the tensors in the loop's places.
+    """The leaves of `before_loop`, and of the loop's own translation, start with the tensors in the loop's places.
 
     `sequences` and `states` say where the loop's inputs come from. None stands for one that no step reads. After the
     loop, `writes` go to the `written` leaves, and `results` has an entry for each leaf of the places' new values.
@@ -55,7 +55,7 @@ class Rolled(NamedTuple):
     and may share some if a step like the proved one has made it. One that `runs_first` always needs such a step.
     """
 
-    ahead: Translation
+    before_loop: Translation
     sequences: tuple[Access | Counting | None, ...]
     states: tuple[Access | Ref | None, ...]
     writes: tuple[tuple[Access, tuple[Source, int]], ...]
@@ -70,7 +70,7 @@ class Rolled(NamedTuple):
     calls: int
     # By their positions among the loop's results: those that are views of one entry of a tensor, with the calls that
     # make them from it, and the stacked ones that the loop itself goes on to use.
-    views: Mapping[int, tuple[Access, tuple[Call, ...]]]
+    views: Mapping[int, tuple[Access, tuple[AtenCall, ...]]]
     feeding: frozenset[int]
     # Whether the proof holds only for states that all need a gradient.
     asks_for_gradients: bool = False

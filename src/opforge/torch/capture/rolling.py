@@ -18,7 +18,7 @@ from opforge.arrays.torch import internals
 from opforge.core import dims
 from opforge.torch.capture.purpose import Purpose
 from opforge.torch.capture.rolled import NOTHING_VARIES, Access, Counting, Rolled, Source
-from opforge.torch.capture.step import Call, Ref, Step
+from opforge.torch.capture.step import AtenCall, Ref, Step
 from opforge.torch.capture.translation import Translation, check, translate
 from opforge.torch.capture.views import OUT_OF_PLACE
 from opforge.transforms.refusals import AS_A_STATE, Unfusable
@@ -87,7 +87,7 @@ class Rolling:
         self.states: dict[Ref, tuple[Any, Ref]] = {}
         self.stacked: list[Ref] = []
         self.writes: list[tuple[Access, Source, Ref]] = []
-        self.replaced: dict[Call, list[Call]] = {}
+        self.replaced: dict[AtenCall, list[AtenCall]] = {}
 
     def finish(self, purpose: Purpose, as_cell: bool) -> tuple[Translation, Rolled]:
         """Raises `Unfusable`."""
@@ -128,7 +128,7 @@ class Rolling:
     def _new(self, shape: Sequence[Any], dtype: torch.dtype) -> Ref:
         return Ref(next(self._numbers), tuple(shape), dtype)
 
-    def _index_of(self, call: Call) -> _Index | None:
+    def _index_of(self, call: AtenCall) -> _Index | None:
         if call.name not in ("select", "slice") or self.counted.isdisjoint(call.operands):
             return None
         base, axis, start = call.arguments[:3]
@@ -157,19 +157,19 @@ class Rolling:
         shape, axis = index.base.shape, index.axis
         return (*shape[:axis], *([] if index.width is None else [index.width]), *shape[axis + 1 :])
 
-    def _as_view(self, call: Call, entry: Ref) -> Call:
+    def _as_view(self, call: AtenCall, entry: Ref) -> AtenCall:
         """In place of a call that indexes. It may be under `no_grad`."""
         if len(entry.shape) == len(call.results[0].shape):
             return call._replace(function=_aten.alias.default, arguments=(entry,), keywords=())
         axis = call.arguments[1] % len(call.results[0].shape)
         return call._replace(function=_aten.unsqueeze.default, arguments=(entry, axis), keywords=())
 
-    def _take_reads(self, indices: Mapping[Call, _Index]) -> None:
+    def _take_reads(self, indices: Mapping[AtenCall, _Index]) -> None:
         entries = {index: self._new(self._shape_of(index), index.base.dtype) for index in indices.values()}
         self.sequences |= {entry: index.access() for index, entry in entries.items()}
         self.replaced |= {call: [self._as_view(call, entries[index])] for call, index in indices.items()}
 
-    def _take_buffer(self, root: Ref, indices: Mapping[Call, _Index]) -> bool:
+    def _take_buffer(self, root: Ref, indices: Mapping[AtenCall, _Index]) -> bool:
         """False for a tensor that is to be carried whole."""
         own = {call: index for call, index in indices.items() if self._root(index.base) == root}
         own = {
@@ -211,7 +211,7 @@ class Rolling:
             self._take_entries(lifted[lead], {call: steps[lead] - at for call, at in steps.items()}, own)  # type: ignore[arg-type]
         return True
 
-    def _views_to(self, ref: Ref) -> list[Call]:
+    def _views_to(self, ref: Ref) -> list[AtenCall]:
         """From its root on."""
         return [*self._views_to(self.makers[ref].arguments[0]), self.makers[ref]] if ref in self.roots else []
 
@@ -227,7 +227,7 @@ class Rolling:
             index = index._replace(base=base, axis=index.axis + (view.name == "select" and index.axis >= axis))
         return index
 
-    def _take_entries(self, lead: _Index, lags: Mapping[Call, int], indices: Mapping[Call, _Index]) -> None:
+    def _take_entries(self, lead: _Index, lags: Mapping[AtenCall, int], indices: Mapping[AtenCall, _Index]) -> None:
         place = self.written[lead.base].place
         if max(lags.values()) > _MOST_LAG:
             raise Unfusable(f"it reads what it wrote over {_MOST_LAG} steps earlier", "loop over whole blocks", place)
@@ -287,7 +287,9 @@ class Rolling:
             self.states[state := self._new(ref.shape, ref.dtype)] = None, ref
         return Source.FINAL, state
 
-    def _rolled(self, translation: Translation, results: Sequence[tuple[Source, Ref]], calls: Sequence[Call]) -> Rolled:
+    def _rolled(
+        self, translation: Translation, results: Sequence[tuple[Source, Ref]], calls: Sequence[AtenCall]
+    ) -> Rolled:
         def placed(source: Source, ref: Ref) -> tuple[Source, Any]:
             if source is Source.STACKED:
                 return source, len(self.states) + self.stacked.index(ref)
@@ -307,13 +309,15 @@ class Rolling:
             if isinstance(x, Access)
         ]
         values = list(dict.fromkeys(values + [ref for source, ref in results if source is Source.VALUE]))
-        ahead = self.step._replace(inputs=(), leaves=self.given, sequences=0).only_for(values)
+        before_loop = self.step._replace(inputs=(), leaves=self.given, sequences=0).only_for(values)
         outputs = [*[new for _, new in self.states.values()], *self.stacked]
         makers = {ref: call for call in calls if call.is_view for ref in call.results}
         feeding = {self._root(ref) for call in calls if not call.is_view for ref in call.operands}
         feeding |= {self._root(new) for source, new in self.states.values() if source is not None}
         return Rolled(
-            ahead=Translation(None, None, ahead, tuple(values), None, sizes=tuple(ahead.named_sizes().items())),
+            before_loop=Translation(
+                None, None, before_loop, tuple(values), None, sizes=tuple(before_loop.named_sizes().items())
+            ),
             sequences=sequences,
             states=states,
             writes=tuple([(target, placed(source, ref)) for target, source, ref in self.writes]),
@@ -334,19 +338,19 @@ class Rolling:
             runs_first=not self.following.keys().isdisjoint(self.written),
         )
 
-    def _view_of(self, ref: Ref, makers: Mapping[Ref, Call]) -> tuple[Access, tuple[Call, ...]] | None:
-        chain: list[Call] = []
+    def _view_of(self, ref: Ref, makers: Mapping[Ref, AtenCall]) -> tuple[Access, tuple[AtenCall, ...]] | None:
+        chain: list[AtenCall] = []
         while (call := makers.get(ref)) is not None and call.name in _ON_ANY_STRIDES and len(call.operands) == 1:
             chain, ref = [call, *chain], call.arguments[0]
         access = self.sequences.get(ref) or self.states.get(ref, (None,))[0]
         return (access, tuple(chain)) if chain and isinstance(access, Access) else None
 
-    def _takes_a_number(self, ref: Ref, calls: Sequence[Call]) -> bool:
+    def _takes_a_number(self, ref: Ref, calls: Sequence[AtenCall]) -> bool:
         """Whether it only meets tensors that decide the type of the result by themselves."""
         first = next((call for call in calls if call.is_in_place and call.results == (ref,)), None)
         users = [call for call in calls[: calls.index(first) + 1 if first else None] if ref in call.operands]
 
-        def is_decided(call: Call) -> bool:
+        def is_decided(call: AtenCall) -> bool:
             types = [(x.shape, x.dtype) for x in call.operands if x != ref and x not in self.expressions]
             return call.name in _SUMS and types == [(ref.shape, ref.dtype)] and call.results[0].shape == ref.shape
 

@@ -17,7 +17,7 @@ _MOVES = ("cat", "stack")
 
 
 class _AutogradFunction:
-    """It stands in a call for a `torch.autograd.Function`, and has what a `Call` reads of an operator."""
+    """It stands in a call for a `torch.autograd.Function`, and has what a `AtenCall` reads of an operator."""
 
     namespace, tags, is_view = "aten", (), False
     overloadpacket = SimpleNamespace(__name__="an autograd function")
@@ -39,7 +39,7 @@ class Backward(NamedTuple):
     """The backward pass of an autograd function: a cotangent for each output, and a gradient for each input."""
 
     cotangents: tuple[Ref, ...]
-    calls: tuple["Call", ...]
+    calls: tuple["AtenCall", ...]
     gradients: tuple[Ref, ...]
 
     @property
@@ -50,7 +50,7 @@ class Backward(NamedTuple):
         return tuple(dict.fromkeys([ref for ref in read if ref not in own]))
 
 
-class Call(NamedTuple):
+class AtenCall(NamedTuple):
     """Lists among the arguments are held as tuples. A call that is in place has its first argument as its result.
 
     `origin` is the function that the step called, and `place` is the user's file and line. The arguments of a call
@@ -154,7 +154,7 @@ class Step(NamedTuple):
     literals: tuple[tuple[Ref, Tensor], ...]
     numbers: tuple[tuple[Ref, str], ...]
     symbols: tuple[str, ...]
-    calls: tuple[Call, ...]
+    calls: tuple[AtenCall, ...]
     outputs: tuple[Ref, ...]
     sequences: int
 
@@ -163,7 +163,7 @@ class Step(NamedTuple):
         return self.inputs[self.sequences :]
 
     @property
-    def draws(self) -> list[Call]:
+    def draws(self) -> list[AtenCall]:
         return [call for call in self.calls if call.is_draw]
 
     def named_sizes(self, skipped: Sequence[Ref] = ()) -> dict[str, tuple[int, int]]:
@@ -208,12 +208,12 @@ class Step(NamedTuple):
                 roots |= dict.fromkeys(call.results, roots.get(call.arguments[0], call.arguments[0]))
         return roots
 
-    def written(self) -> dict[Ref, Call]:
+    def written(self) -> dict[Ref, AtenCall]:
         """The tensors whose memory the step writes to, each with a call that does."""
         roots = self.roots()
         return {roots.get(ref, ref): call for call in self.calls if call.is_in_place for ref in call.results}
 
-    def only_for(self, wanted: Iterable[Ref], checks: Sequence[Call] = ()) -> "Step":
+    def only_for(self, wanted: Iterable[Ref], checks: Sequence[AtenCall] = ()) -> "Step":
         """With only the calls and numbers that these results and `checks` need. None of them may be written to."""
         needed, calls = set(wanted), []
         for call in reversed(self.calls):
@@ -224,7 +224,7 @@ class Step(NamedTuple):
             calls=tuple(calls[::-1]), numbers=tuple([pair for pair in self.numbers if pair[0] in needed])
         )
 
-    def across_rows(self) -> Call | None:
+    def across_rows(self) -> AtenCall | None:
         """A call through which one row of the batch may affect another. Rows are the first axis of each input."""
         rows, varying = self.inputs[0].shape[0], self.varying()
 
@@ -249,7 +249,7 @@ class Step(NamedTuple):
 
 def _mapped(item: Any, function: Callable[[Any], Any]) -> Any:
     """A step or a part of one, with `function` applied to each reference and plain value."""
-    if type(item) not in (Step, Call, Backward, tuple):
+    if type(item) not in (Step, AtenCall, Backward, tuple):
         return function(item)
     parts = [_mapped(part, function) for part in item]
     return tuple(parts) if type(item) is tuple else item._make(parts)

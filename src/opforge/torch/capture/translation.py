@@ -16,7 +16,7 @@ from opforge.core.graph import Graph
 from opforge.core.tracing import Trace
 from opforge.ops.loops import LoopBody
 from opforge.torch.capture.purpose import Purpose
-from opforge.torch.capture.step import Call, Ref, Step
+from opforge.torch.capture.step import AtenCall, Ref, Step
 from opforge.torch.capture.translator import CellTranslator, Translator
 from opforge.torch.capture.views import OUT_OF_PLACE
 from opforge.transforms.prune import prune
@@ -111,7 +111,7 @@ def check(step: Step) -> None:
             raise Unfusable("it changes one of its parameters or buffers", AS_A_STATE, call.place)
 
 
-def _objection(call: Call) -> Unfusable | None:
+def _objection(call: AtenCall) -> Unfusable | None:
     tags = call.function.tags
     if call.is_draw and call.argument("generator") is not None:
         return Unfusable(f"it draws random numbers from a generator of its own ({call.name})", "use torch.manual_seed")
@@ -135,7 +135,7 @@ def suits_a_cell(step: Step) -> bool:
     def is_matrix(ref: Ref) -> bool:
         return sum(size != 1 for size in ref.shape) > 2
 
-    def grows(call: Call) -> bool:
+    def grows(call: AtenCall) -> bool:
         """As an outer product does."""
         return len({ref.shape for ref in call.operands if ref in varying} - {call.results[0].shape}) > 1
 
@@ -168,7 +168,7 @@ def _as_cell(step: Step) -> Translation:
         outputs = translator.outputs()
         graph = trace.finish([outputs[-1], *outputs[:states]])
     weights = tuple(translator.weights)
-    kept, hoisted = _ahead(step, translator, weights), hoist(graph, states)
+    kept, hoisted = _before_loop(step, translator, weights), hoist(graph, states)
     picked, dtype = [weights[position] for position in hoisted.picks or ()], step.inputs[0].dtype
     is_plain = hoisted.picks is not None and not kept.calls and dtype.itemsize > 2
     is_plain &= all(ref in step.leaves and ref.dtype == dtype for ref in picked)
@@ -190,7 +190,7 @@ def _as_body(step: Step, purpose: Purpose) -> Translation:
     }
     graph = Graph([*graph.inputs[:first], *constants], graph.outputs, graph.nodes, (), graph.sources)
     body, weights = LoopBody(graph, len(step.states), step.sequences + draws), tuple(constants.values())
-    kept = _ahead(step, translator, weights)
+    kept = _before_loop(step, translator, weights)
     require_fusable(body)
     try:
         require_fusable(body, has_lengths=purpose.has_rows)
@@ -202,7 +202,7 @@ def _as_body(step: Step, purpose: Purpose) -> Translation:
     return Translation(None, body, kept, weights, picks, draws, (), (), factorises, translator.has_halves)
 
 
-def _ahead(step: Step, translator: Translator, weights: Sequence[Ref]) -> Step:
+def _before_loop(step: Step, translator: Translator, weights: Sequence[Ref]) -> Step:
     """The step with only the calls that PyTorch makes before the loop."""
     # A call without a result is a check, such as the one that follows a factorisation.
     checks = [call for call in step.calls if not call.results]

@@ -24,7 +24,7 @@ from opforge.ops.annotating import with_gradient
 from opforge.ops.reshape import with_shape
 from opforge.torch.capture import aten
 from opforge.torch.capture.aten.common import with_gradient_of
-from opforge.torch.capture.step import Backward, Call, Ref, Step
+from opforge.torch.capture.step import AtenCall, Backward, Ref, Step
 from opforge.torch.capture.views import TRANSLATED, TRANSPOSING, View, view_of
 from opforge.transforms.refusals import WITH_DETACH, Unfusable, unknown_operator
 
@@ -45,7 +45,7 @@ class Translator:
     """A view is read from its base at each use, and a write through it replaces the base, so no call is in place.
 
     A call that cannot be translated leaves its reason, which counts only if a result of the step needs the call.
-    `weights` are the constants that have become inputs, in order, and `inside` is what PyTorch cannot compute ahead.
+    `weights` are the constants that have become inputs, in order. `inside` is what must be computed in the loop.
     """
 
     def __init__(self, step: Step, trace: Trace, inputs: Sequence[Ref]) -> None:
@@ -64,7 +64,7 @@ class Translator:
             self._take(call)
         return [self._read(ref) for ref in self.step.outputs]
 
-    def is_free(self, call: Call) -> bool:
+    def is_free(self, call: AtenCall) -> bool:
         """Whether a call on constants is better made a node. It then shows which of its elements are alike."""
         is_view = call.name in TRANSLATED and call.results[0].dtype == call.arguments[0].dtype
         return call.has_gradient and (is_view or call.name in (*aten.FACTORIES, "arange") or _is_broadcast(call))
@@ -79,10 +79,10 @@ class Translator:
             raise Unfusable(f"it computes in {ref.dtype}", _REAL_NUMBERS)
         return TensorType(np.float32 if is_half(dtype) else dtype, ref.shape)
 
-    def result_types(self, name: str, call: Call) -> list[TensorType]:
+    def result_types(self, name: str, call: AtenCall) -> list[TensorType]:
         return [self.type_of(ref) for ref in call.results]
 
-    def compared_as(self, call: Call) -> DType:
+    def compared_as(self, call: AtenCall) -> DType:
         def like(item: Any) -> Any:
             if not isinstance(item, Ref):
                 return item
@@ -91,10 +91,10 @@ class Translator:
 
         return self.type_of(Ref(0, (), torch.result_type(*map(like, call.arguments[:2])))).dtype
 
-    def rule_for(self, name: str, call: Call) -> Any:
+    def rule_for(self, name: str, call: AtenCall) -> Any:
         return aten.RULES.get(f"{name}.{internals.overload_name(call.function)}") or aten.RULES.get(name)
 
-    def stop(self, value: Tensor, call: Call) -> Tensor:
+    def stop(self, value: Tensor, call: AtenCall) -> Tensor:
         """An operand of a call under `no_grad`."""
         return value if value.dtype.kind != "f" or value in self._stopped else ops.stop_gradient(value)
 
@@ -106,7 +106,7 @@ class Translator:
         name = next(f"{role}_{refs.index(ref)}" for role, refs in roles.items() if ref in refs)
         return self.trace.input(name, self.type_of(ref))
 
-    def _take(self, call: Call) -> None:
+    def _take(self, call: AtenCall) -> None:
         depends = call.is_draw or call.backward is not None or not self.inside.isdisjoint(call.operands)
         if depends:
             self.inside.update(call.results)
@@ -125,7 +125,7 @@ class Translator:
             further = Unfusable(f"it uses a further result of {call.name}", "use only the first", call.place)
             self._write(ref, further if result is None else result, call)
 
-    def _view(self, call: Call, position: int) -> View:
+    def _view(self, call: AtenCall, position: int) -> View:
         view = view_of(call, position, self._read)
         return view if call.has_gradient else view._replace(get=lambda whole: view.get(self.stop(whole, call)))
 
@@ -139,7 +139,7 @@ class Translator:
             raise value
         return value
 
-    def _write(self, ref: Ref, value: Tensor | Unfusable, call: Call) -> None:
+    def _write(self, ref: Ref, value: Tensor | Unfusable, call: AtenCall) -> None:
         try:
             if isinstance(value, Unfusable):
                 raise value
@@ -157,7 +157,7 @@ class Translator:
             ref = view.base
         self.values[ref] = value
 
-    def _results(self, call: Call, key: Value | None) -> list[Tensor]:
+    def _results(self, call: AtenCall, key: Value | None) -> list[Tensor]:
         name = call.name.removesuffix("_") if not call.name.startswith("__") else call.name
         types = self.result_types(name, call)
         dtype = types[0].dtype
@@ -191,7 +191,7 @@ class Translator:
         pairs = zip(found if isinstance(found, tuple) else [found], types, strict=True)
         return [None if value is None else _as_type(self.trace.lift(value), type, name) for value, type in pairs]
 
-    def _with_backward(self, call: Call, backward: Backward) -> Sequence[Tensor]:
+    def _with_backward(self, call: AtenCall, backward: Backward) -> Sequence[Tensor]:
         outputs, inputs, residuals = ([self._read(ref) for ref in refs] for refs in call.arguments)
         own = self.step._replace(calls=backward.calls, outputs=backward.gradients)
         if own.draws:
@@ -214,7 +214,7 @@ class _BackwardTranslator(Translator):
         super().__init__(step, trace, inputs)
         self.inside.update([ref for call in step.calls for ref in call.results])
 
-    def is_free(self, call: Call) -> bool:
+    def is_free(self, call: AtenCall) -> bool:
         return True
 
 
@@ -226,13 +226,13 @@ class CellTranslator(Translator):
         super().__init__(step, trace, step.inputs)
         self.has_halves = any(map(_is_half, step.inputs))
 
-    def is_free(self, call: Call) -> bool:
+    def is_free(self, call: AtenCall) -> bool:
         return call.has_gradient and (call.name in (*aten.FACTORIES, *TRANSPOSING) or _is_broadcast(call))
 
     def type_of(self, ref: Ref) -> TensorType:
         return TensorType(self._dtype, ()) if ref in self.numbers else super().type_of(ref)
 
-    def result_types(self, name: str, call: Call) -> list[TensorType]:
+    def result_types(self, name: str, call: AtenCall) -> list[TensorType]:
         """Floats hold exactly the small integers that are made from masks, as in `1 - mask.int()`."""
         counts = name in _COUNTING and call.results[0].dtype in (torch.int32, torch.int64)
         counts &= all(
@@ -240,17 +240,17 @@ class CellTranslator(Translator):
         )
         return [TensorType(self._dtype, call.results[0].shape)] if counts else super().result_types(name, call)
 
-    def compared_as(self, call: Call) -> DType:
+    def compared_as(self, call: AtenCall) -> DType:
         return dtype if (dtype := super().compared_as(call)).kind == "b" else self._dtype
 
-    def rule_for(self, name: str, call: Call) -> Any:
+    def rule_for(self, name: str, call: AtenCall) -> Any:
         return aten.FOR_CELLS.get(name) or super().rule_for(name, call)
 
-    def stop(self, value: Tensor, call: Call) -> Tensor:
+    def stop(self, value: Tensor, call: AtenCall) -> Tensor:
         raise Unfusable(f"it calls {call.name} under no_grad", WITH_DETACH, call.place)
 
 
-def _is_broadcast(call: Call) -> bool:
+def _is_broadcast(call: AtenCall) -> bool:
     """As in `bias.repeat(len(x), 1)`, whose rows would otherwise not be known to be alike."""
     if call.name != "repeat":
         return False

@@ -11,7 +11,7 @@ from opforge.core import dims
 from opforge.core.types import Tensor
 from opforge.ops.reshape import with_shape
 from opforge.torch.capture.aten.indexing import diagonal, put_checked, take_checked
-from opforge.torch.capture.step import Call, Ref
+from opforge.torch.capture.step import AtenCall, Ref
 from opforge.transforms.refusals import Unfusable, unknown_operator
 
 OUT_OF_PLACE = "use the form that returns a new tensor"
@@ -31,7 +31,7 @@ class View(NamedTuple):
     put: Callable[[Tensor, Tensor], Tensor]
 
 
-def view_of(call: Call, position: int, read: Callable[[Ref], Tensor]) -> View:
+def view_of(call: AtenCall, position: int, read: Callable[[Ref], Tensor]) -> View:
     """For one result of a call. `read` gives the value of a number that is data."""
 
     def refuse(*values: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ def view_of(call: Call, position: int, read: Callable[[Ref], Tensor]) -> View:
     return View(base, get or refuse, put or refuse)
 
 
-def _accessors(call: Call, name: str, position: int, read: Callable[[Ref], Tensor]) -> tuple[Any, Any]:
+def _accessors(call: AtenCall, name: str, position: int, read: Callable[[Ref], Tensor]) -> tuple[Any, Any]:
     (base, *arguments), shape = call.arguments, call.results[position].shape
     rank = len(base.shape)
     if name == "select" and isinstance(arguments[1], Ref):
@@ -78,7 +78,7 @@ def _accessors(call: Call, name: str, position: int, read: Callable[[Ref], Tenso
     return _part(call, position) if name in (*_SPLITS, "select", "slice") else (None, None)
 
 
-def _part(call: Call, position: int) -> tuple[Any, Any]:
+def _part(call: AtenCall, position: int) -> tuple[Any, Any]:
     """Evenly spaced positions along one axis."""
     base, name, shape = call.arguments[0], call.name, call.results[position].shape
     axis = (call.argument("dim") or 0) % len(base.shape)

@@ -181,15 +181,11 @@ class WrittenProver(Prover):
     def _add_result(self, variable: Any, source: Source) -> None:
         if variable.is_tensor():
             self._outputs.append(variable.as_proxy().node)
-        is_symbolic = isinstance(variable, internals.SymNodeVariable)
-        number = (
-            variable.sym_num.node.expr
-            if is_symbolic
-            else None
-            if variable.is_tensor()
-            else variable.as_python_constant()
-        )
-        self._results.append(None if variable.is_tensor() else (source if is_symbolic else Source.CONSTANT, number))
+            self._results.append(None)
+        elif isinstance(variable, internals.SymNodeVariable):
+            self._results.append((source, variable.sym_num.node.expr))
+        else:
+            self._results.append((Source.CONSTANT, variable.as_python_constant()))
 
     def _asks_for_gradients(self) -> bool:
         instructions = (own for code in users_code(self.output) for own in dis.get_instructions(code))
@@ -263,7 +259,7 @@ class WrittenProver(Prover):
             return own._replace(step=own.step._replace(symbols=tuple(map(str, symbols))))
 
         rolled = rolled._replace(
-            ahead=with_symbols(rolled.ahead),
+            before_loop=with_symbols(rolled.before_loop),
             results=tuple(results),
             runs_first=rolled.runs_first or bool(self.effects.stores),
             asks_for_gradients=self._asks_for_gradients(),

@@ -72,7 +72,7 @@ def run(
     if (marks := _marks(form, x, lengths, resets, seq_axis)) is None:
         return None
     dot, trains = products or gpu.module("recurrent").float32_products(plan.attrs), modes.wants_gradient(tensors)
-    call = gpu.module("cell_passes").Call(plan.cell, plan.operands(marks, tensors), seq_axis, False, dot, dtype)
+    call = gpu.module("cell_passes").CellCall(plan.cell, plan.operands(marks, tensors), seq_axis, False, dot, dtype)
     if (tile := gpu.module("cell_routes").known(call, training=trains)) is None:
         return None
     with gpu.module("launch").on_device_of(x):

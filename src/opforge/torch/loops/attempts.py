@@ -243,7 +243,7 @@ class Attempt:
 
     def _can_be_undone(self, captured: Captured) -> bool:
         """Not a write to a tensor that is in no place."""
-        return bool(captured.layout.written <= set(captured.layout.ahead.step.leaves[: len(self.given)]))
+        return bool(captured.layout.written <= set(captured.layout.before_loop.step.leaves[: len(self.given)]))
 
     def _real_step(self, inputs: Sequence[Tensor]) -> list[Taken]:
         flat = Flat(self._scope, self._layout)

@@ -15,7 +15,7 @@ from opforge.arrays.torch import internals, modes
 from opforge.core import dims
 from opforge.torch.capture.outcomes import Captured
 from opforge.torch.capture.rolled import Access, Counting, Rolled, Source
-from opforge.torch.capture.step import Call, Ref
+from opforge.torch.capture.step import AtenCall, Ref
 from opforge.torch.capture.translation import evaluated
 
 # `loop(captured, xs, axes, states, output axes, reverse)` gives the final states, then the stacked outputs.
@@ -61,7 +61,7 @@ class Segment:
     def __init__(self, captured: Captured, given: Sequence[Tensor], remaining: Any, period: int) -> None:
         self.rolled: Rolled = captured.layout
         self.captured, self.period = captured._replace(found=[*given, *captured.found]), period
-        step = self.rolled.ahead.step
+        step = self.rolled.before_loop.step
         self.symbols = dict(zip(step.symbols, self.captured.found[len(step.leaves) :], strict=True))
         self.first = self.symbols[self.rolled.counter]
         self._floats: dict[str, Tensor] = {}
@@ -82,7 +82,7 @@ class Segment:
         """
         if not self.rolled.written:
             return False, False
-        tensors = dict(zip(self.rolled.ahead.step.leaves, self.captured.found, strict=False))
+        tensors = dict(zip(self.rolled.before_loop.step.leaves, self.captured.found, strict=False))
         memory = {ref: internals.memory_of(x) for ref, x in tensors.items() if ref in self.rolled.used}
         written = [(ref, memory[ref]) for ref in self.rolled.written]
         others = [other for ref, own in written for other in memory if other != ref and _overlap(own, memory[other])]
@@ -95,9 +95,9 @@ class Segment:
         `axes` says for each result where in memory the steps should lie. The last so many `checks` must be true.
         """
         rolled, found = self.rolled, self.captured.found
-        self.sizes, self.device = rolled.ahead.sizes_from((), found), found[0].device
+        self.sizes, self.device = rolled.before_loop.sizes_from((), found), found[0].device
         self.values: dict[Ref, Tensor] = dict(
-            zip(rolled.ahead.weights, rolled.ahead.weights_from(found, found[0], self.sizes), strict=True)
+            zip(rolled.before_loop.weights, rolled.before_loop.weights_from(found, found[0], self.sizes), strict=True)
         )
         step = self.captured.translation.step
         sequences = [self._sequence(*pair) for pair in zip(rolled.sequences, step.inputs, strict=False)]
@@ -122,7 +122,7 @@ class Segment:
                 self.viewed.add(at)
         return [self._result(source, at, outputs) for source, at in rolled.results]
 
-    def _view(self, calls: Sequence[Call], x: Tensor) -> Tensor:
+    def _view(self, calls: Sequence[AtenCall], x: Tensor) -> Tensor:
         for call in calls:
             (x,) = call.repeat(lambda _, x=x: x, self.device, self.sizes)  # type: ignore[misc]
         return x

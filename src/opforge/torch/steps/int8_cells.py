@@ -16,7 +16,7 @@ from opforge.core.plans import PlanCache
 from opforge.core.types import replace_axis
 from opforge.ops.recurrent.custom import ROWS
 from opforge.ops.recurrent.quantized import multiplied_weights
-from opforge.torch.capture.step import Call, Ref
+from opforge.torch.capture.step import AtenCall, Ref
 from opforge.torch.capture.translation import Translation
 from opforge.torch.int8_weights import Factors, widened
 
@@ -88,7 +88,7 @@ def _unmultiplied(translation: Translation, hoisted: Hoisted) -> _Unmultiplied |
     return _Unmultiplied(translation._replace(step=step, weights=weights), spans, kept)
 
 
-def _parts(call: Call, factor: Ref, position: int, calls: list[Call], numbers: Iterator[int]) -> Sequence[Ref]:
+def _parts(call: AtenCall, factor: Ref, position: int, calls: list[AtenCall], numbers: Iterator[int]) -> Sequence[Ref]:
     """The parts of one of a matrix's `Factors`, from a copy of the call that is added to `calls`.
 
     Scales are cut only along the axis that they lie on. Expanded to the matrix, an exporter would store them so.

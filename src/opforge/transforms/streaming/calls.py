@@ -17,7 +17,7 @@ READS_LENGTH = "depends on the length of the whole signal"
 ACROSS_TIME = "works across all of time"
 
 
-class Call(NamedTuple):
+class ChunkCall(NamedTuple):
     """`operands` are `Timed`, or the same for all chunks. `attrs` and the results' `shapes` are for a long signal."""
 
     node: Node

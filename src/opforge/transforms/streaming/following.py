@@ -13,7 +13,7 @@ from opforge.core.operator import Trait
 from opforge.core.tracing import Trace
 from opforge.core.types import Shape, TensorType, printable, replace_axis
 from opforge.transforms.simplify import simplify
-from opforge.transforms.streaming.calls import Call
+from opforge.transforms.streaming.calls import ChunkCall
 from opforge.transforms.streaming.recurrences import Final, Late
 from opforge.transforms.streaming.rules import results_of
 from opforge.transforms.streaming.sizes import as_line, eventually
@@ -104,7 +104,7 @@ class Follower:
         attrs = {name: self._long(attr) for name, attr in node.attrs.items()}
         given = [x.value if isinstance(x, Final) else x for x in operands]
         shapes = [self._long(y.shape) for y in node.outputs]
-        results = results_of(Call(node, given, attrs, shapes, self._length, self.chunks))
+        results = results_of(ChunkCall(node, given, attrs, shapes, self._length, self.chunks))
         if finals and any(isinstance(y, Timed) for y in results):
             raise Obstacle("gives each step a state from the end of the signal")
         return list(map(Final, results)) if finals else results

@@ -10,7 +10,7 @@ from opforge.ops.loops import scan_operands
 from opforge.ops.recurrent.built_in import OPERANDS
 from opforge.ops.recurrent.layer import LayerOperator
 from opforge.ops.recurrent.signature import named
-from opforge.transforms.streaming.calls import Call
+from opforge.transforms.streaming.calls import ChunkCall
 from opforge.transforms.streaming.links import Labels, Links
 from opforge.transforms.streaming.timeline import Obstacle, Timed
 
@@ -30,7 +30,7 @@ class Late(Exception):
     """A sequence is known only after the steps that it belongs to, through the fault of earlier nodes."""
 
 
-def layer(call: Call) -> Any:
+def layer(call: ChunkCall) -> Any:
     op, attrs = call.node.operator, call.attrs
     operands, seq_axis = named(call.operands, attrs["given"]), attrs.get("seq_axis", 0)
     states = ("h0", "c0")
@@ -66,7 +66,7 @@ def layer(call: Call) -> Any:
     return [*ys, *finals]
 
 
-def scan(call: Call) -> Any:
+def scan(call: ChunkCall) -> Any:
     body, carries, count = call.attrs["body"], call.attrs["carries"], call.attrs["sequences"]
     initial, sequences, closed = scan_operands(call.operands, carries, count)
     timed = [x for x in sequences if isinstance(x, Timed)]
@@ -88,12 +88,12 @@ def scan(call: Call) -> Any:
     return [*[last.get(position, x) for position, x in enumerate(initial)], *ys]
 
 
-def cumulative_sum(call: Call) -> Any:
+def cumulative_sum(call: ChunkCall) -> Any:
     (x,) = call.operands
     return [running_total(call, x)] if x.axis == call.attrs["axis"] % x.body.ndim else NotImplemented
 
 
-def running_total(call: Call, x: Timed) -> Timed:
+def running_total(call: ChunkCall, x: Timed) -> Timed:
     def run(xs: list[Tensor], before: list[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         # Summed in the order of the whole signal, so that it rounds alike.
         totals = ops.cumulative_sum(ops.concat([*before, *xs], x.axis), x.axis, dtype=x.body.dtype)
@@ -104,7 +104,7 @@ def running_total(call: Call, x: Timed) -> Timed:
 
 
 def _recurrence(
-    call: Call, xs: Sequence[Timed], initial: Sequence[Tensor], run: _Run, axis: int
+    call: ChunkCall, xs: Sequence[Timed], initial: Sequence[Tensor], run: _Run, axis: int
 ) -> tuple[list[Timed], list[Final]]:
     chunks = call.chunks
     like, *_ = xs = chunks.aligned(xs)
@@ -123,7 +123,7 @@ def _recurrence(
     )
 
 
-def _along_rows(call: Call, states: Sequence[str], seq_axis: int) -> Links:
+def _along_rows(call: ChunkCall, states: Sequence[str], seq_axis: int) -> Links:
     """For a layer that steps along another axis, such as frequency, and has the frames as its rows."""
     sequence, state = ["rows", None] if seq_axis else [None, "rows"], [None, "rows", None]
     known: dict[str, Labels] = {"x": [*sequence, None], "resets": sequence, "lengths": ["rows"]}

@@ -16,7 +16,7 @@ from opforge.core.types import Tensor, known_shape, pad_rank, replace_axis
 from opforge.ops.recurrent.layer import has_role
 from opforge.ops.slicing import slice_span
 from opforge.transforms.streaming import recurrences, windows
-from opforge.transforms.streaming.calls import ACROSS_TIME, READS_LENGTH, Call
+from opforge.transforms.streaming.calls import ACROSS_TIME, READS_LENGTH, ChunkCall
 from opforge.transforms.streaming.links import WINDOWS, has_links, links_of
 from opforge.transforms.streaming.sizes import as_line, eventually, quotient
 from opforge.transforms.streaming.timeline import Obstacle, Timed
@@ -30,7 +30,7 @@ def has_rule(op: Operator) -> bool:
     return has_role(op, "forward") or op.key in _RULES or has_links(op)
 
 
-def results_of(call: Call) -> Sequence[Any]:
+def results_of(call: ChunkCall) -> Sequence[Any]:
     op = call.node.operator
     if not any(isinstance(x, Timed) for x in call.operands):
         return _without_signal(call)
@@ -43,7 +43,7 @@ def results_of(call: Call) -> Sequence[Any]:
     return call.local(links)
 
 
-def _without_signal(call: Call) -> Sequence[Any]:
+def _without_signal(call: ChunkCall) -> Sequence[Any]:
     """A node that reads no chunk may still make an entry for each step."""
     node = call.node
     if node.op == "from_dims" and call.grows(node.attrs["sizes"]):
@@ -68,12 +68,12 @@ def _without_signal(call: Call) -> Sequence[Any]:
     return [call.chunks.spread(call.run([source], shape=replace_axis(shape, axis, 1))[0], axis, like)]
 
 
-def _broadcast_to(call: Call) -> Any:
+def _broadcast_to(call: ChunkCall) -> Any:
     (x,), shape = call.operands, call.attrs["shape"]
     return _with_shape(call, x, x.axis + len(shape) - x.body.ndim)
 
 
-def _with_shape(call: Call, x: Timed, axis: int) -> list[Timed]:
+def _with_shape(call: ChunkCall, x: Timed, axis: int) -> list[Timed]:
     """For an operator whose attribute is its result's shape."""
     shape = call.attrs["shape"]
     if call.grows(replace_axis(shape, axis)):
@@ -83,7 +83,7 @@ def _with_shape(call: Call, x: Timed, axis: int) -> list[Timed]:
     )
 
 
-def _reshape(call: Call) -> Any:
+def _reshape(call: ChunkCall) -> Any:
     """Time may merge with the axes beside it, and part from them again."""
     (x,), shape = call.operands, call.attrs["shape"]
     before, after = dims.product(x.body.shape[: x.axis]) * x.outer, dims.product(x.body.shape[x.axis + 1 :])
@@ -97,7 +97,7 @@ def _reshape(call: Call) -> Any:
     raise Obstacle("groups several steps, so not every chunk would fit it")
 
 
-def _slice(call: Call) -> Any:
+def _slice(call: ChunkCall) -> Any:
     (x,), attrs = call.operands, call.node.attrs
     if x.axis != attrs["axis"] % x.body.ndim:
         return NotImplemented
@@ -113,11 +113,11 @@ def _slice(call: Call) -> Any:
     return [_span(call, x, *slice_span(_whole(call, x), start, stop, 1))]
 
 
-def _whole(call: Call, x: Timed) -> Size:
+def _whole(call: ChunkCall, x: Timed) -> Size:
     return x.lead + x.require_plain() * call.length + x.trail
 
 
-def _span(call: Call, x: Timed, first: Size, count: Size) -> Any:
+def _span(call: ChunkCall, x: Timed, first: Size, count: Size) -> Any:
     first, count, last = eventually((first, count, _whole(call, x) - first - count), call.length)
     if x.uniform and not call.grows(count) and isinstance(call.length, Dim):
         call.chunks.needs_a_step = True
@@ -127,7 +127,7 @@ def _span(call: Call, x: Timed, first: Size, count: Size) -> Any:
     return x.cut(first, last)
 
 
-def _pad(call: Call) -> Any:
+def _pad(call: ChunkCall) -> Any:
     (x, *value), mode = call.operands, call.attrs.get("mode")
     if not isinstance(x, Timed) or call.node.attrs["widths"][x.axis] == (0, 0):
         return NotImplemented
@@ -151,7 +151,7 @@ def _pad(call: Call) -> Any:
     return [call.chunks.extended(x, prefix, after)]
 
 
-def _concat(call: Call) -> Any:
+def _concat(call: ChunkCall) -> Any:
     operands: Sequence[Tensor] = call.operands
     (position, x), *others = [(position, x) for position, x in enumerate(operands) if isinstance(x, Timed)]
     if x.axis != call.attrs["axis"] % x.body.ndim:
@@ -164,25 +164,25 @@ def _concat(call: Call) -> Any:
     return [call.chunks.extended(x, prefix, sum(part.shape[x.axis] for part in operands[position + 1 :]))]
 
 
-def _take(call: Call) -> Any:
+def _take(call: ChunkCall) -> Any:
     x = call.operands[0]
     if isinstance(x, Timed) and x.axis == call.attrs["axis"] % x.body.ndim:
         raise Obstacle(_SINGLE_STEPS)
     return NotImplemented
 
 
-def _by_coordinates(call: Call) -> Any:
+def _by_coordinates(call: ChunkCall) -> Any:
     x, depth = call.operands[0], known_shape("streaming", call.node.inputs[1])[-1]
     if isinstance(x, Timed) and (isinstance(depth, Dim) or x.axis < depth):
         raise Obstacle("has coordinates along time, so it is not known to treat each step by itself")
     return NotImplemented
 
 
-def _dynamic_quantize(call: Call) -> Any:
+def _dynamic_quantize(call: ChunkCall) -> Any:
     raise Obstacle(f"{ACROSS_TIME} to find its scale")
 
 
-_RULES: dict[str, Callable[[Call], Any]] = {
+_RULES: dict[str, Callable[[ChunkCall], Any]] = {
     **dict.fromkeys(WINDOWS, windows.window),
     **dict.fromkeys(("pad", "pad_from_inside"), _pad),
     **dict.fromkeys(("gather_nd", "scatter_nd"), _by_coordinates),

@@ -7,11 +7,11 @@ from opforge import ops
 from opforge.core.dims import Size
 from opforge.core.types import Tensor
 from opforge.ops.windows import lowest
-from opforge.transforms.streaming.calls import Call
+from opforge.transforms.streaming.calls import ChunkCall
 from opforge.transforms.streaming.timeline import Obstacle, Timed
 
 
-def window(call: Call) -> Any:
+def window(call: ChunkCall) -> Any:
     x, *parameters = call.operands
     if not isinstance(x, Timed) or x.axis < 2 or any(isinstance(each, Timed) for each in parameters):
         return NotImplemented
@@ -44,7 +44,7 @@ def window(call: Call) -> Any:
     return call.chunks.mapped(lambda pair, _: [ops.divide(*pair)], [y, shares], [x.axis])
 
 
-def _transposed(call: Call, x: Timed, span: int, stride: int) -> Timed:
+def _transposed(call: ChunkCall, x: Timed, span: int, stride: int) -> Timed:
     """An entry of the result is complete once the last window that covers it has begun."""
     attrs, spatial, history = call.attrs, x.axis - 2, (span - 1) // stride
     changes = {
@@ -65,7 +65,7 @@ def _transposed(call: Call, x: Timed, span: int, stride: int) -> Timed:
     )
 
 
-def _slid(call: Call, x: Timed, history: int, result: Timed, run: Callable[[Tensor], Tensor]) -> Timed:
+def _slid(call: ChunkCall, x: Timed, history: int, result: Timed, run: Callable[[Tensor], Tensor]) -> Timed:
     """`result` with its body and head. `run` may give entries beyond those that are wanted."""
 
     def first(joined: Tensor, count: Size) -> Tensor:
