@@ -58,7 +58,7 @@ class InFloat64:
 class InChunks:
     """Cuts each sample into chunks, of one `length` or of unequal ones, and joins their results.
 
-    `sources` places each symbol.
+    `sources` has, for each symbol, the input and the axis that give its size.
     """
 
     input_axes: dict[str, int]

@@ -17,7 +17,8 @@ _NOISE_FACTOR = 4
 _SHAKE = 1e-6
 # A comparison shows something if the output varies by so many times the difference that it had to allow.
 _LEAST_CONTRAST = 20
-# A rounding that tips moves a quantised activation by one step of its range, and an integer result now and then.
+# A number that is rounded the other way moves a quantised activation by one step of its range, and now and then changes
+# an integer result.
 _QUANTISED_STEP = 1 / 128
 _TIPPED_INTEGERS = 0.01
 # Runtimes approximate these to a fixed number of decimals, however small the result.
@@ -42,9 +43,10 @@ class Evidence(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """`fault` says how the output is wrong, and `doubt` why the comparison shows nothing. Both continue its name.
+    """The verdict on one output. `fault` says how it is wrong, and `doubt` why the comparison shows nothing.
 
-    `largest` is the largest difference, or None where the numbers could not be compared.
+    Each is text that follows the output's name. `largest` is the largest difference, or None where the numbers could
+    not be compared.
     """
 
     output: str

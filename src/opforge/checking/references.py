@@ -1,7 +1,7 @@
 """What a written file is held to: its source in the source's own runtime, or else our native program.
 
-A reference also has a shaken form, whose weights are moved by a few roundings. How far that moves the outputs is how
-far rounding alone can, and for an ONNX source the measure owes nothing to our reader.
+A reference also has a *shaken* form, whose weights are moved by a few roundings. The change in its outputs shows how
+large a difference rounding alone can explain. For an ONNX source, that measure does not depend on our reader.
 """
 
 import functools

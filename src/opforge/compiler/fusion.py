@@ -42,7 +42,7 @@ def can_take_apart(body: Graph) -> bool:
 
 
 def _forms(body: Graph) -> list[type[ScanParts]]:
-    """Those to try, best first. A layer takes seconds to compile, which only a product repays."""
+    """The fused forms to try, best first. A layer takes seconds to compile, which pays only for a product."""
     if not can_take_apart(body):
         return []
     return [AsLayer, AsLoop] if any(node.op == "matmul" for node in body.nodes) else [AsLoop]

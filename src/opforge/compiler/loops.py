@@ -29,10 +29,11 @@ from opforge.ops.loops.bodies import usual_bytes, usual_size
 from opforge.ops.loops.timed import reached_inputs
 from opforge.transforms.refusals import Unfusable
 
-# Multiplications for each row and step. From the first, a flat step gains from the staged schedule's packed weights and
-# from its threads within a step. From the second, the library's own products are as quick as the resident schedule's.
+# Thresholds, in multiplications for each row and step. Above the first, a flat step gains from the staged schedule's
+# packed weights and its threads within a step. Above the second, the library's own products are as quick as the
+# resident schedule's.
 _STAGED_PRODUCTS, _LARGE_PRODUCTS = 1 << 14, 1 << 20
-# A cell copies a row's constants into each step's input. Beside this many multiplications, that costs nothing.
+# A cell copies a row's constants into each step's input. Beside this many multiplications, the copy is negligible.
 _HIDING_PRODUCTS = 1 << 17
 LARGE_PRODUCTS = Unfusable("large products take nearly all of its time, so fusing gains nothing", "use smaller ones")
 _LARGE_WEIGHTS = 32 << 10

@@ -112,7 +112,7 @@ torch.fx.wrap("_run")
 
 @functools.cache
 def _compile_during_the_proof(is_double: bool, training: bool) -> None:
-    """With an empty cache, the kernels that all cells share take longer than importing Dynamo does."""
+    """Start compiling the kernels that all cells share. With an empty cache they take longer than Dynamo's import."""
     passes = first_use.module("opforge.kernels.cpu.recurrent.passes")
     passes.compile_meanwhile("float64" if is_double else "float32", training, everything=True)
 

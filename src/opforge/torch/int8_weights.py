@@ -62,7 +62,7 @@ def widen_for_float_parameters(module: torch.nn.Module, state: dict[str, Any], p
 
 
 def widened(values: torch.Tensor, scales: torch.Tensor, column_scales: torch.Tensor | None = None) -> torch.Tensor:
-    """Dynamo keeps this call whole, which tells our bytes from any that a cell keeps of its own accord."""
+    """The matrix as floats. Dynamo keeps this call whole, which tells our int8 weights from a cell's own bytes."""
     return values * scales if column_scales is None else values * scales * column_scales
 
 
@@ -86,7 +86,7 @@ def _as_buffers(name: str, weight: torch.Tensor) -> dict[str, torch.Tensor]:
 
 
 def _note_column_scales(module: torch.nn.Module) -> None:
-    """A built-in layer asks on each call."""
+    """Keep a flag for whether there are any, since a built-in layer asks on each call."""
     vars(module)["_has_column_scales"] = any(name.endswith(COLUMN_SCALES) for name in module._buffers)
 
 

@@ -35,7 +35,7 @@ def differentiable(call: OperatorCall, run: Run, *inputs: Tensor) -> Tensors:
 
 
 def jvp_by_rule(call: OperatorCall, run: Run, primals: Tensors, tangents: Sequence[Any]) -> Any:
-    """The rule is linear in its cotangents, so forward mode is the rule's own gradient."""
+    """Forward mode from the gradient rule. The rule is linear in its cotangents, so its own gradient gives that."""
     op, gradient, given = call.op, call.op.gradient, without_zeros(tangents)
     # Under a tracer there may be a Python number or a NumPy array.
     inputs = [jnp.asarray(x) for x in primals]

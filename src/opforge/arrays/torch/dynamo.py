@@ -51,7 +51,7 @@ def _register() -> None:
 
 
 def never_compile(function: Callable[..., Any]) -> None:
-    """After a graph break Dynamo calls a function itself, and would try to compile it and all that it calls."""
+    """Keep Dynamo from compiling `function` and all that it calls, as it would try to after a graph break."""
     never = internals.FrameStrategy(internals.FrameAction.SKIP, internals.FrameAction.SKIP)
     internals.set_frame_strategy(function.__code__, never)
 

@@ -106,9 +106,10 @@ def upload(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) -
 
 
 def moved(x: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A single index becomes a fill, since a CUDA graph cannot hold a copy from the host's ordinary memory.
+    """`x` on `device`. A single index becomes a fill, since a CUDA graph cannot copy from ordinary host memory.
 
-    The driver stages such memory before the call returns, so nothing waits. Pinned memory may be refilled meanwhile.
+    The driver stages ordinary memory before the call returns, so that copy need not wait. A copy from pinned memory
+    must, since the caller may refill it.
     """
     if not modes.is_eager([x]):
         return x.to(device)

@@ -23,7 +23,7 @@ FEWEST_FUSED_STEPS = 32
 
 @dataclass(slots=True)
 class Task:
-    """A call that PyTorch sees as one step. With `reserve`, one more, last output is kept for the gradient."""
+    """A call that PyTorch sees as one step. With `reserve`, it has a last output of saved values, for the gradient."""
 
     op: Operator
     attrs: Attrs

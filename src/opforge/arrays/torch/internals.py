@@ -142,9 +142,9 @@ def __getattr__(name: str) -> Any:
 
 @functools.cache
 def set_up_absent_cuda() -> None:
-    """What the first fake tensor does where there is no card. A thread that ends soon must not be the one to do it.
+    """Set up PyTorch's stand-in for a missing card, as its first fake tensor would, on a thread that stays alive.
 
-    PyTorch 2.11 frees the result with that thread, and goes on using it (pytorch/pytorch#178950).
+    PyTorch 2.11 frees the stand-in when that thread ends, and goes on using it (pytorch/pytorch#178950).
     """
     if torch.__version__ >= "2.13" or torch.cuda.is_available():
         return

@@ -108,7 +108,7 @@ def unwatched() -> Iterator[None]:
 
 @contextlib.contextmanager
 def uncounted(x: torch.Tensor) -> Iterator[None]:
-    """For calls on `x` that only a first use makes. Checkpointing and `FlopCounterMode` must not count them."""
+    """A context for calls on `x` that only a first use makes. Checkpointing and `FlopCounterMode` do not see them."""
     with contextlib.ExitStack() as stack:
         if readable(x) is x and not internals.in_functorch():
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))

@@ -96,7 +96,7 @@ class Links:
                 self._links[member].append(link)
 
     def follow(self, start: Value, place: Place, size: Size) -> Axis | None:
-        """None if something moves data along the axis, or if it would come to lie twice in one value."""
+        """Follow an axis through the step. None if data moves along it, or if one value would have it twice."""
         places, sums, pending = {start: place}, set(), [start]
         while pending:
             value = pending.pop()

@@ -56,7 +56,7 @@ DTYPES = (*dtypes.BOOL, *dtypes.INTEGER, "float32", "float64")
 
 
 def canonical(graph: Graph, types: Sequence[TensorType] | None = None) -> Graph:
-    """Raises `Unfusable`. `types` replace those of the inputs."""
+    """The graph in core operators, or else it raises `Unfusable`. `types` replace those of the inputs."""
     rebuilt = rebuild(graph, Rewriter(), types)
     outputs = [_source(y) for y in rebuilt.outputs]
     result = Graph(rebuilt.inputs, outputs, nodes_for(rebuilt, outputs), (), rebuilt.sources)

@@ -74,7 +74,10 @@ def _suits_a_tile(node: Node) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def hoisted(body: LoopBody, may_look_up: bool) -> Hoisted | None:
-    """None where nothing moves. Without `may_look_up` tables stay, since padding may hold any index."""
+    """The body with that work moved out, or None where nothing moves.
+
+    Look-ups in tables move only with `may_look_up`, since padding may hold any index.
+    """
     graph = body.graph
     states, slices, constants = body.grouped(graph.inputs)
     sequences, weights, varying = set(slices), set(constants), descendants(graph, [*states, *slices])

@@ -102,7 +102,10 @@ def masked(body: LoopBody, has_lengths: bool, has_resets: bool) -> Masked:
 
 
 def _hides_rows(sweep: Sweep, x: Value, rows: Size) -> bool:
-    """For a sequence whose first axis does not lead to the rows. A random key is two integers, read one by one."""
+    """Whether a sequence may have rows although its first axis was not traced to them.
+
+    A random key has none, even in a batch of two: it is two integers, read one by one.
+    """
     is_key = shape_of(x) == (2,) and x.dtype.kind in "iu" and axis_at(sweep, x, 0) is None
     return shape_of(x)[:1] == (rows,) and not is_key
 
@@ -164,7 +167,10 @@ def _only_step(is_chosen: Tensor, x: Tensor) -> Tensor:
 
 
 def _lent(x: Tensor, lenders: Tensor, lengths: Tensor, place: Place, sizes: dict[str, Size]) -> Tensor:
-    """A constant in which each row with no steps has its lender's part, and passes no gradient to it."""
+    """A constant in which each row with no steps has the entries of its lender, the row whose step it repeats.
+
+    No gradient flows back through those entries.
+    """
     shape, count, dim, inner = tuple(x.shape), lenders.shape[0], place.dim, dims.substitute(place.inner, sizes)
     x = ops.reshape(
         x, (*shape[:dim], shape[dim] // dims.maximum(count * inner, 1), count, inner, *shape[dim + 1 :]), allowzero=True

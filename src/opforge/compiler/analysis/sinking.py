@@ -20,14 +20,15 @@ from opforge.ops.loops.bodies import usual_bytes
 from opforge.ops.reshape import with_shape
 
 _REDUCTIONS = ("max", "mean", "min", "prod", "sum")
-# Reducing one axis after another gives these the same gradient, at ties too.
+# For these, reducing one axis after another gives the same gradient as reducing all at once, even at ties.
 _SEPARABLE = ("mean", "sum")
 
 
 class Sunk(NamedTuple):
-    """Both loops take all operands, and hold the other's states still. `late` marks the second's results.
+    """The two loops. Each takes all operands, and passes the other's states through unchanged.
 
-    The first loop's last outputs are further sequences of the second.
+    `late` marks the results that come from the second loop. The first loop's last outputs are further sequences of the
+    second.
     """
 
     first: LoopBody
@@ -55,7 +56,7 @@ class Sunk(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def sunk(body: LoopBody) -> Sunk | None:
-    """None where no reduction crosses the rows, or one feeds the largest state."""
+    """The body as two loops, or None where no reduction crosses the rows, or one feeds the largest state."""
     largest = max(range(body.states), key=lambda i: usual_bytes([body.graph.inputs[i]]), default=None)
     if largest is None or not (shape := body.graph.inputs[largest].shape) or shape[0] == 1:
         return None

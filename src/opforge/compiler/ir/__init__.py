@@ -1,1 +1,1 @@
-"""One tile's program as statements over buffers: its nodes, lowering to it, and a printer, verifier and evaluator."""
+"""One tile's program as statements over buffers: its nodes, lowering to it, a printer and a verifier."""

@@ -152,7 +152,10 @@ class _Lowering:
         return None
 
     def _start_replayed(self, state: State) -> None:
-        """Slot k is the state between steps k - 1 and k, or for a carried one the state that step k is given."""
+        """Set up a replayed state, with a history that has one slot for each step of a chunk.
+
+        Slot k holds the state between steps k - 1 and k. In registers, it holds the state that step k is given.
+        """
         history, port = self._new(state.value, "history"), self._port_of(state, Role.RESTORE)
         buffer = buffer_of(history)
         assert port is not None

@@ -15,14 +15,15 @@ MOST_TILED_AXES, MOST_DIMS = 4, 12
 
 
 class Mode(enum.IntEnum):
-    """Lanes past the last row repeat the first, so that they compute nothing that a real row does not."""
+    """What a move does."""
 
+    # Lanes past the last row repeat the first, so that they compute nothing that a real row does not.
     LOAD = 0
-    # Such lanes get zeros. So do all tiles but the first along an axis that the array lacks.
+    # Lanes past the last row get zeros. So do all tiles but the first along an axis that the array lacks.
     LOAD_COTANGENT = 1
-    # Only by the first tile along each axis that the array lacks.
+    # Along an axis that the array lacks, only the first tile stores.
     STORE = 2
-    # The first such tile stores, and the others add.
+    # Along such an axis the first tile stores, and the others add.
     STORE_OR_ADD = 3
     ADD = 4
 

@@ -15,14 +15,15 @@ from opforge.compiler.llvm.functions import COSTS
 from opforge.compiler.schedule.fusion import Nest
 from opforge.ops.loops.bodies import usual_size
 
-# The most instructions in a nest that has no loops, so that its small buffers live in registers, and in a loop's body.
+# The most instructions in a nest that is written without loops, which lets its small buffers live in registers, and the
+# most in the body of a loop.
 _STRAIGHT, _BODY = 192, 160
 # A function of so many instructions is computed for several vectors at once.
 _LONG, INTERLEAVED = 10, 4
 _FACTORS = (1, 2, 3, 4, 6, 8, 12)
-# In cycles: an addition's result, and adding up the lanes of a vector.
+# The cycles until an addition's result is ready, and those for adding up the lanes of a vector.
 _LATENCY, _ACROSS_LANES = 4, 3
-# A buffer past the first size comes from the second cache, at so many bytes in a cycle.
+# A buffer of more than `_NEAR_BYTES` is read from the second-level cache, at this many bytes in a cycle.
 _NEAR_BYTES, _FAR_BYTES_PER_CYCLE = 32 << 10, 12
 # What a longer body costs in compile time, as a share of the cycles for each instruction.
 _LENGTH_COST, _RARE_LENGTH_COST = 0.001, 0.01
@@ -150,7 +151,7 @@ class _Model:
         # Without a sum to keep in registers, only the innermost axes gain from unrolling.
         free = sorted(whole, key=lambda axis: (axis != self.vector, -list(whole).index(axis)))
         if self.sums and len(free) > 4:
-            # Those of the results let a load serve several sums.
+            # Prefer the axes of the results: unrolling one lets a load serve several sums.
             free.sort(key=lambda axis: axis != self.vector and all(axis in reduced for _, reduced in self.sums))
         free = free[: 4 if self.sums else 2]
         factors = [

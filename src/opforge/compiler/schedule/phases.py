@@ -116,7 +116,10 @@ def _with_repeats(statements: list[Statement], phases: dict[Statement, Phase]) -
 
 
 def _with_steps(statement: Statement, phase: Phase, assumed: bool = False) -> Statement:
-    """With the step in each index that has slots. `assumed` takes it that the target has them."""
+    """The statement with each index into a buffer that has slots moved to the present step's slot.
+
+    With `assumed`, the target is treated as if it had slots.
+    """
 
     def stepped(x: Element | Position) -> Element | Position:
         if isinstance(x, Element) and (x.buffer.slots is not None or (assumed and x.buffer is statement.target.buffer)):

@@ -20,7 +20,8 @@ SAVED_HEADER = 32
 # Every loop costs each row some nanoseconds, however few its units.
 _MANY_LOOPS = 60
 _CACHE_LINE = 64
-# Tells the joins of `y` and of a state's copy from others of the same blocks. That of a next state has its position.
+# The `index` of a join keeps it apart from other joins of the same blocks. A next state's is its position. These two,
+# which no state has, are for `y` and for the copy of a state.
 _Y, _COPY = -2, -3
 
 
@@ -69,7 +70,7 @@ class Program(NamedTuple):
 
     @property
     def most_loops(self) -> int:
-        """Of either pass."""
+        """The number of loops in the pass that has more."""
         return max(len(self.loops(backward)) for backward in (False, True))
 
     @property

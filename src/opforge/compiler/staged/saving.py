@@ -27,7 +27,8 @@ def choose_saved(builder: Builder, forward: Set[Item], roots: Iterable[Item]) ->
     fixed = {block for block in at_hand if block.op == "view" or block.width is None}
     saved = at_hand.intersection(builder.needed_by(roots, at_hand))
     known = fixed | saved
-    # Wide blocks come first: one that gives way to a whole product makes the views of its parts free.
+    # Try wide blocks first. Dropping one may save a whole product in its place, and narrower blocks that read parts of
+    # that product can then be dropped at no cost.
     for block in sorted(saved - fixed, key=lambda block: (block.units, builder.order[block]), reverse=True):
         chain = [item for item in builder.needed_by(block.args, known) if isinstance(item, Block)]
         loads = fixed.intersection(chain) - saved
@@ -48,5 +49,5 @@ def _price(load: Block, saved: Set[Block]) -> int:
     ]
     if any(load.detail in span and load.detail + load.units in span for span in spans):
         return 0
-    # A product is written in any case.
+    # Saving a product costs less, because the forward pass writes it to memory anyway.
     return _SAVING - 3 * (load.buffer.kind == "product")

@@ -220,7 +220,7 @@ def _plan(call: StepCall, survey: Survey, first: _RealStep | None = None, is_pro
         return Unfused(Unfusable("it may call back from JAX", MOVE_OUT))
     effects: list[Unfusable] = []
     try:
-        # The step takes the way that it took without effect, unless it may branch on data that the outline lacks.
+        # The step takes the same path as when it had no effect, unless it may branch on data that the outline lacks.
         with contextlib.nullcontext() if is_proved and survey.is_outline_whole else _watched(call, survey, effects):
             graph, others = call.traced(call.rows)
     except Exception as error:

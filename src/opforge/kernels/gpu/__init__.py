@@ -19,7 +19,8 @@ from opforge.ops.reverse_sequence import REVERSE_SEQUENCE
 # The module that has a function of each operator's name.
 _MODULES = {REVERSE: "reverse", REVERSE_SEQUENCE: "reverse", CROSS: "cross"}
 _PIN, _PINS = "OPFORGE_GPU_ROUTE", ("auto", "fused", "stepwise", "unfused")
-# Set by a caller that must survive bad data in a loop, and waits for the card anyway. Else that may fail an assertion.
+# While this is set, bad data in a loop raises an error on the host, and fails no device-side assertion. It is for a
+# caller that must survive such data, and waits for the card anyway.
 raising = contextvars.ContextVar("raising", default=False)
 
 

@@ -65,7 +65,7 @@ def choose(call: CellCall, unfused: Unfused, *, training: bool) -> Route:
             return None
         route = _tune(call._replace(is_trial=True), unfused, training, situation.pin, faults := list[str]())
         if faults:
-            # They may pass, so the next process tries again.
+            # The failures may be temporary, so the next process tries again.
             trials.warn_of_dropped(faults)
         else:
             _store(path, route)

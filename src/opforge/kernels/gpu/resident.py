@@ -21,7 +21,7 @@ from opforge.transforms.refusals import Unfusable, warn_once
 _TRIED_STEPS = 18
 _TOLERANCE = 2e-2
 _plans = PlanCache()
-# For this process only, because a failure may pass.
+# Kept for this process only, because a failure may be temporary.
 _is_sound: weakref.WeakKeyDictionary[Source, bool] = weakref.WeakKeyDictionary()
 
 

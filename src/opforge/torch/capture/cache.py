@@ -24,14 +24,15 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# It imports Dynamo, which takes a second or more.
+# Loaded on first use, because it imports Dynamo, which takes a second or more.
 _TRACING = "opforge.torch.capture.own_trace"
-# Outcomes that are kept for one target and signature, and for all targets of one class.
+# The most outcomes that one site keeps, and the most signatures that one owner keeps.
 _KEPT = 16
 _SIGNATURES = 32
 # Once a target has had this many traces with one signature, further ones may take this share of the time.
 _FREE_TRACES, _SHARE_OF_TIME = 16, 0.05
-# A `for` statement serves all models of a class, and its inputs are guarded too. It gets this many times more.
+# The site of a `for` statement gets this many times as many outcomes and free traces. It serves all models of a class,
+# and has guards on its inputs too.
 _FOR_STATEMENTS = 3
 _KEEPS_CHANGING = Unfusable(
     "a Python value that it depends on keeps changing, and each change needs a new trace",
@@ -90,7 +91,7 @@ def owner_of(target: Any) -> Any:
 
 
 def callees_of(target: Any) -> tuple[int, ...]:
-    """What tells apart functions of one code object: their globals, and the kinds of what they hold and may call."""
+    """What tells closures of one code object apart: their globals, and the kinds of the callables that they hold."""
     if type(target) is not FunctionType:
         return ()
     try:
@@ -102,7 +103,7 @@ def callees_of(target: Any) -> tuple[int, ...]:
 
 
 def signatures_of(owner: Any) -> list[Signature]:
-    """Those that a target, or any target of a class, has been called with, the latest first."""
+    """The signatures that a target, or any target of a class, has been called with, the latest first."""
     return list(_sites.get(id(owner), ()))[::-1]
 
 
@@ -144,7 +145,7 @@ def traced(target: Any, signature: Signature, sizes: Sequence[int]) -> tuple["Gu
         # Dynamo stopped, perhaps at something that only a first step does, such as filling a `cached_property`.
         return None, guarded.outcome._replace(settles=True)
     site.put_first(guarded)
-    # A refusal may rest on few guards, and says nothing of another object.
+    # A refusal is not shared: it may rest on few guards, and then says nothing of another object.
     if type(guarded.outcome) is not Refusal:
         shared.put_first(guarded)
     # The guards fail at once if another thread has changed the target meanwhile.
@@ -166,13 +167,13 @@ def once(target: Any, signature: Signature, sizes: Sequence[Any]) -> Captured | 
 
 
 def _without_dynamo(error: Exception) -> Refusal:
-    """A capture builds on private names, which a new PyTorch may change. The plain loop is still right."""
+    """The refusal after a capture has failed, as it may on a new PyTorch. The plain loop is still right."""
     cause = f"its capture fails on PyTorch {torch.__version__} ({type(error).__name__}: {error})"
     return Refusal(Unfusable(cause, "upgrade opforge, or use an earlier PyTorch"))
 
 
 def trace(target: Any, signature: Signature, sizes: Sequence[Any], site: _Site | None = None) -> "Guarded":
-    """Without a site, the outcome has no guards."""
+    """Have Dynamo trace the step, in a thread of its own. Without a site, the outcome gets no guards."""
     internals.set_up_absent_cuda()
     if _TRACING not in sys.modules or _importing.locked():
         with _importing:
@@ -190,7 +191,7 @@ def trace(target: Any, signature: Signature, sizes: Sequence[Any], site: _Site |
 
 def _in_clean_thread(work: Callable[..., T], *arguments: Any) -> T:
     """A new thread has none of PyTorch's modes, leaves none behind, and gets no signal in the middle of the work."""
-    # It would otherwise start on the first card, and take memory there.
+    # A new thread would otherwise use the first card, and take memory there.
     card = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # type: ignore[no-untyped-call]
 
     def run() -> T:
@@ -206,7 +207,7 @@ _held_for_fork: list[Any] = []
 
 
 def _wait_for_traces() -> None:
-    """A child would inherit these locks held, by a thread that it does not have."""
+    """Before a fork. The child would inherit these locks while they are held by a thread that it does not have."""
     _importing.acquire()
     locks = [internals.compile_lock] if _TRACING in sys.modules else []
     for lock in locks:

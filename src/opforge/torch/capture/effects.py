@@ -32,11 +32,12 @@ class Effects:
     def __init__(self) -> None:
         self.stores: list[Store] = []
         self.others: list[Unfusable] = []
-        # The containers among the others.
+        # The objects that the effects in `others` change as a whole, such as lists and dicts.
         self.containers: list[Any] = []
-        # Whether Dynamo has changed its table for another, as it does around a function that it keeps whole.
+        # Whether Dynamo has replaced its table of changes, as it does around a function that it keeps whole.
         self.lost_track = False
-        # What is changed meanwhile holds a loop's states, and the step may change that too.
+        # True while a loop's states are put in their places. Whatever changes then is a place, which the step may
+        # change too.
         self.is_placing = False
         self._attributes: set[tuple[int, str]] = set()
         self._holders: dict[int, tuple[Any, list[Any]]] = {}

@@ -77,7 +77,7 @@ def as_output(y: Any, like: Tensor) -> Any:
 
 
 def modules_of(target: Any) -> list[torch.nn.Module]:
-    """Those that a step is, or that it holds directly, with all their parts."""
+    """The modules that a step is, or holds directly, with all their submodules."""
     held = [target, getattr(target, "__self__", None)]
     for cell in getattr(target, "__closure__", None) or ():
         with contextlib.suppress(ValueError):

@@ -15,7 +15,7 @@ from opforge.torch.capture.outcomes import SIZES_SOURCE, Captured, Refusal
 from opforge.torch.capture.proof import Proof
 from opforge.transforms.refusals import MOVE_OUT, Unfusable
 
-# The code around the step is ours, and does not change.
+# These globals need no guards: they are our own code around the step, which does not change.
 _OURS = re.compile(
     r"G\['(_close|_open|proof|written|__import_opforge_dot_torch_dot_(capture_dot_\w+|loops_dot_\w+))'\]"
 )
@@ -55,7 +55,7 @@ class Guarded:
         return Captured(outcome.translation, self.find(names), outcome.layout, outcome.assigns)
 
     def changes(self, names: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of `seen` that now differ: the old value of a number, or the set of a tensor's axes that differ."""
+        """The entries of `seen` that now differ, with a number's old value or a tensor's set of changed axes."""
         found = {}
         for name, old in self.seen.items():
             new = _summary(self.value(name, names))
@@ -83,7 +83,7 @@ def _summary(value: Any) -> Any:
 
 
 def finder(found: Proof, output: Any, scope: dict[str, Any]) -> Any:
-    """A function of the guards' names that gives the leaves, then the values of the symbols."""
+    """A function that takes the trace's arguments by name, and gives the leaves, then the values of the symbols."""
     sources = [node.meta["grapharg"].source for node in found.leaves]
     sources += [output.shape_env.var_to_sources[symbol][0] for symbol in found.symbols]
     # Dynamo evaluates the same expressions in its guards, and quotes whatever text of the user's they hold.
@@ -99,9 +99,10 @@ def conditions_on_sizes(output: Any) -> list[tuple[dict[str, str], str]]:
 
 
 def add_guards(guarded: Guarded, code: Any, output: Any, names: Mapping[str, Any], is_mistake: bool) -> None:
-    """The signature stands for the guards on all but the target, the sizes and globals.
+    """Build the guards on the target, the sizes and the globals. The signature already covers everything else.
 
-    A step that `is_mistake` has an error of its own, such as shapes that do not match, which any change may mend.
+    `is_mistake` says that the step has an error of its own, such as shapes that do not match. Any change may mend that,
+    so all its guards are kept.
     """
     outcome, reference = guarded.outcome, weakref.ref(guarded)
     # A step that counts its calls would fail its own guards every time, and be traced again in vain. So a refusal that
@@ -113,7 +114,7 @@ def add_guards(guarded: Guarded, code: Any, output: Any, names: Mapping[str, Any
     def is_needed(guard: Any) -> bool:
         if not guard.name:
             return guard.create_fn_name() == "SHAPE_ENV" and not is_loose
-        # `substitutes` has switched that off for the trace.
+        # `substitutes` has switched the distributions' checks off for the trace, so a guard on them would fail.
         if _OURS.match(guard.name) or (internals.CHECKS_OF_DISTRIBUTIONS in guard.name and "L[" not in guard.name):
             return False
         if "L[" in guard.name and "L['target']" not in guard.name and SIZES_SOURCE not in guard.name:
@@ -159,7 +160,7 @@ def add_guards(guarded: Guarded, code: Any, output: Any, names: Mapping[str, Any
 
 
 def _aliasing(guarded: Guarded, values: Mapping[str, Any], names: Mapping[str, Any]) -> list[str]:
-    """Dynamo has no guard that two objects stay two. That matters for one that the steps change."""
+    """A guard that distinct objects stay distinct, which Dynamo lacks. It matters where the steps change one."""
     kinds = {type(guarded.value(source, names)) for source in guarded.owners}
     others = [
         name for name, value in values.items() if type(value) in kinds and ("L[" not in name or "L['target']" in name)
@@ -176,7 +177,7 @@ def _aliases(owners: int, *objects: Any) -> list[list[int]]:
 
 
 def _checker(manager: type, code: Any, output: Any, scope: dict[str, Any], others: list[str]) -> Callable[[Any], bool]:
-    """Dynamo calls its guards on sizes from C++, where a Ctrl-C would be lost. Here Python calls them."""
+    """The test of all guards. Python calls those on sizes, since a Ctrl-C would be lost if Dynamo's C++ did."""
     parts = list(others)
 
     def take(builder: Any, code_parts: list[str], verbose: Any, closure_vars: Any = None, is_epilogue: Any = 0) -> None:

@@ -50,7 +50,7 @@ class _Prover(Prover):
 
 
 def _refusals() -> dict[int, Refusal]:
-    """Those of earlier attempts at this frame, by the number of loops before theirs."""
+    """The refusals from earlier attempts to trace this frame, by the position of their loop in it."""
     found: dict[int, Refusal] = vars(internals.CompileContext.get()).setdefault("opforge_refusals", {})
     return found
 

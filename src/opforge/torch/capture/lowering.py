@@ -26,7 +26,7 @@ _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 
 @contextlib.contextmanager
 def autocast_to_float32(device_type: str, enabled: bool) -> Iterator[None]:
-    """What stands for autocast in a step. A tensor that autocast made earlier is widened where it meets a weight."""
+    """Autocast to float32, in place of the caller's. It widens a half-precision tensor where that meets a weight."""
     before = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
     try:
         torch.set_autocast_enabled(device_type, enabled)
@@ -38,9 +38,10 @@ def autocast_to_float32(device_type: str, enabled: bool) -> Iterator[None]:
 
 
 class Lowered(NamedTuple):
-    """`leaves` and `symbols` say where those of the step come from. `obstacle` is what the calls do not show.
+    """A step as ATen calls. `leaves` and `symbols` are Dynamo's nodes and symbols for those of the step.
 
-    The step holds the present value of each symbolic number in `fixed`, so a proof must `guard` those.
+    `obstacle` is a reason to refuse the step that its calls do not show. The step has each symbolic number in `fixed`
+    as its present value, so a proof must `guard` those.
     """
 
     step: Step
@@ -84,7 +85,7 @@ class Lowering:
                 self._note(Unfusable("it switches gradients off", "use torch.no_grad() as a context"), nodes[-1])
 
     def finish(self, numbers: Sequence[int], freedom: Freedom = Freedom()) -> Lowered:  # noqa: B008
-        """The states at the positions in `numbers` take their sizes from the other tensors."""
+        """The step with named sizes. The states at the positions in `numbers` take their sizes from other tensors."""
         given = [x for position, x in enumerate(self._inputs) if position - self._sequences not in numbers]
         tensors = [self._values[node] for node in self._leaves]
         fixed: Mapping[Any, Any] = {}
@@ -92,7 +93,7 @@ class Lowering:
             names = Names(self._shape_env, [*given, *tensors], self._log.aliases, freedom, fixed, self._moving)
             inputs, leaves = names.describe(self._inputs), names.describe(tensors)
             calls, outputs = tuple(map(names.call, self._log.calls)), names.describe(self._outputs)
-            # A size that had to be fixed may have been named before.
+            # Repeat until nothing more is fixed: a size that had to be fixed may already have been given a name.
             if len(names.fixed) == len(fixed):
                 break
             fixed = names.fixed
@@ -250,9 +251,10 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _stand_in(example: Tensor, is_input: bool = False) -> Tensor:
-    """On the CPU, so that no device's own operators are chosen. It is a copy, since autograd refuses writes to a leaf.
+    """A fake tensor like `example`. It is on the CPU, so that no device's own operators are chosen.
 
-    An input wants a gradient, so that inference and training give the same calls.
+    It is a copy, since autograd refuses writes to a leaf. An input wants a gradient, so that inference and training
+    give the same calls.
     """
     wants_gradient = example.requires_grad or (is_input and example.is_floating_point())
     return torch.empty_strided(
@@ -312,7 +314,7 @@ class _Log(internals.DispatchMode):  # type: ignore[misc]
         return last if last and not last.is_in_place and len(last.results) == 1 and last.results[0] is x else None
 
     def _reshape_in_place(self, function: Any, maker: AtenCall, x: Tensor, *arguments: Any) -> Tensor:
-        """As a product with a vector does. It is noted as a view of a tensor that keeps the old shape."""
+        """Note an in-place reshape, which a product with a vector makes, as a view of a tensor with the old shape."""
         before: Any = x.detach()
         self.calls[-1] = maker._replace(results=(before,))
         view = getattr(

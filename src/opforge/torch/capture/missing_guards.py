@@ -16,7 +16,7 @@ _OWN_FOLDERS = tuple([os.path.join(folder, "") for folder in (*torch.__path__, *
 
 
 def add_missing_guards(output: Any) -> None:
-    """For all that has been read so far in the trace of the graph `output`."""
+    """Add those guards for everything that the trace of the graph `output` has read so far."""
     install_guard, builder = internals.install_guard, internals.GuardBuilder
     guarded = {guard.originating_source for guard in output.guards}
     followed = set(output.tracing_context.traced_code)

@@ -24,12 +24,13 @@ BY_NUMBER = Unfusable(
 
 
 class Signature(NamedTuple):
-    """All that a step is called with, but for its target and the sizes that may change without a new signature.
+    """All that a step is called with, except its target and the sizes that may change between calls.
 
     `adapter(target, layout)` gives the step as a function of flat tensors: one step of each of the `sequences`, then
-    the states. It returns the next states, the outputs, and the layout of the outputs. `inputs` has the shape of each
-    input, its dtype, its device, and whether it wants a gradient. A shape leaves out the rows, which are the first of
-    those sizes, and has None for each of the others.
+    the states. That function returns the next states, the outputs, and the layout of the outputs.
+
+    `inputs` has, for each input, its shape, its dtype, its device, and whether it wants a gradient. The shape leaves
+    out the rows, and has None for any other size that may change.
     """
 
     adapter: Callable[[Any, Any], Any]
@@ -68,9 +69,9 @@ class Captured(NamedTuple):
 class Refusal(NamedTuple):
     """A step that must run as written, and what a loop with lengths needs to know of it. None stands for unknown.
 
-    A step that `holds_rows` reads a tensor with an entry for each row of the batch, so it cannot run on fewer rows. One
-    that `settles` may be fused once it has really run, which may be on any data if it only `fills` a cache. A refusal
-    without a reason deserves no warning.
+    A step that `holds_rows` reads a tensor with an entry for each row of the batch, so it cannot run on fewer rows. A
+    step that `settles` may be fused once it has really run. If it only `fills` a cache, that run may be on any data. A
+    refusal without a `reason` gives no warning.
     """
 
     reason: Unfusable | None

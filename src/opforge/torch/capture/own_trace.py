@@ -23,7 +23,8 @@ from opforge.torch.capture.outcomes import COUNTER_SOURCE, READS_ITS_LIST, SIZES
 from opforge.torch.capture.proof import Proof, Prover
 from opforge.transforms.refusals import AS_A_STATE, MOVE_OUT, USE_WHERE, Unfusable, users_place
 
-# Whatever the user has set for `torch.compile`. Those that skip guards would miss an edit, such as a new hook.
+# These override the user's settings for `torch.compile`. A setting that skips guards would miss an edit, such as a new
+# hook.
 _SETTINGS = {
     "allow_rnn": True,
     "allow_unspec_int_on_nn_module": False,
@@ -182,7 +183,7 @@ def _for_dynamo(dynamic: str) -> Iterator[None]:
         # It logs a mismatch of shapes with a traceback, and the real step raises that error again.
         mock.patch.object(logging.getLogger(internals.FAKE_TENSOR_LOGGER), "disabled", True),
     ):
-        # They are about compiling, or the real step gives them too.
+        # Such warnings are either about compiling, or the real step gives them too.
         warnings.filterwarnings("ignore", module=r"(opforge|torch)\b")
         yield
 

@@ -29,17 +29,17 @@ from opforge.torch.capture.step import Step
 from opforge.torch.capture.translation import Translation, check, suits_a_cell, translate
 from opforge.transforms.refusals import AS_A_STATE, Unfusable
 
-# A first step that differs, and one to compare with.
+# Further steps that a proof may follow: a first step that differs, and one to compare with.
 _SPARE_STEPS = 2
 _OF_AUTOCAST = {"get_autocast_dtype", "is_autocast_enabled"}
 _ONLY_CELLS = "this device has kernels only for steps on matrices [B, width]"
 
 
 class Proof(NamedTuple):
-    """`leaves` and `symbols` are Dynamo's, for those of the translation.
+    """A proved step. `leaves` and `symbols` are Dynamo's nodes and symbols for those of the translation.
 
-    A step that `assigns` must really run once. So must one that `fills` a cache, and some of its leaves are then the
-    nodes that made the cache.
+    A step that `assigns` attributes must really run once. So must a step that `fills` a cache; some of its leaves are
+    then the nodes that made the cache.
     """
 
     translation: Translation
@@ -76,7 +76,7 @@ def _end(context: Any) -> None:
 
 
 def provers(context: Any) -> list["Prover"]:
-    """Those that are at work in this trace. A step may hold a loop of its own."""
+    """The provers at work in this trace. There may be several, since a step may hold a loop of its own."""
     found: list[Prover] = vars(translator_of(context).output).setdefault("opforge_provers", [])
     return found
 
@@ -141,7 +141,7 @@ class Prover:
         return self.outcome is not None
 
     def _judge(self, states: int, results: int) -> Proof | Refusal | None:
-        """None where another step has to be seen."""
+        """The outcome from the steps seen so far, or None where another step has to be seen."""
         seen, last = self._seen, self._seen[-1]
         steps = [each.lowering.finish(self.purpose.numbers) for each in seen]
         if len(seen) == 1 and last.effects:
@@ -209,9 +209,10 @@ def translated(
     free: Lowered,
     purpose: Purpose,
 ) -> tuple[Lowered, Translation]:
-    """The first form that takes the step, with the fewest sizes and numbers fixed.
+    """Translate the step as a cell or a body, whichever takes it first, with the fewest sizes and numbers fixed.
 
-    Some sizes cannot be symbols, such as the order of a matrix, and some numbers cannot be data, such as a norm's.
+    Some sizes cannot be symbols, such as the order of a matrix. Some numbers cannot be data, such as the order of a
+    norm.
     """
     cells = [(True, Freedom(others=False, numbers=numbers)) for numbers in (True, False)] * purpose.as_cell
     sizes = [(True, True), (True, False)] + [(False, False)] * (not purpose.has_rows)
@@ -250,7 +251,8 @@ def check_effects(changes: Effects, lowered: Lowered, output: Any, is_autocastin
     if changes.lost_track:
         raise Unfusable("it calls a function whose effects cannot be followed", "call that function directly")
     if is_autocasting and any(_OF_AUTOCAST & set(code.co_names) for code in users_code(output)):
-        # It is not followed under the caller's autocast, since it is computed in the dtype of its states.
+        # The trace would give another answer than the caller's autocast, since a fused step is computed in the dtype of
+        # its states.
         raise Unfusable("it asks whether autocast is on", "switch autocast off around the loop")
 
 

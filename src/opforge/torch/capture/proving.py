@@ -45,7 +45,7 @@ class Request(NamedTuple):
 
 
 def outcome_of(request: Request) -> Captured | Refusal:
-    """`torch.jit.trace` must not be watching."""
+    """The captured step, or why it must run as written. `torch.jit.trace` must not be watching."""
     tensors = request.tensors
     if modes.is_eager(tensors) and not internals.in_function_mode():
         return _guarded_outcome(request, None)
@@ -103,7 +103,8 @@ def _guarded_outcome(request: Request, device: torch.device | None) -> Captured 
     if guarded is None or guarded.is_compared or type(outcome) is not Captured:
         return outcome
     if objection := outcome.translation.kernel_objection:
-        # Only the graph of a tracer keeps such a cell, since a plain loop would fix its number of steps.
+        # An eager call gives up such a cell. A tracer's graph keeps it, since a plain loop would fix the number of
+        # steps.
         guarded.outcome = Refusal(Unfusable(objection, FEWER_PIECES), mixes_rows=False, has_effects=outcome.assigns)
         return guarded.outcome
     if not modes.is_eager((*request.tensors, *outcome.leaves)) or (given := request.first_step()) is None:
@@ -111,7 +112,7 @@ def _guarded_outcome(request: Request, device: torch.device | None) -> Captured 
     try:
         reason = request.difference(outcome, given) if request.difference else _difference(request, outcome, given)
     except Exception:
-        # The plain loop raises it too, unless it came from padding. A later call is compared instead.
+        # The plain loop will raise this error itself, unless padding caused it. The comparison waits for a later call.
         return Refusal(None, mixes_rows=False, holds_rows=True, has_effects=outcome.assigns)
     if guarded.outcome_for(target, sizes) is None:
         # Another thread has changed the target meanwhile.

@@ -1,4 +1,4 @@
-"""A step that names its own place in each tensor, as a loop over sequences."""
+"""The result of `rolling`: how the tensors of a `for` statement reach its fused loop, and where the results go."""
 
 import enum
 from collections.abc import Mapping
@@ -12,9 +12,10 @@ NOTHING_VARIES = Unfusable("it leaves no tensor that differs from step to step",
 
 
 class Access(NamedTuple):
-    """One entry of `base` along `axis`, or `width` of them. `start` is an expression in the step's symbols.
+    """What a step reads or writes of `base`: one entry along `axis`, or `width` entries.
 
-    It moves by `stride` from step to step. Without one it moves unevenly, or for a write it is all of `base`.
+    `start` is an expression in the step's symbols, and moves by `stride` from step to step. A read without a stride
+    moves unevenly. A write without a stride replaces all of `base`.
     """
 
     base: Ref
@@ -25,13 +26,13 @@ class Access(NamedTuple):
 
 
 class Counting(NamedTuple):
-    """A number that follows from the step's own."""
+    """A sequence of numbers. `text` is an expression in the step's number."""
 
     text: str
 
 
 class Source(enum.IntEnum):
-    """Where a result comes from, and what stands beside it."""
+    """Where a result comes from. A source is always paired with a value, whose meaning is given here."""
 
     # A position among the fused loop's results.
     FINAL = enum.auto()
@@ -45,14 +46,19 @@ class Source(enum.IntEnum):
 
 
 class Rolled(NamedTuple):
-    """The leaves of `before_loop`, and of the loop's own translation, start with the tensors in the loop's places.
+    """A step of a `for` statement, as a loop over sequences.
 
-    `sequences` and `states` say where the loop's inputs come from. None stands for one that no step reads. After the
-    loop, `writes` go to the `written` leaves, and `results` has an entry for each leaf of the places' new values.
+    `before_loop` computes what the fused loop reads. Its leaves, like those of the loop's own translation, start with
+    the tensors in the loop's places. `sequences` and `states` say where the loop's inputs come from; None stands for an
+    input that no step reads. After the loop, `writes` go to the `written` leaves, and `results` has an entry for each
+    leaf of the places' new values.
 
     The proof holds while the symbol `counter` is at most each of the `limits` and meets the `conditions`, which repeat
-    after `period` steps. The written leaves must share no memory with other `used` ones. One that is `lent` is a state,
-    and may share some if a step like the proved one has made it. One that `runs_first` always needs such a step.
+    after `period` steps.
+
+    A written leaf must share no memory with another `used` leaf. The exception is a state in `lent`, which may share
+    memory if a real step like the proved one has left it so. With `runs_first`, such a real step must always come
+    first.
     """
 
     before_loop: Translation
@@ -68,8 +74,8 @@ class Rolled(NamedTuple):
     takes_numbers: frozenset[int]
     runs_first: bool
     calls: int
-    # By their positions among the loop's results: those that are views of one entry of a tensor, with the calls that
-    # make them from it, and the stacked ones that the loop itself goes on to use.
+    # Both go by position among the loop's results. `views` has each result that is a view of one entry of a tensor,
+    # with the calls that make the view. `feeding` has the results that the loop itself goes on to use.
     views: Mapping[int, tuple[Access, tuple[AtenCall, ...]]]
     feeding: frozenset[int]
     # Whether the proof holds only for states that all need a gradient.

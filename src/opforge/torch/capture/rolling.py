@@ -33,10 +33,11 @@ _SUMS = ("add", "add_", "mul", "mul_", "sub", "sub_")
 
 
 class Ends(NamedTuple):
-    """What the step's inputs and outputs are, by their positions.
+    """The roles of the step's inputs and outputs, by their positions.
 
-    `carried` has the output that replaces each input. The first input only stands for the device. `collected` outputs
-    are wanted for every step, and the others for the last. Outputs from `results` on must not be written to.
+    `carried` maps an input to the output that replaces it. The first input only stands for the device. The `collected`
+    outputs are wanted from every step, and the others only from the last. The first `results` outputs are real ones;
+    any further output is a value that the step must not write to.
     """
 
     carried: Mapping[int, int]
@@ -45,7 +46,7 @@ class Ends(NamedTuple):
 
 
 class _Index(NamedTuple):
-    """An access, and the views between the tensor that it indexes and the one that it is a view of."""
+    """An `Access` whose `start` is still a SymPy expression."""
 
     base: Ref
     axis: int
@@ -59,9 +60,9 @@ class _Index(NamedTuple):
 
 
 class Rolling:
-    """`expressions` has each number of the step in Dynamo's symbols, of which `counter` grows by `period`.
+    """Rolls one step. `expressions` gives each number of the step in Dynamo's symbols.
 
-    The symbols in `floats` change from step to step too.
+    From step to step, the symbol `counter` grows by `period`, and the symbols in `floats` change too.
     """
 
     def __init__(
@@ -90,7 +91,7 @@ class Rolling:
         self.replaced: dict[AtenCall, list[AtenCall]] = {}
 
     def finish(self, purpose: Purpose, as_cell: bool) -> tuple[Translation, Rolled]:
-        """Raises `Unfusable`."""
+        """The loop's translation, and how to call it. Raises `Unfusable` for a step that cannot be rolled."""
         step, outputs = self.step, self.step.outputs[: self.ends.results]
         for ref in step.outputs[self.ends.results :]:
             if (call := step.written().get(self._root(ref))) is not None:
@@ -158,7 +159,7 @@ class Rolling:
         return (*shape[:axis], *([] if index.width is None else [index.width]), *shape[axis + 1 :])
 
     def _as_view(self, call: AtenCall, entry: Ref) -> AtenCall:
-        """In place of a call that indexes. It may be under `no_grad`."""
+        """A view of `entry` that replaces the indexing `call`. It stays a call, because it may be under `no_grad`."""
         if len(entry.shape) == len(call.results[0].shape):
             return call._replace(function=_aten.alias.default, arguments=(entry,), keywords=())
         axis = call.arguments[1] % len(call.results[0].shape)
@@ -170,7 +171,7 @@ class Rolling:
         self.replaced |= {call: [self._as_view(call, entries[index])] for call, index in indices.items()}
 
     def _take_buffer(self, root: Ref, indices: Mapping[AtenCall, _Index]) -> bool:
-        """False for a tensor that is to be carried whole."""
+        """Turn the entries of a written tensor into sequences and states. False if it must be carried whole."""
         own = {call: index for call, index in indices.items() if self._root(index.base) == root}
         own = {
             call: index
@@ -212,7 +213,7 @@ class Rolling:
         return True
 
     def _views_to(self, ref: Ref) -> list[AtenCall]:
-        """From its root on."""
+        """The calls that make the view `ref` from the tensor that owns its memory, in order."""
         return [*self._views_to(self.makers[ref].arguments[0]), self.makers[ref]] if ref in self.roots else []
 
     def _lifted(self, index: _Index) -> _Index | None:
@@ -259,7 +260,7 @@ class Rolling:
             self.writes += [(lead.access(lag), Source.FINAL, entries[lag]) for lag in range(1, last + 1)]
 
     def _check_writes_to_states(self, changed: Sequence[Ref]) -> None:
-        """The next step writes to what this one leaves in such a state, so nothing else may keep that."""
+        """Refuse a state that is written in place and also kept elsewhere: the next step would overwrite both."""
         carried = {b: self.step.inputs[a] for a, b in self.ends.carried.items()}
         for old in [ref for ref in self.written if ref in self.following or ref in changed]:
             root = self._root(self.following.get(old, old))
@@ -346,7 +347,7 @@ class Rolling:
         return (access, tuple(chain)) if chain and isinstance(access, Access) else None
 
     def _takes_a_number(self, ref: Ref, calls: Sequence[AtenCall]) -> bool:
-        """Whether it only meets tensors that decide the type of the result by themselves."""
+        """Whether a Python number may stand for `ref`, because the other operand always decides the result's type."""
         first = next((call for call in calls if call.is_in_place and call.results == (ref,)), None)
         users = [call for call in calls[: calls.index(first) + 1 if first else None] if ref in call.operands]
 
@@ -358,7 +359,7 @@ class Rolling:
 
 
 def _without_idle_views(step: Step) -> Step:
-    """The `:` of `x[:, t]` is a slice of everything, whose backward pass would copy the whole gradient."""
+    """Drop slices of everything, such as the `:` of `x[:, t]`. Their backward pass would copy the whole gradient."""
     same: dict[Ref, Ref] = {}
     for call in step.calls:
         if call.name in ("alias", "slice") and call.has_gradient and len(call.operands) == 1:

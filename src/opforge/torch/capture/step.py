@@ -44,7 +44,7 @@ class Backward(NamedTuple):
 
     @property
     def residuals(self) -> tuple[Ref, ...]:
-        """What it reads of the forward pass."""
+        """The values of the forward pass that the backward pass reads."""
         read = [*[ref for call in self.calls for ref in call.operands], *self.gradients]
         own = {*self.cotangents, *[ref for call in self.calls if not call.is_in_place for ref in call.results]}
         return tuple(dict.fromkeys([ref for ref in read if ref not in own]))
@@ -84,7 +84,7 @@ class AtenCall(NamedTuple):
 
     @property
     def is_view(self) -> bool:
-        """The unsafe ones hide that they are."""
+        """ATen's unsafe views count too, although their schemas do not say that they are views."""
         hides_it = self.name.startswith(("_unsafe_view", "unsafe_split"))
         return hides_it or (bool(self.function.is_view) and self.name != "lift_fresh")
 

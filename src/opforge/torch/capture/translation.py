@@ -27,12 +27,14 @@ _CHECKED_BY_RULES = ("_linalg_check_errors",)
 
 
 class Translation(NamedTuple):
-    """A step as either a `hoisted` cell or a `body`. The `step` keeps only the calls that compute the `weights`.
+    """A step as either a `hoisted` cell or a `body`.
 
-    These are the inputs of the cell's graph after the states, or the body's constants. Usually nothing is computed, and
-    `picks` are the positions of the cell's own weights, or of the constants, among the leaves. After the step's own
-    sequences, a body has one of random keys for each of its `draws`. `sizes` are the step's `named_sizes`, and
-    `numbers` are as in its `Purpose`.
+    The `weights` are the inputs of the cell's graph after the states, or else the body's constants. `step` keeps only
+    the calls that compute them. Usually there are no such calls. Then `picks` says which of the step's leaves are the
+    cell's own weights, or the body's constants.
+
+    After the step's own sequences, a body takes a sequence of random keys for each of its `draws`. `sizes` are the
+    step's `named_sizes`, and `numbers` are as in its `Purpose`.
     """
 
     hoisted: Hoisted | None
@@ -62,7 +64,7 @@ class Translation(NamedTuple):
         return {name: (shapes[k] if k < count else found[k - count].shape)[axis] for name, (k, axis) in self.sizes}
 
     def typed(self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, Any]) -> list[torch.Tensor]:
-        """The states, or all inputs, with those that were given as `numbers` in the types that the step gives them."""
+        """`inputs`, which end in the states, with each state that was a Python number given its shape and dtype."""
         found = list(inputs)
         for position in self.numbers:
             ref, place = self.step.states[position], position - len(self.step.states)
@@ -70,7 +72,7 @@ class Translation(NamedTuple):
         return found
 
     def weights_from(self, found: Sequence[Any], x: torch.Tensor, sizes: Mapping[str, Any]) -> list[Any]:
-        """`found` holds the leaves, then the values of the symbols."""
+        """Compute the weights. `found` holds the leaves, then the values of the symbols."""
         step, device = self.step, x.device
         values = dict(zip(step.leaves, found, strict=False))
         if not x.is_cpu:
@@ -97,12 +99,12 @@ def evaluated(expression: str, symbols: Mapping[str, Any], functions: dict[str, 
 
 @functools.lru_cache(maxsize=1024)
 def _compiled(expression: str) -> Any:
-    """It holds only symbols, numbers and functions of PyTorch's making."""
+    """`expression` is safe to evaluate: PyTorch printed it, from symbols, numbers and its own functions."""
     return compile(expression, "<a number of a step>", "eval")
 
 
 def check(step: Step) -> None:
-    """Raise `Unfusable` for a call that differs from step to step, or has an effect, whatever needs its result."""
+    """Raise `Unfusable` for a call that varies between steps or has an effect, even if its result is unused."""
     for call in step.calls:
         if reason := _objection(call):
             raise reason.at(call.place)
@@ -129,14 +131,14 @@ def _objection(call: AtenCall) -> Unfusable | None:
 
 
 def suits_a_cell(step: Step) -> bool:
-    """A cell would unroll over the second axis of a row's matrix, and copy a row's constant for every step."""
+    """False where a cell would be slow: it unrolls over a row's matrix, and copies a row's constant for each step."""
     rows, varying = step.inputs[0].shape[0], step.varying()
 
     def is_matrix(ref: Ref) -> bool:
         return sum(size != 1 for size in ref.shape) > 2
 
     def grows(call: AtenCall) -> bool:
-        """As an outer product does."""
+        """Whether it broadcasts two varying operands against each other, as an outer product does."""
         return len({ref.shape for ref in call.operands if ref in varying} - {call.results[0].shape}) > 1
 
     if step.draws or any(is_matrix(ref) and ref.shape[0] == rows and ref not in varying for ref in step.leaves):
@@ -146,7 +148,7 @@ def suits_a_cell(step: Step) -> bool:
 
 
 def translate(step: Step, purpose: Purpose, as_cell: bool) -> Translation:
-    """Raises `Unfusable`. The step has passed `check`."""
+    """The step as a cell or as a body. It must have passed `check`, and may still raise `Unfusable`."""
     try:
         translation = _as_cell(step) if as_cell else _as_body(step, purpose)
     except ShapeError as error:

@@ -26,7 +26,7 @@ from opforge.torch.capture.rolling import Ends, Rolling
 from opforge.torch.capture.translation import Translation
 from opforge.transforms.refusals import Unfusable
 
-# Such a state wants a gradient in the trace, whatever it does in the loop.
+# A step that reads one of these attributes could be misled: in the trace, every float state wants a gradient.
 _OF_AUTOGRAD = {"grad_fn", "is_leaf", "requires_grad"}
 _TOO_LONG = Unfusable("one step makes thousands of calls", "move its long inner loop to a function, and fuse that")
 _MOST_NODES = 3000
@@ -91,7 +91,7 @@ def _refuse(context: Any) -> None:
 
 
 class WrittenProver(Prover):
-    """`flat` is the real object whose methods the trace follows."""
+    """Judges the step of a `for` statement. `flat` is the real object whose methods the trace follows."""
 
     flat: Any
     counter: Any
@@ -113,7 +113,7 @@ class WrittenProver(Prover):
         self._unseen = [own for own in self.flat.originals() if own not in self.output.side_effects]
 
     def refuse(self, reason: Unfusable, settles: bool = False) -> None:
-        # The loop's variables are attributes only in the trace.
+        # The trace holds the loop's variables as attributes, but to the user they are variables.
         own = Unfusable(reason.cause.replace("its attribute ", ""), reason.remedy, reason.place)
         self.outcome = Refusal(own if reason.cause else None, False, False, self.has_seen_effects, settles)
         raise reason
@@ -164,7 +164,7 @@ class WrittenProver(Prover):
         return Ends(carried, frozenset(collected), len(self._outputs))
 
     def _note_float(self, old: Any, new: Any) -> bool:
-        """Whether each step adds the same to a Python float, or multiplies it by the same."""
+        """Note a Python float to which each step adds one constant, or which it multiplies by one. False otherwise."""
         if not all(isinstance(variable, internals.SymNodeVariable) for variable in (old, new)):
             return False
         symbol, following = old.sym_num.node.expr, new.sym_num.node.expr

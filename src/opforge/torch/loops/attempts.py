@@ -54,7 +54,7 @@ def shown_to_a_trace(site: Site, scope: Any, frame: Frame, items: Steps, positio
     scope._opforge_step, scope._opforge_position, scope._opforge_items = site.step, position, items.traced()
     vars(scope).update(dict.fromkeys(site.usage.results, UNSET))
     originals = {name: getattr(scope, name) for name in site.usage.indexed | site.lazy}
-    # What the steps read in the place of other tensors.
+    # What the steps read in place of the function's own tensors. A write to those would not reach these copies.
     scope._opforge_copies = copies = list[Any](items.leaves())
     for name, value in originals.items():
         if isinstance(value, Deferred | Steps) and name in site.usage.carried:
@@ -77,16 +77,17 @@ def _on(device: torch.device) -> Tensor:
 
 
 class Attempt:
-    """Raises `Missing`. A number in a place that has one of the `types` is taken for a tensor that is filled with it.
+    """Reads the loop's places, and raises `Missing` if one does not hold what a step needs.
 
-    `given` has a tensor that only stands for the device, then those in the places.
+    Where a place has an entry in `types`, a number in it stands for a tensor of that type, filled with the number.
+    `given` has a tensor that only stands for the device, then the tensors in the places.
     """
 
     def __init__(self, site: Site, scope: Any, frame: Frame, types: Mapping[Place, Any]) -> None:
         if scope._opforge_items is None:
             raise Missing(UNEVEN)
         self._site, self._scope, self._frame, places = site, scope, frame, site.places or ()
-        # The check needs the flags' values.
+        # A branch may be assumed only in an eager call, since checking the assumption needs real values.
         assumes = site.assumes and modes.is_eager(()) and not torch.compiler.is_exporting()
         scope._opforge_checks, places = ([], (*places, CHECKS)) if assumes else (None, places)
         try:
@@ -142,12 +143,12 @@ class Attempt:
         return layout
 
     def _next_key(self, place: Place) -> Any:
-        """A guess, which the trace checks."""
+        """The key that the next step will assign to. It is a guess, which the trace checks."""
         number = self._scope._opforge_items.leaves()[0].at(self._scope._opforge_position)
         return number + self._site.usage.filled[place.path[0][1]][0]
 
     def _base(self, place: Place, value: Any) -> Any:
-        """What a number that moves with the step's own would be at step 0."""
+        """For a counter or a length, which grows with each step, the value that it would have had at step 0."""
         if place.kind is Kind.APPENDED and place.tail:
             value = self._frame.length(value)
         elif place.tail:
@@ -193,7 +194,10 @@ class Attempt:
         return proving.UNKNOWN if self._dtypes is None else outcome
 
     def _real_dtypes(self, captured: Captured) -> list[Any] | None:
-        """A fused step is computed in float32, but its results get autocast's dtypes. None if a state's changes."""
+        """The dtypes of a real step's results under autocast, or None if a state's dtype changes.
+
+        A fused step is computed in float32, and its results are then cast to these.
+        """
         if not self._can_be_undone(captured):
             return None
         with (
@@ -210,7 +214,7 @@ class Attempt:
         return [getattr(x, "dtype", None) for own in taken for x in (*own.state, *own.added)]
 
     def copied_tensors(self) -> list[Tensor]:
-        """Those of which the steps read a copy, which a write would not reach."""
+        """The tensors of which the steps read a copy. A write to one of them would not reach the steps."""
         found: list[Any] = []
         for own in self._scope._opforge_copies:
             own = getattr(own, "base", own)
@@ -218,7 +222,7 @@ class Attempt:
         return [y for x in found for y in (x.output.tensors() if type(x) is lists.Run else (x,))]
 
     def run(self, segment: Segment) -> None:
-        """Raises `Mistaken` before it changes anything."""
+        """Run the segment and put its results in the places. It may raise `Mistaken`, but only before any change."""
         rolled, places = segment.rolled, self._layout.places
         counts = [_leaves(*layouts[:2]) for layouts in rolled.layouts]
         owners = [place for place, count in zip(places, counts, strict=True) for _ in range(count)]
@@ -242,7 +246,7 @@ class Attempt:
                 put(self._scope, place.path, built(layout, iter(own), old, kept))
 
     def _can_be_undone(self, captured: Captured) -> bool:
-        """Not a write to a tensor that is in no place."""
+        """Whether a trial step can be undone, which needs every tensor that it writes to be in a place."""
         return bool(captured.layout.written <= set(captured.layout.before_loop.step.leaves[: len(self.given)]))
 
     def _real_step(self, inputs: Sequence[Tensor]) -> list[Taken]:

@@ -39,7 +39,7 @@ _rewriting = threading.RLock()
 
 
 def reached(callee: Any) -> Any:
-    """What to call in its place."""
+    """What to call in place of `callee`, so that its loops are reached."""
     kind = type(callee)
     if kind is FunctionType:
         return _checkpoint if callee is checkpoint else _function(callee)

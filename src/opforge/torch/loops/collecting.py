@@ -16,7 +16,10 @@ from opforge.torch.loops.running import Segment
 
 
 def with_outputs(values: Sequence[Any], owners: Sequence[Place], segment: Segment, axes: dict[Any, int]) -> list[Any]:
-    """The results, with an `Output` for each stacked one. Its last item is the final state, where a step's was."""
+    """The results, with each stacked one as an `Output`.
+
+    Where a step collects its own new state, the last item is the final state itself, as in the plain loop.
+    """
     rolled, refs = segment.rolled, segment.captured.translation.step.outputs
     finals = {refs[at]: x for x, (source, at) in zip(values, rolled.results, strict=True) if source is Source.FINAL}
     found, outputs = list(values), dict[int, Output]()

@@ -14,7 +14,7 @@ _ONE_GRAPH = Unfusable(
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _may_leave_the_graph() -> bool:
-    """Not under `fullgraph=True`, and not in the step of another loop."""
+    """Whether a graph break is allowed: not under `fullgraph=True`, and not in the step of another loop."""
     translator = internals.current_translator()
     if vars(translator.output).get("opforge_provers"):
         return False

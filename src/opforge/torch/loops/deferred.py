@@ -26,7 +26,7 @@ _FUNCTIONS = {getattr(owner, name) for owner in (torch, Tensor) for name in _POI
 _FUNCTIONS |= {getattr(functional, name) for name in _ACTIVATIONS}
 CASTS = ("contiguous", "double", "float", "to", "type")
 VIEWS = ("movedim", "permute", "transpose", "unsqueeze")
-# The calls that may give a `Deferred`, and what one tells without being computed.
+# The calls that may give a `Deferred`, and the attributes that a `Deferred` answers without being computed.
 NAMES = (*_POINTWISE, *_ACTIVATIONS, *CASTS, *VIEWS, "einsum")
 PROPERTIES = ("device", "dim", "dtype", "ndim", "new_empty", "new_full", "new_ones", "new_zeros", "shape", "size")
 
@@ -39,7 +39,7 @@ _NUMBERS = (int, float)
 
 
 class Deferred:
-    """`function(*arguments)`. The arguments are numbers, and tensors and others of its kind that have its rank."""
+    """`function(*arguments)`, not yet computed. Each argument is a number, or a tensor or `Deferred` of this rank."""
 
     def __init__(self, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
         self.function, self.arguments, self.keywords = function, arguments, keywords
@@ -85,17 +85,17 @@ class Deferred:
                 self._value = self._computed(())
                 for key, part in self._written():
                     self._value[key] = part
-                # From here on they are the views that they stand for.
+                # The slices that were handed out now become real views of the result.
                 for key, part, _ in self._slices if modes.is_eager([self._value]) else ():
                     part.data = self._value.detach()[key]
         return self._value
 
     def settled(self) -> "Deferred | Tensor":
-        """The tensor, once that exists or a slice of it has been written to."""
+        """The computed tensor, if it exists or a slice has been written to. Otherwise this object."""
         return self if self._value is None and not self._written() else self.real()
 
     def slices(self) -> list[Tensor]:
-        """Those that are not yet views."""
+        """The slices that were handed out, and are not yet views of the result."""
         return [part for _, part, _ in self._slices if self._value is None]
 
     def viewed(self, view: Callable[[Tensor], Tensor]) -> "Deferred":
@@ -121,7 +121,7 @@ class Deferred:
         return result
 
     def _key_for(self, x: Any, key: Any) -> tuple[Any, ...]:
-        """An operand has one entry of each axis that it is broadcast along."""
+        """The index into the operand `x` that matches `key`. Along an axis that is broadcast, `x` has one entry."""
         items, axis, found = key if isinstance(key, tuple) else (key,), 0, []
         for item in items:
             if item is ...:
@@ -136,7 +136,7 @@ class Deferred:
 
 @contextlib.contextmanager
 def recording(has_gradient: bool) -> Iterator[None]:
-    """Whatever the mode around it. Only outside inference mode does a tensor count the writes to it."""
+    """Set the gradient mode and leave inference mode, in which a tensor does not count the writes to it."""
     with torch.inference_mode(False), torch.set_grad_enabled(has_gradient):
         yield
 
@@ -155,7 +155,7 @@ def _is_basic(key: Any) -> bool:
 
 
 def _broadcast(shapes: Sequence[Sequence[Any]]) -> list[Any]:
-    """The sizes are compared, so an operator's own error comes where the plain function has it."""
+    """The broadcast shape. A mismatch raises, so that the operator runs at once and gives its own error."""
     found = []
     for sizes in zip(*shapes, strict=True):
         wide = [size for size in sizes if not (isinstance(size, int) and size == 1)] or [1]
@@ -174,7 +174,7 @@ def _elements(shape: Sequence[Any]) -> int:
 
 
 class Copies:
-    """An operand of two expressions is copied once, and so is one sequence of the loop."""
+    """Recent copies of operands. A tensor in two expressions is copied once, and so stays one sequence of the loop."""
 
     def __init__(self) -> None:
         self._last: list[tuple[Any, Any, Any]] = []
@@ -197,7 +197,7 @@ class Copies:
 def deferred_call(
     function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], copies: Copies
 ) -> Deferred | None:
-    """None for a call that is to be made now."""
+    """The call as a `Deferred`, or None if it is to be made now."""
     if function is torch.einsum and arguments and not keywords:
         return _outer_product(copies, *arguments)
     name = getattr(function, "__name__", "")

@@ -32,7 +32,8 @@ from opforge.transforms.refusals import USE_WHERE, Unfusable, warn_once
 
 # Fewer steps are not worth a call.
 _FEWEST_STEPS = 2
-# A branch that repeats within so many steps, or so many calls, makes them one step.
+# Where a branch repeats with a short period, the steps of one period are fused as one. The period may be this many
+# steps, or more as long as they make at most this many calls.
 _PERIOD, _PERIOD_CALLS = 8, 256
 # Attempts in a row that may fail, because early steps differ from later ones.
 _MOST_FAILURES = 3
@@ -52,7 +53,7 @@ def loop_over(site: Site, frame: Frame, items: Any) -> "Loop":
 
 
 class Loop:
-    """One that runs as written. Others also give this object between their items, wherever they want a `visit`."""
+    """A loop that runs as written. A subclass also yields itself between two items, wherever it wants a `visit`."""
 
     scope: Any = None
     _position: Any = 0
@@ -62,7 +63,7 @@ class Loop:
 
     def __init__(self, site: Site, frame: Frame, items: Any) -> None:
         self._site, self._frame, self._items = site, frame, items
-        # By the position where each was found.
+        # The translations that this run used, by the step at which each was found.
         self._translations: dict[int, Any] = {}
 
     def __iter__(self) -> Iterator[Any]:
@@ -92,7 +93,7 @@ class Loop:
 
 
 class ForeignLoop(Loop):
-    """Its items are known only one by one. One visit tells whether that deserves a warning."""
+    """A loop whose items are known only one by one, and so is not fused. One visit tells whether to warn of that."""
 
     def __iter__(self) -> Iterator[Any]:
         for item in self._counted(self._items):
@@ -108,14 +109,14 @@ class ForeignLoop(Loop):
 
 
 class StepsLoop(Loop):
-    """Any of its steps' items can be named, so steps can be fused."""
+    """A loop that can give the item of any step, so that its steps can be fused."""
 
     _visits, _ends_plainly = True, False
     _misses = _failures = 0
     _token: Any = None
     _types: tuple[type, ...] = ()
     _snapshot: Snapshot | None = None
-    # Under an export with a free length, what holds the mode for steps that run as written.
+    # Under an export with a free length, this keeps `SymbolicWrites` on while steps run as written.
     _writes: contextlib.ExitStack | None = None
     # The translation of a proof that held before the last step, which ran as written.
     _held: Any = None
@@ -128,7 +129,8 @@ class StepsLoop(Loop):
         if self._writes is not None:
             self._writes.close()
         elif self._signs and self._route is None and error is None:
-            # Checkpointing runs a loop again, and a seed must give the same numbers again.
+            # The next such call must fuse the same steps: checkpointing repeats a loop, and a seed must repeat its
+            # draws.
             draws = any(own.draws for own in self._translations.values())
             if draws or internals.saving_hooks(True):
                 self._site.routes[self._signs.count, torch.is_grad_enabled()] = tuple(self._translations), draws
@@ -160,7 +162,7 @@ class StepsLoop(Loop):
         return itertools.islice(self._items, first, None) if first else self._items
 
     def visit(self) -> bool:
-        """Whether it has run steps, and left the loop's variables in the scope."""
+        """Try to run the next steps fused. True if some ran, and the loop's variables must be read from the scope."""
         if self._signs is None and not self._start():
             self._visits = False
             return False
@@ -260,7 +262,7 @@ class StepsLoop(Loop):
         return True
 
     def _missed(self) -> bool:
-        """No proof is known. One may be after this step, so only the next is watched, which takes longer."""
+        """No proof is known for this step. Watching a step is slow, so first see whether the next step has a proof."""
         self._misses += 1
         return (self._misses > 1 or torch.is_grad_enabled() not in self._site.modes) and self._watch_next_step()
 

@@ -25,8 +25,9 @@ _CONSTANTS = (bool, str, type(None), torch.dtype, torch.device)
 
 
 class Layout(NamedTuple):
-    """For each place, the layout of its value. `numbers` are the leaves that are no tensors. A step of the fused loop
-    covers `period` of the loop's own.
+    """The `places` of a loop, and in `trees` the layout of each one's value.
+
+    `numbers` are the leaves that are not tensors. One step of the fused loop covers `period` steps of the plain loop.
     """
 
     places: tuple[Place, ...]
@@ -36,9 +37,11 @@ class Layout(NamedTuple):
 
 
 class Taken(NamedTuple):
-    """What a step has left in a place: the layout of its value and the leaves, then those of the items it has added.
+    """What a step has left in a place.
 
-    `kept` is true for a container that is the one which the step was given, or else has that for each of its parts.
+    `layout` and `state` describe the place's value. `items` and `added` are the layouts and the leaves of the items
+    that the step has added. `kept` is True if the value is the very container that the step was given. For a new
+    container, it says the same of each part.
     """
 
     layout: Any
@@ -95,7 +98,7 @@ def _kept(new: Any, old: Any, layout: Any) -> Any:
 
 
 def built(layout: Any, leaves: Iterator[Any], old: Any = None, kept: Any = None) -> Any:
-    """With the parts of `old` that are `kept`."""
+    """The inverse of `flatten`. The parts that are `kept` are taken from `old`."""
     if isinstance(layout, str):
         return next(leaves)
     if len(layout) == 2:
@@ -124,14 +127,20 @@ def leaf_kinds(layout: Any) -> list[str]:
 
 
 def refuse(cause: str, remedy: str) -> Any:
-    """End the trace. The step's own `except` cannot catch that. Without a cause, this is the loop's last step."""
+    """End the trace, in a way that the step's own `except` cannot catch.
+
+    An empty cause means that the loop ends here.
+    """
     from opforge.torch.capture import written
 
     written.refuse(cause, remedy)
 
 
 def assumed(scope: Any, owner: Any, name: str, *arguments: Any) -> Any:
-    """`owner.any(*arguments)` or `all`, with the usual answer. The flags that make it true go to the place `CHECKS`."""
+    """In place of `owner.any(*arguments)` or `all`: assume False for `any` and True for `all`.
+
+    The flags that must all be true for that to hold go to the place `CHECKS`.
+    """
     flags = arguments[0] if owner is torch and arguments else None if arguments else owner
     if scope._opforge_checks is None or not isinstance(flags, Tensor):
         return getattr(owner, name)(*arguments)
@@ -140,7 +149,7 @@ def assumed(scope: Any, owner: Any, name: str, *arguments: Any) -> Any:
 
 
 class Collector:
-    """Stands for a list that the step adds to. It has only the `tail` of that list, and with a tail its `length`."""
+    """Stands for a list that the step adds to. It knows the list's `tail`, and its `length` only if there is a tail."""
 
     def __init__(self, place: Place, tail: Sequence[Any], length: Any) -> None:
         self._place, self.tail, self._length, self.has_counted = place, tail, length, False
@@ -203,7 +212,7 @@ class Collector:
 
 
 class Flat:
-    """The scope has the loop's variables. Its other attributes are set in `attempts`."""
+    """A loop's step on flat tensors. `scope` has the loop's variables, and the `_opforge` attributes of `attempts`."""
 
     def __init__(self, scope: Any, layout: Layout) -> None:
         self.scope, self.layout = scope, layout

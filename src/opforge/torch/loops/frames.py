@@ -18,7 +18,10 @@ _SHORTEST_LIST = 8
 
 
 class Frame:
-    """It owns each container that the function makes, until other code sees that. Only its lists may hold a run."""
+    """The frame owns each container that the function makes, until other code sees it.
+
+    Only a list that the frame owns may hold a `Run`.
+    """
 
     def __init__(self, reached: Any) -> None:
         self._reached, self._copies = reached, Copies()
@@ -26,7 +29,7 @@ class Frame:
         self._pending: set[int] = set()
 
     def __getitem__(self, key: Any) -> Any:
-        """`frame[1:]` is how code writes a slice as a value."""
+        """Rewritten code says `frame[1:]` where it needs a slice as a value."""
         return key
 
     def own(self, container: Any) -> Any:
@@ -36,7 +39,7 @@ class Frame:
         return container
 
     def _forget_unused(self) -> None:
-        """Otherwise the outputs of each layer would stay until the function returns."""
+        """Drop containers that only the frame refers to, or each layer's outputs would stay until the function ends."""
         self._owned[0] = []
         counts = {key: sys.getrefcount(self._owned[key]) for key in self._owned}
         self._owned = {key: container for key, container in self._owned.items() if counts[key] > counts[0]}
@@ -121,7 +124,7 @@ class Frame:
         return Listed(self, items) if is_long else None
 
     def iterable(self, items: Any) -> Any:
-        """For a `for` statement."""
+        """What a `for` statement runs over in place of `items`."""
         steps = self.as_steps(items)
         return steps if steps is not None else items if type(items) is dict else self.real(items)
 

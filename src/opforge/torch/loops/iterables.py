@@ -19,7 +19,7 @@ _INTEGERS = (int, torch.SymInt)
 
 
 class Steps:
-    """`count` is symbolic under `torch.export`."""
+    """The items of a loop. Their `count` is symbolic under `torch.export`."""
 
     count: Any
     most_at_once: int | None = None
@@ -39,7 +39,7 @@ class Steps:
         raise NotImplementedError
 
     def copied(self) -> "Steps":
-        """As by `list`."""
+        """The same items, safe from later changes to their container, as `list` would give them."""
         return self
 
     def leaves(self) -> Sequence["Steps"]:
@@ -95,7 +95,10 @@ class Endless(Counted):
 
 
 class Slices(Steps):
-    """Entries of `base` along `axis`, or with a `width` pieces. `is_copy` says that it was stacked from a list."""
+    """The entries of `base` along `axis`, or pieces of `width` entries.
+
+    `is_copy` means that `base` is a stacked list.
+    """
 
     def __init__(self, base: Any, axis: int, places: Counted, width: int | None = None, is_copy: bool = False) -> None:
         self.base, self.axis, self.places, self.width, self.is_copy = base, axis, places, width, is_copy
@@ -192,7 +195,7 @@ def has_slices(x: Any) -> bool:
 
 
 def steps_of_call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], as_steps: Any) -> Steps | None:
-    """None for a call that is to be made as it is, which includes each that would raise an error."""
+    """The call's result as `Steps`. None if the call must really be made, as any that would raise an error must."""
     name = getattr(function, "__name__", "")
     if name in CUTS and function in (getattr(torch, name), getattr(Tensor, name)):
         return _cut(name, arguments, keywords)
@@ -214,7 +217,7 @@ def steps_of_call(function: Any, arguments: Sequence[Any], keywords: Mapping[str
     if len(parts) > 1 or keywords:
         return None
     if function is reversed and has_slices(arguments[0]):
-        # That is a copy.
+        # PyTorch's `reversed` gives a copy, not a view.
         return Slices.of(
             arguments[0].viewed(_flipped)
             if isinstance(arguments[0], Deferred) and arguments[0].settled() is arguments[0]

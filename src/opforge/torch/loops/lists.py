@@ -22,8 +22,9 @@ _CATS = (torch.cat, torch.concat, torch.concatenate)
 class Output:
     """All that the steps have left in one place, along the first axis of `stacked`. Several lists may hold it.
 
-    `axes[key]` tells the loop's next call along which axis to stack. One that `is_view` is a part of a tensor that the
-    loop has read. One that `feeds` later work of the loop has more gradient than autograd can show for its items.
+    `axes[key]` tells the loop's next call along which axis to stack. With `is_view`, `stacked` is a part of a tensor
+    that the loop has read. With `feeds`, the loop itself went on to use the items, so autograd sees only a part of each
+    item's gradient.
     """
 
     def __init__(self, stacked: Tensor, axes: dict[Any, int], key: Any, *, is_view: bool, feeds: bool) -> None:
@@ -58,7 +59,7 @@ class Output:
         return [self.stacked, *[item for item, _ in self._made.values()]]
 
     def whole(self) -> Tensor:
-        """With what has been written to its items."""
+        """`stacked`, updated with any writes to its items."""
         changed = {
             at: x for at, (x, version) in self._made.items() if version is None or internals.version_of(x) != version
         }
@@ -72,7 +73,7 @@ class Output:
         return whole
 
     def as_made(self) -> Any:
-        """The function may first look at the items under `no_grad`, and need their gradients later."""
+        """A context for making items. The function may first read them under `no_grad`, and need gradients later."""
         return recording(True) if self.stacked.requires_grad else contextlib.nullcontext()
 
     def _key(self, place: Any) -> int:
@@ -89,7 +90,7 @@ class Output:
 
 
 class _Watcher:
-    """Refuses to show the gradient of one item, which lacks what flows through the fused loop's later steps."""
+    """A hook that refuses to show one item's gradient, which lacks what flows through the loop's later steps."""
 
     __torch_unserializable__ = True
 
@@ -151,7 +152,7 @@ def item(entries: Sequence[Any], position: Any) -> Any:
 
 
 def cut(entries: Sequence[Any], key: slice) -> list[Any] | None:
-    """None for a stride other than 1 or -1."""
+    """`entries[key]` without expanding any run, or None for a stride other than 1 or -1."""
     if key.step not in (None, 1, -1):
         return None
     total, found = length(entries), list(entries)
@@ -169,7 +170,7 @@ def cut(entries: Sequence[Any], key: slice) -> list[Any] | None:
 
 
 def stacked(entries: Sequence[Any], axis: int = 0) -> Tensor | None:
-    """It may share memory with a run. None unless the items are alike."""
+    """The items stacked along `axis`, or None if they are not alike. The result may share memory with a run."""
     parts = [entry.tensor() if type(entry) is Run else entry for entry in entries]
     if not all(isinstance(part, Tensor) and is_plain(part) for part in parts):
         return None

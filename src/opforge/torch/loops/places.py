@@ -21,7 +21,7 @@ from opforge.torch.loops.iterables import Steps
 from opforge.torch.loops.lists import Run
 from opforge.torch.loops.variables import Usage
 
-# Each link says whether it is an attribute, and gives its name or else its key.
+# The way from a scope to a value. Each link is (True, an attribute's name) or (False, an item's key).
 Path = tuple[tuple[bool, Any], ...]
 
 # A longer list is taken to hold data, and no states.
@@ -40,7 +40,7 @@ class Kind(enum.IntEnum):
     # Python numbers: an int that grows evenly, and a float that is added to or multiplied.
     COUNTER = enum.auto()
     FLOAT = enum.auto()
-    # Lists, and for the last also dicts, whose entries are assigned by the step's number.
+    # Lists that grow at one end, and lists or dicts whose entries are assigned by the step's number.
     APPENDED = enum.auto()
     PREPENDED = enum.auto()
     FILLED = enum.auto()
@@ -57,7 +57,10 @@ TYPES = {
 
 
 class Place(NamedTuple):
-    """At each step a counter or a list grows by `growth`. A step may read the last `tail` items of a list."""
+    """A variable, item or attribute that steps change.
+
+    A counter or a list grows by `growth` at each step. A step may read the last `tail` items of a list.
+    """
 
     path: Path
     kind: Kind
@@ -179,7 +182,7 @@ def _changes_in(seen: _Seen, usage: Usage, position: int, stride: int) -> Iterat
             owner[0] is not seen.items[0] if count else not usage.inserted.isdisjoint([key for _, key in path])
         )
         tail, first = usage.tail.get(name, 0), count - (len(owner) - count) * position
-        # An index that starts at 0 lies as far behind as the list was long.
+        # A step that indexes by its number, from 0, reads as far back as the list was long before the loop.
         tail = max(tail, first) if tail and name in usage.counted and first <= _LONGEST_TAIL else tail
         yield (
             Place(path, Kind.PREPENDED)
@@ -207,7 +210,7 @@ def _change(path: Path, before: tuple[Any, int] | None, new: Any) -> Place | Non
 
 
 def merged(old: Sequence[Place], new: Sequence[Place], usage: Usage) -> tuple[Place, ...]:
-    """Steps may differ in what they change, so earlier places stay, unless a new one holds them or lies in them."""
+    """The old and the new places, since steps may differ in what they change. Where two overlap, the new one stays."""
 
     def overlap(a: Path, b: Path) -> bool:
         return a[: len(b)] == b[: len(a)]

@@ -27,7 +27,7 @@ UNEVEN = Unfusable("its items differ in shape or dtype", "pad them to one shape"
 
 
 class Signs(NamedTuple):
-    """Of a loop that may be one over time. It `picks` if it indexes a list or a dict by its number."""
+    """What is known of a loop that may be over time. `picks` says that it indexes a list or a dict by its number."""
 
     count: Any
     indexes_tensors: bool
@@ -39,7 +39,7 @@ class Signs(NamedTuple):
         return is_short and not (self.indexes_tensors and self.count > internals.hint_of(outer.count))
 
     def deserves_warning(self, reason: Unfusable, steps: int, carries: bool) -> bool:
-        # Such as one over experts, or over the rows of a batch.
+        # A loop that carries no state may be a map, such as one over experts or over the rows of a batch.
         is_map = not carries and (steps < _FEWEST_UNINDEXED or "depends on the data" in reason.cause)
         if reason is FOREIGN or is_map:
             return reason is FOREIGN and steps >= _FEWEST_UNINDEXED
@@ -69,7 +69,7 @@ def signs_of(site: Site, scope: Any, items: Steps) -> Signs | None:
 
 
 def signs_of_foreign(site: Site, scope: Any, item: Any) -> Signs | None:
-    """For a loop over anything else. It must index a tensor by an int, or zip tensors, and carry a tensor."""
+    """For a loop that is not over `Steps`. To count, it must carry a tensor, and index by an int or zip tensors."""
     indexed = [_resolved(scope, names) for names in site.subscripted]
     parts = item if type(item) is tuple else (item,)
     counts = any(isinstance(x, numbers.Integral) for x in parts) and any(
@@ -82,7 +82,7 @@ def signs_of_foreign(site: Site, scope: Any, item: Any) -> Signs | None:
 
 
 def _resolved(scope: Any, names: tuple[str, ...]) -> Any:
-    """Without running a property."""
+    """The value of a dotted name in the scope, or None. No property is run to find it."""
     value = scope
     for name in names:
         own = getattr(value, "__dict__", {})

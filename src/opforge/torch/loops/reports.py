@@ -10,7 +10,7 @@ from opforge.transforms.refusals import Unfusable, is_of_library
 
 
 class Report(NamedTuple):
-    """Of its `steps`, so many ran `fused`."""
+    """One run of a loop. `fused` of its `steps` ran fused."""
 
     place: str
     reason: Unfusable | None

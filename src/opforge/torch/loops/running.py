@@ -31,7 +31,7 @@ def _on_tensors(function: Any) -> Any:
 
 
 _MATH = {name: _on_tensors(getattr(torch, name)) for name in vars(math) if callable(getattr(torch, name, None))}
-# What the text of a number needs, to be computed for all steps at once. Whole numbers are exact in float64.
+# The globals with which a number's expression is evaluated for all steps at once. Whole numbers are exact in float64.
 _FOR_ALL_STEPS = {
     "abs": abs,
     "float": _same,
@@ -76,9 +76,9 @@ class Segment:
                 self.count = int(self._for_all_steps(text).cumprod(0).sum())
 
     def shares_memory(self, copied: Callable[[], Sequence[Tensor]]) -> tuple[bool, bool]:
-        """Whether a tensor that the steps write to has its memory in common with a state, and with anything else.
+        """Whether a written tensor shares memory with another tensor, and whether with one that is not a `lent` state.
 
-        That includes the tensors that the steps read a `copied` form of.
+        The second answer also counts the tensors of which the steps read a copy, which `copied` gives.
         """
         if not self.rolled.written:
             return False, False
@@ -90,9 +90,10 @@ class Segment:
         return bool(others), is_copied or any(other not in self.rolled.lent for other in others)
 
     def run(self, loop: RunLoop, axes: Sequence[int], checks: int = 0) -> list[Any]:
-        """The value of each result. Those that are collected have the steps first, in the order of `rolled.reverse`.
+        """The value of each result. A collected result has the steps first, in the order of `rolled.reverse`.
 
-        `axes` says for each result where in memory the steps should lie. The last so many `checks` must be true.
+        `axes` says for each result where in memory the steps should lie. The last `checks` results are flags, and it
+        raises `Mistaken` unless all are true.
         """
         rolled, found = self.rolled, self.captured.found
         self.sizes, self.device = rolled.before_loop.sizes_from((), found), found[0].device
@@ -137,9 +138,9 @@ class Segment:
     def _for_all_steps(self, text: str) -> Any:
         steps = self.first + self.period * torch.arange(self.count, dtype=torch.float64, device="cpu")
         floats = {name: values[: self.count] for name, values in self._floats.items()}
-        # Python's ints have no limit, which matters where only their last digits are kept.
+        # Python's ints are exact at any size, and float64 is not. That shows where `%` or `//` meets a large number.
         if not (_CUTS.search(text) and _LARGE.search(f"{text} {list(self.symbols.values())}")):
-            # Such as `and`, which has no form for tensors.
+            # An expression may have no form for tensors, as `and` has none. It is then evaluated step by step.
             with contextlib.suppress(AttributeError, NameError, RuntimeError):
                 found = evaluated(text, {**self.symbols, **floats, self.rolled.counter: steps}, _FOR_ALL_STEPS)
                 if not modes.is_eager([found]) or found.isfinite().all():
@@ -150,7 +151,7 @@ class Segment:
             raise Mistaken from None
 
     def _float(self, name: str, factor: str, term: str) -> Tensor:
-        """Its value before each step and after the last, rounded as Python's own arithmetic rounds it."""
+        """A Python float's value before each step and after the last, rounded as Python's own arithmetic rounds it."""
         is_sum = factor == "1"
         values = torch.full(
             (self.count + 1,), self._number(term if is_sum else factor), dtype=torch.float64, device="cpu"
@@ -176,7 +177,7 @@ class Segment:
             places = self._in_order(self._for_all_steps(source.start).to(self.device, torch.int64), 0, False)
             return base.index_select(source.axis, places), source.axis
         x = self._in_order(self._all_steps(source), source.axis, source.stride < 0)
-        # The backward pass needs it as it was.
+        # The loop's writes must not change what the backward pass reads.
         return x.clone() if source.base in self.rolled.written else x, source.axis
 
     def _all_steps(self, access: Access) -> Tensor:

@@ -10,8 +10,10 @@ from opforge.transforms.refusals import Unfusable
 
 @dataclass(eq=False)
 class Site:
-    """`step(scope, item)` is its body, and returns whether the loop goes on. `lazy` are the variables that may hold
-    work not yet done, and `subscripted` the dotted names that the body indexes by the loop's own variable.
+    """A `for` statement. `step(scope, item)` is its body, and returns whether the loop goes on.
+
+    `lazy` are the variables that may hold work not yet done. `subscripted` are the dotted names that the body indexes
+    by the loop's own variable.
     """
 
     place: str
@@ -20,7 +22,7 @@ class Site:
     lazy: Names
     subscripted: tuple[tuple[str, ...], ...]
     reads_its_number: bool
-    # Whether it has several variables, and whether it gets an attribute by one.
+    # Whether the loop has several variables, as over a `zip`, and whether its body gets an attribute by one of them.
     zips: bool
     picks_attributes: bool
     obstacle: Unfusable | None
@@ -37,9 +39,10 @@ class Site:
     types: dict[Any, tuple[Any, ...]] = field(default_factory=dict)
     # By the number of steps and the gradient mode: where an earlier call started to fuse, and whether it drew.
     routes: dict[Any, tuple[tuple[int, ...], bool]] = field(default_factory=dict)
-    # Under autocast, by a translation and the dtypes that it is given: it, and the dtypes of a real step's results.
+    # Under autocast: the dtypes of a real step's results, by the `id` of a translation and the dtypes that it is given.
+    # The entry also keeps the translation alive.
     dtypes: dict[Any, tuple[Any, list[Any] | None]] = field(default_factory=dict)
-    # The types of the variables with which the first step is unlike the others.
+    # The types that the variables had in calls whose first step was unlike the others.
     late: set[tuple[type, ...]] = field(default_factory=set)
     # The gradient modes in which a step has been watched.
     modes: set[bool] = field(default_factory=set)

@@ -30,7 +30,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 def purpose_for(takes_bodies: bool, as_cell: bool, has_rows: bool, numbers: tuple[int, ...] = ()) -> Purpose:
-    """Without kernels, a cell is still no slower than its loop, but a body would be."""
+    """On a device without kernels, only a cell is captured: it is no slower than the plain loop, but a body is."""
     return Purpose(as_cell or not takes_bodies, takes_bodies, has_rows, numbers)
 
 
@@ -38,7 +38,7 @@ _OF_CELLS = {takes_bodies: purpose_for(takes_bodies, True, True) for takes_bodie
 
 
 def outcome_of(cell: Any, kind: type | None, x: Tensor, states: Sequence[Tensor], seq_axis: int) -> Captured | Refusal:
-    """For a cell. `states` have a leading axis of directions."""
+    """Whether a cell may be fused. `states` have a leading axis of directions."""
 
     if internals.jit_state() is not None:
         with modes.unseen_by_jit():
@@ -61,7 +61,7 @@ def outcome_of_step(
     has_rows: bool,
     numbers: tuple[int, ...],
 ) -> Captured | Refusal:
-    """For the step of a `scan`, any of whose sizes may change."""
+    """Whether the step of a `scan` may be fused. Any of its sizes may change."""
     if internals.jit_state() is not None:
         with modes.unseen_by_jit():
             return outcome_of_step(step, layouts, xs, axes, states, has_rows, numbers)
@@ -143,7 +143,8 @@ def run_step(
         owner=owner,
     )
     if torch.is_grad_enabled() and modes.is_eager(operands):
-        # Autograd would have every result need a gradient, and so refuse `numpy()` on a detached one.
+        # Autograd marks every result as needing a gradient. One that the step has detached must not, or `numpy()`
+        # fails.
         reached = reached_outputs(body, tuple([x.requires_grad for x in operands]))
         results = [
             y if is_reached or not y.requires_grad else y.detach()

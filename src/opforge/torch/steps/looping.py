@@ -16,22 +16,26 @@ from opforge.torch.steps.stepping import Batch, Loop, Results, may_see_padding, 
 from opforge.transforms.refusals import Unfusable
 
 AS_WRITTEN = Refusal(None)
-# What a kernel raises for an index or a matrix that PyTorch refuses too. The plain loop then gives PyTorch's own error.
+# What a kernel raises for an index or a matrix that PyTorch refuses too. The plain loop then gives PyTorch's error.
 DATA_ERRORS = (ArgumentError, BoundsError)
-# For a step that was proved, and so reads whatever it likes of each row.
+# The outcome after such an error. The proof showed that the step has no effects and mixes no rows, but it may read a
+# tensor with an entry for each row.
 AFTER_DATA_ERROR = Refusal(None, mixes_rows=False, holds_rows=True, has_effects=False)
 _NEVER_FILLED = Unfusable("its first step keeps differing from the others", "fill its caches before the loop")
-# Steps of which the first ran as written while the tensors that autograd saves were being watched.
+# The steps whose first call ran as written under hooks on saved tensors, such as those of checkpointing.
 _settled: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def data_errors() -> tuple[type[Exception], ...]:
-    """A tracer runs no kernel. An error there has another cause, and the plain loop would be unrolled in silence."""
+    """The errors on which to fall back to the plain loop.
+
+    A tracer runs no kernel, so an error there has another cause, and falling back would unroll the loop in silence.
+    """
     return () if modes.in_jit_trace() or torch.compiler.is_exporting() else DATA_ERRORS
 
 
 def fusing() -> Any:
-    """On use, because it builds on PyTorch's private names."""
+    """The module that fuses a step, here or in Dynamo's graph. It loads late, because it needs private names."""
     if torch.compiler.is_dynamo_compiling():
         from opforge.torch.steps import fusing_in_graph
 
@@ -70,7 +74,7 @@ class FusableLoop(Loop):
             return outcome
         fills = isinstance(outcome, Refusal) and outcome.fills
         if (fills or isinstance(outcome, Captured)) and steps:
-            # A step for its effects alone, which do not depend on the data.
+            # Run one step only for its effects, which do not depend on the data.
             with modes.uncounted(xs[0]):
                 first = [x.select(axis, 0).clone() for x, axis in zip(xs, axes, strict=True)]
                 carry = trees.unflatten(self.of_carry, [state.clone() for state in self.of_one_direction(states)])
@@ -81,7 +85,7 @@ class FusableLoop(Loop):
         return Refusal(_NEVER_FILLED) if isinstance(outcome, Refusal) and outcome.fills else outcome
 
     def of_one_direction(self, states: Sequence[Tensor]) -> Sequence[Tensor]:
-        """From the states as `capture` takes them."""
+        """The states as a step takes them, from those that `capture` takes. `for_capture` is the inverse."""
         return states
 
     def for_capture(self, states: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -98,7 +102,7 @@ class FusableLoop(Loop):
         if outcome.settles and may_settle and batch.has_known_lengths and batch.longest() > 1:
             return self._after_first_step(outcome, batch, states)
         results = run_as_written(self, batch, states, outcome)
-        # Only now, because a step that cannot be traced may simply be wrong.
+        # Warn only now, because a step that cannot be traced may simply be wrong, and then has raised.
         if outcome.reason is not None:
             self.warn(outcome.reason)
         return results

@@ -112,7 +112,7 @@ def batch_of(owner: str, xs: Sequence[Tensor], lengths: Any, resets: Tensor | No
 
 
 def checked_resets(owner: str, resets: Any, device: torch.device, steps: int, rows: int, seq_axis: int) -> Tensor:
-    """As [T, B]."""
+    """`resets`, checked, as [T, B]."""
     marks, shape = as_marks(resets).to(device), [rows, steps] if seq_axis else [steps, rows]
     if marks.dtype != torch.bool:
         raise DTypeError(f"{owner}: resets must be bool, got {marks.dtype}")
@@ -123,19 +123,19 @@ def checked_resets(owner: str, resets: Any, device: torch.device, steps: int, ro
 
 
 def with_bad_rows_spoiled(results: Results, lengths: Any, steps: int, dim: int) -> Results:
-    """For lengths on a device that cannot raise an error."""
+    """The results with NaN in each row whose length is bad, for a device that cannot raise an error."""
     bad = unchecked_bad_rows(as_marks(lengths), steps)
     ys = [spoiled_with_gradient(y, bad, int(dim % y.dim() == 0)) for y in results.ys]
     return Results([spoiled_with_gradient(state, bad, 0) for state in results.states], ys, results.layout)
 
 
 def as_marks(marks: Any) -> Tensor:
-    """PyTorch takes no array that is reversed or read-only."""
+    """Lengths or resets as a tensor. PyTorch takes no array that is reversed or read-only."""
     return torch.as_tensor(marks.copy() if isinstance(marks, np.ndarray) else marks)
 
 
 def may_see_padding(refusal: Refusal) -> bool:
-    """Whether nothing but its own results can tell that a step also ran on padding."""
+    """Whether the step may also run on padding, because only the results for that padding would show it."""
     return refusal.mixes_rows is False and refusal.has_effects is False
 
 
@@ -168,7 +168,10 @@ def _may_wait(batch: Batch, refusal: Refusal) -> bool:
 
 
 def _sees_live_rows_only(loop: Loop, batch: Batch, refusal: Refusal) -> bool:
-    """Otherwise padded rows compute on copies of the longest row, and their results are dropped."""
+    """Whether each step gets only the rows that have not ended.
+
+    Otherwise padded rows compute on copies of the longest row, and their results are dropped.
+    """
     mixes = refusal.mixes_rows or (refusal.mixes_rows is None and _has_batch_norm(loop.target))
     if not batch.has_known_lengths:
         if mixes:

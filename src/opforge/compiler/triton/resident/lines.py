@@ -91,10 +91,11 @@ class Lines:
     def address(
         self, pointer: str, base: Index, order: Sequence[tuple[Side, Size | None]], shift: str
     ) -> tuple[str, list[str]]:
-        """And the masks that keep it to real entries.
+        """The text of a block's addresses, and the masks that keep it to real entries.
 
-        Triton spreads a block's threads along the side that it knows to be contiguous, and else along the last. Lanes
-        need no other thread's values, so a factor that it cannot see through keeps it from choosing any other side.
+        Triton spreads a block's threads along the side that it knows to be contiguous, and else along the last. The
+        lanes are the best side for that, since no lane needs another's values. So any other side's stride of 1 is
+        written as a factor whose value Triton cannot see.
         """
         if any(side.is_lanes for side, stride in order if stride is not None):
             order = [(side, ONE if stride == 1 and not side.is_lanes else stride) for side, stride in order]

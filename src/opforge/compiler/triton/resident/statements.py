@@ -153,7 +153,7 @@ class StatementWriter:
         return self.lines.named(spelling(self.statement.combine or "", self.statement.value.dtype).format(a, b))
 
     def _value(self, x: Expression, block: _Block) -> str:
-        """A name."""
+        """Emit the expression, and return the name that holds its value."""
         lines = self.lines
         if isinstance(x, Number):
             return lines.constant(number_text(x.value, x.dtype))
