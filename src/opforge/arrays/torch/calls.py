@@ -31,17 +31,18 @@ def call(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, like: Tensor) -> 
         attrs = {name: as_sizes(attr) for name, attr in attrs.items()}
     if internals.in_any_autocast() and modes.is_autocasting(device):
         tensors = modes.widened_to_meet(tensors)
-        if has_role(op, "forward") and has_half_products(like) and like.dtype != torch.float64:
-            attrs = {**attrs, "products": str(torch.get_autocast_dtype(device.type)).removeprefix("torch.")}
+        half = str(torch.get_autocast_dtype(device.type)).removeprefix("torch.")
+        if has_role(op, "forward") and has_half_products(like, half) and like.dtype != torch.float64:
+            attrs = {**attrs, "products": half}
         # An operator's dtypes are what its inference says.
         with torch.autocast(device.type, enabled=False):
             return _follow(op, tensors, attrs, device)
     return _follow(op, tensors, attrs, device)
 
 
-def has_half_products(x: torch.Tensor) -> bool:
-    """Whether a layer that is computed in float32 should round the operands of its products to half precision."""
-    return not modes.is_host(x.device) and not x.is_meta
+def has_half_products(x: torch.Tensor, half: str) -> bool:
+    """Whether a layer that is computed in float32 should round the operands of its products to this dtype."""
+    return (half == "bfloat16" or not modes.is_host(x.device)) and not x.is_meta
 
 
 def call_into(op: Operator, inputs: Sequence[Tensor], attrs: Attrs, out: Tensor) -> Tensor:

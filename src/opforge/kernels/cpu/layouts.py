@@ -251,7 +251,8 @@ INT8_EXTRA = 2
 class Packing(NamedTuple):
     """Threads share the work by `panels`. `array` is a weight, or -1 for the cell's numbers.
 
-    An int8 matrix is packed by the kernel at `entry`. Its columns' scales start at `first_scale` in the array `scales`.
+    A matrix in int8 or bfloat16 is packed by the kernel at `entry`. The scales of an int8 one's columns start at
+    `first_scale` in the array `scales`.
     """
 
     kind: int

@@ -47,6 +47,8 @@ def variants() -> Iterator[tuple[Any, ...]]:
         yield "viterbi.viterbi", element
     yield "products.by_columns", "float32", "int8", unit
     yield from [(name, unit, processor.byte_products(unit)) for name in ("products.packed_int8", "int8.pack")]
+    if processor.multiplies_bfloat16(unit):
+        yield from (("products.packed", "bfloat16", unit), ("bfloat16.pack", unit))
     yield ("pool.pool",)
     solid = sorted({reverse.block_variant(width) for width in range(1, reverse.LONG_BLOCK + 1)})
     strided = [("strided", size) for size in (1, 2, 4, 8, 16)]

@@ -53,9 +53,9 @@ def has_role(op: Operator, role: Role) -> bool:
 
 
 def precision_of(x: Tensor) -> dict[str, str]:
-    """The attribute by which a layer on `x`, though computed in float32, keeps half-precision products on a GPU."""
+    """The attribute by which a layer on `x`, though computed in float32, keeps half-precision products."""
     has_half_products = getattr(kind_of(x), "has_half_products", None)
-    is_half = has_half_products and has_half_products(x) and dtypes.is_half(dtype_of(x))
+    is_half = has_half_products and dtypes.is_half(dtype_of(x)) and has_half_products(x, dtypes.name_of(dtype_of(x)))
     return {"products": dtypes.name_of(dtype_of(x))} if is_half else {}
 
 
@@ -66,7 +66,7 @@ class Layer:
     follows the real steps, unless the attribute `padded` is given: a function from the cell and the number of steps of
     all rows, padding included, to that size.
     `backward` takes the operands, the reserve, and a cotangent per output, and returns a gradient for each operand but
-    the lengths and resets. On a GPU the attribute `products` names a half dtype for the products' operands.
+    the lengths and resets. The attribute `products` names a half dtype to which kernels may round what they multiply.
     """
 
     # Whether a step may make NaN from zeros. See `stepping.Batch`.

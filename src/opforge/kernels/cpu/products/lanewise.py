@@ -7,7 +7,16 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from opforge.kernels.cpu.runtime.source.vectors import I32, Vector, as_vector, builtin, call_intrinsic, shuffle, splat
+from opforge.kernels.cpu.runtime.source.vectors import (
+    I32,
+    Vector,
+    as_vector,
+    builtin,
+    call_intrinsic,
+    shuffle,
+    splat,
+    vector_of,
+)
 
 Function = Callable[..., Any]
 
@@ -71,7 +80,7 @@ def _across_lanes(combine: Function) -> Function:
 
 
 def first_lanes(builder: Any, count: Any, lanes: int) -> Any:
-    """A mask of the lanes below `count`, a positive 64-bit integer."""
+    """A mask of the lanes below `count`, a 64-bit integer that is not far below 0."""
     bounded = builder.select(builder.icmp_signed("<", count, count.type(lanes)), count, count.type(lanes))
     positions: Sequence[int] = list(range(lanes))
     return builder.icmp_signed(
@@ -87,6 +96,18 @@ def first_of(typing: Any, value: Any, count: Any) -> Any:
         return builder.select(first_lanes(builder, args[1], value.lanes), args[0], filled(args[0], 0))
 
     return value(value, types.int64), emit
+
+
+@builtin
+def load_first(typing: Any, pointer: Any, count: Any) -> Any:
+    """The first `count` elements, then zeros. The others are not read, and `count` may be 0 or less."""
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        type, mask = context.get_value_type(sig.return_type), first_lanes(builder, args[1], pointer.lanes)
+        name = f"llvm.masked.load.{type_suffix(type)}.p0"
+        return call_intrinsic(builder, name, type, args[0], I32(1), mask, type(None))
+
+    return vector_of(pointer)(pointer, types.int64), emit
 
 
 @builtin

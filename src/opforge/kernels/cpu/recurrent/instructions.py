@@ -45,6 +45,8 @@ class Options(NamedTuple):
     step_reuse: int
     chunk_reuse: int
     int8: tuple[int, ...] = ()
+    # Whether packed products round their operands to bfloat16.
+    rounds: bool = False
 
 
 class Compiled(NamedTuple):
@@ -122,8 +124,9 @@ class _Writer:
             return sum(math.prod(m.shape) * (1 if m.weight in int8 else itemsize) for m in matrices)
 
         # An int8 product takes about a third of the time.
-        work = size(step, 3) // 3, size(chunk, 3) // 3, program.loop_work
-        return Costs(*work, size(step, self.dtype.itemsize), size(chunk, self.dtype.itemsize), 2 * len(step))
+        steps, itemsize = 1 + self.options.rounds, self.dtype.itemsize
+        work = size(step, 3) // 3 // steps, size(chunk, 3) // 3 // steps, program.loop_work
+        return Costs(*work, size(step, itemsize // steps), size(chunk, itemsize // steps), 2 * len(step))
 
     def _forward(self) -> tuple[list[Instruction], list[Instruction]]:
         program, options = self.program, self.options
@@ -203,6 +206,8 @@ class _Writer:
         # Shallow dot products are mostly the adding up of lanes, and packed bytes multiply far faster.
         most_lines = min(depth // 3, _SHORT_CALL) if matrix.transposed else min(depth // 4, _SHORT_CALL // 2)
         in_place = reuse <= (2 if is_int8 else max(most_lines, 2))
+        # Rounded weights are half as many bytes, and multiply twice as fast.
+        in_place &= not self.options.rounds or reuse <= _SHORT_CALL // 4
         if in_place and matrix.transposed:
             entry = kernel("products.by_columns", element, "int8" if is_int8 else element, self.unit).entry
             return product._replace(entry=entry, scales=self._scales(matrix) if is_int8 else -1)
@@ -211,11 +216,25 @@ class _Writer:
         if in_place:
             self.spare_size = max(self.spare_size, _ROWS_IN_PLACE * self.lanes)
             return product._replace(entry=kernel("products.by_rows", element, self.unit).entry, block=_ROWS_IN_PLACE)
-        block, panels = _block(depth, _PANEL_BYTES // self.unit.panel_bytes, 8), product.most_shares
-        start = self._allot(depth * panels * self.lanes)
+        steps, panels = 1 + self.options.rounds, product.most_shares
+        block = _block(depth, steps * _PANEL_BYTES // self.unit.panel_bytes, 8)
+        start = self._allot(-(-depth // steps) * panels * self.lanes)
+        packer = kernel("bfloat16.pack", self.unit).entry if self.options.rounds else 0
         for first in range(0, depth, block):
-            self.packings.append(_packing(matrix, first, block, panels, start + first * panels * self.lanes))
-        return product._replace(entry=kernel("products.packed", element, self.unit).entry, block=block, table=start)
+            packing = _packing(matrix, first, block, panels, start + first // steps * panels * self.lanes)
+            self.packings.append(packing._replace(entry=packer))
+        if self.options.rounds:
+            product = product._replace(pitch=self._spare_line(-(-block // 2)))
+        return product._replace(entry=self._packed_kernel(), block=block, table=start)
+
+    def _packed_kernel(self) -> int:
+        return kernel("products.packed", "bfloat16" if self.options.rounds else self.dtype.name, self.unit).entry
+
+    def _spare_line(self, size: int) -> int:
+        """The pitch of a product's own copy of its operand: an odd number of cache lines, as in every other table."""
+        pitch = (-(-size // 16) | 1) * 16
+        self.spare_pitch = max(self.spare_pitch, pitch)
+        return pitch
 
     def _int8_product(self, product: Instruction, matrix: Matrix) -> Instruction:
         variant, panels = (self.unit, processor.byte_products(self.unit)), product.most_shares
@@ -227,12 +246,9 @@ class _Writer:
             self.packings.append(packing)
             end += (-(-packing.depth // 4) + layouts.INT8_EXTRA) * panels * self.lanes
         self._allot(end - start)
-        # A line of bytes also notes its outliers. It is an odd number of cache lines, as in every other table.
-        pitch = (-(-(round_up(block, ALIGNMENT) // 4 + layouts.INT8_EXTRA + 1) // 16) | 1) * 16
-        self.spare_size, self.spare_pitch = (
-            max(self.spare_size, round_up(block, ALIGNMENT)),
-            max(self.spare_pitch, pitch),
-        )
+        # A line of bytes also notes its outliers.
+        pitch = self._spare_line(round_up(block, ALIGNMENT) // 4 + layouts.INT8_EXTRA + 1)
+        self.spare_size = max(self.spare_size, round_up(block, ALIGNMENT))
         return product._replace(
             entry=kernel("products.packed_int8", *variant).entry,
             block=block,
@@ -264,10 +280,13 @@ class _Writer:
             return line_sum
         (left, depth), width = stage.left, round_up(columns, ALIGNMENT)
         share = next(share for share in self.program.shares if share.sums == sums)
-        self.spare_pitch = max(self.spare_pitch, width)
+        # Rounded, both operands are copied, with two lines in each and perhaps one of zeros.
+        both = (width + round_up(depth, ALIGNMENT)) // 2
+        self.spare_pitch = max(self.spare_pitch, both if self.options.rounds else width)
+        self.spare_size = max(self.spare_size, both * self.options.rounds)
         return line_sum._replace(
             kind=layouts.OUTER_SUM,
-            entry=kernel("products.packed", self.dtype.name, self.unit).entry,
+            entry=self._packed_kernel(),
             most_shares=-(-depth // self.unit.tile_rows),
             a_place=left.place,
             a=left.offset,

@@ -43,6 +43,8 @@ class Geometry(NamedTuple):
     absent_states: int
     # Of `x`, or in the backward pass of the cotangent of `y`.
     strides: tuple[int, int]
+    # Whether products may round their operands to bfloat16.
+    rounds: bool = False
 
     def contiguous(self, width: int) -> tuple[int, int]:
         return (width, self.rows * width) if self.time_major else (self.steps * width, width)
@@ -75,7 +77,8 @@ class _Pass:
         self.name, self.shape, self.dtype = name, shape, cell.graph.inputs[0].dtype
         self.unit, self.itemsize = processor.vector_unit(), self.dtype.itemsize
         reuse = (OFTEN, OFTEN) if is_packed else _reuse(shape)
-        self.compiled = compiled(cell, Options(self.unit, self.is_backward, shape.has_resets, *reuse, int8))
+        rounds = shape.rounds and not int8 and self.itemsize == 4 and processor.multiplies_bfloat16(self.unit)
+        self.compiled = compiled(cell, Options(self.unit, self.is_backward, shape.has_resets, *reuse, int8, rounds))
         self.pack = kernel("weights.pack", self.dtype.name, self.unit)
         self.packed_bytes = shape.directions * self.compiled.header.packed_size * self.itemsize
         self.is_packed, self.layouts = is_packed, PlanCache(_LAYOUTS)

@@ -55,7 +55,9 @@ class _Runner:
         self.directions = len(call.inputs[max(*self.states, *self.weights, 0)])
         absent = sum(1 << k for k, position in enumerate(self.states) if position < 0)
         how = (order < 0, attrs["reverse"], "resets" in given, absent)
-        self.shape = Geometry(rows, steps, self.directions, *how, (row_stride, step_stride))
+        self.shape = Geometry(
+            rows, steps, self.directions, *how, (row_stride, step_stride), attrs.get("products") == "bfloat16"
+        )
 
     def laid_out(self, arrays: Sequence[Array]) -> list[Any]:
         result: list[Any] = [*arrays, None]

@@ -59,6 +59,10 @@ def widest_shuffle(register_bytes: int) -> int:
     return 64 if register_bytes == 64 and host().has("avx512vbmi") else 16
 
 
+def multiplies_bfloat16(unit: VectorUnit) -> bool:
+    return unit.register_bytes == 64 and host().has("avx512bf16")
+
+
 ByteProducts = Literal["vnni", "pairs", "sdot", "plain"]
 
 

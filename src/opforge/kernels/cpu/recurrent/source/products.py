@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from opforge.kernels.cpu.layouts import (
     Fetch,
     Instruction,
 )
-from opforge.kernels.cpu.products import dots, int8, outliers
+from opforge.kernels.cpu.products import bfloat16, dots, int8, outliers
 from opforge.kernels.cpu.products.matrices import matrices, multiplier
 from opforge.kernels.cpu.recurrent.source.schedule import forget_fetches, line_reader, pitch_of
 from opforge.kernels.cpu.runtime.processor import ByteProducts, VectorUnit
@@ -76,9 +76,57 @@ def _block(frame: Any, stage: Any, index: int) -> tuple[int, int]:
     return k, min(stage.block, stage.depth - k)
 
 
+class _Operands(NamedTuple):
+    """How the tiles get at the operands of `packed`, of which `steps` of the depth share an element.
+
+    `lines` gives a product's left operand. `left` readies some columns of an outer sum's, and `at` finds one of them.
+    """
+
+    steps: int
+    multiply: Callable[..., None]
+    pack_rows: Callable[..., None]
+    lines: Callable[..., Any]
+    left: Callable[..., Any]
+    at: Callable[..., Any]
+
+
+def _as_they_are(element: str, unit: VectorUnit) -> _Operands:
+    return _Operands(
+        1,
+        multiplier(element, unit),
+        matrices(element, unit).pack,
+        inline(lambda spare, stage, a, pitch, rows, depth: (a, pitch, 1)),
+        inline(lambda spare, left, pitch, rows, first, last: left),
+        inline(lambda left, pitch, rows, column: (left + column, 1, pitch)),
+    )
+
+
+def _in_bfloat16(unit: VectorUnit) -> _Operands:
+    lanes, (round_line, round_panels) = matrices("float32", unit).lanes, bfloat16.rounders(unit)
+
+    @inline
+    def lines(spare: Any, stage: Any, a: Any, pitch: int, rows: int, depth: int) -> Any:
+        for row in range(rows):
+            round_line(spare + row * stage.pitch, a + row * pitch, depth)
+        return spare, stage.pitch, 1
+
+    @inline
+    def left(spare: Any, left: Any, pitch: int, rows: int, first: int, last: int) -> Any:
+        start = first - first % lanes
+        round_panels(spare + start * ((rows + 1) // 2), left + start, pitch, rows, last - start)
+        return spare
+
+    @inline
+    def at(left: Any, pitch: int, rows: int, column: int) -> Any:
+        return left + (column // lanes * lanes * ((rows + 1) // 2) + column % lanes), 1, np.int64(lanes)
+
+    return _Operands(2, multiplier("float32", unit, bfloat16.ARITHMETIC), round_panels, lines, left, at)
+
+
 def packed(element: str, unit: VectorUnit) -> Callable[..., None]:
-    """Products with packed panels, and outer sums, which use the same tiles."""
-    (lanes, _, clear, _, pack_rows, _), multiply = matrices(element, unit), multiplier(element, unit)
+    """Products with packed panels, and outer sums, which use the same tiles. "bfloat16" rounds float32 operands."""
+    way, element = (_in_bfloat16(unit), "float32") if element == "bfloat16" else (_as_they_are(element, unit), element)
+    (lanes, _, clear, *_), (steps, multiply, pack_rows, lines_of, ready_left, left_at) = matrices(element, unit), way
     line_of, operands, floats_at = (
         line_reader(element, lanes),
         _operand_reader(element, lanes),
@@ -93,9 +141,16 @@ def packed(element: str, unit: VectorUnit) -> Callable[..., None]:
         width = (stage.columns + lanes - 1) // lanes * lanes
         for index in range(_blocks(stage)):
             k, depth = _block(frame, stage, index)
-            weights = line_of(frame, VECTORS, 0) + (stage.table + k * width + first * depth * lanes), depth * lanes
+            lines, words = (
+                lines_of(floats_at(frame[FRAME_SPARE]), stage, a + k, pitch, rows, depth),
+                (depth + steps - 1) // steps,
+            )
+            weights = (
+                line_of(frame, VECTORS, 0) + (stage.table + k // steps * width + first * words * lanes),
+                words * lanes,
+            )
             fetch = _read_fetch(frame + FRAME_FETCH)
-            multiply(result, start, (a + k, pitch, 1), weights, rows, columns, depth, frame[FRAME_FLIP] != 0, fetch)
+            multiply(result, start, lines, weights, rows, columns, words, frame[FRAME_FLIP] != 0, fetch)
             forget_fetches(frame)
             start = result
 
@@ -110,7 +165,9 @@ def packed(element: str, unit: VectorUnit) -> Callable[..., None]:
         direct = stage.columns // lanes if stage.array >= 0 and frame[FRAME_GRADIENTS] else 0
         zeros, fetch = (line_of(frame, VECTORS, 0) + stage.table, np.int64(0)), _read_fetch(frame + FRAME_FETCH)
         begin, end = _own(frame, stage, (stage.depth + tile_rows - 1) // tile_rows)
-        for first in range(begin * tile_rows, end * tile_rows, tile_rows):
+        words, last = (rows + steps - 1) // steps, min(end * tile_rows, stage.depth)
+        left = ready_left(panels + count * lanes * words, left, pitch, rows, begin * tile_rows, last)
+        for first in range(begin * tile_rows, last, tile_rows):
             height = min(tile_rows, stage.depth - first)
             sums = line_of(frame, stage.c_place, 0) + (stage.c + first * stage.block + direct * lanes), stage.block
             for done, span in ((direct, stage.columns - direct * lanes), (np.int64(0), direct * lanes)):
@@ -118,8 +175,11 @@ def packed(element: str, unit: VectorUnit) -> Callable[..., None]:
                     gradient = floats_at(integers_at(frame[FRAME_GRADIENTS])[stage.array])
                     sums = gradient + (stage.source + first * stage.pitch), stage.pitch
                 if span and rows:
-                    start, weights = zeros if frame[FRAME_FRESH] else sums, (panels + done * rows * lanes, rows * lanes)
-                    multiply(sums, start, (left + first, 1, pitch), weights, height, span, rows, False, fetch)
+                    start, weights = (
+                        zeros if frame[FRAME_FRESH] else sums,
+                        (panels + done * words * lanes, words * lanes),
+                    )
+                    multiply(sums, start, left_at(left, pitch, rows, first), weights, height, span, words, False, fetch)
                 for row in range(0 if rows else height):
                     clear(sums[0] + row * sums[1], span)
 

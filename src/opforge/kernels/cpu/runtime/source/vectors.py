@@ -255,6 +255,18 @@ def words(typing: Any, values: Any) -> Any:
     return Pointer("int64")(values), emit
 
 
+def stack_floats(count: int, lanes: int) -> Callable[..., Any]:
+    """A function that gives room for so many float32, until the calling function returns."""
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        with builder.goto_entry_block():
+            room = builder.alloca(ir.ArrayType(ir.FloatType(), count))
+        room.align = 64
+        return builder.bitcast(room, BYTES)
+
+    return builtin(lambda typing: (Pointer("float32", lanes)(), emit))
+
+
 @builtin
 def permute(typing: Any, x: Any, order: Any) -> Any:
     """`x[order]` for 16 bytes, or `widest_shuffle`: one instruction wherever the processor has a table look-up."""
