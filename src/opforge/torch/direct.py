@@ -28,6 +28,7 @@ from opforge.transforms.column_scales import with_column_scales
 _PLAIN = (Tensor, torch.nn.Parameter)
 # Plans by the layout of every tensor, and the latest of them by the few facts that nearly always decide.
 _plans, _likely = PlanCache(), PlanCache()
+_NO_MARKS = None, None
 _address, _adopt = Tensor.data_ptr, torch.from_numpy
 
 
@@ -70,14 +71,21 @@ def run_cell(
     form, tensors[1 + len(states) :] = form_of_cell(cell, len(states[0]), int8, scaled), map(Tensor.contiguous, weights)
     if not on_host:
         return direct_gpu.run(form, tensors, True, lengths, resets, seq_axis, products=products)
-    return _run(form, 0, tensors, True, lengths, resets, seq_axis)
+    return _run(form, 0, tensors, True, lengths, resets, seq_axis, products == "bfloat16")
 
 
 def _run(
-    form: Form, width: int, tensors: list[Tensor], has_states: bool, lengths: Any, resets: Any, seq_axis: int
+    form: Form,
+    width: int,
+    tensors: list[Tensor],
+    has_states: bool,
+    lengths: Any,
+    resets: Any,
+    seq_axis: int,
+    rounds: bool = False,
 ) -> Any:
-    """`tensors` are x, any states, and the weights."""
-    call = (form, seq_axis, has_states, lengths is not None, resets is not None)
+    """`tensors` are x, any states, and the weights. With `rounds`, products may take bfloat16 operands."""
+    call = (form, seq_axis, has_states, lengths is not None, resets is not None, rounds)
     plan = _likely.get(hint := (call, width, tensors[0].shape))
     try:
         if plan is None or not plan.suits(*tensors):
@@ -91,11 +99,12 @@ def _run(
         return None
     try:
         # A tensor whose storage has been freed, as FSDP does, has the address 0.
-        if 0 in addresses or (marks := plan.marks(lengths, resets)) is None:
+        marks = _NO_MARKS if lengths is None and resets is None else plan.marks(lengths, resets)
+        if 0 in addresses or marks is None:
             return None
         if not modes.wants_gradient(tensors):
-            return plan.forward(plan.inference, marks, addresses)[0]
-        if form.int8:
+            return plan.forward(plan.inference, marks, addresses, tensors)[0]
+        if form.int8 or type(plan) is _PairedPlan:
             return None
         # They are small, and a loader may refill their buffers before the backward pass.
         marks = tuple([None if mark is None else mark.copy() for mark in marks])
@@ -113,7 +122,7 @@ def _plan_for(call: tuple[Any, ...], tensors: Sequence[Tensor]) -> "_Plan | None
         plan: _Plan | None = _plans[key]
     except KeyError:
         try:
-            plan = _plans.keep(key, _Plan(x, tensors[1:], *call))
+            plan = _plans.keep(key, (_PairedPlan if x.dtype is torch.bfloat16 else _Plan)(x, tensors[1:], *call))
         except (OpforgeError, first_use.Unfinished):
             plan = _plans.keep(key, None)
     if plan is not None:
@@ -143,6 +152,7 @@ class _Plan:
         has_states: bool,
         has_lengths: bool,
         has_resets: bool,
+        rounds: bool,
     ) -> None:
         """Raises unless the tensors suit the kernels and each other."""
         has_steps = x.dim() == 3 and 0 not in x.shape and (x.shape[2] == 1 or x.stride(2) == 1)
@@ -160,10 +170,11 @@ class _Plan:
         if form.scaled:
             self.cell = with_column_scales(self.cell, tuple([form.weights[k] for k in form.scaled]))
         self.results, self.dx = [_allocator(type.shape, dtype) for type in results], _allocator(x.shape, dtype)
+        self.y_shape = results[0].shape
         self.gradients = [_allocator(tensor.shape, dtype) for tensor in tensors]
         self.absent = (None,) * (self.cell.carries - len(self.states))
         how = (order < 0, False, has_resets, 2 ** len(self.absent) - 1)
-        self.shape = self.passes.Geometry(rows, steps, form.directions, *how, x.stride()[:2][::order])
+        self.shape = self.passes.Geometry(rows, steps, form.directions, *how, x.stride()[:2][::order], rounds)
         self.backward_passes = PlanCache(4)
 
     def _weight_types(self, tensors: Sequence[Tensor]) -> dict[str, TensorType]:
@@ -197,8 +208,10 @@ class _Plan:
             return None
         return lengths, resets
 
-    def forward(self, run: Any, marks: Any, addresses: list[int]) -> tuple[list[Tensor], Array | None]:
-        """`addresses` are those of x, any states, and the weights."""
+    def forward(
+        self, run: Any, marks: Any, addresses: list[int], tensors: Sequence[Tensor]
+    ) -> tuple[list[Tensor], Array | None]:
+        """`addresses` are those of the `tensors`: x, any states, and the weights."""
         (lengths, resets), weights = marks, 1 + len(self.states)
         y, *finals = results = list(map(operator.call, self.results))
         operands = (addresses[0], y, *self.absent, *addresses[1:weights], *finals, *addresses[weights:])
@@ -229,6 +242,35 @@ class _Plan:
         return _adopt(dx), *map(_adopt, found)
 
 
+class _PairedPlan(_Plan):
+    """Inference of a built-in layer in bfloat16. The kernels read `x` and the weights, and write `y`, as they lie."""
+
+    def __init__(self, x: Tensor, tensors: Sequence[Tensor], form: Form, *call: Any) -> None:
+        processor = first_use.module("opforge.kernels.cpu.runtime.processor")
+        if any(own.dtype is not x.dtype for own in tensors) or "cell" in form.options:
+            raise OpforgeError("only a built-in layer that is all in bfloat16 is read so")
+        if not processor.multiplies_bfloat16(processor.vector_unit()):
+            raise OpforgeError("the processor has no such products")
+        wide = [
+            torch.empty_strided(own.shape, own.stride(), dtype=torch.float32, device="meta") for own in (x, *tensors)
+        ]
+        super().__init__(wide[0], wide[1:], form, *call)
+        if any(size % 2 for size in (*self.shape.strides, *[own.shape[-1] for own in (x, *tensors)])):
+            raise OpforgeError("the kernels read pairs")
+        self.shape = self.shape._replace(
+            strides=tuple([n // 2 for n in self.shape.strides]), rounds=True, in_pairs=True
+        )
+        self.results[0] = _allocator(self.y_shape, np.dtype(np.int16))
+
+    def forward(
+        self, run: Any, marks: Any, addresses: list[int], tensors: Sequence[Tensor]
+    ) -> tuple[list[Tensor], None]:
+        states = [state.float() for state in tensors[1 : 1 + len(self.states)]]
+        addresses[1 : 1 + len(states)] = map(_address, states)
+        y, *finals = super().forward(run, marks, addresses, tensors)[0]
+        return [y.view(torch.bfloat16), *[final.bfloat16() for final in finals]], None
+
+
 def _allocator(shape: Any, dtype: Any) -> Any:
     return allocator(tuple(map(int, shape)), dtype, True)
 
@@ -244,7 +286,7 @@ def _as_array(marks: Any, shape: tuple[int, ...], kinds: str) -> Array | None:
 class _Step(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: _Plan, marks: Any, addresses: list[int], *tensors: Tensor) -> tuple[Tensor, ...]:
-        results, reserve = plan.forward(plan.training, marks, addresses)
+        results, reserve = plan.forward(plan.training, marks, addresses, tensors)
         ctx.plan, ctx.marks = plan, marks
         ctx.save_for_backward(_adopt(reserve), *tensors)
         return tuple(results)

@@ -157,4 +157,4 @@ def in_onnx_export() -> bool:
 
 
 def is_host(device: torch.device) -> bool:
-    return device == _CPU
+    return device is _CPU or device == _CPU

@@ -204,8 +204,8 @@ class Fetch(NamedTuple):
 
 # A thread group shares these by rows.
 LOOP = 0  # the cell's loop number `a`, with its `table`; `b` marks one that only saves
-GATHER = 1  # c = the lines that the frame lists as inputs
-SCATTER = 2  # the lines that it lists as outputs = c
+GATHER = 1  # c = the lines that the frame lists as inputs, converted by the kernel at `entry` if there is one
+SCATTER = 2  # the lines that it lists as outputs = c, likewise
 RESET = 3  # c = 0 in the lines that it marks
 # It shares these by the columns or rows of the result.
 PRODUCT = 4  # c = b + a @ a matrix, whose `depth` is taken a `block` at a time; b is a packed vector

@@ -49,6 +49,8 @@ def variants() -> Iterator[tuple[Any, ...]]:
     yield from [(name, unit, processor.byte_products(unit)) for name in ("products.packed_int8", "int8.pack")]
     if processor.multiplies_bfloat16(unit):
         yield from (("products.packed", "bfloat16", unit), ("bfloat16.pack", unit))
+        yield from (("bfloat16.converter", "bfloat16", "float32"), ("bfloat16.converter", "float32", "bfloat16"))
+        yield "products.by_columns", "float32", "bfloat16", unit
     yield ("pool.pool",)
     solid = sorted({reverse.block_variant(width) for width in range(1, reverse.LONG_BLOCK + 1)})
     strided = [("strided", size) for size in (1, 2, 4, 8, 16)]

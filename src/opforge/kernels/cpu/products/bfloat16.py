@@ -133,3 +133,15 @@ def pack(unit: VectorUnit) -> Callable[..., None]:
                 pack_transposed(target + (column * words + k // 2 * lanes), lines, _RUN // 2, (depth + 1) // 2, real)
 
     return work
+
+
+def converter(source: str, target: str) -> Callable[..., None]:
+    """`work(target, source, count)` converts a line."""
+    as_target, source_at = view(target), at_address(source)
+
+    def work(data: Any, address: int, count: int) -> None:
+        into, line = as_target(data), source_at(address)
+        for index in range(count):
+            into[index] = line[index]
+
+    return work

@@ -7,11 +7,13 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from opforge.kernels.cpu.products.lanewise import first_lanes
+from opforge.kernels.cpu.products.lanewise import filled, first_lanes
 from opforge.kernels.cpu.products.tiles import CACHE_LINE, SECOND_LEVEL, forbid_unrolling
 from opforge.kernels.cpu.runtime.processor import VectorUnit
 from opforge.kernels.cpu.runtime.source.vectors import (
     BYTES,
+    I8,
+    I16,
     I32,
     I64,
     advance,
@@ -58,8 +60,8 @@ def _tile_function(module: Any, scalar: Any, itemsize: int, stored: Any, unit: V
     function.attributes.add("noinline")
     c, c_pitch, start, a, a_pitch, b, b_pitch, real, depth, ahead, pace, scales = function.args
     entry, loop, rest, edge, done = map(function.append_basic_block, ("entry", "loop", "rest", "edge", "done"))
-    builder, lanes, is_bytes = ir.IRBuilder(entry), unit.register_bytes // itemsize, stored != scalar
-    vector, size = ir.VectorType(scalar, lanes), 1 if is_bytes else itemsize
+    builder, lanes, is_bytes = ir.IRBuilder(entry), unit.register_bytes // itemsize, stored == I8
+    vector, size = ir.VectorType(scalar, lanes), itemsize if stored == scalar else stored.width // 8
     cells = [(row, column) for row in range(rows) for column in range(COLUMNS)]
     # Columns past the last repeat it.
     last = builder.sub(real, I64(1))
@@ -76,6 +78,9 @@ def _tile_function(module: Any, scalar: Any, itemsize: int, stored: Any, unit: V
             else:
                 label = f"llvm.masked.load.v{lanes}{element.intrinsic_name}.p0"
                 value = call_intrinsic(builder, label, type, at, I32(1), mask, ir.Constant(type, None))
+            if element == I16:
+                words = builder.zext(value, ir.VectorType(I32, lanes))
+                return builder.bitcast(builder.shl(words, filled(words, 16)), vector)
             return value if element == scalar else builder.sitofp(value, vector)
 
         factors, sums = [fetch(line, scalar, itemsize) for line in a_rows], {}
@@ -129,13 +134,15 @@ def _tile_function(module: Any, scalar: Any, itemsize: int, stored: Any, unit: V
 def dot_multiplier(unit: VectorUnit) -> Callable[..., Any]:
     """A function that computes `COLUMNS` columns of c = start + a @ b.T, of which `real` exist in b.
 
-    It covers up to `rows_per_tile` rows, which share the line `start`. An int8 b is widened as it is read, and has
-    `scales`. Meanwhile it fetches the bytes from `ahead` on, `pace` of them per step of the depth.
+    It covers up to `rows_per_tile` rows, which share the line `start`. A b in bfloat16 or int8 is widened as it is
+    read, and the latter has `scales`.
+    Meanwhile it fetches the bytes from `ahead` on, `pace` of them per step of the depth.
     """
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> None:
         pointer, (rows, *operands) = sig.args[1], args
         scalar, stored = (context.get_value_type(sig.args[position].scalar) for position in (1, 6))
+        stored = I16 if sig.args[6].element == "bfloat16" else stored
         after = builder.append_basic_block("after_dots")
         choice = builder.switch(rows, after)
         for count in range(1, rows_per_tile(unit) + 1):

@@ -47,6 +47,9 @@ class Options(NamedTuple):
     int8: tuple[int, ...] = ()
     # Whether packed products round their operands to bfloat16.
     rounds: bool = False
+    # Whether `x`, `y` and the weights lie in bfloat16, for a forward pass that rounds. The driver and the packer then
+    # count in pairs, as they would floats, so all widths are even. Matrices lie as [columns, depth].
+    in_pairs: bool = False
 
 
 class Compiled(NamedTuple):
@@ -85,8 +88,8 @@ class _Writer:
         cleared = {(sums.offset, round_up(m.columns, ALIGNMENT)) for m, sums in program.shares if sums not in matrices}
         header = Header(
             header=SAVED_HEADER,
-            features=program.x.width,
-            outputs=program.y.width,
+            features=program.x.width >> options.in_pairs,
+            outputs=program.y.width >> options.in_pairs,
             record_pitch=program.pitches[Place.RECORD],
             gradient_pitch=program.pitches[Place.GRADIENTS],
             temporary_pitch=program.pitches[Place.TEMPORARY],
@@ -131,11 +134,15 @@ class _Writer:
     def _forward(self) -> tuple[list[Instruction], list[Instruction]]:
         program, options = self.program, self.options
         before_loop = [
-            _moving(layouts.GATHER, program.x),
+            _moving(layouts.GATHER, program.x)._replace(entry=self._converter("bfloat16", "float32")),
             *self._instructions(program.before_loop, options.chunk_reuse),
         ]
         step = self._instructions(program.step, options.step_reuse)
-        return before_loop, [*self._resets(Place.STATE), *step, _moving(layouts.SCATTER, program.y)]
+        scatter = _moving(layouts.SCATTER, program.y)._replace(entry=self._converter("float32", "bfloat16"))
+        return before_loop, [*self._resets(Place.STATE), *step, scatter]
+
+    def _converter(self, source: str, target: str) -> int:
+        return kernel("bfloat16.converter", source, target).entry if self.options.in_pairs else 0
 
     def _backward(self) -> tuple[list[Instruction], list[Instruction]]:
         program, options = self.program, self.options
@@ -160,7 +167,9 @@ class _Writer:
     def _pack_vectors(self) -> None:
         program = self.program
         for weight, (spot, width) in program.vectors.items():
-            self._pack_line(spot.offset, width, spot.slot.size, array=weight)
+            self._pack_line(
+                spot.offset, width, spot.slot.size, array=weight, entry=self._converter("bfloat16", "float32")
+            )
         for spot in itertools.islice(program.numbers.values(), 1):
             self._pack_line(spot.offset, len(program.numbers), len(program.numbers))
         self._pack_line(program.zeros.spot.offset, 0, program.zeros.width)
@@ -209,7 +218,8 @@ class _Writer:
         # Rounded weights are half as many bytes, and multiply twice as fast.
         in_place &= not self.options.rounds or reuse <= _SHORT_CALL // 4
         if in_place and matrix.transposed:
-            entry = kernel("products.by_columns", element, "int8" if is_int8 else element, self.unit).entry
+            stored = "int8" if is_int8 else "bfloat16" if self.options.in_pairs else element
+            entry = kernel("products.by_columns", element, stored, self.unit).entry
             return product._replace(entry=entry, scales=self._scales(matrix) if is_int8 else -1)
         if is_int8:
             return self._int8_product(product, matrix)
@@ -219,10 +229,15 @@ class _Writer:
         steps, panels = 1 + self.options.rounds, product.most_shares
         block = _block(depth, steps * _PANEL_BYTES // self.unit.panel_bytes, 8)
         start = self._allot(-(-depth // steps) * panels * self.lanes)
-        packer = kernel("bfloat16.pack", self.unit).entry if self.options.rounds else 0
         for first in range(0, depth, block):
             packing = _packing(matrix, first, block, panels, start + first // steps * panels * self.lanes)
-            self.packings.append(packing._replace(entry=packer))
+            if self.options.in_pairs:
+                packing = packing._replace(
+                    source=packing.source // 2, pitch=packing.pitch // 2, depth=packing.depth // 2
+                )
+            elif self.options.rounds:
+                packing = packing._replace(entry=kernel("bfloat16.pack", self.unit).entry)
+            self.packings.append(packing)
         if self.options.rounds:
             product = product._replace(pitch=self._spare_line(-(-block // 2)))
         return product._replace(entry=self._packed_kernel(), block=block, table=start)

@@ -28,6 +28,8 @@ _LEAST_ROWS = 4
 _LAYOUTS = 4
 # Below this many bytes per thread, packing weights or adding up gradients is not worth a launch.
 _BYTES_PER_PART = 128 << 10
+# A call that needs no more memory than this keeps its own, since finding the thread's takes a tenth of its time.
+_OWN_BYTES = 64 << 10
 
 
 class Geometry(NamedTuple):
@@ -43,8 +45,9 @@ class Geometry(NamedTuple):
     absent_states: int
     # Of `x`, or in the backward pass of the cotangent of `y`.
     strides: tuple[int, int]
-    # Whether products may round their operands to bfloat16.
+    # As in `Options`. With `in_pairs`, strides count pairs.
     rounds: bool = False
+    in_pairs: bool = False
 
     def contiguous(self, width: int) -> tuple[int, int]:
         return (width, self.rows * width) if self.time_major else (self.steps * width, width)
@@ -58,6 +61,8 @@ class _Layout(NamedTuple):
     # The threads that run the parts, and those that pack or add up the gradients.
     runners: int
     helpers: int
+    # For a short call on full rows: the start of the kernel's arguments, with memory that no call is using.
+    idle: list[tuple[Memory, ...]]
 
 
 @functools.cache
@@ -78,7 +83,9 @@ class _Pass:
         self.unit, self.itemsize = processor.vector_unit(), self.dtype.itemsize
         reuse = (OFTEN, OFTEN) if is_packed else _reuse(shape)
         rounds = shape.rounds and not int8 and self.itemsize == 4 and processor.multiplies_bfloat16(self.unit)
-        self.compiled = compiled(cell, Options(self.unit, self.is_backward, shape.has_resets, *reuse, int8, rounds))
+        self.compiled = compiled(
+            cell, Options(self.unit, self.is_backward, shape.has_resets, *reuse, int8, rounds, shape.in_pairs)
+        )
         self.pack = kernel("weights.pack", self.dtype.name, self.unit)
         self.packed_bytes = shape.directions * self.compiled.header.packed_size * self.itemsize
         self.is_packed, self.layouts = is_packed, PlanCache(_LAYOUTS)
@@ -135,8 +142,15 @@ class _Pass:
         moved = self.packed_bytes + is_backward * (thread_groups - 1) * cell.sums_size * self.itemsize
         moved += is_backward * shape.rows * shape.steps * cell.features * self.itemsize
         scheduler, helpers = Scheduler(self.name, sizes), max(min(threads, moved // _BYTES_PER_PART), 1)
-        layout = _Layout(sizes, as_array(sizes), scheduler, parts, runners, helpers)
-        kept: _Layout = self.layouts.keep(key, layout, scheduler.nbytes)
+        layout, size = _Layout(sizes, as_array(sizes), scheduler, parts, runners, helpers, []), scheduler.nbytes
+        is_short = sizes.packer and not (saving or shape.has_resets or tickets) and runners == 1
+        if is_short and self.packed_bytes + sizes.second_dx <= _OWN_BYTES:
+            memory, tables = aligned_bytes(self.packed_bytes + sizes.second_dx), (layout.plan, self.compiled.table)
+            layout.idle.append(
+                (*tables, scheduler(None)[0], None, memory, memory[self.packed_bytes :], self.compiled.numbers, None)
+            )
+            size += memory.nbytes
+        kept: _Layout = self.layouts.keep(key, layout, size)
         return kept
 
     def _memory(self, layout: _Layout, extra: int = 0) -> tuple[Array, Array]:
@@ -186,7 +200,16 @@ class ForwardPass(_Pass):
     ) -> Array | None:
         """`operands` are those of `layouts.Arrays` from `x` on. Training returns its `saved`, or else a new array."""
         layout = self.layouts.get(threads) or self._lay_out(threads, threads)
-        sizes, plan, scheduler, parts, runners, helpers = layout
+        sizes, plan, scheduler, parts, runners, helpers, idle = layout
+        if idle and lengths is None:
+            try:
+                start = idle.pop()
+            except IndexError:
+                pass
+            else:
+                self.forward.run((*start, *operands), parts, 1)
+                idle.append(start)
+                return None
         schedule, real_steps = scheduler(lengths)
         if self.saving:
             if saved is None:
@@ -224,7 +247,7 @@ class BackwardPass(_Pass):
         if pitch != header.record_pitch or not 1 <= groups <= self.shape.rows:
             return False
         layout = self.layouts.get((threads, groups)) or self._lay_out((threads, groups), threads, int(groups))
-        sizes, plan, scheduler, parts, runners, helpers = layout
+        sizes, plan, scheduler, parts, runners, helpers, _ = layout
         schedule, real_steps = scheduler(lengths)
         if len(saved) < self.saved_size(real_steps):
             return False

@@ -28,6 +28,7 @@ from opforge.kernels.cpu.recurrent.source.schedule import forget_fetches, line_r
 from opforge.kernels.cpu.runtime.processor import ByteProducts, VectorUnit
 from opforge.kernels.cpu.runtime.source.loops import share
 from opforge.kernels.cpu.runtime.source.vectors import (
+    Pointer,
     as_integers,
     at_address,
     fields,
@@ -225,7 +226,7 @@ def by_columns(element: str, stored: str, unit: VectorUnit) -> Callable[..., Non
     """For a matrix that lies as [columns, depth], with elements of the type `stored`."""
     lanes, tile, tile_rows = matrices(element, unit).lanes, dots.dot_multiplier(unit), dots.rows_per_tile(unit)
     line_of, operands, weights_at = line_reader(element, lanes), _operand_reader(element, lanes), at_address(stored)
-    width, itemsize, as_bytes = dots.COLUMNS, np.dtype(stored).itemsize, view("uint8")
+    width, itemsize, as_bytes = dots.COLUMNS, Pointer(stored).itemsize, view("uint8")
 
     def work(data: Any, instruction: int, rows: int) -> None:
         frame, stage = as_integers(data), _read_instruction(integers_at(instruction))

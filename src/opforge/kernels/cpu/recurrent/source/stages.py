@@ -57,7 +57,11 @@ def stage_runner(element: str, unit: VectorUnit) -> Callable[..., None]:
             return
         for row in range(first, last):
             line = line_of(frame, stage.c_place, row) + stage.c
-            if stage.kind == GATHER:
+            if stage.entry and stage.kind == GATHER:
+                call(stage.entry, address(line), integers_at(frame[FRAME_INPUTS])[row], stage.columns)
+            elif stage.entry:
+                call(stage.entry, integers_at(frame[FRAME_OUTPUTS])[row], address(line), stage.columns)
+            elif stage.kind == GATHER:
                 copy(line, floats_at(integers_at(frame[FRAME_INPUTS])[row]), stage.columns)
             elif stage.kind == SCATTER:
                 copy(floats_at(integers_at(frame[FRAME_OUTPUTS])[row]), line, stage.columns)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opforge.kernels.cpu.layouts import (
+    AS_IT_IS,
     BY_COLUMNS,
     BY_ROWS,
     FIRST_FLOAT_ARRAY,
@@ -54,7 +55,10 @@ def pack(element: str, unit: VectorUnit) -> Callable[..., None]:
                 sources = as_integers(arrays) + (header.first_source + direction * header.source_count)
                 source = (given.numbers if entry.array < 0 else floats_at(sources[entry.array])) + entry.source
                 target = given.packed + (direction * header.packed_size + entry.target)
-                if entry.entry:
+                if entry.entry and entry.kind == AS_IT_IS:
+                    call(entry.entry, address(target), address(source), entry.columns)
+                    clear(target + entry.columns, entry.depth)
+                elif entry.entry:
                     request = words((address(table + position), address(sources), address(target)))
                     call(entry.entry, address(request), first, last)
                 elif entry.kind == BY_ROWS:
