@@ -63,7 +63,7 @@ def test_autocast_rounds_each_products_operands_and_nothing_else(rows, steps, fe
     expected, before = [y, *torch.autograd.grad(y, wide, seed.double())], torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        with guarded_kernels(True), patched(_reuse=always_packed):
+        with guarded_kernels(True), patched(_reuse=always_packed, _LEAST_ROUNDED=0):
             with torch.autocast("cpu", torch.bfloat16):
                 y = layer(x, lengths=lengths)[0]
             found = [y, *torch.autograd.grad(y, leaves, seed)]

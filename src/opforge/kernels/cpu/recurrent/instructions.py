@@ -33,6 +33,8 @@ _SHORT_CALL, OFTEN = 128, 256
 _ROWS_IN_PLACE = 16
 # Weights of a step up to this many bytes stay in the second-level cache.
 _CACHED_WEIGHTS = CORE_CACHE // 2
+# With fewer weights, rounding the operands to bfloat16 takes longer than it saves.
+_LEAST_ROUNDED = 4096
 
 
 class Options(NamedTuple):
@@ -63,6 +65,8 @@ class Compiled(NamedTuple):
 def compiled(cell: Cell, options: Options) -> Compiled:
     program, dtype = program_for(cell), cell.graph.inputs[0].dtype
     assert not isinstance(program, str)
+    if sum(program.weight_sizes) < _LEAST_ROUNDED and not options.in_pairs:
+        options = options._replace(rounds=False)
     writer = _Writer(program, dtype, options)
     header = writer.write()
     return Compiled(header, np.array(writer.table, np.int64), np.array(program.number_values, dtype), writer.costs())
