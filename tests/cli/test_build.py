@@ -155,12 +155,57 @@ def test_a_wrong_library_is_not_written(opforge, monkeypatch):
     assert not Path("out").exists()
 
 
+@needs_compiler
+def test_a_model_in_float16_takes_and_gives_floats(opforge):
+    w = signal(4, 6).astype(np.float16)
+
+    def function(x, h):
+        h = ops.tanh(x @ w + h)
+        return ops.top_k(h, 3)[0], h
+
+    of.save(of.trace(function, *[of.TensorType("float16", (1, size)) for size in (4, 6)]), "half.onnx")
+    report = opforge("build", "half.onnx", "out", *STATE, "--json").json
+    assert report["check"]["checked"] and "float32" in report["changes"][-1]
+    chunks = signal(2, 1, 4)
+    first, h = function(chunks[0], np.zeros((1, 6), np.float32))
+    np.testing.assert_allclose(from_c(chunks, [0, 0])[0], np.ravel([first, function(chunks[1], h)[0]]), atol=1e-5)
+
+
+class Breaking(torch.nn.Module):
+    def forward(self, x):
+        for index in range(5):
+            x = x * 2 + index / 64
+            if bool(x.max() > 8):
+                break
+        return x
+
+
+class Guarded(torch.nn.Module):
+    def forward(self, x):
+        index = 0
+        while index < x.size(0) + 2 and bool(x.max() < 8):
+            x, index = x * 2 + index / 64, index + 1
+        return x
+
+
+@needs_compiler
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("model", [Breaking(), Guarded()])
+def test_a_loop_with_a_limit_ends_where_the_data_says(model, opforge):
+    axes = {"input_names": ["x"], "dynamic_axes": {"x": {0: "N"}}}
+    torch.onnx.export(torch.jit.script(model), (torch.ones(3),), "loop.onnx", dynamo=False, **axes)
+    assert opforge("build", "loop.onnx", "out", "--shape", "x=3", "--json").json["check"]["checked"]
+    chunks = np.float32([[9, 1, 1], [1, 2, 3], [0.01, 0, 0]])
+    expected = [model(torch.tensor(x)).numpy() for x in chunks]
+    np.testing.assert_allclose(from_c(chunks, [0] * 3)[0], np.ravel(expected), 1e-6)
+
+
 def test_one_error_lists_every_obstacle(opforge):
     def function(x, y):
-        return ops.top_k(x, 2)[0], ops.nonzero(x)[0] + 1, ops.astype(x, "float16") * 2, y + 1
+        return ops.while_loop(lambda x: x.sum() < 9, lambda x: x + 1, x), ops.nonzero(x)[0] + 1, y + 1
 
     of.save(of.trace(function, of.TensorType("float32", (5,)), of.TensorType("float32", ("N",))), "odd.onnx")
-    opforge("build", "odd.onnx", "out").assert_fails("top_k", "nonzero", "float16", "y: float32[N] needs a --shape")
+    opforge("build", "odd.onnx", "out").assert_fails("number of its steps", "nonzero", "y: float32[N] needs a --shape")
 
 
 @pytest.mark.parametrize(
@@ -191,12 +236,12 @@ def test_files_of_ones_own_are_not_replaced(opforge):
 def test_warmup_stores_what_a_stream_of_the_model_needs(opforge, tmp_path):
     of.save(step_graph("B", "T"), "step.onnx")
     environment = os.environ | {"OPFORGE_CACHE_DIR": str(tmp_path / "cache")}
-    serve = "import opforge as of; of.compile(of.load('step.onnx')).stream({'h': 'output_1'}, shapes={'x': (1, 3, 4)})"
+    serve = "import opforge as of; of.compile(of.load('step.onnx')).stream({'h': 'output_1'})"
     stored = []
     for command in (["-m", "opforge", "warmup", "step.onnx", *STATE, "--shape", "x=1,3,4"], ["-c", serve]):
         subprocess.run([sys.executable, *command], check=True, env=environment, capture_output=True)
         stored.append(os.listdir("cache"))
-    assert stored[0] == stored[1] and len(stored[0]) == 1
+    assert stored[0] == stored[1] and sorted(name.split("-")[0] for name in stored[0]) == ["frame", "shapes"]
 
 
 def test_warmup_runs_a_model_with_open_shapes(opforge, monkeypatch):

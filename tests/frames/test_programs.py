@@ -9,6 +9,7 @@ import pytest
 
 import opforge as of
 from opforge import ops
+from opforge.backends.native import NativeProgram
 from opforge.compiler.frames import rewriting, schedule
 from opforge.compiler.frames.lowering import lower
 from opforge.compiler.frames.program import walk
@@ -189,6 +190,32 @@ def test_making_a_stream_does_all_the_compiling(sizes, made, monkeypatch):
     for _ in range(2):
         assert_near([stream(x, 2)[0] for x in chunks], expected_chunks(chunks))
         stream.reset()
+
+
+def test_a_stream_of_open_shapes_is_ready_for_ones_or_for_the_last_that_were_used(made, monkeypatch, tmp_path):
+    monkeypatch.setenv("OPFORGE_CACHE_DIR", str(tmp_path))
+
+    def compiled_by_calls(*shape):
+        stream, chunks = of.compile(step_graph("B", "T")).stream(STATES), signal(3, *shape)
+        made.clear()
+        found = [stream(chunks[0], TOKEN)[0]]
+        count = len(made)
+        assert_near(found + [stream(x, TOKEN)[0] for x in chunks[1:]], expected_chunks(chunks))
+        assert len(made) == count
+        return count
+
+    assert [compiled_by_calls(*shape, 4) for shape in ((1, 1), (2, 3), (2, 3), (1, 1))] == [0, 1, 0, 1]
+    (note,) = tmp_path.glob("shapes-*")
+    for text in ("", "[]", '{"x": [1, 1]}', '{"x": "a", "token": []}'):
+        note.write_text(text)
+        assert compiled_by_calls(2, 3, 4) == 1
+
+
+def test_zeros_that_the_model_refuses_load_no_kernels(monkeypatch):
+    types = of.TensorType("float32", (1, 3, 4)), of.TensorType("int64", ()), of.TensorType("float32", ZEROS.shape)
+    program = of.compile(of.trace(lambda x, token, h: step(x, token - 9, h), *types))
+    monkeypatch.setattr(NativeProgram, "_execute", None)
+    assert_near(program.stream(STATES)(x := signal(1, 3, 4), 11), step(x, TOKEN, ZEROS)[:1])
 
 
 @pytest.mark.parametrize(

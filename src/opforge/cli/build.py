@@ -23,10 +23,12 @@ from opforge.cli.inspect import describe_values, print_values
 from opforge.cli.int8 import compile_int8
 from opforge.cli.models import open_model, require_no_overwrite
 from opforge.compiler.frames.specializing import with_shapes
+from opforge.core.dtypes import HALF
 from opforge.core.errors import ArgumentError, ModelError, OpforgeError
 from opforge.core.files import require_vacant, writing
 from opforge.core.graph import Graph
 from opforge.core.streams import state_pairs
+from opforge.transforms.narrowing import computes_in, in_float32
 
 
 def build_model(
@@ -62,7 +64,7 @@ def build_model(
         drafts = drafts[: 1 + _linked(target, *drafts)]
         if settings is not None:
             own = settings._replace(
-                samples=samples, chunks=source.chunks, int8=bool(int8), target=_runner(built, graph)
+                samples=samples, chunks=source.chunks, int8=bool(int8), target=_runner(built, graph, source.graph)
             )
             own = own._replace(chunk_length=source.length) if source.chunks else own
             verdict = checked(whole, model, drafts[-1] if target.runs_here else _stand_in(built, scratch), own, header)
@@ -78,9 +80,12 @@ def build_model(
         # It belongs to an earlier build, which the new header may not describe.
         shared.unlink(missing_ok=True)
     files = [str(file) for file in (header, code, shared)[: 1 + len(drafts)]]
+    changes = departures(model)
+    if computes_in(source.graph, HALF):
+        changes.append("the library stores, takes and gives float32 where the source has 16-bit floats")
     if as_json:
         report = {"files": files, "target": target.triple, "cpu": target.cpu, "workspace": built.workspace.size}
-        report |= {"states": source.states, "check": verdict, "changes": departures(model)}
+        report |= {"states": source.states, "check": verdict, "changes": changes}
         terminal.print_json(report | describe_values(graph))
         return
     print_values(graph)
@@ -90,7 +95,7 @@ def build_model(
     )
     if len(drafts) == 1:
         terminal.say(f"No linker for {target.triple} is installed, so there is no {shared.name}", "yellow")
-    print_verdict(verdict if settings else None, departures(model))
+    print_verdict(verdict if settings else None, changes)
 
 
 def _is_ours(header: Path) -> bool:
@@ -99,13 +104,13 @@ def _is_ours(header: Path) -> bool:
 
 def _buildable(source: Framed, int8: bool | None) -> Graph:
     """The graph for one chunk, or one error with all that is in the way."""
-    graph = source.graph
+    graph = in_float32(source.graph, HALF)
     graph = (compile_int8(graph) if int8 else api.compile(graph, stored_int8=int8 is None)).graph
     found = [f"the input {x} needs a --shape" for x in source.open_inputs]
     if found:
         found += [cause for cause in obstacles(graph) if "shapes" not in cause]
     else:
-        graph = with_shapes(graph, source.all_shapes())
+        graph = with_shapes(graph, source.all_shapes(), bounds_loops=True)
         found = obstacles(graph)
         try:
             state_pairs(graph, source.states)
@@ -125,8 +130,9 @@ def _linked(target: Target, code: Path, shared: Path) -> bool:
     return True
 
 
-def _runner(built: Library, graph: Graph) -> check.Target:
-    signature = Signature(built.name, built.workspace, [x.name for x in graph.inputs], [y.type for y in graph.outputs])
+def _runner(built: Library, graph: Graph, source: Graph) -> check.Target:
+    inputs, outputs = {x.name: x.dtype for x in graph.inputs}, [y.type for y in graph.outputs]
+    signature = Signature(built.name, built.workspace, inputs, outputs, [y.dtype for y in source.outputs])
     return check.Target("the library", "llvmlite", functools.partial(in_library, signature))
 
 

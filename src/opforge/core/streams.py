@@ -43,8 +43,7 @@ class Stream:
         # For each of the graph's inputs, its state or None.
         self._held: list[Any] = [None] * len(inputs)
         self._is_new = True
-        if (silence := self._silence(shapes)) is not None:
-            self._prepare(silence)
+        self._start(shapes)
 
     def __call__(self, *inputs: Any) -> tuple[Array, ...]:
         if len(inputs) != len(self._given):
@@ -73,6 +72,10 @@ class Stream:
             raise ArgumentError(f"reset: the stream's states are {names}, got {unknown}")
         self._held = [as_input(x, initial[x.name]).copy() if x.name in initial else None for x in graph.inputs]
         self._is_new = True
+
+    def _start(self, shapes: Mapping[str, Sequence[int]] | None) -> None:
+        if (silence := self._silence(shapes)) is not None:
+            self._prepare(silence)
 
     def _run(self, arrays: Sequence[Any]) -> Sequence[Array]:
         return self._program(*arrays)

@@ -9,6 +9,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from opforge.backends.library.entries import TURN, Workspace, exported
+from opforge.core.dtypes import DType
 from opforge.core.errors import ModelError
 from opforge.core.types import Array, TensorType
 from opforge.kernels.cpu.runtime.memory import aligned_bytes
@@ -17,10 +18,13 @@ from opforge.kernels.sweep_calls import known
 
 
 class Signature(NamedTuple):
+    """`inputs` and `outputs` are the library's. It has float32 for 16-bit floats, which `results` still names."""
+
     name: str
     workspace: Workspace
-    inputs: Sequence[str]
+    inputs: Mapping[str, DType]
     outputs: Sequence[TensorType]
+    results: Sequence[DType]
 
 
 def in_library(signature: Signature, path: Path) -> Callable[[Mapping[str, Array]], list[Array]]:
@@ -39,8 +43,8 @@ def in_library(signature: Signature, path: Path) -> Callable[[Mapping[str, Array
 
     def call(sample: Mapping[str, Array]) -> list[Array]:
         given = []
-        for name, place in zip(signature.inputs, layout.inputs, strict=True):
-            data = np.frombuffer(sample[name].tobytes(), np.uint8)
+        for (name, dtype), place in zip(signature.inputs.items(), layout.inputs, strict=True):
+            data = np.frombuffer(sample[name].astype(dtype).tobytes(), np.uint8)
             if len(data) != place.size:
                 raise ModelError(f"the library takes {place.size} bytes for {name!r}, got {len(data)}")
             if place.position is None:
@@ -52,10 +56,11 @@ def in_library(signature: Signature, path: Path) -> Callable[[Mapping[str, Array
         tables = [(pointer * len(arrays))(*[x.ctypes.data for x in arrays]) for arrays in (given, shown)]
         if code := run(*tables, memory.ctypes.data):
             raise ModelError(f"{signature.name}_run returned {code}")
-        pairs = zip(results, layout.outputs, strict=True)
-        return [
-            state(place).view(y.dtype).reshape(y.shape).copy() if place.position is None else y for y, place in pairs
-        ]
+        with np.errstate(over="ignore"):
+            return [
+                (state(place).view(y.dtype).reshape(y.shape) if place.position is None else y).astype(dtype)
+                for y, place, dtype in zip(results, layout.outputs, signature.results, strict=True)
+            ]
 
     return call
 

@@ -6,6 +6,7 @@ from typing import Any
 from opforge.backends.native.program import NativeProgram
 from opforge.backends.native.splitting import FRAME, with_frames
 from opforge.backends.native.streams import NativeStream, Shapes
+from opforge.backends.native.usual_shapes import UsualShapes
 from opforge.compiler.frames.specializing import with_shapes
 from opforge.core import dims
 from opforge.core.errors import OpforgeError
@@ -25,6 +26,7 @@ class CompiledProgram(NativeProgram):
         self._needed, self._streak, self._last = 1 if is_known else _FIRST_STREAK, 0, Shapes()
         # A frame, or a program with frames in it. None where compiling gains nothing.
         self._runners: dict[Shapes, Runner | None] = {}
+        self.usual = UsualShapes(graph)
 
     def stream(
         self, states: Mapping[str, str] | None = None, *, shapes: Mapping[str, Sequence[int]] | None = None
@@ -39,9 +41,8 @@ class CompiledProgram(NativeProgram):
             self._runners.setdefault(shapes, self._compiled(shapes))
         return self._runners.get(shapes)
 
-    @property
-    def has_compiled(self) -> bool:
-        return bool(self._runners)
+    def has_compiled(self, shapes: Shapes) -> bool:
+        return shapes in self._runners
 
     def _compiled(self, shapes: Shapes) -> Runner | None:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -10,6 +11,7 @@ import numpy as np
 from numpy import ndarray
 
 from opforge.backends.native.program import NativeProgram
+from opforge.core import first_use
 from opforge.core.errors import OpforgeError
 from opforge.core.inputs import as_input
 from opforge.core.streams import Stream
@@ -73,9 +75,32 @@ class NativeStream(Stream):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self.__copy__()
 
+    def _start(self, shapes: Mapping[str, Sequence[int]] | None) -> None:
+        if (silence := self._silence(shapes)) is not None:
+            if shapes is not None:
+                self._note(silence)
+            self._prepare(silence)
+            return
+        # Where the guess is wrong, the first call at least has nothing to import.
+        with contextlib.suppress(OpforgeError):
+            first_use.module("opforge.kernels.cpu.frames")
+            names = [self._program.graph.inputs[position].name for position in self._given]
+            super()._start({name: self._program.usual.shapes.get(name) for name in names})  # type: ignore[misc]
+
+    def _note(self, inputs: Sequence[Array]) -> None:
+        self._program.usual.note({x.name: y.shape for x, y in zip(self._program.graph.inputs, inputs, strict=True)})
+
     def _prepare(self, silence: list[Array]) -> None:
         self._bind(silence, None)
-        super()._prepare(silence)
+        if self._bound is None:
+            super()._prepare(silence)
+            return
+        # One call maps the pages of the code. If zeros are wrong for the model, no kernel is loaded to say why.
+        frame, turns, _, shown = self._bound
+        results = {position: allocate() for position, allocate in shown}
+        own = dict(enumerate(silence)) | results
+        with contextlib.suppress(OpforgeError):
+            frame.fill([own[position] if x is None else x for position, x in enumerate(turns[0])])
 
     def _through_program(self, inputs: Sequence[Any]) -> tuple[Array, ...]:
         """For other shapes than the frame's, and for what is wrong, which the program explains."""
@@ -88,9 +113,12 @@ class NativeStream(Stream):
         inputs = [as_input(x, array) for x, array in zip(self._program.graph.inputs, arrays, strict=True)]
         self._program.check_shapes(shapes := tuple([x.shape for x in inputs]))
         self._streak, self._last = self._streak * (shapes == self._last) + 1, shapes
-        # A pause is better at the start of a signal than in its midst.
-        streak = self._streak if self._program.has_compiled else None
+        # A pause is better at the start of the first signal than in its midst.
+        streak = None if self._is_new and not self._program.usual.are_seen else self._streak
+        is_unknown = not self._program.has_compiled(shapes)
         self._program.runner_for(shapes, streak)
+        if is_unknown and self._program.has_compiled(shapes):
+            self._note(inputs)
         results = self._program(*inputs)
         if all(results[source].shape == shapes[position] for position, source in self._feeds):
             for position, source in self._feeds:

@@ -45,6 +45,8 @@ def obstacle(node: Node) -> str | None:
     op, values = node.operator, (*node.inputs, *node.outputs)
     if Trait.RANDOM in op.traits:
         return "it draws random numbers"
+    if op.key in ("loop", "while_loop"):
+        return "the data decides the number of its steps"
     is_known = op.key in (*CORE, *_KEPT, *_FORMULAS, "argmax", "argmin", "cond", "scan") or has_role(op, "forward")
     if not is_known and (op.decompose is None or op.costly or not op.built_in):
         return "it has no compiled form"

@@ -5,6 +5,7 @@
 A branch that cannot take those shapes is gone, and choosing it is an error.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,11 +21,15 @@ from opforge.core.replay import Rewrite, rebuild, replay
 from opforge.core.tracing import Trace
 from opforge.core.types import Array, Tensor, TensorType
 from opforge.ops.control import COND, branch_operands
-from opforge.ops.loops import SCAN
+from opforge.ops.loops import LOOP, SCAN
 from opforge.ops.loops.carrying import scan_operands
+from opforge.ops.loops.counting import most_steps
+from opforge.ops.loops.scanning import scan
 from opforge.transforms.prune import prune
 
 _UNFIT = "the inputs choose a branch of the model that cannot take their shapes"
+# Each step after a loop's end still copies its carry.
+_MOST_IDLE_STEPS = 1 << 16
 
 
 def _check(x: Array, holds: Array, *, problem: str) -> None:
@@ -38,17 +43,40 @@ REQUIRED = Operator(
 )
 
 
-def with_shapes(graph: Graph, shapes: Sequence[tuple[int, ...]]) -> Graph:
+def with_shapes(graph: Graph, shapes: Sequence[tuple[int, ...]], *, bounds_loops: bool = False) -> Graph:
+    """With `bounds_loops`, a loop that the data may end early becomes a scan whose last steps then do nothing."""
     types = [TensorType(x.dtype, shape) for x, shape in zip(graph.inputs, shapes, strict=True)]
-    return prune(rebuild(graph, _rewrite, types))
+    return prune(rebuild(graph, functools.partial(_rewrite, bounds_loops), types))
 
 
-def _rewrite(op: Operator, inputs: Sequence[Value], attrs: Attrs) -> Any:
+def _rewrite(bounds_loops: bool, op: Operator, inputs: Sequence[Value], attrs: Attrs) -> Any:
     if op.key == "reshape_dynamic" and inputs[1].constant is not None:
         return ops.reshape(*inputs, allowzero=attrs["allowzero"])
     if op.key == "from_dims" and (count := _counted(**attrs)) is not None:
         return count
-    return nested(op, inputs, attrs, _rewrite) if op in (COND, SCAN) else apply(op, inputs, attrs)
+    rewrite = functools.partial(_rewrite, bounds_loops)
+    if bounds_loops and op is LOOP and (results := _as_scan(inputs, rewrite, **attrs)) is not None:
+        return results
+    return nested(op, inputs, attrs, rewrite) if op in (COND, SCAN) else apply(op, inputs, attrs)
+
+
+def _as_scan(inputs: Sequence[Value], rewrite: Rewrite, *, body: Graph, carries: int) -> Sequence[Value] | None:
+    """None where the loop has no known limit, or where the data decides the shapes of its results."""
+    proceed, carried, closed = inputs[0], inputs[1 : 1 + carries], inputs[1 + carries :]
+    types = [x.type for x in carried]
+    body, captured = _traced(body, types, closed, rewrite)
+    count = most_steps([*carried, *captured], body, carries)
+    if count is None or count > _MOST_IDLE_STEPS or [y.type for y in body.outputs[1:]] != types:
+        return None
+
+    def step(state: Sequence[Tensor], _: None) -> tuple[Sequence[Tensor], None]:
+        def advance() -> list[Tensor]:
+            more, *following = replay(body, [*state[1:], *captured], traced=True)
+            return [ops.reshape(more, ()), *following]
+
+        return ops.cond(state[0], advance, lambda: state), None
+
+    return scan(step, (ops.reshape(proceed, ()), *carried), None, length=count)[0][1:]  # type: ignore[no-any-return]
 
 
 def _counted(sizes: Sequence[Size], shape: Sequence[int], dtype: DType) -> Tensor | None:

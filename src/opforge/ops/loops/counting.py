@@ -154,6 +154,30 @@ def step_count(proceed: Tensor, operands: Sequence[Tensor], body: Graph, carries
     return count
 
 
+def most_steps(operands: Sequence[Tensor], body: Graph, carries: int) -> int | None:
+    """A bound on the steps of a `loop` node, where a counter is one of the things that can end it."""
+    closed = dict(zip(body.inputs[carries:], operands[carries:], strict=True))
+    counted, _ = counters(body.inputs[:carries], body.outputs[1 : 1 + carries], operands[:carries], closed)
+    scalars, tests, limits = Scalars({**closed, **counted}), [body.outputs[0]], []
+    for test in tests:
+        tests += [x for x in _implied_by(test) if not any(x is own for own in tests)]
+        for start, stride in filter(None, map(stride_of, scalars.margins(test) or ())):
+            if isinstance(start, int) and stride < 0:
+                limits.append(max(-(start // stride), 0) + 1)
+    return min([limit for limit in limits if limit <= EXACT_STEPS], default=None)
+
+
+def _implied_by(test: Value) -> Sequence[Value]:
+    """Bools that are true if `test` is. TorchScript writes `a and b` as a branch on `a` that is otherwise false."""
+    if (node := test.producer) is None or test.dtype != bool:
+        return ()
+    if node.op == "cond":
+        otherwise = node.attrs["if_false"].outputs[list(map(id, node.outputs)).index(id(test))].producer
+        value = otherwise.inputs[0].constant if otherwise.op == "identity" else None
+        return node.inputs[:1] if value is not None and not value.any() else ()
+    return node.inputs if node.op in (*_NEUTRAL, "logical_and") else ()
+
+
 def _has_one_element(x: Tensor) -> bool:
     inner = innermost(x)
     is_readable = isinstance(inner, Value | np.ndarray)
