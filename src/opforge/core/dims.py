@@ -88,6 +88,10 @@ def substitute(item: Any, values: Mapping[str, Size]) -> Any:
     return item
 
 
+def substitute_in_attrs(attrs: Mapping[str, Any], values: Mapping[str, Size]) -> dict[str, Any]:
+    return {key: substitute(attr, values) for key, attr in attrs.items()}
+
+
 def evaluate(
     size: Size,
     lookup: Callable[[str], Any],

@@ -157,3 +157,8 @@ def _operand(value: Value) -> str:
     if value.constant is None:
         return printable(value.name)
     return str(value.constant.tolist()) if value.constant.size <= 4 else f"<constant {value.type}>"
+
+
+def before_identity(y: Value) -> Value:
+    """The value that `y` copies, if it comes from an `identity`, as many of a graph's outputs do. Otherwise `y`."""
+    return y.producer.inputs[0] if y.producer is not None and y.producer.op == "identity" else y

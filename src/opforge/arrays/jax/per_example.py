@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from opforge.arrays.jax import meshes
 from opforge.arrays.jax.linear import Tensors
-from opforge.compiler.staged.derived_cells import backward_with_steps, weight_gradients
+from opforge.compiler.staged.derived_cells import backward_by_example, weight_gradients
 from opforge.core.operator import Attrs
 from opforge.core.types import Tensor
 from opforge.ops.lengths import bad_as_full
@@ -27,21 +27,11 @@ def gradients_by_example(layer: Layer, operands: Named, cotangents: Tensors, att
     def by_example(sequence: Tensor) -> Tensor:
         return jnp.moveaxis(sequence, seq_axis, 1).reshape(*real.shape[:2], sequence.shape[2])
 
-    directions = []
-    for d in range(len(cotangents[1])):
-        found, met = backward_with_steps(cell, operands, cotangents, attrs, d)
-        if cell.weights:
-            of_example = functools.partial(_of_example, cell, [operands[name][d] for name in cell.weights])
-            parts = jax.vmap(of_example)(real, *map(by_example, (x, *met)))
-            found |= {name: part[:, None] for name, part in zip(cell.weights, parts, strict=True)}
-        directions.append(found)
-    joined = {
-        name: jnp.concatenate([found[name] for found in directions], int(name in cell.weights))
-        for name in directions[0]
-        if name != "x"
-    }
-    joined["x"] = functools.reduce(jnp.add, [found["x"] for found in directions])
-    return dict(zip(joined, meshes.varying_alike(list(joined.values()), [x]), strict=True))
+    def mapped(weights: Tensors, sequences: Tensors) -> Any:
+        return jax.vmap(functools.partial(_of_example, cell, weights))(real, *map(by_example, sequences))
+
+    found = backward_by_example(cell, operands, cotangents, attrs, mapped, jnp.concatenate)
+    return dict(zip(found, meshes.varying_alike(list(found.values()), [x]), strict=True))
 
 
 def _of_example(cell: Cell, weights: Tensors, real: Tensor, *steps: Tensor) -> Tensors:

@@ -9,7 +9,7 @@ import torch
 from opforge.arrays.torch import buffers, checks, execution, modes, portable
 from opforge.arrays.torch.execution import Tensors
 from opforge.arrays.torch.gradients import Task
-from opforge.compiler.staged.derived_cells import backward_with_steps, weight_gradients
+from opforge.compiler.staged.derived_cells import backward_by_example, weight_gradients
 from opforge.core.operator import Attrs
 from opforge.ops.cross import CROSS, axis_from_end
 from opforge.ops.recurrent.cell import Cell
@@ -112,19 +112,12 @@ def _gradients_by_sample(cell: Cell, operands: Named, cotangents: Tensors, attrs
     if "lengths" in operands:
         real = portable.real_steps(x.transpose(0, seq_axis), operands["lengths"]).transpose(0, seq_axis)
         real = by_sample(real.unsqueeze(2))
-    directions = []
-    for d in range(len(cotangents[1])):
-        found, met = backward_with_steps(cell, operands, cotangents, attrs, d)
-        if cell.weights:
-            of_sample = functools.partial(_of_sample, cell, [operands[name][d] for name in cell.weights])
-            parts = torch.vmap(of_sample, (None if real is None else 0, 0))(real, [*map(by_sample, (x, *met))])
-            found |= {name: part.unsqueeze(1) for name, part in zip(cell.weights, parts, strict=True)}
-        directions.append(found)
-    if len(directions) == 1:
-        return directions[0]
-    first, second = directions
-    joined = {name: torch.cat([first[name], second[name]], int(name in cell.weights)) for name in first if name != "x"}
-    return {"x": first["x"] + second["x"], **joined}
+
+    def mapped(weights: Tensors, steps: Tensors) -> Any:
+        of_sample = functools.partial(_of_sample, cell, weights)
+        return torch.vmap(of_sample, (None if real is None else 0, 0))(real, [*map(by_sample, steps)])
+
+    return backward_by_example(cell, operands, cotangents, attrs, mapped, torch.cat)
 
 
 def _of_sample(cell: Cell, weights: Tensors, real: torch.Tensor | None, steps: Tensors) -> Tensors:

@@ -12,7 +12,8 @@ from typing import Any
 
 from opforge import ops
 from opforge.compiler.fusion import can_take_apart
-from opforge.compiler.loaded.parts import ScanParts, evaluated, shape_of
+from opforge.compiler.loaded.parts import ScanParts, shape_of
+from opforge.core import dims
 from opforge.core.dispatch import apply
 from opforge.core.graph import Graph, Node, Value
 from opforge.core.operator import Attrs, Operator
@@ -76,7 +77,7 @@ class _AsScan(ScanParts):
                 return found[value] if value in found else self.shared_value(value)
 
             for node in nodes:
-                operands, attrs = list(map(lookup, node.inputs)), evaluated(node.attrs, self.sizes)
+                operands, attrs = list(map(lookup, node.inputs)), dims.substitute_in_attrs(node.attrs, self.sizes)
                 results = Trace.active().record(node.operator, operands, attrs)
                 found.update(zip(node.outputs, node.operator.unpack(results), strict=True))
             return list(map(lookup, after)), list(map(lookup, ys))

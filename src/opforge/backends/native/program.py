@@ -71,7 +71,7 @@ class NativeProgram(Program):
     def _specialize(self, sizes: dict[str, int]) -> tuple[list[_Step], dict[str, int]]:
         steps = list(self._steps) if self._symbolic else self._steps
         for position, node in self._symbolic:
-            attrs = _evaluated(node.attrs, sizes)
+            attrs = dims.substitute_in_attrs(node.attrs, sizes)
             run = self._bound(node, attrs, sizes) or (self._runner(node, attrs) if node.symbols else None)
             if run is not None:
                 steps[position] = steps[position]._replace(run=run)
@@ -135,7 +135,7 @@ class NativeProgram(Program):
         conditions = [c for c in self.graph.conditions if any(name in c.size.symbols for name, _, _ in defined)]
 
         def run(sizes: dict[str, int], *arrays: Array) -> Any:
-            result = op(*arrays, **_evaluated(node.attrs, sizes)) if fixed is None else fixed(*arrays)
+            result = op(*arrays, **dims.substitute_in_attrs(node.attrs, sizes)) if fixed is None else fixed(*arrays)
             for name, position, axis in defined:
                 sizes[name] = op.unpack(result)[position].shape[axis]
             if conditions:
@@ -144,10 +144,6 @@ class NativeProgram(Program):
             return result
 
         return run
-
-
-def _evaluated(attrs: Attrs, sizes: dict[str, int]) -> Attrs:
-    return {key: dims.substitute(attr, sizes) for key, attr in attrs.items()}
 
 
 def _fetcher(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from opforge import ops
+from opforge.compiler.formulas.normalization import layer_norm
 from opforge.compiler.llvm.functions import ELEMENTWISE
 from opforge.core import dims, dtypes
 from opforge.core.dispatch import apply
-from opforge.core.graph import Graph, Value
+from opforge.core.graph import Graph, Value, before_identity
 from opforge.core.operator import Attrs, Gradient, Operator, Trait, exact_key
 from opforge.core.replay import rebuild, replay
 from opforge.core.subgraphs import Subgraph, nodes_for
@@ -58,7 +59,7 @@ DTYPES = (*dtypes.BOOL, *dtypes.INTEGER, "float32", "float64")
 def canonical(graph: Graph, types: Sequence[TensorType] | None = None) -> Graph:
     """The graph in core operators, or else it raises `Unfusable`. `types` replace those of the inputs."""
     rebuilt = rebuild(graph, Rewriter(), types)
-    outputs = [_source(y) for y in rebuilt.outputs]
+    outputs = [before_identity(y) for y in rebuilt.outputs]
     result = Graph(rebuilt.inputs, outputs, nodes_for(rebuilt, outputs), (), rebuilt.sources)
     known = {name for name, (value, _) in result.sources.items() if value.producer is None}
     for value in (*result.inputs, *[y for node in result.nodes for y in node.outputs]):
@@ -67,10 +68,6 @@ def canonical(graph: Graph, types: Sequence[TensorType] | None = None) -> Graph:
         if dtypes.name_of(value.dtype) not in DTYPES:
             raise Unfusable(f"it computes in {value.dtype}", "use float32, float64, integers and bools")
     return result
-
-
-def _source(y: Value) -> Value:
-    return y.producer.inputs[0] if y.producer is not None and y.producer.op == "identity" else y
 
 
 class Rewriter:
@@ -169,12 +166,6 @@ def _log_softmax(x: Tensor, *, axis: int) -> Tensor:
     return shifted - ops.log(ops.sum(ops.exp(shifted), axis, keepdims=True))
 
 
-def _layer_norm(x: Tensor, *, axis: int, epsilon: float) -> Tensor:
-    axes = tuple(range(axis % x.ndim, x.ndim))
-    centred = x - ops.mean(x, axes, keepdims=True)
-    return centred * (1 / ops.sqrt(ops.mean(centred * centred, axes, keepdims=True) + epsilon))
-
-
 def _first_extreme(extreme: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def formula(x: Tensor, *, axes: Axes, keepdims: bool) -> Tensor:
         (axis,), x = axes, ops.stop_gradient(x)
@@ -196,7 +187,7 @@ def _product_with_vector(a: Tensor, b: Tensor) -> Tensor:
 _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "argmax": _first_extreme(ops.max),
     "argmin": _first_extreme(ops.min),
-    "layer_norm": _layer_norm,
+    "layer_norm": layer_norm,
     "log_softmax": _log_softmax,
     "matmul": _product_with_vector,
     "mean": lambda x, axes, keepdims: ops.sum(x, axes, keepdims=keepdims) / COUNT(x, axes=axes),

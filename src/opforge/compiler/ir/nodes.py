@@ -47,6 +47,9 @@ class Phase(enum.IntEnum):
     END = enum.auto()
 
 
+IN_CHUNK = (Phase.BEFORE, Phase.REPLAY, Phase.STEP, Phase.AFTER)
+
+
 class Index(NamedTuple):
     """A constant plus a multiple of each named axis."""
 

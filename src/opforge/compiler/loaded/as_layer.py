@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from opforge import ops
-from opforge.compiler.loaded.parts import ScanParts, evaluated, shape_of
+from opforge.compiler.loaded.parts import ScanParts, shape_of
 from opforge.compiler.staged.hoisting import ONE_DTYPE, hoist
 from opforge.core import dims
 from opforge.core.bodies import Body
@@ -63,7 +63,9 @@ class AsLayer(ScanParts):
                 return found[value] if value in found else trace.lift(self.shared_value(value))
 
             for node in self.nodes:
-                results = trace.record(node.operator, list(map(lookup, node.inputs)), evaluated(node.attrs, sizes))
+                results = trace.record(
+                    node.operator, list(map(lookup, node.inputs)), dims.substitute_in_attrs(node.attrs, sizes)
+                )
                 found.update(zip(node.outputs, node.operator.unpack(results), strict=True))
             shown = [self._as_matrix(lookup(y)) for y in ys or after[:1]]
             y = ops.concat(shown, 1) if len(shown) > 1 else shown[0]

@@ -6,14 +6,13 @@ Exporters keep a counter, read each step with a gather, and carry what never cha
 """
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from opforge import ops
 from opforge.compiler.staged.hoisting import ELEMENTWISE
 from opforge.core import dims
-from opforge.core.dims import Size
 from opforge.core.dispatch import apply
-from opforge.core.graph import Graph, Node, Value
+from opforge.core.graph import Graph, Node, Value, before_identity
 from opforge.core.operator import Attrs
 from opforge.core.replay import bind_sizes
 from opforge.core.tracing import Trace
@@ -41,7 +40,7 @@ class ScanParts(abc.ABC):
         self.stacked: dict[Value, Tensor] = dict(zip(slices, xs, strict=True))
         self.finals: dict[Value, Tensor] = {}
         for x, first, new in zip(self.before, self.initial, body.outputs, strict=False):
-            if source_of(new) is x:
+            if before_identity(new) is x:
                 self.shared[x] = self.finals[x] = first
         self.index = ops.arange(self.steps, like=xs[0])
         self._stack_counters()
@@ -58,13 +57,13 @@ class ScanParts(abc.ABC):
 
     def results(self) -> list[Tensor]:
         outputs = self.body.outputs
-        ys = list(dict.fromkeys(source_of(y) for y in outputs[self.carries :] if y not in self.stacked))
+        ys = list(dict.fromkeys(before_identity(y) for y in outputs[self.carries :] if y not in self.stacked))
         stacked, finals = self.run(ys)
         found = self.stacked | dict(zip(ys, stacked, strict=True))
         last = self.finals | {self.before[i]: final for i, final in zip(self.states, finals, strict=True)}
         return [
             *[last[x] for x in self.before],
-            *[found[y if y in found else source_of(y)] for y in outputs[self.carries :]],
+            *[found[y if y in found else before_identity(y)] for y in outputs[self.carries :]],
         ]
 
     def _stack_counters(self) -> None:
@@ -84,7 +83,7 @@ class ScanParts(abc.ABC):
         if not all(x in self.shared or x in self.stacked or x.constant is not None for x in node.inputs):
             return False
         inputs = [self.stacked[x] if x in self.stacked else self.shared_value(x) for x in node.inputs]
-        moving, attrs = [x in self.stacked for x in node.inputs], evaluated(node.attrs, self.sizes)
+        moving, attrs = [x in self.stacked for x in node.inputs], dims.substitute_in_attrs(node.attrs, self.sizes)
         if not any(moving):
             results = Trace.active().record(node.operator, inputs, attrs)
             self.shared.update(zip(node.outputs, node.operator.unpack(results), strict=True))
@@ -131,14 +130,6 @@ def _counts_up(indices: Value) -> bool:
     if node is not None and node.op == "astype" and indices.dtype.itemsize >= 4 and node.inputs[0].dtype.kind == "i":
         return _counts_up(node.inputs[0])
     return node is not None and node.op == "arange"
-
-
-def source_of(y: Value) -> Value:
-    return y.producer.inputs[0] if y.producer is not None and y.producer.op == "identity" else y
-
-
-def evaluated(attrs: Attrs, sizes: Mapping[str, Size]) -> Attrs:
-    return {key: dims.substitute(attr, sizes) for key, attr in attrs.items()}
 
 
 def shape_of(x: Tensor) -> Shape:

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from opforge.compiler.ir.nodes import (
     CHUNK,
+    IN_CHUNK,
     REAL_LANES,
     STEP,
     STEPS,
@@ -29,7 +30,6 @@ from opforge.compiler.ir.nodes import (
 from opforge.core import dims
 from opforge.ops.loops.bodies import usual_size
 
-_IN_CHUNK = (Phase.BEFORE, Phase.REPLAY, Phase.STEP, Phase.AFTER)
 # A product of fewer multiplications for each step is as quick inside the step.
 _LARGE_PRODUCT = 1024
 
@@ -49,7 +49,7 @@ def with_phases(program: TileProgram, ready: dict[Buffer, Phase], recomputes: bo
     for statement in statements:
         for load in (statement.target, *statement.loads):
             own = written[load.buffer]
-            if Phase.BEFORE in own or (not own.isdisjoint(_IN_CHUNK) and phases[statement] not in own):
+            if Phase.BEFORE in own or (not own.isdisjoint(IN_CHUNK) and phases[statement] not in own):
                 load.buffer.slots = CHUNK
     ordered = sorted(statements, key=phases.__getitem__)
     return replace(program, statements=[_with_steps(statement, phases[statement]) for statement in ordered])

@@ -1,7 +1,7 @@
 """Derivatives that a layer's own backward pass does not give, from further cells that the same kernels run."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from opforge import ops
@@ -52,7 +52,34 @@ def gradient_of_backward(
     return [*pullback(inputs[count + 1 :]), None, *pushed]
 
 
-def backward_with_steps(
+def backward_by_example(
+    cell: Cell,
+    operands: Named,
+    cotangents: Sequence[Tensor],
+    attrs: Attrs,
+    mapped: Callable[[list[Tensor], list[Tensor]], Sequence[Tensor]],
+    concat: Callable[[list[Tensor], int], Tensor],
+) -> Named:
+    """A backward pass over the rows of many examples, in which each example gets its own gradients of the weights.
+
+    `mapped(weights, [x, *met])` is `weight_gradients` for each example, along a first axis. Like `concat`, it is
+    written in the array library's own calls.
+    """
+    directions = []
+    for d in range(len(cotangents[1])):
+        found, met = _backward_with_steps(cell, operands, cotangents, attrs, d)
+        if cell.weights:
+            parts = mapped([operands[name][d] for name in cell.weights], [operands["x"], *met])
+            found |= {name: part[:, None] for name, part in zip(cell.weights, parts, strict=True)}
+        directions.append(found)
+    if len(directions) == 1:
+        return directions[0]
+    first, second = directions
+    joined = {name: concat([first[name], second[name]], int(name in cell.weights)) for name in first if name != "x"}
+    return {"x": first["x"] + second["x"], **joined}
+
+
+def _backward_with_steps(
     cell: Cell, operands: Named, cotangents: Sequence[Tensor], attrs: Attrs, d: int
 ) -> tuple[dict[str, Tensor], list[Tensor]]:
     """Direction `d` of a backward pass: the gradients of `x` and the initial states, and what each step met.
@@ -78,7 +105,7 @@ def backward_with_steps(
 
 
 def weight_gradients(cell: Cell, weights: Sequence[Tensor], x: Tensor, met: Sequence[Tensor]) -> list[Any]:
-    """The gradients of one direction's weights from any steps, as rows. `met` is from `backward_with_steps`."""
+    """The gradients of one direction's weights from any steps, as rows. `met` is from `_backward_with_steps`."""
     _, pullback = linearize(
         lambda *own: replay(cell.graph, [x, *met[: cell.carries], *own]), weights, [True] * len(weights)
     )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opforge import ops
+from opforge.compiler.formulas.normalization import layer_norm
 from opforge.compiler.llvm import functions
 from opforge.compiler.staged.interleaving import deinterleaved
 from opforge.compiler.staged.row_axis import MixesRows, rows_first
@@ -126,15 +127,8 @@ def _expansion(op: Operator, inputs: Sequence[Tensor]) -> Any:
     if op.key == "min":
         return lambda x, axes, keepdims: -ops.max(-x, axes, keepdims=keepdims)
     if op.key == "layer_norm":
-        return _layer_norm
+        return layer_norm
     return op.decompose if op.key in _TRANSPARENT or (op.gradient is None and op.key not in _FUSED) else None
-
-
-def _layer_norm(x: Tensor, *, axis: int, epsilon: float) -> Tensor:
-    """The decomposition, with one division per row in place of one per element."""
-    axes = tuple(range(axis % x.ndim, x.ndim))
-    centred = x - ops.mean(x, axes, keepdims=True)
-    return centred * (1 / ops.sqrt(ops.mean(centred * centred, axes, keepdims=True) + epsilon))
 
 
 def _broadcasting_late(op: Operator, inputs: Sequence[Tensor], attrs: Attrs) -> Any:

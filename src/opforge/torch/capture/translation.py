@@ -201,7 +201,9 @@ def _as_body(step: Step, purpose: Purpose) -> Translation:
     is_plain = not kept.calls and all(ref in step.leaves for ref in weights)
     picks = tuple(map(step.leaves.index, weights)) if is_plain else None
     factorises = any("linalg" in call.name and "norm" not in call.name for call in step.calls)
-    return Translation(None, body, kept, weights, picks, draws, (), (), factorises, translator.has_halves)
+    return Translation(
+        None, body, kept, weights, picks, draws=draws, has_factorisations=factorises, has_halves=translator.has_halves
+    )
 
 
 def _before_loop(step: Step, translator: Translator, weights: Sequence[Ref]) -> Step:

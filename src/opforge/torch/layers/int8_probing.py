@@ -134,7 +134,17 @@ def probe(cell: Module) -> Probe | None:
     guessed = [*_guessed(cell)[:_MOST_GUESSES], *_shaped_like_a_table(cell)[: _MOST_GUESSES // 4]]
     for layout, widths in dict.fromkeys([*own, *related, *guessed]):
         inputs = tuple([((width,), like.dtype, like.device, False) for width in widths])
-        signature = Signature(flat_cell, layout, _AS_CELL, 1, inputs, False, False, torch.get_default_dtype(), None)
+        signature = Signature(
+            flat_cell,
+            layout,
+            _AS_CELL,
+            sequences=1,
+            inputs=inputs,
+            has_gradient=False,
+            is_inference=False,
+            default_dtype=torch.get_default_dtype(),
+            default_device=None,
+        )
         outcome = _outcome(cell, signature)
         if isinstance(outcome, Captured):
             return Probe(cell, signature, outcome)

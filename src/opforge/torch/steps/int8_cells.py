@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from opforge.compiler.staged.hoisting import Hoisted
+from opforge.core.graph import before_identity
 from opforge.core.plans import PlanCache
 from opforge.core.types import replace_axis
 from opforge.ops.recurrent.custom import ROWS
@@ -105,7 +106,7 @@ def _parts(call: AtenCall, factor: Ref, position: int, calls: list[AtenCall], nu
 def _only_multiplied(hoisted: Hoisted) -> dict[int, int]:
     """For each weight of the step that only the cell's products read, its position among the cell's own weights."""
     prelude, allowed = hoisted.prelude, multiplied_weights(hoisted.cell)
-    sources = [y.producer.inputs[0] if y.producer and y.producer.op == "identity" else y for y in prelude.outputs]
+    sources = [before_identity(y) for y in prelude.outputs]
     readers = Counter([*sources, *[value for node in prelude.nodes if node.op != "identity" for value in node.inputs]])
     places = {x: k for k, (x, name) in enumerate(zip(sources, hoisted.cell.weights, strict=False)) if name in allowed}
     return {k: places[x] for k, x in enumerate(prelude.inputs[2:]) if x in places and readers[x] == 1}

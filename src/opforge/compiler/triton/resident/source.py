@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from opforge.compiler.analysis.independence import independence
 from opforge.compiler.ir.lowering import lower
-from opforge.compiler.ir.nodes import CHUNK, REAL_LANES, Buffer, Element, Index, Number, Phase, Statement
+from opforge.compiler.ir.nodes import CHUNK, IN_CHUNK, REAL_LANES, Buffer, Element, Index, Number, Phase, Statement
 from opforge.compiler.ir.verifying import verify_program, verify_sweep
 from opforge.compiler.schedule.phases import with_phases
 from opforge.compiler.schedule.tiling import Tiling, tilings
@@ -33,7 +33,6 @@ SHARES_BLOCK = 128
 _VECTOR_BYTES = 32
 # A row whose largest operation has this many elements keeps a program busy by itself.
 _WIDE_ROW = 128
-_IN_CHUNK = (Phase.BEFORE, Phase.REPLAY, Phase.STEP, Phase.AFTER)
 # The kernel computes these itself.
 _OWN_SYMBOLS = {"first", "number", "steps", str(REAL_LANES), "tile0", "tile1", "tile2", "tile3"}
 
@@ -126,7 +125,7 @@ class _KernelWriter:
         self._phase(Phase.ONCE)
         self.memory.settle()
         lines.add("tile0 = group")
-        with lines.under("while tile0 < tiles:"), self.memory.loop(self._writes(Phase.START, *_IN_CHUNK, Phase.END)):
+        with lines.under("while tile0 < tiles:"), self.memory.loop(self._writes(Phase.START, *IN_CHUNK, Phase.END)):
             lines.add("adds = tile0 != group")
             if self.tiling.lanes is not None:
                 at, width = self.tiling.axes.index(self.tiling.lanes), self.tiling.width
@@ -175,7 +174,7 @@ class _KernelWriter:
         lines, goes_back = self.lines, self.descends != self.sweep.is_backward
         self.memory.settle()
         lines.add(f"chunks, done = (total + {CHUNK} - 1) // {CHUNK}, 0")
-        with lines.under("while done < chunks:"), self.memory.loop(self._writes(*_IN_CHUNK)):
+        with lines.under("while done < chunks:"), self.memory.loop(self._writes(*IN_CHUNK)):
             lines.add(f"number = {'chunks - 1 - done' if goes_back else 'done'}", f"first = number * {CHUNK}")
             lines.add(f"steps = tl.minimum(total - first, {CHUNK}).to(tl.int32)")
             self._phase(Phase.BEFORE)
