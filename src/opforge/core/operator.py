@@ -72,12 +72,12 @@ class Gradient(NamedTuple):
     """A vector-Jacobian product written in opforge's operators. Complex rules do not conjugate.
 
     `rule(backward, **attrs)` returns one gradient or None per input. `inputs` and `outputs` are the positions whose
-    data the rule reads; None means all of them.
+    data the rule reads; None means all of them. With `takes_none`, the cotangent of an unused output may be None in
+    place of zeros.
 
-    `forward` is an operator to run in place of the original while differentiating. Its one extra, last output is a
-    reserve, which has no cotangent and is always saved. `in_reserve` names saved inputs whose data the rule takes from
-    that reserve, so that they need no defensive copy. With `takes_none`, the cotangent of an unused output may be None
-    in place of zeros.
+    `forward` is an operator to run in place of the original while differentiating. It has one more output, the
+    *reserve*: the values that it saves for the backward pass. The reserve has no cotangent and is always kept.
+    `in_reserve` names saved inputs whose data the rule takes from the reserve, so that they need no defensive copy.
     """
 
     rule: Callable[..., Sequence[Tensor | None]]

@@ -9,7 +9,8 @@ from opforge.core.graph import Value
 from opforge.core.kinds import dtype_of
 from opforge.core.types import Tensor
 
-# These always compute a new tensor, and those unless a constant operand lets a runtime drop them.
+# The first group always computes a new tensor. So does the second, unless a constant operand lets a runtime drop the
+# node.
 _WRITING = ("tanh", "sigmoid", "matmul", "less", "greater", "argmax", "gru", "lstm", "rnn")
 _NEUTRAL_ELEMENTS = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1}
 

@@ -70,7 +70,7 @@ def _reaching(graph: Graph, sensitive: Sensitivity, outputs: bool) -> set[Value]
 
 
 def _comes_round(node: Node, sensitive: Sensitivity) -> bool:
-    """Whether what a loop's step returns may meet such a node in the next step, or in the loop's condition."""
+    """Whether a result of a loop's step may reach a sensitive node in the next step, or in the loop's condition."""
     bodies = [attr for attr in node.attrs.values() if isinstance(attr, Graph) and node.op != "cond"]
     carries = node.attrs.get("carries", len(node.outputs))
     return any(

@@ -88,7 +88,10 @@ def _environment() -> tuple[Any, ...]:
 
 
 def digest_of_sources(folders: Sequence[tuple[str, tuple[str, ...]]]) -> str:
-    """Of our modules in these folders whose names start so. They may lie in a zip file, or be bytecode alone."""
+    """A digest of our modules in each folder whose names have one of its prefixes.
+
+    They are read as resources, since they may lie in a zip file, or be bytecode alone.
+    """
     root, sources = importlib.resources.files("opforge"), hashlib.sha256()
     for folder, starts in folders:
         for file in sorted(root.joinpath(*folder.split("/")).iterdir(), key=lambda file: file.name):

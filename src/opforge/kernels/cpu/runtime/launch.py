@@ -1,8 +1,8 @@
 """Calling compiled kernels, on one thread or several, without the GIL.
 
-A kernel takes a tuple of NumPy arrays, of which it reads only the data pointers, or of addresses, or of None for what
-it will not touch. It does one of `parts` shares of the work, of which the first is the largest. What it computes
-depends on `parts` but not on the thread that runs a share, so results repeat bit for bit.
+A kernel takes a tuple. Each item is a NumPy array, of which it reads only the data pointer, or an address, or None for
+memory that it will not touch. A call does one of `parts` shares of the work, and the first share is the largest. The
+result depends on `parts` but not on the thread that runs a share, so it repeats bit for bit.
 """
 
 import ctypes

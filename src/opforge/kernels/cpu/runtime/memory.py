@@ -18,8 +18,8 @@ CORE_CACHE = 1 << 20
 # A thread keeps a workspace up to this size for its next call, because fresh pages cost as much as filling them.
 _KEPT_WORKSPACE = 64 << 20
 # The system allocator hands large blocks back at once, and faulting their pages in again costs more than filling them.
-# So the memory of a large result is reused, once the caller has dropped that result and every view of it.
-# That starts sooner within a model, where several results die together and the allocator then shrinks its heap.
+# So the memory of a large result is reused, once the caller has dropped that result and every view of it. Within a
+# model, smaller results are reused too: several die together there, and the allocator then shrinks its heap.
 _RECYCLED_FROM, _RECYCLED_IN_MODELS = 16 << 20, 512 << 10
 _MOST_IDLE = 256 << 20
 _idle: dict[int, Array] = {}

@@ -18,8 +18,8 @@ from opforge.kernels.cpu import layouts
 
 # Launches may lose this many seconds to waiting at once, and this share of the time in the long run.
 _LOSS_ALLOWED, _LOSS_RATE = 0.006, 0.04
-# Seconds on fewer threads before all are tried again. The pause doubles while the host stays busy, which it no
-# longer is once launches have run well for some seconds in all.
+# Seconds on fewer threads before all are tried again. The pause doubles while the host stays busy. The host no longer
+# counts as busy once launches have run well for some seconds in all.
 _FIRST_PAUSE, _LONGEST_PAUSE, _RECOVERY = 0.03, 1.0, 0.05
 _SHORTEST_LOSS = 0.001
 _WORD, _POINTER = ctypes.c_int64, ctypes.c_void_p
