@@ -1,24 +1,22 @@
-"""The manual's Python examples run, and print what the manual says they do."""
+"""The manual's examples run and print what it says they do, and its links and paths lead somewhere."""
 
 import contextlib
 import io
-import linecache
 import re
 import runpy
-import sys
 import tracemalloc
-import types
 from pathlib import Path
 
 import pytest
 
 from examples import demo
 from opforge.core import operator
+from tests.manual import BLOCK, run_page
 
 ROOT = Path(__file__).parents[1]
+SOURCE = ROOT / "src" / "opforge"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
-# A `text` block right after an example is its output.
-EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.MULTILINE | re.DOTALL)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 @pytest.fixture
@@ -32,28 +30,41 @@ def elsewhere(tmp_path, monkeypatch):
     operator._operators.update(registered)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples(page, elsewhere, monkeypatch):
-    # Dynamo finds a function's globals by the name of its module.
-    monkeypatch.setitem(sys.modules, "__main__", script := types.ModuleType("__main__"))
-    text, namespace = page.read_text(encoding="utf-8"), vars(script)
-    for number, (code, expected) in enumerate(EXAMPLE.findall(text)):
-        # As a notebook keeps the source of each cell.
-        name = f"<{page.name} {number}>"
-        monkeypatch.setitem(linecache.cache, name, (len(code), None, code.splitlines(True), name))
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
-            exec(compile(code, name, "exec"), namespace)
-        assert not expected or printed.getvalue() == expected
+def prose_of(page):
+    return BLOCK.sub("", page.read_text("utf-8"))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def links_of(page):
+    """Each file that it links to, with the anchor."""
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page))
+    return [((page.parent / (name or page.name)).resolve(), anchor) for name, anchor in links]
+
+
+@each_page
+def test_examples(page, elsewhere):
+    run_page(page)
+
+
+@each_page
 def test_links(page):
-    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", EXAMPLE.sub("", page.read_text("utf-8"))):
-        target = page.parent / (name or page.name)
-        assert target.exists(), name
+    for target, anchor in links_of(page):
+        assert target.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", prose_of(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_links_to_every_page():
+    assert not {page.resolve() for page in PAGES[1:]} - {target for target, _ in links_of(PAGES[0])}
+
+
+@each_page
+def test_source_paths(page):
+    """A section that says "Files are in `folder/`" may give paths from that folder."""
+    for section in prose_of(page).split("\n## "):
+        folders = [SOURCE / name for name in re.findall(r"Files are in `(\S+)`", section)]
+        for path in re.findall(r"`([\w/]+\.py|\w[\w/]*/)`", section):
+            assert any((folder / path).exists() for folder in (ROOT, SOURCE.parent, SOURCE, *folders)), path
 
 
 def test_demo(elsewhere, monkeypatch, capsys):

@@ -1,8 +1,11 @@
 """The example that trains transformers' Mamba."""
 
+from pathlib import Path
+
 import pytest
 
 from examples import mamba
+from tests.manual import run_page
 
 
 def printed_losses(capsys, *arguments):
@@ -11,6 +14,12 @@ def printed_losses(capsys, *arguments):
     assert [line.split()[0] for line in runs] == ["fused", "plain"] and verdict.endswith("x as fast.")
     # Two times with their units end each line.
     return [[float(word) for word in line.split()[1:-4]] for line in runs]
+
+
+def test_the_readmes_example_is_fused_with_no_warning():
+    readme = Path(__file__).parents[2] / "README.md"
+    assert "fuse(MambaForCausalLM" in readme.read_text("utf-8")
+    run_page(readme, python="py")
 
 
 def test_both_runs_learn_alike(capsys):
