@@ -19,6 +19,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import traceback
 import types
 from pathlib import Path
 
@@ -67,6 +68,11 @@ def assert_printed(printed, expected):
 
 
 if __name__ == "__main__":
+    failed = []
     for argument in sys.argv[1:]:
-        run_page(Path(argument))
-        print(f"{argument}: its examples ran")
+        try:
+            run_page(Path(argument))
+        except Exception:
+            traceback.print_exc()
+            failed.append(argument)
+    sys.exit(f"{len(failed)} failed: {failed}" if failed else 0)
