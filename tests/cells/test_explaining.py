@@ -68,7 +68,7 @@ def test_a_cell_that_is_not_flat_shows_its_body():
     layer, x, hx, _ = problem(applying(lambda z, h: (z[:, :, None] * h[:, None]).amax(1).cumsum(1)))
     text = of.explain_cell(layer, x, hx)
     assert text.count("Forward, one step") == text.count("Backward, one step") == 1
-    assert of.explain_cell(layer, x, hx, target="triton").startswith("Not fused: this device has kernels only")
+    assert of.explain_cell(layer, x, hx, target="triton").count("@triton.jit") == 2
     with pytest.raises(of.ArgumentError, match="only a flat cell"):
         of.explain_cell(layer, x, hx, target="llvm")
 
