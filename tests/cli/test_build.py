@@ -205,7 +205,9 @@ def test_one_error_lists_every_obstacle(opforge):
         return ops.while_loop(lambda x: x.sum() < 9, lambda x: x + 1, x), ops.nonzero(x)[0] + 1, y + 1
 
     of.save(of.trace(function, of.TensorType("float32", (5,)), of.TensorType("float32", ("N",))), "odd.onnx")
-    opforge("build", "odd.onnx", "out").assert_fails("number of its steps", "nonzero", "y: float32[N] needs a --shape")
+    opforge("build", "odd.onnx", "out").assert_fails(
+        "number of its steps", "nonzero", "'y' is float32[N], so it needs a --shape"
+    )
 
 
 @pytest.mark.parametrize(

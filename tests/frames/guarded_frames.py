@@ -31,7 +31,10 @@ def as_frame(graph, inputs, machine=None, at_end=True):
 def assert_near(found, expected, tolerance=2e-5):
     for have, want in zip(found, expected, strict=True):
         assert (have.dtype, have.shape) == (want.dtype, want.shape)
-        scale = np.abs(want[np.isfinite(want)]).max(initial=1) if want.dtype.kind == "f" else 0
+        if want.dtype.kind != "f":
+            np.testing.assert_array_equal(have, want)
+            continue
+        scale = np.abs(want[np.isfinite(want)]).max(initial=1)
         np.testing.assert_allclose(have, want, rtol=0, atol=tolerance * scale)
 
 

@@ -93,6 +93,18 @@ def test_large_products_stay_with_the_library(made):
     assert not any(node.op == "matmul" for graph in made for node in graph.nodes)
 
 
+@pytest.mark.parametrize("part", [lambda x: x[:2, :5], lambda x: x[:1] @ x])
+def test_a_large_strided_input_is_not_copied(part):
+    x = np.ones((1024, 1024), np.float32).T
+    program = of.compile(of.trace(lambda x: ops.abs(part(x) * 2 + 1) - 3, of.TensorType("float32", x.shape)))
+    program(x)
+    tracemalloc.start()
+    assert_near(program(x), [part(x) * 2 - 2])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes / 4
+
+
 def test_bad_data_gets_the_interpreters_error(made):
     with pytest.raises(of.BoundsError, match="7"):
         of.compile(step_graph())(signal(1, 3, 4), 7, ZEROS)

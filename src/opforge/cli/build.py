@@ -106,7 +106,7 @@ def _buildable(source: Framed, int8: bool | None) -> Graph:
     """The graph for one chunk, or one error with all that is in the way."""
     graph = in_float32(source.graph, HALF)
     graph = (compile_int8(graph) if int8 else api.compile(graph, stored_int8=int8 is None)).graph
-    found = [f"the input {x} needs a --shape" for x in source.open_inputs]
+    found = [f"the input {x.name!r} is {x.type}, so it needs a --shape" for x in source.open_inputs]
     if found:
         found += [cause for cause in obstacles(graph) if "shapes" not in cause]
     else:

@@ -23,6 +23,7 @@ FRAME = Operator("frame", lambda *types, frame: NotImplemented, lambda *arrays, 
 
 # From so many multiplications or elements on, the libraries' threads and blocking repay their calls.
 _LARGE_PRODUCT, _LARGE_TENSOR = 1 << 22, 1 << 19
+_PADDED = 4
 # A frame multiplies as fast as one thread of theirs, and spares a convolution the copying of its windows.
 _LARGER_ALONE = {"matmul": 8, "conv": 32, "conv_transpose": 32}
 # In nanoseconds: the interpreter's call for a node, its pass over an element, and a multiplication.
@@ -98,7 +99,11 @@ def _suits_a_frame(node: Node, work: _Work) -> bool:
     layers = [own for own in itertools.chain([node], *map(Graph.walk, _graphs_of(node))) if own.op == "int8_layer"]
     rounds = any(_size(layer.inputs[0]) > _sizes(layer.inputs[0])[-1] for layer in layers)
     limit = _LARGE_PRODUCT * max(_LARGER_ALONE.get(node.op, 1) // get_num_threads(), 1)
-    return work.products < limit and work.elements < _LARGE_TENSOR and not rounds and obstacle(node) is None
+    # A layer's kernel skips the padding of its rows.
+    limit //= _PADDED if "lengths" in node.attrs.get("given", ()) else 1
+    # NumPy reads an operand at any strides, where a frame first copies all of it.
+    elements = max([work.elements, *[_size(x) for x in node.inputs if x.constant is None]])
+    return work.products < limit and elements < _LARGE_TENSOR and not rounds and obstacle(node) is None
 
 
 def _graphs_of(node: Node) -> list[Graph]:

@@ -51,7 +51,7 @@ def schedule(program: FrameProgram, machine: Machine) -> FrameSchedule:
     _verify(program.statements, {}, {program.fault, *program.inputs, *program.weights})
     items = _nested(program.statements)
     nests = [item for item in walk(items) if isinstance(item, Nest)]
-    conditions = [item.condition.buffer for item in walk(items) if isinstance(item, Branch)]
+    conditions = _conditions(items)
     mark_private(nests, [program.fault, *program.outputs, *conditions])
     verify_nests(nests)
     blockings = {nest: blocking(nest, machine, _across_results(nest)) for nest in nests}
@@ -141,6 +141,10 @@ def _repeated_products(nests: Sequence[Nest]) -> set[Nest]:
     return {nest for nest in products if counts[nest.axes] >= _SHARED_COUNT}
 
 
+def _conditions(items: Sequence[Any]) -> list[Buffer]:
+    return [item.condition.buffer for item in walk(items) if isinstance(item, Branch)]
+
+
 def _length(items: Sequence[Any]) -> int:
     return sum(len(item.statements) for item in walk(items) if isinstance(item, Nest))
 
@@ -151,9 +155,7 @@ def _in_sections(items: Sequence[Any], straight: set[Nest]) -> list[Any]:
         last = found[-1].blocks[0] if found and isinstance(found[-1], Section) else []
         if item in straight and last and last[-1] in straight and _length(last) < _STRAIGHT_LENGTH:
             last.append(item)
-        elif isinstance(item, Nest) or (
-            _length([item]) <= _LOOP_LENGTH and not any(isinstance(own, Branch) for own in walk([item]))
-        ):
+        elif isinstance(item, Nest) or (_length([item]) <= _LOOP_LENGTH and not _conditions([item])):
             found.append(Section([[item]]))
         else:
             found.append(replace(item, blocks=[_in_sections(block, straight) for block in item.blocks]))
@@ -184,7 +186,7 @@ def _lives(items: Sequence[Any]) -> dict[Buffer, tuple[int, int]]:
                 yield from uses([*item.blocks[0], *item.blocks[1]])
             else:
                 stacks = {x for own in walk([item]) if isinstance(own, Section) for x in own.stack}
-                yield [x.buffer for _, x in elements_of([item]) if x.buffer not in stacks]
+                yield [x.buffer for _, x in elements_of([item]) if x.buffer not in stacks] + _conditions([item])
 
     for time, buffers in enumerate(uses(items)):
         lives |= {x: (lives.get(x, (time,))[0], time) for x in buffers}

@@ -105,11 +105,15 @@ class _NestWriter:
         self.together = INTERLEAVED if has_long and not nest.statements[0].serial else 1
         self._forget({})
         self.starts = {
-            x.buffer: self.builder.at(scope.addresses[x.buffer], self._counted(x.at, scope.outer), x.dtype)
+            self._origin(x): self.builder.at(scope.addresses[x.buffer], self._counted(x.at, scope.outer), x.dtype)
             for statement in nest.statements
             for x in (statement.target, *statement.loads)
             if x.buffer not in nest.private
         }
+
+    def _origin(self, x: Element) -> tuple[Buffer, tuple[tuple[str, Size], ...]]:
+        """A step may read both its own row of a sequence and all of it, so a buffer can have several starts."""
+        return x.buffer, tuple([term for term in x.at.terms if term[0] in self.scope.outer])
 
     def run(self) -> None:
         for statement in self.depths:
@@ -202,7 +206,7 @@ class _NestWriter:
                 first = self._counted(x.at.renamed({inner: None})) + self.scope.size(
                     self._offset(x.at, {outer: block[outer].pieces[0]}) + rows * columns
                 )
-                ahead = self.builder.at(self.starts[x.buffer], counter * rows + first, x.dtype)
+                ahead = self.builder.at(self.starts[self._origin(x)], counter * rows + first, x.dtype)
                 for offset in range(0, rows * self.blocking.stride(inner) * x.buffer.itemsize, 64):
                     self.builder.prefetch(self.builder.at(ahead, offset))
 
@@ -366,7 +370,7 @@ class _NestWriter:
     def _address(self, element: Element, point: Point) -> Register:
         builder, key = self.builder, (element.buffer, element.at.terms)
         if key not in self.bases:
-            self.bases[key] = builder.at(self.starts[element.buffer], self._counted(element.at), element.dtype)
+            self.bases[key] = builder.at(self.starts[self._origin(element)], self._counted(element.at), element.dtype)
         base = self.bases[key]
         base = base if element.shift is None else builder.at(base, self._value(element.shift, point), element.dtype)
         return builder.at(base, self.scope.size(self._offset(element.at, point)), element.dtype)
