@@ -15,6 +15,7 @@ import opforge as of
 from opforge import ops
 from opforge.backends import library
 from opforge.backends.library.targets import Target
+from opforge.kernels.cpu.runtime import launch
 from opforge.torch import Recurrent
 from tests.frames.models import TABLE, signal, step, step_graph, whole, whole_graph
 
@@ -244,6 +245,27 @@ def test_warmup_stores_what_a_stream_of_the_model_needs(opforge, tmp_path):
         subprocess.run([sys.executable, *command], check=True, env=environment, capture_output=True)
         stored.append(os.listdir("cache"))
     assert stored[0] == stored[1] and sorted(name.split("-")[0] for name in stored[0]) == ["frame", "shapes"]
+
+
+@pytest.mark.parametrize(
+    ("options", "serve"),
+    [
+        (STATE, lambda program, x: program.stream({"h": "output_1"})(x[:, :1])),
+        (("--shape", "x=1,3,4"), lambda program, x: [program(x, x[0, :1]) for _ in range(5)]),
+    ],
+)
+def test_warmup_serves_a_stream_of_open_shapes_and_plain_calls(options, serve, opforge, monkeypatch, tmp_path):
+    def function(x, h):
+        h = ops.tanh(ops.sum(ops.sin(x) * 2 + x, 1) + h)
+        return ops.reverse_sequence(x * h[:, None], [1], seq_axis=1, batch_axis=0), h
+
+    of.save(of.trace(function, of.TensorType("float32", (1, "T", 4)), of.TensorType("float32", (1, 4))), "m.onnx")
+    monkeypatch.setenv("OPFORGE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(launch, "_kernels", {})
+    assert opforge("warmup", "m.onnx", *options).status == 0
+    loaded = launch.count_loaded()
+    serve(of.compile(of.load("m.onnx")), signal(1, 3, 4))
+    assert launch.count_loaded() == loaded > 0
 
 
 def test_warmup_runs_a_model_with_open_shapes(opforge, monkeypatch):

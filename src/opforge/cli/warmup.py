@@ -33,13 +33,14 @@ def compile_for_model(request: Request, streaming: Sequence[str], states: Sequen
         tempfile.TemporaryFile(dir=cache_folder()).close()
     graph = source.graph if streaming or not request.shapes else open_model(request._replace(shapes=None)).graph
     with terminal.working("Compiling"):
-        if source.open_inputs:
-            # Calls of other sizes multiply with other kernels.
-            program = api.compile(source.graph, int8=int8, interpret=True)
-            for _ in generate_groups(program.graph, program.run, 1, TYPICAL):
+        is_open = bool(source.open_inputs)
+        if source.states or not is_open:
+            api.compile(graph, int8=int8).stream(source.states, shapes=None if is_open else source.shapes)
+        if is_open or not source.states:
+            # A program interprets its first calls of open shapes, and those of other sizes need other kernels.
+            program = api.compile(graph, int8=int8, interpret=is_open)
+            for _ in generate_groups(source.graph, program.run, 1, TYPICAL):
                 pass
-        else:
-            api.compile(graph, int8=int8).stream(source.states, shapes=source.shapes)
     _report(launch.count_loaded(), start)
     if source.open_inputs:
         names = " and ".join(repr(x.name) for x in source.open_inputs)
@@ -56,4 +57,5 @@ def _storing() -> Iterator[None]:
 
 
 def _report(count: int, start: float) -> None:
-    terminal.say(f"{count} kernels are ready in {cache_folder()}, after {time.perf_counter() - start:.1f} s")
+    ready = "1 kernel is" if count == 1 else f"{count} kernels are"
+    terminal.say(f"{ready} ready in {cache_folder()}, after {time.perf_counter() - start:.1f} s")

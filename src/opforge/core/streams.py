@@ -43,6 +43,8 @@ class Stream:
         # For each of the graph's inputs, its state or None.
         self._held: list[Any] = [None] * len(inputs)
         self._is_new = True
+        # The zeros that it was prepared with. They spare a first call of the same shapes the solving for sizes.
+        self._zeros: list[Array] = []
         self._start(shapes)
 
     def __call__(self, *inputs: Any) -> tuple[Array, ...]:
@@ -53,7 +55,7 @@ class Stream:
         for position, x in zip(self._given, inputs, strict=False):
             arrays[position] = x
         if self._is_new:
-            arrays = with_zero_states(self._program.graph, self._pairs, arrays)
+            arrays = self._with_first_states(arrays)
         results, held = self._run(arrays), self._held.copy()
         for position, source in self._feeds:
             held[position] = results[source]
@@ -72,6 +74,13 @@ class Stream:
             raise ArgumentError(f"reset: the stream's states are {names}, got {unknown}")
         self._held = [as_input(x, initial[x.name]).copy() if x.name in initial else None for x in graph.inputs]
         self._is_new = True
+
+    def _with_first_states(self, arrays: list[Any]) -> list[Array]:
+        pairs = list(zip(arrays, self._zeros, strict=False))
+        is_alike = [getattr(x, "shape", None) == zeros.shape for x, zeros in pairs]
+        if pairs and all(is_alike[at] or (x is None and at not in self._given) for at, x in enumerate(arrays)):
+            return [zeros if x is None else x for x, zeros in pairs]
+        return with_zero_states(self._program.graph, self._pairs, arrays)
 
     def _start(self, shapes: Mapping[str, Sequence[int]] | None) -> None:
         if (silence := self._silence(shapes)) is not None:
@@ -106,7 +115,7 @@ class Stream:
 
     def _prepare(self, silence: list[Array]) -> None:
         """One call loads all that the next needs. It must draw no numbers, and zeros must not keep a loop going."""
-        nodes = self._program.graph.walk()
+        nodes, self._zeros = self._program.graph.walk(), silence
         if not any(Trait.RANDOM in node.operator.traits or node.op in ("loop", "while_loop") for node in nodes):
             with contextlib.suppress(OpforgeError):
                 self._program(*silence)
