@@ -130,8 +130,9 @@ def _work(node: Node) -> _Work:
             ]
         )
     if "seq_axis" in attrs and "given" in attrs:
+        # A backward pass takes further inputs, after the operands.
         weights = sum(
-            _size(x) for name, x in zip(attrs["given"], inputs, strict=True) if name != "x" and x.constant is not None
+            _size(x) for name, x in zip(attrs["given"], inputs, strict=False) if name != "x" and x.constant is not None
         )
         # Its call costs as much as several others.
         return _Work(8, elements, math.prod(_sizes(inputs[0])[:2]) * weights)
