@@ -78,6 +78,13 @@ def test_a_negative_power_of_an_integer_is_an_error(made):
         program([1, 2], [3, 0])
 
 
+def test_empty_values_do_not_split_a_frame():
+    def function(x, none):
+        return x + ops.sum(ops.tanh(none), 0), ops.concat([x, none * x[0]]), none @ x.T
+
+    check(function, signal(3, 4), signal(0, 4))
+
+
 def test_a_long_chain_of_views_is_one_frame():
     def function(x):
         for turn in range(400):

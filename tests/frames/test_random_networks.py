@@ -126,12 +126,42 @@ class Network:
         return ops.cond(x.mean() > limit, lambda: x @ w, lambda: ops.reverse(x, 1) + 1)[0]
 
 
+class LoopedNetwork(Network):
+    """In place of a branch it has a scan, whose steps read their own weights, and their row beside all rows."""
+
+    def branch(self, x):
+        steps, channels, width = self.pick(2, 3), x.shape[1], x.shape[-1]
+        rows, test = ops.stack([x * (step + 1) for step in range(steps)]), x.mean() > self.pick(-50, 50)
+        filters, w = self.weights(steps, channels, channels, *[1] * (x.ndim - 3), 3), self.weights(steps, width, width)
+        pads = [(0, 0)] * (x.ndim - 3) + [(2, 0)]
+
+        def step(carry, own):
+            row, filters, w = own
+            y = self.pick(
+                lambda: ops.conv(carry + row, filters, pads=pads),
+                lambda: ops.conv_transpose(carry, filters, pads=pads),
+                lambda: self.pick(carry, row) @ self.pick(w, w.T),
+                lambda: ops.softmax(row * rows, 0)[-1] + self.norm(carry),
+                lambda: ops.cond(test, lambda: carry @ w, lambda: row - carry)[0],
+            )()
+            return ops.tanh(y), self.pick(y, carry)
+
+        last, ys = ops.scan(step, x, (rows, filters, w), reverse=self.pick(True, False))
+        return self.pick(last, ys[0] + ys[-1])
+
+    pool = layer = branch
+
+
+def network_of(seed):
+    return (LoopedNetwork if seed % 1000 >= 500 else Network)(seed)
+
+
 def check_seed(seed):
-    network = Network(seed)
+    network = network_of(seed)
     check(network, network.x, machine=MACHINES[seed % 4], at_end=seed % 8 < 4)
 
 
-@pytest.mark.parametrize("seed", [*range(40), 98, 210])
+@pytest.mark.parametrize("seed", [*range(40), 98, 210, *range(500, 508)])
 def test_random_network(seed):
     check_seed(seed)
 
@@ -142,5 +172,5 @@ if __name__ == "__main__":
         try:
             check_seed(seed)
         except Exception as error:
-            network = Network(seed)
+            network = network_of(seed)
             print(seed, repr(error)[:300], trace(network, TensorType(network.x.dtype, network.x.shape)), flush=True)

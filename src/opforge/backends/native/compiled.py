@@ -36,9 +36,9 @@ class CompiledProgram(NativeProgram):
     def runner_for(self, shapes: Shapes, streak: int | None = None) -> Runner | None:
         """For checked shapes that have come `streak` times in a row. Without that, it compiles now."""
         if shapes not in self._runners and (streak is None or streak >= self._needed):
-            self._needed *= 1 if streak is None else _PATIENCE
             # Threads that compile at once then share one copy of the weights.
             self._runners.setdefault(shapes, self._compiled(shapes))
+            self._needed *= 1 if streak is None else _PATIENCE
         return self._runners.get(shapes)
 
     def has_compiled(self, shapes: Shapes) -> bool:

@@ -9,6 +9,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from opforge import ops
 from opforge.core import dims
 from opforge.core.dims import Size
@@ -57,7 +59,15 @@ def _rewrite(bounds_loops: bool, op: Operator, inputs: Sequence[Value], attrs: A
     rewrite = functools.partial(_rewrite, bounds_loops)
     if bounds_loops and op is LOOP and (results := _as_scan(inputs, rewrite, **attrs)) is not None:
         return results
-    return nested(op, inputs, attrs, rewrite) if op in (COND, SCAN) else apply(op, inputs, attrs)
+    if op in (COND, SCAN):
+        return nested(op, inputs, attrs, rewrite)
+    return op.pack(list(map(_constant_if_empty, op.unpack(apply(op, list(map(_constant_if_empty, inputs)), attrs)))))
+
+
+def _constant_if_empty(x: Tensor) -> Tensor:
+    """What is computed from it alone is then folded, and does not stand in a frame's way."""
+    is_empty = isinstance(x, Value) and x.shape is not None and 0 in x.shape and not dims.symbols_of(x.shape)
+    return Trace.active().constant(np.zeros(x.shape, x.dtype)) if is_empty else x
 
 
 def _as_scan(inputs: Sequence[Value], rewrite: Rewrite, *, body: Graph, carries: int) -> Sequence[Value] | None:
