@@ -194,7 +194,8 @@ def test_a_cell_that_is_too_large_to_be_staged_is_fused_as_a_body(monkeypatch):
     monkeypatch.setattr("opforge.compiler.staged.blocks.MAX_BLOCKS", 100)
     layer, x, hx, _ = problem(applying(lambda z, h: z + h.flip(1)), hidden=70, directions=1)
     assert_like_loop(layer, x, hx, LENGTHS, None)
-    assert "more than 100 operations" in of.explain_cell(layer, x, hx, target="triton")
+    text = of.explain_cell(layer, x, hx, target="triton")
+    assert text.startswith("Forward, one step") and "@triton.jit" in text
 
 
 def test_the_plain_loop_keeps_the_rules_for_resets_and_directions():
