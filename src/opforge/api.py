@@ -28,7 +28,7 @@ def compile(
 
     On "native", recurrent layers whose weights a model stores in int8 run on the int8 kernels. `int8=True` rounds the
     other layers' weights too, for faster inference, and `stored_int8=False` computes every layer in floats.
-    A small graph becomes one function for each set of shapes that it keeps being given, unless it is to be
+    A small graph becomes one function for its shapes, unless it is to be
     `interpret`ed node by node, which starts sooner.
 
     >>> import opforge as of

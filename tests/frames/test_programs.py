@@ -43,10 +43,19 @@ def test_shapes_that_keep_changing_are_not_compiled_again_and_again(made):
     program = of.compile(step_graph("B", "T"))
     for steps in [*range(1, 30), *range(1, 30)]:
         program(signal(1, steps, 4), TOKEN, ZEROS)
-    assert not made
-    for steps in np.repeat(range(1, 12), 10):
+    assert len(made) == 2
+    for steps in np.repeat([1, *range(31, 60)], 10):
         program(signal(1, steps, 4), TOKEN, ZEROS)
-    assert len(made) == 1
+    assert len(made) == 3
+
+
+def test_the_same_inputs_always_give_the_same_bits():
+    program, signals = of.compile(step_graph("B", "T")), [signal(1, steps, 4) for steps in range(5, 10)]
+    first = [program(x, TOKEN, ZEROS) for x in signals]
+    for x, expected in zip(signals, first, strict=True):
+        program.stream(STATES, shapes={"x": x.shape})
+        for _ in range(20):
+            np.testing.assert_equal(program(x, TOKEN, ZEROS), expected)
 
 
 def test_a_graph_is_split_around_what_a_frame_does_not_hold(made):
@@ -120,6 +129,8 @@ def test_bad_data_gets_the_interpreters_error(made):
 
 def test_a_branch_that_cannot_take_the_shapes_is_an_error_only_if_chosen(made):
     def function(x, wide):
+        for _ in range(5):
+            x = ops.sin(x) + 1
         return ops.cond(wide, lambda: ops.tanh(x @ signal(4, 2) + 1) * 2, lambda: ops.tanh(x @ signal(6, 2)))
 
     program, x = (

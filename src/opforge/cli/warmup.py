@@ -37,7 +37,7 @@ def compile_for_model(request: Request, streaming: Sequence[str], states: Sequen
         if source.states or not is_open:
             api.compile(graph, int8=int8).stream(source.states, shapes=None if is_open else source.shapes)
         if is_open or not source.states:
-            # A program interprets its first calls of open shapes, and those of other sizes need other kernels.
+            # A program interprets most calls of open shapes, and those of other sizes need other kernels.
             program = api.compile(graph, int8=int8, interpret=is_open)
             for _ in generate_groups(source.graph, program.run, 1, TYPICAL):
                 pass

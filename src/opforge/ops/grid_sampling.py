@@ -36,6 +36,7 @@ def grid_sample(
     of the outer elements with `align_corners`, and else between their edges. `mode` is "nearest", "linear" or "cubic".
     Outside, `padding` reads "zeros", the "border", or the "reflection" of `x`. Interpolated integers are truncated.
 
+    >>> import numpy as np
     >>> grid_sample(np.array([[[2.0, 4.0]]]), np.array([[[-1.0], [0.0], [0.5]]]))
     array([[[1., 3., 4.]]])
     """

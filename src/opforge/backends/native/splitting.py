@@ -23,14 +23,13 @@ FRAME = Operator("frame", lambda *types, frame: NotImplemented, lambda *arrays, 
 
 # From so many multiplications or elements on, the libraries' threads and blocking repay their calls.
 _LARGE_PRODUCT, _LARGE_TENSOR = 1 << 22, 1 << 19
-_PADDED = 4
 # A frame multiplies as fast as one thread of theirs, and spares a convolution the copying of its windows.
 _LARGER_ALONE = {"matmul": 8, "conv": 32, "conv_transpose": 32}
 # In nanoseconds: the interpreter's call for a node, its pass over an element, and a multiplication.
 _PER_NODE, _PER_ELEMENT, _PER_PRODUCT = 1500, 0.5, 0.03
 # Compiling is worth it where it can save this share of the time, for a run of nodes that take at least so long.
 _LEAST_SHARE, _LEAST_TIME = 0.25, 4 * _PER_NODE
-_MOST_NODES = 5000
+_MOST_NODES, _SHORT = 5000, (12 * _PER_NODE, 2000 * _PER_NODE)
 # So many multiplications stand for one element in one pass of `top_k`, which leaves all but short ones to NumPy.
 _PER_CHOICE = 256
 
@@ -45,8 +44,11 @@ class _Work(NamedTuple):
         return self.nodes * _PER_NODE + self.elements * _PER_ELEMENT
 
 
-def with_frames(graph: Graph) -> Graph | None:
-    """None where nothing is gained. The result shares its values with `graph`, and only the interpreter can read it."""
+def with_frames(graph: Graph, *, only_short: bool = False) -> Graph | None:
+    """None where nothing is gained. The result shares its values with `graph`, and only the interpreter can read it.
+
+    `only_short` takes only what looks like a streaming model: a graph that is one frame, of many nodes and little work.
+    """
     works = {node: _work(node) for node in graph.nodes}
     # Even stages are the interpreter's. A node runs in the earliest that it can.
     stages, ready = defaultdict[int, list[Node]](list), dict[Value, int]()
@@ -61,6 +63,8 @@ def with_frames(graph: Graph) -> Graph | None:
     chosen = [stage for stage, time in overheads.items() if time >= _LEAST_TIME and len(stages[stage]) <= _MOST_NODES]
     total = sum(work.overhead + work.products * _PER_PRODUCT for work in works.values())
     is_whole = list(stages) == chosen
+    if only_short and not (is_whole and _SHORT[0] <= total <= _SHORT[1]):
+        return None
     if not is_whole and sum(overheads[stage] for stage in chosen) < _LEAST_SHARE * total:
         return None
     last_use = {x: stage for stage in sorted(stages) for node in stages[stage] for x in node.inputs}
@@ -99,8 +103,9 @@ def _suits_a_frame(node: Node, work: _Work) -> bool:
     layers = [own for own in itertools.chain([node], *map(Graph.walk, _graphs_of(node))) if own.op == "int8_layer"]
     rounds = any(_size(layer.inputs[0]) > _sizes(layer.inputs[0])[-1] for layer in layers)
     limit = _LARGE_PRODUCT * max(_LARGER_ALONE.get(node.op, 1) // get_num_threads(), 1)
-    # A layer's kernel skips the padding of its rows.
-    limit //= _PADDED if "lengths" in node.attrs.get("given", ()) else 1
+    # A layer's kernel skips the padding of its rows, and NumPy's FFT is more exact than a frame's product.
+    if "lengths" in node.attrs.get("given", ()) or node.op == "fourier":
+        return False
     # NumPy reads an operand at any strides, where a frame first copies all of it.
     elements = max([work.elements, *[_size(x) for x in node.inputs if x.constant is None]])
     return work.products < limit and elements < _LARGE_TENSOR and not rounds and obstacle(node) is None
@@ -136,8 +141,6 @@ def _work(node: Node) -> _Work:
         )
         # Its call costs as much as several others.
         return _Work(8, elements, math.prod(_sizes(inputs[0])[:2]) * weights)
-    if node.op == "fourier":
-        return _Work(4, elements, elements * _sizes(inputs[0])[-2])
     if node.op == "top_k":
         # A frame passes over the operand for each element that it takes, where NumPy sorts.
         taken = _sizes(node.outputs[0])[attrs["axis"] if inputs[0].shape else 0]

@@ -116,10 +116,10 @@ class NativeStream(Stream):
         # A pause is better at the start of the first signal than in its midst.
         streak = None if self._is_new and not self._program.usual.are_seen else self._streak
         is_unknown = not self._program.has_compiled(shapes)
-        self._program.runner_for(shapes, streak)
+        run = self._program.runner_for(shapes, streak)
         if is_unknown and self._program.has_compiled(shapes):
             self._note(inputs)
-        results = self._program(*inputs)
+        results = self._program.call_by(run, inputs)
         if all(results[source].shape == shapes[position] for position, source in self._feeds):
             for position, source in self._feeds:
                 inputs[position] = results[source]
