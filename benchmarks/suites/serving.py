@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -50,6 +51,21 @@ def one_way_row(name: str, sizes: tuple[int, int, int, int], speedup: float) -> 
     model, feed, as_ours = layer_model(problem)
     peers = {RUNTIME: Contender(on_onnxruntime(model, feed), as_ours), **torch_peers(problem, False)}
     return Row(name, drop_in(problem), peers, [Target(FASTEST_PEER, speedup)], tolerance=1e-5)
+
+
+def bfloat16_row(rows: int, hidden: int, training: bool) -> Row:
+    torch.manual_seed(0)
+    theirs = torch.nn.LSTM(hidden, hidden).bfloat16().requires_grad_(training)
+    x, seed = torch.randn(2, 100, rows, hidden).bfloat16()
+
+    def contender(layer: torch.nn.Module) -> Contender:
+        wrt = [x.requires_grad_(training), *layer.parameters()]
+        run = (lambda: torch.autograd.grad(layer(x)[0], wrt, seed)) if training else (lambda: layer(x)[:1])
+        return Contender(run, lambda results: [own.float() for own in results])
+
+    name = f"bfloat16 LSTM {'training' if training else 'forward'} B={rows} H={hidden}"
+    ours, peers = contender(convert(copy.deepcopy(theirs))), {"PyTorch": contender(theirs)}
+    return Row(name, ours, peers, [Target("PyTorch", 1.3)], tolerance=2**-5)
 
 
 def int8_row(rows: int, hidden: int) -> Row:
@@ -104,6 +120,10 @@ def rows() -> Iterator[Row]:
     yield step_row("LSTM", 1, 1024, 256)
     yield one_way_row("one row, LSTM T=200 H=512", (1, 200, 512, 512), 1.5)
     yield one_way_row("full rows, LSTM B=32 T=100 I=37 H=100", (32, 100, 37, 100), 1.3)
+    for steps, hidden in itertools.product((1, 4), (32, 200)):
+        yield one_way_row(f"short call, LSTM T={steps} H={hidden}", (1, steps, hidden, hidden), 1.1)
+    for sizes, training in itertools.product(((32, 256), (64, 512)), (False, True)):
+        yield bfloat16_row(*sizes, training)
     for sizes in ((1, 512), (32, 128), (16, 512)):
         yield int8_row(*sizes)
     x = torch.randn(1000, 1000)

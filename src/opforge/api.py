@@ -28,8 +28,7 @@ def compile(
 
     On "native", recurrent layers whose weights a model stores in int8 run on the int8 kernels. `int8=True` rounds the
     other layers' weights too, for faster inference, and `stored_int8=False` computes every layer in floats.
-    A small graph becomes one function for its shapes, unless it is to be
-    `interpret`ed node by node, which starts sooner.
+    A small graph becomes one function for its shapes. With `interpret` it runs node by node, and starts sooner.
 
     >>> import opforge as of
     >>> program = compile(of.trace(lambda x: of.reverse(x, 0) + 1, of.TensorType("int64", ("N",))))
