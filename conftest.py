@@ -20,8 +20,7 @@ if importlib.util.find_spec("jaxlib") and importlib.metadata.version("jaxlib").s
 os.environ.setdefault("XLA_FLAGS", " ".join(XLA_FLAGS))
 
 # Collecting doctests imports every module.
-collect_ignore = ["tests/readers/record_mindir_layers.py"]
-collect_ignore += [] if importlib.util.find_spec("triton") else ["src/opforge/kernels/gpu"]
+collect_ignore = [] if importlib.util.find_spec("triton") else ["src/opforge/kernels/gpu"]
 
 # Shrinking a failure would compile kernels for minutes.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, phases=[Phase.generate])

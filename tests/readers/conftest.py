@@ -1,2 +1,2 @@
 # It runs under MindSpore, which is no dependency of ours.
-collect_ignore = ["record_mindir.py"]
+collect_ignore_glob = ["record_mindir*.py"]
