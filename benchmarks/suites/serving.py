@@ -60,7 +60,9 @@ def bfloat16_row(rows: int, hidden: int, training: bool) -> Row:
 
     def contender(layer: torch.nn.Module) -> Contender:
         wrt = [x.requires_grad_(training), *layer.parameters()]
-        run = (lambda: torch.autograd.grad(layer(x)[0], wrt, seed)) if training else (lambda: layer(x)[:1])
+        # With gradients on, PyTorch keeps the gates for a backward pass even if no tensor needs one.
+        infer = torch.no_grad()(lambda: layer(x)[:1])
+        run = (lambda: torch.autograd.grad(layer(x)[0], wrt, seed)) if training else infer
         return Contender(run, lambda results: [own.float() for own in results])
 
     name = f"bfloat16 LSTM {'training' if training else 'forward'} B={rows} H={hidden}"
