@@ -66,8 +66,8 @@ class _Trial:
         return max(shares)
 
     def slowdown(self, suffix: str, case: Case, rounds: int) -> float | None:
-        """The time of the saved file over that of its source; None if the runtime does not read the source's format."""
-        if suffix == ".onnx" and self._model.format is not ONNX:
+        """The time of the saved file over that of its source; None if the runtime cannot run the source."""
+        if suffix == ".onnx" and (self._model.format is not ONNX or self._entry.reference_evaluator):
             return None
         saved, source = self._saved(suffix), self._source(suffix)
         ours, theirs = (harness.Contender(functools.partial(run, case.inputs)) for run in (saved, source))
