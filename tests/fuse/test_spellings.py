@@ -512,3 +512,14 @@ class InsideOtherModules(nn.Sequential):
 @pytest.mark.parametrize(("target", "options"), CASES)
 def test_it_is_fused_and_gives_what_the_plain_loop_gives(target, options):
     assert_fused(target() if isinstance(target, type) else target, **options)
+
+
+def test_a_function_whose_code_was_renamed_is_fused():
+    def loop(x):
+        h = x[0]
+        for a in x:
+            h = 0.5 * h + a
+        return h
+
+    loop.__code__ = loop.__code__.replace(co_name="other", co_qualname="other")
+    assert_fused(loop)

@@ -27,7 +27,9 @@ from opforge.torch.loops.sources import definition_of
 from opforge.transforms.refusals import Unfusable, is_of_library, warn_once
 
 # Of the functions of PyTorch and Python, those that call a function of the user's.
-_PASSING_ON = (*internals.CALLERS_OF_FORWARD, "decorate_autocast", "decorate_context", "forward", "inner")
+_PASSING_ON = (*internals.CALLERS_OF_FORWARD, "decorate_autocast", "forward", "inner")
+# So does the wrapper that `no_grad` and its kin put around a function. PyTorch 2.16 renames it for each use.
+_WRAPPER = torch.no_grad()(lambda: None).__code__
 _SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # These see the variables of the function that calls them.
 _PRYING = ("eval", "exec", "locals")
@@ -121,7 +123,9 @@ def _rewrite(function: FunctionType) -> Rewritten | Unfusable | None:
 
 def _rewritten(function: FunctionType) -> Rewritten | Unfusable | None:
     code, is_library = function.__code__, is_of_library(function.__code__.co_filename)
-    if code.co_flags & _SUSPENDING or RUNTIME in code.co_freevars or (is_library and code.co_name not in _PASSING_ON):
+    is_wrapper = (code.co_filename, code.co_firstlineno) == (_WRAPPER.co_filename, _WRAPPER.co_firstlineno)
+    passes_on = is_wrapper or code.co_name in _PASSING_ON
+    if code.co_flags & _SUSPENDING or RUNTIME in code.co_freevars or (is_library and not passes_on):
         return None
     if (definition := definition_of(function)) is None:
         return _NO_SOURCE.at(f"{code.co_filename}:{line}") if (line := _first_loop(code)) and not is_library else None

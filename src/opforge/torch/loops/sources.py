@@ -28,7 +28,7 @@ def definition_of(function: FunctionType) -> ast.FunctionDef | None:
         with contextlib.suppress(OSError):
             lines = inspect.findsource(code)[0]
     text = "".join(lines)
-    for found in _definitions(text).get((code.co_name, code.co_firstlineno), ()):
+    for found in _definitions(text).get(code.co_firstlineno, ()):
         definition = _as_definition(copy.deepcopy(found))
         _mangle(definition, code.co_qualname)
         # pytest rewrites these.
@@ -52,18 +52,18 @@ def compiled(definition: ast.FunctionDef, like: CodeType, free: Sequence[str]) -
 
 
 @functools.lru_cache(maxsize=16)
-def _definitions(text: str) -> dict[tuple[str, int], list[Any]]:
-    found: dict[tuple[str, int], list[Any]] = {}
+def _definitions(text: str) -> dict[int, list[Any]]:
+    """By their first lines alone, since a decorator may rename a function's code."""
+    found: dict[int, list[Any]] = {}
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text)
     except SyntaxError:
         return found
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef):
-            found[node.name, min([node.lineno, *[own.lineno for own in node.decorator_list]])] = [node]
-        elif isinstance(node, ast.Lambda):
-            found.setdefault(("<lambda>", node.lineno), []).append(node)
+        if isinstance(node, ast.FunctionDef | ast.Lambda):
+            first = min(own.lineno for own in (node, *getattr(node, "decorator_list", ())))
+            found.setdefault(first, []).append(node)
     return found
 
 
