@@ -187,9 +187,9 @@ def _checker(manager: type, code: Any, output: Any, scope: dict[str, Any], other
     with mock.patch.object(internals.GuardBuilder, "add_python_lambda_leaf_guard_to_root", take):
         scope["___check"] = manager(code, output).guard_manager.root.check
     conditions = "".join(f" and ({part})" for part in dict.fromkeys(parts))
-    # A class in the signature's layout may also be one that the step names.
+    # A class in the signature's layout may also be one that the step names, so a guard may compare the two.
     conditions = conditions.replace("L['layout']", "___layout")
-    check: Callable[[Any], bool] = eval(f"lambda L: ___check(L){conditions}", scope)
+    check: Callable[[Any], bool] = eval(f"lambda L: ___check({{**L, 'layout': ___layout}}){conditions}", scope)
     return check
 
 
