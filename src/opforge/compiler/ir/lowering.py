@@ -208,7 +208,8 @@ class _Lowering:
         varying, tensors = self.sweep.varying, []
         for position, x in enumerate(node.inputs):
             if node.op == "count":
-                tensors.append(filled(Number.of(0, name_of(x.dtype)), self.tiling.shape(x)))
+                # A mean divides by all of its terms, even where each tile has a share of them.
+                tensors.append(filled(Number.of(0, name_of(x.dtype)), self.tiling.whole_shape(x)))
             elif x in varying or node.outputs[0] not in varying:
                 tensors.append(self._tensor(x))
             elif node.op == "matmul" and not self.in_registers:

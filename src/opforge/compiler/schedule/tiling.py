@@ -59,6 +59,10 @@ class Tiling:
         result: Shape = dims.substitute(tuple(shape), self.sizes)
         return result
 
+    def whole_shape(self, value: Value) -> Shape:
+        """What all tiles together have of the value."""
+        return replace(self, axes=()).shape(value)
+
     def open_sizes(self, symbols: Mapping[str, int]) -> list[int]:
         """The value of each `open_symbol`, in order, from those of the sweep's symbols."""
         values = {size: symbols[name] for name, size in self.sizes.items() if isinstance(size, Dim)}
