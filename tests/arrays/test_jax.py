@@ -258,12 +258,12 @@ def test_integer_results_of_a_bad_row_are_the_lowest(lengths):
     assert quickly(viterbi, jnp.ones((2, 3, 2)), lengths, *scores).tolist() == [[lowest] * 3, [0] * 3]
 
 
-def test_jax_finds_no_nan_in_the_reserve():
+def test_jax_finds_no_nan_in_the_saved_values():
     x, *others = map(jnp.asarray, random_operands(GRU_CELL, [4, 0], directions=1).present)
     with jax.debug_nans():
-        *_, reserve = GRU.training(x, *others, given=Operands._fields[:7], seq_axis=1, reverse=False, reset_after=True)
+        *_, saved = GRU.training(x, *others, given=Operands._fields[:7], seq_axis=1, reverse=False, reset_after=True)
         found = jax.grad(lambda x: of.gru(x, *others)[0].sum())(x)
-    assert reserve.size == 0
+    assert saved.size == 0
     assert_matches(found, of.vjp(lambda x: of.gru(x, *map(np.asarray, others))[0].sum(), np.asarray(x))[1](1.0)[0])
 
 

@@ -222,9 +222,9 @@ def test_opcheck_accepts_each_step_of_training():
         with_gradients(model, model, x.requires_grad_(), lengths)
     steps = {arguments[0]: arguments for arguments in calls}
     assert set(steps) == {"reverse", "reverse_sequence", "cross", "lstm", "lstm_backward"}
-    for name, (_, inputs, attrs, sizes, reserve) in steps.items():
+    for name, (_, inputs, attrs, sizes, saves) in steps.items():
         tensors = [x.detach().requires_grad_(x.is_floating_point() and name != "lstm_backward") for x in inputs]
-        torch.library.opcheck(torch.ops.opforge.apply, (name, tensors, attrs, sizes, reserve))
+        torch.library.opcheck(torch.ops.opforge.apply, (name, tensors, attrs, sizes, saves))
 
 
 FIRST_CALL = """

@@ -76,15 +76,15 @@ class Gradient(NamedTuple):
     place of zeros.
 
     `forward` is an operator to run in place of the original while differentiating. It has one more output, the
-    *reserve*: the values that it saves for the backward pass. The reserve has no cotangent and is always kept.
-    `in_reserve` names saved inputs whose data the rule takes from the reserve, so that they need no defensive copy.
+    *saved values*, which the backward pass reads. They have no cotangent and are always kept.
+    `in_saved` names inputs whose data the rule takes from the saved values, so that they need no defensive copy.
     """
 
     rule: Callable[..., Sequence[Tensor | None]]
     inputs: tuple[int, ...] | None = None
     outputs: tuple[int, ...] | None = None
     forward: Operator | None = None
-    in_reserve: tuple[int, ...] = ()
+    in_saved: tuple[int, ...] = ()
     takes_none: bool = False
 
 

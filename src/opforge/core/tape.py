@@ -97,9 +97,7 @@ class Tape:
         visible = results if runs is op else results[:-1]
         outputs = [Tracked(self, y, private) if is_inexact(dtype_of(y)) else y for y in visible]
         if any(map(self.owns, outputs)):
-            reads, gives, exempt = (
-                (gradient.inputs, gradient.outputs, gradient.in_reserve) if gradient else ((), (), ())
-            )
+            reads, gives, exempt = (gradient.inputs, gradient.outputs, gradient.in_saved) if gradient else ((), (), ())
             saved_inputs = tuple([self._save(x, i, reads, i in exempt) for i, x in enumerate(inputs)])
             saved_outputs = tuple([self._save(y, i, gives, False) for i, y in enumerate(outputs)])
             saved_outputs += results[len(visible) :]

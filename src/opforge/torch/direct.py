@@ -215,13 +215,13 @@ class _Plan:
         (lengths, resets), weights = marks, 1 + len(self.states)
         y, *finals = results = list(map(operator.call, self.results))
         operands = (addresses[0], y, *self.absent, *addresses[1:weights], *finals, *addresses[weights:])
-        reserve = run(torch.get_num_threads(), lengths, resets, operands)
-        return list(map(_adopt, results)), reserve
+        saved = run(torch.get_num_threads(), lengths, resets, operands)
+        return list(map(_adopt, results)), saved
 
-    def backward(self, marks: Any, reserve: Tensor, weights: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Any:
+    def backward(self, marks: Any, saved: Tensor, weights: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Any:
         """The gradients of `x`, the states and the weights. None if a hook or an edit has changed what was saved."""
         addresses = list(map(_address, weights))
-        if _layouts([*weights, reserve]) != (*self.layouts, reserve.shape, self.dtype) or 0 in addresses:
+        if _layouts([*weights, saved]) != (*self.layouts, saved.shape, self.dtype) or 0 in addresses:
             return None
         dy, *dstates = (g.resolve_neg() for g in cotangents)
         dy, dstates = dy if dy.stride(2) == 1 else dy.contiguous(), [g.contiguous() for g in dstates]
@@ -237,7 +237,7 @@ class _Plan:
         dx, found, count = self.dx(), list(map(operator.call, self.gradients)), len(self.states)
         states = (*map(_address, dstates), *self.absent, *found[:count])
         operands = (dx, dy.data_ptr(), *states, *addresses, *found[count:])
-        if not run(torch.get_num_threads(), *marks, operands, buffers.view_of(reserve)):
+        if not run(torch.get_num_threads(), *marks, operands, buffers.view_of(saved)):
             return None
         return _adopt(dx), *map(_adopt, found)
 
@@ -286,20 +286,20 @@ def _as_array(marks: Any, shape: tuple[int, ...], kinds: str) -> Array | None:
 class _Step(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: _Plan, marks: Any, addresses: list[int], *tensors: Tensor) -> tuple[Tensor, ...]:
-        results, reserve = plan.forward(plan.training, marks, addresses, tensors)
+        results, saved = plan.forward(plan.training, marks, addresses, tensors)
         ctx.plan, ctx.marks = plan, marks
-        ctx.save_for_backward(_adopt(reserve), *tensors)
+        ctx.save_for_backward(_adopt(saved), *tensors)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        plan, saved, found = ctx.plan, ctx.saved_tensors, None
+        plan, kept, found = ctx.plan, ctx.saved_tensors, None
         is_plain = not (torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled())
         if is_plain and modes.is_eager_on_host(cotangents):
-            found = plan.backward(ctx.marks, saved[0], saved[2 + len(plan.states) :], cotangents)
+            found = plan.backward(ctx.marks, kept[0], kept[2 + len(plan.states) :], cotangents)
         if found is None:
             marks = [None if mark is None else _adopt(mark) for mark in ctx.marks]
-            found = plan.form.backward_by_operator(plan.attrs, marks, saved, cotangents)
+            found = plan.form.backward_by_operator(plan.attrs, marks, kept, cotangents)
         return None, None, None, *found
 
 

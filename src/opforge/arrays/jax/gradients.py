@@ -40,20 +40,20 @@ def jvp_by_rule(call: OperatorCall, run: Run, primals: Tensors, tangents: Sequen
     # Under a tracer there may be a Python number or a NumPy array.
     inputs = [jnp.asarray(x) for x in primals]
     if gradient is None or gradient.forward is None:
-        outputs, reserve = list(run(*inputs)), []
+        outputs, saved = list(run(*inputs)), []
     else:
         *outputs, last = apply(gradient.forward, inputs, call.attrs)
-        reserve = [last]
+        saved = [last]
     reads, gives = (gradient.inputs, gradient.outputs) if gradient else ((), ())
-    kept = [*_kept(inputs, reads), *_kept(outputs, gives), *reserve]
+    kept = [*_kept(inputs, reads), *_kept(outputs, gives), *saved]
     stand_ins = [x if isinstance(x, Unsaved) else None for x in kept]
     wanted = tuple([tangent is not None for tangent in given])
     input_types, output_types = ([jax.typeof(x) for x in arrays] for arrays in (inputs, outputs))
 
-    def pull(saved: Tensors, cotangents: Tensors) -> Tensors:
+    def pull(residuals: Tensors, cotangents: Tensors) -> Tensors:
         if gradient is None:
             raise GradientError(f"{op.name} has no gradient")
-        arrays, found = iter(saved), iter(cotangents)
+        arrays, found = iter(residuals), iter(cotangents)
         known = tuple([next(arrays) if x is None else x for x in stand_ins])
         seeds = [next(found) if is_inexact(t.dtype) else jnp.zeros(t.shape, t.dtype) for t in output_types]
         back = Backward(tuple(seeds), known[: len(wanted)], known[len(wanted) :], wanted)
@@ -64,9 +64,9 @@ def jvp_by_rule(call: OperatorCall, run: Run, primals: Tensors, tangents: Sequen
         ]
         return meshes.varying_alike(parts, cotangents)
 
-    def push(saved: Tensors, tangents: Tensors) -> Tensors:
+    def push(residuals: Tensors, tangents: Tensors) -> Tensors:
         zeros = [jnp.zeros(t.shape, t.dtype) for t in output_types if is_inexact(t.dtype)]
-        _, transposed = jax.vjp(functools.partial(pull, saved), meshes.varying_alike(zeros, tangents))
+        _, transposed = jax.vjp(functools.partial(pull, residuals), meshes.varying_alike(zeros, tangents))
         results: Tensors = transposed(list(tangents))[0]
         return results
 
@@ -74,50 +74,50 @@ def jvp_by_rule(call: OperatorCall, run: Run, primals: Tensors, tangents: Sequen
 
 
 def jvp_of_layer(call: OperatorCall, run: Run, backward: Run, primals: Tensors, tangents: Sequence[Any]) -> Any:
-    """Reverse mode runs the kernels: `run` ends its results with the reserve, and `backward` reads it.
+    """Reverse mode runs the kernels: `run` ends its results with the saved values, and `backward` reads them.
 
     Forward mode differentiates `call`, the plain layer, as a scan.
     """
     given = without_zeros(tangents)
     moving = [position for position, tangent in enumerate(given) if tangent is not None]
     differentiated = [position for position, x in enumerate(primals) if is_inexact(jax.typeof(x).dtype)]
-    *outputs, reserve = run(*primals)
+    *outputs, saved = run(*primals)
 
-    def push(saved: Tensors, tangents: Tensors) -> Tensors:
+    def push(residuals: Tensors, tangents: Tensors) -> Tensors:
         found = dict(zip(moving, tangents, strict=True))
         scan = functools.partial(composed.compiled, call)
-        results: Tensors = partial_jvp(scan, saved[:-1], [found.get(p) for p in range(len(saved) - 1)])[1]
+        results: Tensors = partial_jvp(scan, residuals[:-1], [found.get(p) for p in range(len(residuals) - 1)])[1]
         return results
 
-    def pull(saved: Tensors, cotangents: Tensors) -> Tensors:
-        gradients = dict(zip(differentiated, backward(*saved, *cotangents), strict=True))
+    def pull(residuals: Tensors, cotangents: Tensors) -> Tensors:
+        gradients = dict(zip(differentiated, backward(*residuals, *cotangents), strict=True))
         return [gradients[position] for position in moving]
 
-    return outputs, reserve, tangents_of(call.op.name, push, pull, [*primals, reserve], given, outputs)
+    return outputs, saved, tangents_of(call.op.name, push, pull, [*primals, saved], given, outputs)
 
 
 def jvp_of_loop(call: OperatorCall, run: Run, primals: Tensors, tangents: Sequence[Any]) -> Any:
     """Of a `time_loop` or its training form, which `run` takes with its inputs. As for a layer, but by the rule."""
     given, forward = without_zeros(tangents), OperatorCall(TIME_LOOP, call.attrs)
     wanted = tuple([tangent is not None for tangent in given])
-    *outputs, reserve = run(OperatorCall(TIME_LOOP_TRAINING, call.attrs), *primals)
+    *outputs, saved = run(OperatorCall(TIME_LOOP_TRAINING, call.attrs), *primals)
     floats = list(map(is_float, outputs))
 
-    def push(saved: Tensors, tangents: Tensors) -> Tensors:
+    def push(residuals: Tensors, tangents: Tensors) -> Tensors:
         moving = replaced([None] * len(wanted), wanted, tangents)
-        return picked(partial_jvp(functools.partial(composed.compiled, forward), saved[:-1], moving)[1], floats)
+        return picked(partial_jvp(functools.partial(composed.compiled, forward), residuals[:-1], moving)[1], floats)
 
-    def pull(saved: Tensors, cotangents: Tensors) -> Tensors:
+    def pull(residuals: Tensors, cotangents: Tensors) -> Tensors:
         assert TIME_LOOP.gradient is not None
         seeds = tuple(replaced([None] * len(floats), floats, cotangents))
-        parts = TIME_LOOP.gradient.rule(Backward(seeds, tuple(saved[:-1]), (saved[-1],), wanted), **call.attrs)
-        found = [jnp.zeros_like(x) if part is None else part for part, x in zip(parts, saved, strict=False)]
+        parts = TIME_LOOP.gradient.rule(Backward(seeds, tuple(residuals[:-1]), (residuals[-1],), wanted), **call.attrs)
+        found = [jnp.zeros_like(x) if part is None else part for part, x in zip(parts, residuals, strict=False)]
         return meshes.varying_alike(picked(found, wanted), [g for g in cotangents if g is not None])
 
-    found = tangents_of(call.op.name, push, pull, [*primals, reserve], given, outputs, takes_none=True)
+    found = tangents_of(call.op.name, push, pull, [*primals, saved], given, outputs, takes_none=True)
     if call.op is TIME_LOOP:
         return outputs, found
-    return [*outputs, reserve], [*found, ad.Zero(jax.typeof(reserve).to_tangent_aval())]
+    return [*outputs, saved], [*found, ad.Zero(jax.typeof(saved).to_tangent_aval())]
 
 
 def tangents_of(

@@ -27,9 +27,9 @@ def run(call: OperatorCall, *inputs: Tensor, for_weights: bool = True) -> Tensor
     """`for_weights=False` tells a layer's backward pass that the weights' gradients will not be read."""
     if has_role(call.op, "training"):
         if jax.debug_nans.value or jax.debug_infs.value:
-            # JAX would inspect the reserve, whose unused part holds whatever was in memory.
+            # JAX would inspect the saved values, whose unused part holds whatever was in memory.
             return meshes.varying_alike(composed.compiled(call, *inputs), inputs)
-        # XLA needs every size beforehand, that of the reserve too.
+        # XLA needs every size beforehand, that of the saved values too.
         call = OperatorCall(call.op, {**call.attrs, "padded": saved_size})
     results: Tensors = _primitive.bind(*meshes.varying_alike(inputs), call=call, for_weights=for_weights)
     return results
@@ -84,19 +84,19 @@ def _jvp(primals: Tensors, tangents: Sequence[Any], *, call: OperatorCall, for_w
         return gradients.jvp_by_rule(call, functools.partial(run, call), primals, tangents)
     moving = without_zeros(tangents)
     if not isinstance(op, LayerOperator) or op.role == "backward":
-        # As a scan, the backward pass depends on the operands alone, and not on the reserve.
+        # As a scan, the backward pass depends on the operands alone, and not on the saved values.
         return partial_jvp(functools.partial(composed.compiled, call), primals, moving)
     attrs = merging.layer_attrs(call)
     rows = merging.row_axes(attrs)
     for_weights = any(t is not None and name not in rows for name, t in zip(attrs["given"], moving, strict=True))
     training = functools.partial(run, OperatorCall(op.layer.training, attrs))
     backward = functools.partial(run, OperatorCall(op.layer.backward, attrs), for_weights=for_weights)
-    outputs, reserve, found = gradients.jvp_of_layer(
+    outputs, saved, found = gradients.jvp_of_layer(
         OperatorCall(op.layer.forward, attrs), training, backward, primals, tangents
     )
     if op.role == "forward":
         return outputs, found
-    return [*outputs, reserve], [*found, ad.Zero(jax.typeof(reserve).to_tangent_aval())]
+    return [*outputs, saved], [*found, ad.Zero(jax.typeof(saved).to_tangent_aval())]
 
 
 def _batch(inputs: Tensors, axes: Sequence[int | None], *, call: OperatorCall, for_weights: bool) -> Any:

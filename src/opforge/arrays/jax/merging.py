@@ -87,7 +87,7 @@ def _shares_weights(attrs: Attrs, mapped: Sequence[bool]) -> bool:
 def _merged_layer(
     op: LayerOperator, call: OperatorCall, examples: _Examples, run: Run, for_weights: bool
 ) -> tuple[Tensors, Axes]:
-    """A reserve cannot be cut into examples or joined from them. Given a blank one, the backward pass fills its own."""
+    """Saved values cannot be cut into examples or joined. Given blank ones, the backward pass computes its own."""
     attrs = layer_attrs(call)
     given, axes = attrs["given"], row_axes(attrs)
     rows, dtype = examples.shapes[0][axes["x"]], examples.inputs[0].dtype

@@ -85,7 +85,7 @@ def _wants_kernel(op: Operator, inputs: Tensors, result: TensorType, traced: boo
 
 def needs_rule(op: Operator) -> bool:
     """Whether the operator's rule gives its derivative. If not, JAX differentiates the decomposition."""
-    # JAX keeps what a scan needs for its gradient. Our rule would run the scan again, having no reserve to read.
+    # JAX keeps what a scan needs for its gradient. Our rule would run the scan again, having no saved values.
     if op.gradient is None or isinstance(op, LayerOperator) or op in LOOPS:
         return False
     # A rule that reads no data is that of a linear operator, which has no kink for JAX to see differently.

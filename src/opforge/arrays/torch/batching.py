@@ -70,7 +70,7 @@ def _merged(task: Task, inputs: Tensors, mapped: Sequence[bool], step: Step) -> 
             return step(merged, [x, inputs[1][0]])
         (y,) = step(merged, [_into_rows(x, batch_axis), inputs[1].flatten()])
         return [_out_of_rows(y, batch_axis, x.shape[0])]
-    if not isinstance(op, LayerOperator) or op.role == "training" or task.reserve:
+    if not isinstance(op, LayerOperator) or op.role == "training" or task.saves:
         return None
     # With shared weights, the mapped axis is only more rows.
     rows, given = -2 - attrs["seq_axis"], attrs["given"]

@@ -85,10 +85,10 @@ def _follow(op: Operator, tensors: Tensors, attrs: Attrs, device: torch.device) 
         if (result := execution.run(route, op, tensors, attrs, types, device)) is not NotImplemented:
             return result
     if has_role(op, "training"):
-        # It comes from opforge's own tape. A compiler needs a reserve whose size does not depend on the lengths.
+        # It comes from opforge's own tape. A compiler needs saved values whose size does not depend on the lengths.
         attrs = {**attrs, "padded": True}
-    # Without a reserve, a backward pass makes one. That suits an exported graph, which is mostly for inference, and
-    # vmap, which can then merge its calls.
+    # Without saved values, a backward pass computes them. That suits an exported graph, which is mostly for inference,
+    # and vmap, which can then merge its calls.
     keeps = modes.wants_gradient(tensors) and not (modes.is_exporting() or modes.is_batching())
     task = Task.for_gradient(op, attrs) if keeps else Task(op, attrs)
     run = library.run_transformed if internals.in_functorch() else library.run
@@ -108,7 +108,7 @@ def _direct_step(op: Operator, tensors: Tensors, attrs: Attrs, compute: Compute)
 
 
 def _visible(task: Task, outputs: Tensors) -> Tensors:
-    return outputs[:-1] if task.reserve else outputs
+    return outputs[:-1] if task.saves else outputs
 
 
 def _as_tensors(op: Operator, inputs: Sequence[Tensor], attrs: Attrs) -> list[torch.Tensor]:

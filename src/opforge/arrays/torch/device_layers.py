@@ -33,7 +33,7 @@ def fused(op: LayerOperator, tensors: Tensors, attrs: Attrs) -> Any:
 def vendor_forward(op: LayerOperator, tensors: Tensors, attrs: Attrs) -> Any:
     """The outputs from the vendor's layer, which PyTorch can differentiate."""
     results = vendor_recurrent.run(op.layer, tensors, **without_padded(attrs))
-    return results if op.role == "forward" else (*results, op.unfilled_reserve(tensors, attrs))
+    return results if op.role == "forward" else (*results, op.unfilled_saved(tensors, attrs))
 
 
 def _unfused(layer: Layer, tensors: Tensors, attrs: Attrs, portable: bool) -> Tensors:

@@ -23,19 +23,19 @@ FEWEST_FUSED_STEPS = 32
 
 @dataclass(slots=True)
 class Task:
-    """A call that PyTorch sees as one step. With `reserve`, it has a last output of saved values, for the gradient."""
+    """A call that PyTorch sees as one step. With `saves`, it has a last output of saved values, for the gradient."""
 
     op: Operator
     attrs: Attrs
-    reserve: bool = False
+    saves: bool = False
 
     @classmethod
     def for_gradient(cls, op: Operator, attrs: Attrs) -> "Task":
         return cls(op, attrs, op.gradient is not None and op.gradient.forward is not None)
 
     def to_run(self, padded: bool) -> tuple[Operator, Attrs]:
-        """The operator that computes the outputs. A `padded` reserve has a size that follows from shapes alone."""
-        if not self.reserve:
+        """The operator that computes the outputs. `padded` saved values have a size that follows from shapes alone."""
+        if not self.saves:
             # As text, the attribute can only be True.
             return self.op, {**self.attrs, "padded": saved_size} if "padded" in self.attrs else self.attrs
         assert self.op.gradient is not None and self.op.gradient.forward is not None
@@ -47,13 +47,13 @@ def save(ctx: Any, task: Task, inputs: Tensors, outputs: Tensors) -> None:
     """Keep what the rule reads, and the types of the rest."""
     ctx.task, ctx.input_count = task, len(inputs)
     ctx.set_materialize_grads(False)
-    if task.reserve:
+    if task.saves:
         ctx.mark_non_differentiable(outputs[-1])
     if task.op.gradient is None:
         return
     ctx.stand_ins, kept = [], []
     for x, read in zip(
-        (*inputs, *outputs), _reads(task.op.gradient, len(inputs), len(outputs), task.reserve), strict=True
+        (*inputs, *outputs), _reads(task.op.gradient, len(inputs), len(outputs), task.saves), strict=True
     ):
         ctx.stand_ins.append(None if read else Unsaved(buffers.dtype_of(x), x.shape))
         if read:
@@ -62,13 +62,13 @@ def save(ctx: Any, task: Task, inputs: Tensors, outputs: Tensors) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _reads(gradient: Gradient, inputs: int, outputs: int, reserve: bool) -> tuple[bool, ...]:
+def _reads(gradient: Gradient, inputs: int, outputs: int, saves: bool) -> tuple[bool, ...]:
     """For each input and then each output, whether the backward pass needs its data."""
-    # Without its reserve, the rule needs every input in order to make one.
-    all_inputs = gradient.inputs is None or (gradient.forward is not None and not reserve)
+    # Without its saved values, the rule needs every input in order to compute them.
+    all_inputs = gradient.inputs is None or (gradient.forward is not None and not saves)
     read = [all_inputs or position in (gradient.inputs or ()) for position in range(inputs)]
     read += [gradient.outputs is None or position in gradient.outputs for position in range(outputs)]
-    read[-1] |= reserve
+    read[-1] |= saves
     return tuple(read)
 
 
@@ -87,9 +87,9 @@ def pull(ctx: Any, cotangents: Sequence[torch.Tensor | None], wanted: Sequence[b
     if isinstance(task.op, LayerOperator) and task.op.role == "backward" and _is_worth_a_kernel(inputs[0]):
         found = gradient_of_backward(task.op.layer, inputs, cotangents, wanted, task.attrs)
         return [part if want else None for part, want in zip(found, wanted, strict=True)]
-    visible = len(outputs) - task.reserve
-    if gradient.forward is not None and not task.reserve:
-        outputs += (_late_reserve(task, inputs),)
+    visible = len(outputs) - task.saves
+    if gradient.forward is not None and not task.saves:
+        outputs += (_late_saved(task, inputs),)
     filled = [None if g is None else _conjugate(g) for g in cotangents[:visible]]
     if not gradient.takes_none:
         filled = [zeros_for(y, like) if g is None else g for g, y in zip(filled, outputs, strict=False)]
@@ -102,11 +102,11 @@ def _is_worth_a_kernel(x: torch.Tensor) -> bool:
     return bool(x.shape[0] * x.shape[1] >= FEWEST_FUSED_STEPS)
 
 
-def _late_reserve(task: Task, inputs: Tensors) -> Any:
+def _late_saved(task: Task, inputs: Tensors) -> Any:
     if isinstance(task.op, LayerOperator):
         # A layer's backward pass makes what it needs, after `vmap` has merged its calls.
         return inputs[0].new_empty(0)
-    op, attrs = Task(task.op, task.attrs, reserve=True).to_run(padded=True)
+    op, attrs = Task(task.op, task.attrs, saves=True).to_run(padded=True)
     with torch.no_grad():
         return apply(op, inputs, attrs)[-1]
 

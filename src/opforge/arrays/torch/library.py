@@ -16,13 +16,14 @@ from opforge.ops.recurrent.quantized import INT8_LAYER, refuse_gradient
 
 def run(task: Task, tensors: Tensors) -> tuple[torch.Tensor, ...]:
     attrs, sizes = attributes.as_text(task.op, task.attrs)
-    return tuple(_apply(attributes.key_of(task.op), list(tensors), attrs, sizes, task.reserve))
+    return tuple(_apply(attributes.key_of(task.op), list(tensors), attrs, sizes, task.saves))
 
 
-def _task(op: str, attrs: str, sizes: Sequence[int], reserve: bool) -> Task:
-    return Task(attributes.operator_named(op), attributes.from_text(attrs, sizes), reserve)
+def _task(op: str, attrs: str, sizes: Sequence[int], saves: bool) -> Task:
+    return Task(attributes.operator_named(op), attributes.from_text(attrs, sizes), saves)
 
 
+# Exported files hold the names of these parameters. `reserve` is `Task.saves`.
 @torch.library.custom_op("opforge::apply", mutates_args=())
 def _apply(op: str, inputs: list[torch.Tensor], attrs: str, sizes: list[int], reserve: bool) -> list[torch.Tensor]:
     operator, decoded = _task(op, attrs, sizes, reserve).to_run(padded=True)
@@ -49,9 +50,9 @@ def _describe(op: str, inputs: Tensors, attrs: str, sizes: Sequence[int], reserv
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
-    op, tensors, attrs, sizes, reserve = inputs
+    op, tensors, attrs, sizes, saves = inputs
     ctx.size_count = len(sizes)
-    gradients.save(ctx, _task(op, attrs, sizes, reserve), tensors, output)
+    gradients.save(ctx, _task(op, attrs, sizes, saves), tensors, output)
 
 
 def _backward(ctx: Any, cotangents: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""A recurrent layer is three operators: the layer, the layer that also keeps a reserve, and its backward pass."""
+"""A recurrent layer is three operators: the layer, the layer that also saves values, and its backward pass."""
 
 from __future__ import annotations
 
@@ -37,13 +37,13 @@ class LayerOperator(Operator):
     role: Role
 
     def by_steps(self, *inputs: Tensor, **attrs: Any) -> States:
-        """The results from primitives alone. The reserve stays unfilled, and the backward pass does without it."""
+        """The results from primitives alone. The saved values stay unfilled, and the backward pass does without."""
         if self.role == "backward":
             return self.layer.backward_by_steps(*inputs, **attrs)
         results = self.layer.by_steps(*inputs, **without_padded(attrs))
-        return results if self.role == "forward" else (*results, self.unfilled_reserve(inputs, attrs))
+        return results if self.role == "forward" else (*results, self.unfilled_saved(inputs, attrs))
 
-    def unfilled_reserve(self, inputs: Sequence[Tensor], attrs: Attrs) -> Tensor:
+    def unfilled_saved(self, inputs: Sequence[Tensor], attrs: Attrs) -> Tensor:
         shape = self.output_types([type_of(x) for x in inputs], attrs)[-1].shape if attrs.get("padded") else (0,)
         return ops.zeros(shape, dtype=dtype_of(inputs[0]), like=inputs[0])
 
@@ -62,11 +62,12 @@ def precision_of(x: Tensor) -> dict[str, str]:
 class Layer:
     """The operators of a family of cells. Their attributes are `given`, `seq_axis` (0 or 1), `reverse`, and options.
 
-    `training` adds a last output, the reserve: a vector that only kernels interpret, and that may be empty. Its size
-    follows the real steps, unless the attribute `padded` is given: a function from the cell and the number of steps of
-    all rows, padding included, to that size.
-    `backward` takes the operands, the reserve, and a cotangent per output, and returns a gradient for each operand but
-    the lengths and resets. The attribute `products` names a half dtype to which kernels may round what they multiply.
+    `training` adds a last output, the saved values: a vector that only kernels interpret, and that may be empty. Its
+    size follows the real steps, unless the attribute `padded` is given: a function from the cell and the number of
+    steps of all rows, padding included, to that size.
+    `backward` takes the operands, the saved values, and a cotangent per output, and returns a gradient for each operand
+    but the lengths and resets.
+    The attribute `products` names a half dtype to which kernels may round what they multiply.
     """
 
     # Whether a step may make NaN from zeros. See `stepping.Batch`.
@@ -86,7 +87,7 @@ class Layer:
             "training",
             self._infer_training,
             self._reference_training,
-            gradient=Gradient(self._vjp, in_reserve=(0,)),
+            gradient=Gradient(self._vjp, in_saved=(0,)),
             decompose=self._decompose_training,
             samples=self._backward_samples,
             function=self._call_backward,
@@ -95,7 +96,7 @@ class Layer:
             "forward",
             self._infer,
             self.reference,
-            gradient=Gradient(self._vjp, outputs=(), forward=self.training, in_reserve=(0,)),
+            gradient=Gradient(self._vjp, outputs=(), forward=self.training, in_saved=(0,)),
             decompose=self.decompose,
             samples=self.samples,
             function=self.call_sample,
@@ -156,7 +157,7 @@ class Layer:
         return tuple([gradient for gradient in pullback(inputs[len(given) + 1 :]) if gradient is not None])
 
     def _define(self, role: Role, infer: Any, reference: Any, **rules: Any) -> LayerOperator:
-        extra = ("reserve", "dy") if role == "backward" else ()
+        extra = ("saved", "dy") if role == "backward" else ()
         op = LayerOperator(
             self.name if role == "forward" else f"{self.name}_{role}",
             infer,
@@ -188,10 +189,10 @@ class Layer:
         return *sizes.result_types(types[0].dtype, attrs["seq_axis"]), TensorType(types[0].dtype, (size,))
 
     def _infer_backward(self, *types: TensorType, **attrs: Any) -> tuple[TensorType, ...]:
-        reserve, *cotangents = types[len(attrs["given"]) :]
-        require_rank("reserve", reserve, 1)
+        saved, *cotangents = types[len(attrs["given"]) :]
+        require_rank("saved", saved, 1)
         for result, cotangent in zip(self._infer(*types, **attrs), cotangents, strict=True):
-            dtypes.require_same_dtype(x=result.dtype, reserve=reserve.dtype, cotangent=cotangent.dtype)
+            dtypes.require_same_dtype(x=result.dtype, saved=saved.dtype, cotangent=cotangent.dtype)
             for want, have in zip(result.shape or (), require_rank("a cotangent", cotangent, 3), strict=True):
                 require_equal(want, have, lambda: "each cotangent must have the shape of its output")
         return tuple([type for name, type in named(types, attrs["given"]).items() if name not in MARKS])
@@ -201,7 +202,7 @@ class Layer:
             check_lengths(self.name, arrays[1], arrays[0].shape[seq_axis])
 
     def _reference_training(self, *arrays: Array, **attrs: Any) -> tuple[Array, ...]:
-        return *self.reference(*arrays, **without_padded(attrs)), self.training.unfilled_reserve(arrays, attrs)
+        return *self.reference(*arrays, **without_padded(attrs)), self.training.unfilled_saved(arrays, attrs)
 
     def _reference_backward(self, *arrays: Array, **attrs: Any) -> tuple[Array, ...]:
         with np.errstate(all="ignore"):
@@ -210,11 +211,11 @@ class Layer:
     def _decompose_training(self, *inputs: Tensor, padded: Padding = None, **attrs: Any) -> Any:
         if padded:
             return NotImplemented
-        return *apply(self.forward, inputs, attrs), self.training.unfilled_reserve(inputs, attrs)
+        return *apply(self.forward, inputs, attrs), self.training.unfilled_saved(inputs, attrs)
 
     def _vjp(self, back: Backward, padded: Padding = None, **attrs: Any) -> list[Tensor]:
-        *results, reserve = back.outputs
-        gradients = iter(apply(self.backward, (*back.inputs, reserve, *back.cotangents[: len(results)]), attrs))
+        *results, saved = back.outputs
+        gradients = iter(apply(self.backward, (*back.inputs, saved, *back.cotangents[: len(results)]), attrs))
         return [None if name in MARKS else next(gradients) for name in attrs["given"]]
 
     def _vjp_backward(self, back: Backward, **attrs: Any) -> list[Tensor]:

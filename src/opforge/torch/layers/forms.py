@@ -49,17 +49,17 @@ class Form:
         return {"given": tuple(given), "seq_axis": seq_axis, "reverse": False, **self.options}
 
     def backward_by_operator(
-        self, attrs: Attrs, marks: Sequence[Any], saved: Sequence[Tensor], cotangents: Sequence[Tensor]
+        self, attrs: Attrs, marks: Sequence[Any], kept: Sequence[Tensor], cotangents: Sequence[Tensor]
     ) -> tuple[Tensor, ...]:
         """The gradients of `x`, the states and the weights, in calls that can be differentiated and transformed.
 
-        `saved` are those tensors, after the reserve. `marks` are the lengths and the resets.
+        `kept` are those tensors, after the saved values. `marks` are the lengths and the resets.
         """
-        (reserve, x, *tensors), given, count = saved, attrs["given"], len(self.weights)
+        (saved, x, *tensors), given, count = kept, attrs["given"], len(self.weights)
         states = [name for name in self.states if name in given]
         operands = {"x": x, **dict(zip(MARKS, marks, strict=True)), **dict(zip(states, tensors, strict=False))}
         operands |= {name: torch.stack(tensors[len(states) + k :: count]) for k, name in enumerate(self.weights)}
-        results = apply(self.layer.backward, (*[operands[name] for name in given], reserve, *cotangents), attrs)
+        results = apply(self.layer.backward, (*[operands[name] for name in given], saved, *cotangents), attrs)
         found = dict(zip([name for name in given if name not in MARKS], results, strict=True))
         of_weights = [found[name][d] for d in range(self.directions) for name in self.weights]
         return found["x"], *[found[name] for name in states], *of_weights
