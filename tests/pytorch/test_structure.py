@@ -5,6 +5,8 @@ import functools
 import re
 from pathlib import Path
 
+import torch
+
 import opforge
 
 ROOT = Path(opforge.__file__).parent
@@ -16,7 +18,7 @@ PYTHONS = {"_asdict", "_fields", "_getframe", "_lru_cache_wrapper", "_make", "_r
 # These also run in programs that only have PyTorch beside NumPy, so they must not load our adapter for it.
 WITHOUT_THE_ADAPTER = {
     "arrays/__init__.py": {"torch._dynamo"},
-    "compiler/steps/surroundings.py": {"_C", "_DisableFuncTorch", "_DisableTorchDispatch", "_version"},
+    "compiler/steps/surroundings.py": {"_C", "_DisableFuncTorch", "_DisableTorchDispatch"},
 }
 
 
@@ -27,16 +29,30 @@ def modules():
     return {name: list(ast.walk(ast.parse(text))) for name, text in texts.items() if "torch" in name + text}
 
 
+def is_private(name):
+    return bool(re.fullmatch(r"_(?!_|opforge_)\w+", name or ""))
+
+
+def is_pytorchs(name):
+    """Whether a string could be given to `getattr` for one of PyTorch's objects. ATen's operators do not count."""
+    owners = torch, torch._C, torch.Tensor, torch.nn.Module()
+    is_known = name.startswith(("_torch", "_dynamo")) or any(hasattr(owner, name) for owner in owners)
+    return is_known and not hasattr(torch.ops.aten, name)
+
+
 def private_names(nodes):
-    """Attributes with one leading underscore, and dotted names in PyTorch that have such a part."""
+    """Attributes, keywords and strings with one leading underscore, and dotted names in PyTorch with such a part."""
     found, dotted = set(), []
     for node in nodes:
-        if isinstance(node, ast.Attribute) and re.fullmatch(r"_(?!_|opforge_)\w+", node.attr):
+        if isinstance(node, ast.Attribute) and is_private(node.attr):
             found.add(node.attr)
+        elif isinstance(node, ast.keyword) and is_private(node.arg):
+            found.add(node.arg)
         elif isinstance(node, ast.Import | ast.ImportFrom):
             dotted += [".".join(filter(None, (getattr(node, "module", ""), alias.name))) for alias in node.names]
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             dotted.append(node.value)
+    found |= {name for name in dotted if is_private(name) and is_pytorchs(name)}
     return found | {name for name in dotted if re.fullmatch(r"torch[\w.]*[.:]_(?!_)[\w.:]+", name)}
 
 
@@ -56,6 +72,8 @@ def own_names(nodes):
 def test_each_spelling_of_a_private_name_is_seen():
     text = "import torch._a; from torch import _b; from torch._c import d; x._e; 'torch.f._g'; torch.__version__"
     assert private_names(ast.walk(ast.parse(text))) == {"torch._a", "torch._b", "torch._c.d", "_e", "torch.f._g"}
+    text = "f(_h=1); getattr(x, '_base'); {'_torchdynamo_inline': f}; '_softmax'; '_reverse'"
+    assert private_names(ast.walk(ast.parse(text))) == {"_h", "_base", "_torchdynamo_inline"}
 
 
 def test_private_names_of_pytorch_are_in_one_module():

@@ -2,6 +2,7 @@
 
 from opforge.arrays.torch.buffers import constant, dtype_of, is_traced, to_host
 from opforge.arrays.torch.calls import call, call_into, has_half_products
+from opforge.arrays.torch.internals import count_writes
 from opforge.arrays.torch.modes import hides_values, uncounted, unseen_by_jit
 from opforge.arrays.torch.torchscript.sizes import as_size
 
@@ -13,6 +14,7 @@ __all__ = [
     "call",
     "call_into",
     "constant",
+    "count_writes",
     "dtype_of",
     "has_half_products",
     "hides_values",

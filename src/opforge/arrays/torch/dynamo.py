@@ -40,13 +40,7 @@ def _register() -> None:
     stand_ins: dict[Any, Any] = {function: _stand_in(name) for name, function in _FUNCTIONS.items()}
     stand_ins |= {Operator.__call__: _call_operator, Program.__call__: _call_program}
     for function, stand_in in stand_ins.items():
-        # Dynamo reads the first where compiled code calls the function, and the others in `torch.compile(function)`.
-        function.__dict__ = _Marks(
-            dict.items(vars(function)),
-            _torchdynamo_inline=stand_in,
-            _torchdynamo_orig_callable=stand_in,
-            _torchdynamo_wrapper_id=id(function),
-        )
+        function.__dict__ = _Marks(dict.items(vars(function)), **internals.marks_of_stand_in(function, stand_in))
         never_compile(function)
 
 

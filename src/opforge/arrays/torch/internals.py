@@ -123,6 +123,8 @@ CHECKS_OF_DISTRIBUTIONS = "_validate_args"
 WRAP_VALUE, IMPORT_MODULE = "_wrap", "_import_module"
 # The functions by which a graph of Dynamo's switches gradients and autocast.
 SET_GRAD_ENABLED, ENTER_AUTOCAST, EXIT_AUTOCAST = "_set_grad_enabled", "_enter_autocast", "_exit_autocast"
+# How the names of a module's tables of hooks end, and how those of `math`'s functions on symbolic numbers start.
+HOOKS_SUFFIX, SYMBOLIC_MATH_PREFIX = "_hooks", "_sym_"
 
 _global_hook_tables = operator.attrgetter(
     "_global_forward_pre_hooks", "_global_forward_hooks", "_global_backward_pre_hooks", "_global_backward_hooks"
@@ -202,6 +204,11 @@ def version_of(x: torch.Tensor) -> int:
     return x._version
 
 
+def count_writes(x: torch.Tensor) -> int | None:
+    """`version_of`, with None for a tensor of inference mode."""
+    return None if x.is_inference() else x._version
+
+
 def base_of(x: torch.Tensor) -> torch.Tensor:
     """The tensor that `x` is a view of, or `x` itself."""
     return x if x._base is None else x._base
@@ -263,6 +270,16 @@ def expression_of(number: Any) -> Any:
 
 def symbolic_log2(number: Any) -> Any:
     return torch._sym_log2(number)  # type: ignore[attr-defined]
+
+
+def marks_of_stand_in(function: Callable[..., Any], stand_in: Callable[..., Any]) -> dict[str, Any]:
+    """The attributes of `function` that make Dynamo trace `stand_in` in its place."""
+    # Dynamo reads the first where compiled code calls the function, and the others in `torch.compile(function)`.
+    return {
+        "_torchdynamo_inline": stand_in,
+        "_torchdynamo_orig_callable": stand_in,
+        "_torchdynamo_wrapper_id": id(function),
+    }
 
 
 def break_graph(reason: str) -> None:

@@ -227,8 +227,8 @@ class Survey:
             self._outline.append(data)
         elif name != _WEIGHTS:
             self.is_outline_whole = False
-        if hasattr(array, "is_inference") and not array.is_inference():
-            version = array._version
+        if count_writes := getattr(kind_of(array), "count_writes", None):
+            version = count_writes(array)
         self._contents[id(array)] = (data, version), name
 
     def _visit_routine(self, name: str, routine: Any, package: str) -> None:

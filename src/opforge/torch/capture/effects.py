@@ -139,7 +139,7 @@ def _change_of(item: Any, attribute: str = "") -> Unfusable:
     source = "" if item.source is None else item.source.name
     parts = [name for pair in _PART.findall(source) for name in pair if name and not name.startswith("__")]
     names = [name for name in (*parts[1:], attribute) if name and name not in _OF_EVERY_MODULE]
-    if "_hooks" in source:
+    if internals.HOOKS_SUFFIX in source:
         what = "a Python object, in a forward hook"
     elif source.startswith("G["):
         what = f"the global {(*parts, attribute)[-1] or parts[-1]!r}"

@@ -120,7 +120,7 @@ def add_guards(guarded: Guarded, code: Any, output: Any, names: Mapping[str, Any
         if "L[" in guard.name and "L['target']" not in guard.name and SIZES_SOURCE not in guard.name:
             return False
         value = values[guard.name]
-        is_steady = isinstance(value, _STEADY) or callable(value) or guard.name.endswith("_hooks")
+        is_steady = isinstance(value, _STEADY) or callable(value) or guard.name.endswith(internals.HOOKS_SUFFIX)
         return is_steady or SIZES_SOURCE in guard.name or not is_loose
 
     def forget(_: Any) -> None:

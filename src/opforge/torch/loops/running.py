@@ -39,7 +39,7 @@ _FOR_ALL_STEPS = {
     "math": SimpleNamespace(**_MATH),
     "max": _on_tensors(lambda *given: functools.reduce(torch.maximum, given)),
     "min": _on_tensors(lambda *given: functools.reduce(torch.minimum, given)),
-    "torch": SimpleNamespace(sym_float=_same, **{f"_sym_{name}": function for name, function in _MATH.items()}),
+    "torch": SimpleNamespace(sym_float=_same, **{internals.SYMBOLIC_MATH_PREFIX + name: _MATH[name] for name in _MATH}),
     "round": _on_tensors(lambda x, digits=0: torch.round(x, decimals=int(digits))),
 }
 
