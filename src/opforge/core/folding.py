@@ -11,7 +11,8 @@ from opforge.core.dims import Dim
 from opforge.core.errors import ShapeError, UndecidableError
 from opforge.core.graph import Value
 from opforge.core.lengths import check_lengths
-from opforge.core.operator import Attrs, Operator
+from opforge.core.operator import Attrs, Operator, Trait
+from opforge.core.recipes import Recipe, Step
 from opforge.core.types import Array, TensorType
 
 # The largest tensor whose entries are followed symbolically: pads for the highest rank.
@@ -25,6 +26,10 @@ TOTAL_PER_ELEMENT = 8
 MAX_TOTAL = 1 << 28
 # Extra traces of loop bodies in one trace. Each level of nested loops multiplies them.
 MAX_RETRACES = 1000
+_LEAST_RECIPE_BYTES = 1024
+_MAX_RECIPE_DEPTH = 64
+# Every runtime computes exactly with integers up to here.
+_EXACT_INTEGERS = 2**24
 
 
 class Budget:
@@ -69,6 +74,31 @@ def fold_constants(
     budget.spent += int(sum(counts))
     with np.errstate(all="ignore"):
         return op.unpack(plans.run_reference(op, arrays, attrs))
+
+
+def recipes_for(op: Operator, inputs: Sequence[Value], attrs: Attrs, results: Sequence[Array]) -> list[Recipe | None]:
+    """A recipe for each result of a folded call, or None where it would save nothing or be unsafe to repeat."""
+    size = sum(result.nbytes for result in results)
+    if size < _LEAST_RECIPE_BYTES:
+        return [None] * len(results)
+    # Another runtime may round a float otherwise, so such a call must be given the very same ones.
+    jumps = bool(op.traits & (Trait.JUMPS | Trait.RANKS)) or any(result.dtype.kind in "biu" for result in results)
+    operands: list[Any] = [
+        x.constant if x.recipe is None or (jumps and x.dtype.kind not in "biu") else x.recipe for x in inputs
+    ]
+    arrays = [x for x in operands if not isinstance(x, Recipe)]
+    depth = 1 + max([x.step.depth for x in operands if isinstance(x, Recipe)], default=0)
+    is_large = 2 * sum(x.nbytes for x in arrays) > size
+    if is_large or depth > _MAX_RECIPE_DEPTH or not all(map(_is_exact, [*arrays, *results])):
+        return [None] * len(results)
+    step = Step(op, tuple(operands), dict(attrs), depth)
+    return [Recipe(step, position) for position in range(len(results))]
+
+
+def _is_exact(x: Array) -> bool:
+    if x.dtype.kind not in "iu" or x.itemsize < 4:
+        return True
+    return max(-int(x.min(initial=0)), int(x.max(initial=0))) <= _EXACT_INTEGERS
 
 
 def fold_entries(op: Operator, inputs: Sequence[Value], attrs: Attrs, types: Sequence[TensorType]) -> Array | None:

@@ -10,11 +10,11 @@ from opforge.core import dims
 from opforge.core.conditions import Condition
 from opforge.core.errors import DTypeError
 from opforge.core.operator import Attrs, Operator
+from opforge.core.recipes import Recipe
 from opforge.core.tracer import Tracer
 from opforge.core.types import Array, Tensor, TensorType, printable
 
 if TYPE_CHECKING:
-    from opforge.core.recipes import Recipe
     from opforge.core.tracing import Trace
 
 

@@ -6,20 +6,12 @@ operands in place of the result, and let the native backend find int8 weights ag
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from opforge.core.operator import Attrs, Operator, Trait
+from opforge.core.operator import Attrs, Operator
 from opforge.core.types import Array
-
-if TYPE_CHECKING:
-    from opforge.core.graph import Value
-
-_LEAST_BYTES = 1024
-_MAX_DEPTH = 64
-# Every runtime computes exactly with integers up to here.
-_EXACT_INTEGERS = 2**24
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -53,30 +45,6 @@ class Recipe:
             if step not in done:
                 done[step] = call(step, list(map(operand, step.operands)))
         return operand(self)
-
-
-def recipes_for(op: Operator, inputs: Sequence[Value], attrs: Attrs, results: Sequence[Array]) -> list[Recipe | None]:
-    """A recipe for each result of a folded call, or None where it would save nothing or be unsafe to repeat."""
-    size = sum(result.nbytes for result in results)
-    if size < _LEAST_BYTES:
-        return [None] * len(results)
-    # Another runtime may round a float otherwise, so such a call must be given the very same ones.
-    jumps = bool(op.traits & (Trait.JUMPS | Trait.RANKS)) or any(result.dtype.kind in "biu" for result in results)
-    operands: list[Any] = [
-        x.constant if x.recipe is None or (jumps and x.dtype.kind not in "biu") else x.recipe for x in inputs
-    ]
-    arrays = [x for x in operands if not isinstance(x, Recipe)]
-    depth = 1 + max([x.step.depth for x in operands if isinstance(x, Recipe)], default=0)
-    if 2 * sum(x.nbytes for x in arrays) > size or depth > _MAX_DEPTH or not all(map(_is_exact, [*arrays, *results])):
-        return [None] * len(results)
-    step = Step(op, tuple(operands), dict(attrs), depth)
-    return [Recipe(step, position) for position in range(len(results))]
-
-
-def _is_exact(x: Array) -> bool:
-    if x.dtype.kind not in "iu" or x.itemsize < 4:
-        return True
-    return max(-int(x.min(initial=0)), int(x.max(initial=0))) <= _EXACT_INTEGERS
 
 
 def _ordered(step: Step, seen: set[Step]) -> Iterator[Step]:

@@ -5,15 +5,13 @@ from __future__ import annotations
 import importlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from opforge.core import dims
 from opforge.core.dtypes import DType
 from opforge.core.errors import TracingError
+from opforge.core.operator import Attrs, Operator
 from opforge.core.types import Array, Shape, Tensor, TensorType, known_shape
-
-if TYPE_CHECKING:
-    from opforge.core.operator import Attrs, Operator
 
 # Tapes and bodies are numbered as they start, so the innermost has the highest level.
 levels = itertools.count(1)

@@ -18,7 +18,7 @@ from opforge.core.errors import ArgumentError, DTypeError, ShapeError, TracingEr
 from opforge.core.graph import Graph, Node, Value
 from opforge.core.kinds import as_host_array
 from opforge.core.operator import Attrs, Operator, registry
-from opforge.core.recipes import Recipe, recipes_for
+from opforge.core.recipes import Recipe
 from opforge.core.tracer import Tracer
 from opforge.core.types import Array, Tensor, TensorType
 
@@ -155,7 +155,7 @@ class Trace:
         arrays = folding.fold_constants(op, values, attrs, types, self.fold_budget)
         if arrays is not None:
             results = [self._constant(as_host_array(array), copy=False) for array in arrays]
-            return op.pack(list(map(_with_recipe, results, recipes_for(op, values, attrs, arrays))))
+            return op.pack(list(map(_with_recipe, results, folding.recipes_for(op, values, attrs, arrays))))
         entries = folding.fold_entries(op, values, attrs, types)
         if entries is not None:
             return self._from_entries(entries, types[0])
