@@ -223,11 +223,10 @@ def results_and_gradients(loop, run, dtype, used, device="cpu"):
     return [*results, *torch.autograd.grad(sum(losses), wanted, materialize_grads=True, allow_unused=True)]
 
 
-def check(seed):
+def check(loop):
     # A GPU's tests draw these loops too, where the CPU's compilers need not be installed.
     from opforge.kernels.cpu import resident
 
-    loop = RandomLoop(seed)
     used, dtype = [loop.random.random() < 0.7 for _ in range(6)], getattr(torch, loop.dtype)
     expected = results_and_gradients(loop, loop.plain, torch.float64, used)
     declined, plan, before = [], resident.plan, torch.get_num_threads()
@@ -250,12 +249,16 @@ def assert_near(loop, found, expected):
         torch.testing.assert_close(have.double().cpu(), want, rtol=0, atol=tolerance * scale)
 
 
-if __name__ == "__main__":
+def main(kind):
     failures = []
     for seed in range(int(sys.argv[1]), int(sys.argv[1]) + int(sys.argv[2])):
         try:
-            check(seed)
+            check(kind(seed))
         except Exception as error:
             failures.append(seed)
             print(seed, type(error).__name__, " ".join(str(error).split())[:200], flush=True)
     sys.exit(f"{len(failures)} failed: {failures}" if failures else 0)
+
+
+if __name__ == "__main__":
+    main(RandomLoop)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from benchmarks.loop_workloads import WORKLOADS
 from opforge.torch import Recurrent, scan
 from opforge.torch.steps import fusing, looping
-from tests.pytorch.scanning import assert_alike, assert_like_loop, plain_scan, scan_by_rows
+from tests.pytorch.scanning import assert_alike, assert_like_loop, normal, plain_scan, scan_by_rows
 
 T, B = 5, 3
 STEPS = {}
@@ -383,3 +383,35 @@ def test_bad_data_gives_the_plain_loops_error(name):
         run(scan)
     assert type(found.value) is expected.type and str(found.value)[:30] == str(expected.value)[:30]
     assert run(scan, lengths=[4, 2, 0]).isfinite().all()
+
+
+@pytest.mark.parametrize("width", [3, 200])
+def test_a_product_is_rounded_before_it_is_added(width):
+    """The wide step takes the staged schedule. With multiply-adds, both results would hold NaN."""
+    w, xs = normal(width, width) / width, normal(4, 5, 2 * width).detach()
+    xs[..., width:] = xs[..., :width]
+
+    def step(h, x):
+        a, b = x.chunk(2, 1)
+        return torch.tanh(h @ w) + torch.sqrt(a * a - b * b) + torch.sqrt(-b * b + a * a), None
+
+    assert_close(scan(step, xs[0, :, :width], xs), plain_scan(step, xs[0, :, :width], xs))
+
+
+def test_a_chaotic_step_of_plain_arithmetic_follows_the_loop_bit_for_bit():
+    def step(point, _):
+        x, y = point
+        return (1 - 1.4 * x * x + y, 0.3 * x), x
+
+    start = torch.linspace(0, 0.3, 40), torch.zeros(40)
+    assert_close(scan(step, start, torch.zeros(500)), plain_scan(step, start, torch.zeros(500)), rtol=0, atol=0)
+
+
+def test_the_gradient_of_a_mean_over_rows_beside_states_that_are_unused():
+    def step(carry, x):
+        centred = x - x.mean(0)
+        return (carry[0] + centred.mean((1, 2)), carry[1]), centred
+
+    xs = normal(2, 8, 4, 33)
+    carry, seed = (xs.new_zeros(8), xs.new_zeros(8, 4, 33)), torch.randn_like(xs)
+    assert_close(*[torch.autograd.grad(own(step, carry, xs)[1], xs, seed) for own in (scan, plain_scan)])

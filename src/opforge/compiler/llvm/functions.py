@@ -30,6 +30,12 @@ def _unsigned(x: Register) -> Register:
     return x.astype(f"uint{bits_of(x.dtype)}")
 
 
+def _unfused(name: str, a: Register, b: Register) -> Register:
+    """A product is rounded before this takes it. In a multiply-add, `x * x - y * y` could be negative for x = y."""
+    a, b = a.builder.alike(a, b)
+    return a.builder.assign(f"{'f' * a.is_float}{name} {a.typed}, {b.text}", a.dtype, a.lanes)
+
+
 def _isnan(x: Register) -> Register:
     return x.compare("!=", x)
 
@@ -139,8 +145,8 @@ def _right_shift(x: Register, count: Register) -> Register:
 
 # Each function, and roughly how many vector instructions it takes in float32. A division or a square root counts as 5.
 _TABLE: dict[str, tuple[Callable[..., Register], float]] = {
-    "add": (operator.add, 1),
-    "subtract": (operator.sub, 1),
+    "add": (functools.partial(_unfused, "add"), 1),
+    "subtract": (functools.partial(_unfused, "sub"), 1),
     "multiply": (operator.mul, 1),
     "divide": (operator.truediv, 5),
     "floor_divide": (lambda a, b: _divmod(a, b)[0], 40),
@@ -198,4 +204,6 @@ _TABLE: dict[str, tuple[Callable[..., Register], float]] = {
     "atan2": (trigonometry.atan2, 31),
 }
 ELEMENTWISE: dict[str, Callable[..., Register]] = {name: function for name, (function, _) in _TABLE.items()}
+# How a reduction takes in a term. The order of its terms is free anyway, so a sum may use multiply-adds.
+COMBINING: dict[str, Callable[..., Register]] = ELEMENTWISE | {"add": operator.add}
 COSTS: dict[str, float] = {name: cost for name, (_, cost) in _TABLE.items()}

@@ -20,7 +20,7 @@ from opforge.compiler.ir.nodes import (
 )
 from opforge.compiler.ir.tensors import neutral
 from opforge.compiler.llvm.builder import Builder, Operand, Register, Variable
-from opforge.compiler.llvm.functions import ELEMENTWISE
+from opforge.compiler.llvm.functions import COMBINING, ELEMENTWISE
 from opforge.compiler.llvm.shuffles import joined, sums_of_lanes, transposed
 from opforge.compiler.schedule.blocking import (
     INTERLEAVED,
@@ -35,15 +35,12 @@ from opforge.compiler.schedule.fusion import Nest
 from opforge.core import dims
 from opforge.core.dims import Size
 
-_UNFUSED = {"add": "fadd", "subtract": "fsub"}
-
 
 @dataclass
 class Scope:
     """What a nest refers to. `outer` holds the axes of the loops around it.
 
-    With `as_numpy`, a product is rounded before an addition takes it, so that `x * x - y * y` is 0 where the two are
-    equal. A reduction still fuses them. It starts from 0.0, not from the -0.0 that LLVM can leave out.
+    With `as_numpy`, a sum starts from 0.0, not from the -0.0 that LLVM can leave out.
     """
 
     builder: Builder
@@ -237,7 +234,7 @@ class _NestWriter:
 
     def _combined(self, statement: Statement, a: Register, b: Register) -> Register:
         assert statement.combine is not None
-        return ELEMENTWISE[statement.combine](*self.builder.alike(a, b))
+        return COMBINING[statement.combine](*self.builder.alike(a, b))
 
     def _open(self, statement: Statement, block: Block) -> None:
         assert statement.combine is not None
@@ -314,11 +311,7 @@ class _NestWriter:
         if expression.op == "astype":
             return operands[0].astype(expression.dtype)
         lanes = max(operand.lanes for operand in operands)
-        operands = [operand.spread(lanes) for operand in operands]
-        if self.scope.as_numpy and expression.op in _UNFUSED and operands[0].is_float:
-            a, b = operands
-            return self.builder.assign(f"{_UNFUSED[expression.op]} {a.typed}, {b.text}", a.dtype, lanes)
-        return ELEMENTWISE[expression.op](*operands)
+        return ELEMENTWISE[expression.op](*[operand.spread(lanes) for operand in operands])
 
     def _each_lane(self, point: Point) -> list[Point]:
         vector = self.blocking.vector

@@ -9,14 +9,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from opforge.compiler.llvm.builder import Builder, Register, module_text
-from opforge.compiler.llvm.functions import ELEMENTWISE
+from opforge.compiler.llvm.functions import COMBINING, ELEMENTWISE
 from opforge.compiler.staged.blocks import PASSING, REDUCING, Block, value_of
 from opforge.compiler.staged.memory import FRAME_LOOP, FRAME_PLACES, FRAME_TABLE, FRAME_TRAINING, Place, Spot
 from opforge.compiler.staged.program import Program
 from opforge.compiler.staged.stages import Loop, Store
 
 # A reduction's value for no units, and how it takes in more.
-_REDUCTIONS = {"sum": (0.0, ELEMENTWISE["add"]), "max": (-math.inf, ELEMENTWISE["maximum"])}
+_REDUCTIONS = {"sum": (0.0, COMBINING["add"]), "max": (-math.inf, COMBINING["maximum"])}
 _PARAMETERS = ("ptr", "int64", "int64")
 
 

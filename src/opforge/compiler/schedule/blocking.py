@@ -108,7 +108,7 @@ class _Model:
         targets = {s.target: s for s in nest.statements}
         for x, axes in found.items():
             if isinstance(x, Apply):
-                # A product and the sum that takes it are one instruction.
+                # Recent cores have units for additions beside those for products.
                 cost = 0.5 if x.op in ("add", "subtract", "multiply") and not self.sums else COSTS.get(x.op, 1)
                 self.arithmetic[axes] = self.arithmetic.get(axes, 0) + cost
             elif isinstance(x, Element) and x.buffer not in nest.private and not (x in targets and targets[x].reduced):
