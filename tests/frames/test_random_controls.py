@@ -3,21 +3,19 @@
 Their results are exact. `python -m tests.frames.test_random_controls FIRST COUNT`.
 """
 
-import sys
-
 import numpy as np
 import pytest
 
 from opforge import ops
 from tests.frames.guarded_frames import check
-from tests.frames.test_random_networks import MACHINES
+from tests.frames.seeds import Seeded, print_failures
 
 
-class Program:
+class Program(Seeded):
     """Calling it makes the same choices each time. All values have one shape, so any can take another's place."""
 
     def __init__(self, seed):
-        self.seed, self.random = seed, np.random.default_rng(seed)
+        super().__init__(seed)
         self.shape = (self.pick(1, 2, 3, 5), self.pick(1, 3, 4, 9, 70))
         self.dtype = self.pick("int8", "uint8", "int32", "int32", "int64", "uint64")
         self.inputs = self.numbers(*self.shape), self.numbers(*self.shape)
@@ -26,9 +24,6 @@ class Program:
         self.random, self.tests = np.random.default_rng(self.seed + 1), []
         values = self.block([x, y], 0)
         return values[-1], self.pick(*values), self.pick(*values) > 3
-
-    def pick(self, *options):
-        return options[self.random.integers(len(options))]
 
     def numbers(self, *shape):
         return self.random.integers(-100, 100, shape).astype(self.dtype)
@@ -103,7 +98,7 @@ class Program:
 @np.errstate(all="ignore")
 def check_seed(seed):
     program = Program(seed)
-    check(program, *program.inputs, machine=MACHINES[seed % 4], at_end=seed % 8 < 4)
+    program.check_as_frame(*program.inputs)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -129,9 +124,4 @@ def test_a_branch_in_a_loop_keeps_a_condition_from_before_the_loop():
 
 
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
-    for seed in range(first, first + count):
-        try:
-            check_seed(seed)
-        except Exception as error:
-            print(seed, repr(error)[:300], flush=True)
+    print_failures(check_seed)

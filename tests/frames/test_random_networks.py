@@ -1,25 +1,21 @@
 """Random networks as frames, beside the interpreter. `python -m tests.frames.test_random_networks FIRST COUNT`."""
 
-import sys
-
 import numpy as np
 import pytest
 
 from opforge import ops
-from opforge.compiler.schedule.blocking import Machine
 from opforge.core.tracing import trace
 from opforge.core.types import TensorType
-from tests.frames.guarded_frames import check
+from tests.frames.seeds import Seeded, print_failures
 
-MACHINES = [Machine(16, 16), Machine(16, 32), Machine(32, 16), Machine(64, 32)]
 WIDTHS = (1, 2, 3, 4, 8, 12, 16, 33)
 
 
-class Network:
+class Network(Seeded):
     """Calling it makes the same choices each time. Values are [N, C, *spatial], and earlier ones are used again."""
 
     def __init__(self, seed):
-        self.seed, self.random = seed, np.random.default_rng(seed)
+        super().__init__(seed)
         shape = (self.pick(1, 1, 2), self.pick(*WIDTHS), *[self.pick(1, 2, 5, 9, 17) for _ in range(self.pick(1, 2))])
         self.x = self.random.standard_normal(shape).astype(self.pick("float32", "float32", "float32", "float64"))
 
@@ -30,9 +26,6 @@ class Network:
             x = self.pick(*kinds, self.joined, self.joined, self.norm, self.branch)(self.pick(*values[-2:]))
             values.append(self.pick(lambda x: x, ops.tanh, ops.relu)(x[:, :40, :24]))
         return values[-1], self.pick(*values)
-
-    def pick(self, *options):
-        return options[self.random.integers(len(options))]
 
     def weights(self, *shape):
         return (self.random.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))).astype(self.x.dtype)
@@ -156,9 +149,14 @@ def network_of(seed):
     return (LoopedNetwork if seed % 1000 >= 500 else Network)(seed)
 
 
+def graph_of(seed):
+    network = network_of(seed)
+    return trace(network, TensorType(network.x.dtype, network.x.shape))
+
+
 def check_seed(seed):
     network = network_of(seed)
-    check(network, network.x, machine=MACHINES[seed % 4], at_end=seed % 8 < 4)
+    network.check_as_frame(network.x)
 
 
 @pytest.mark.parametrize("seed", [*range(40), 98, 210, *range(500, 508)])
@@ -167,10 +165,4 @@ def test_random_network(seed):
 
 
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
-    for seed in range(first, first + count):
-        try:
-            check_seed(seed)
-        except Exception as error:
-            network = network_of(seed)
-            print(seed, repr(error)[:300], trace(network, TensorType(network.x.dtype, network.x.shape)), flush=True)
+    print_failures(check_seed, graph_of)

@@ -1,7 +1,7 @@
 """Where our rules knowingly give another result than the source's runtime does."""
 
 from opforge.checking import flow
-from opforge.core.graph import Graph, Value
+from opforge.core.graph import Graph, Value, nested_graphs
 from opforge.ops.recurrent.layer import LayerOperator
 from opforge.readers.formats import ONNX, PADDLE, Model
 
@@ -31,7 +31,7 @@ def lengths_of_kept_states(graph: Graph) -> list[Value]:
 
 
 def _graphs(graph: Graph) -> list[Graph]:
-    return [graph, *[attr for node in graph.walk() for attr in node.attrs.values() if isinstance(attr, Graph)]]
+    return [graph, *nested_graphs(graph)]
 
 
 def _is_zero(value: Value) -> bool:

@@ -1,8 +1,8 @@
 """Following numbers through a graph: where a value comes from, and which values a node affects."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 
-from opforge.core.graph import Graph, Node, Value
+from opforge.core.graph import Graph, Node, Value, nested_nodes
 
 # Operators whose result holds the same numbers as their first input.
 CARRIERS = frozenset(
@@ -20,17 +20,9 @@ def origin(value: Value) -> Value:
     return value
 
 
-def within(node: Node) -> Iterator[Node]:
-    """The node, and those of its branches and bodies."""
-    yield node
-    for attr in node.attrs.values():
-        if isinstance(attr, Graph):
-            yield from attr.walk()
-
-
 def affected_by(graph: Graph, matches: Callable[[Node], bool], barriers: Collection[Node] = ()) -> set[Value]:
     """The results of the nodes that match, or hold one that does, and all that is computed from them."""
-    starts = {value for node in graph.nodes if any(map(matches, within(node))) for value in node.outputs}
+    starts = {value for node in graph.nodes if any(map(matches, (node, *nested_nodes(node)))) for value in node.outputs}
     return computed_from(graph, starts, barriers)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from opforge.core import dims
 from opforge.core.conditions import Condition
 from opforge.core.errors import ShapeError
-from opforge.core.graph import Graph
+from opforge.core.graph import Graph, nested_graphs
 
 _MAX_SIZE = 1 << 20
 _MAX_TRIES = 20_000
@@ -27,7 +27,7 @@ def choose_sizes(graph: Graph, rows: int, typical: int, wishes: Mapping[str, int
             preferred |= dict.fromkeys(dims.symbols_of(use[1]), typical)
             preferred |= dict.fromkeys(dims.symbols_of(use[0].shape), rows)
     preferred = {name: wishes.get(name, size) for name, size in preferred.items() if name in symbols}
-    branches = [attr for node in graph.walk() for attr in node.attrs.values() if isinstance(attr, Graph)]
+    branches = nested_graphs(graph)
     if branches:
         # Only data shows which branches run, so sizes that suit them all are best.
         with contextlib.suppress(ShapeError):

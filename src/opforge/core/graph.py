@@ -148,6 +148,16 @@ class Graph:
         return "\n".join(lines)
 
 
+def nested_nodes(node: Node) -> list[Node]:
+    """The nodes of its branches and bodies, at any depth."""
+    return [inner for attr in node.attrs.values() if isinstance(attr, Graph) for inner in attr.walk()]
+
+
+def nested_graphs(graph: Graph) -> list[Graph]:
+    """Its branches and bodies, at any depth."""
+    return [attr for node in graph.walk() for attr in node.attrs.values() if isinstance(attr, Graph)]
+
+
 def require_graph(function: str, graph: object) -> None:
     if not isinstance(graph, Graph):
         raise DTypeError(f"{function}: needs a graph from of.trace or of.load, got {type(graph).__name__}")

@@ -12,7 +12,7 @@ import numpy as np
 from opforge.core import dims
 from opforge.core.dims import Dim, Size
 from opforge.core.errors import ArgumentError, DTypeError, ModelError, OpforgeError, ShapeError
-from opforge.core.graph import Graph, Value
+from opforge.core.graph import Graph, Value, nested_graphs
 from opforge.core.inputs import as_input, require_input_rank
 from opforge.core.operator import Trait
 from opforge.core.types import Array
@@ -177,7 +177,7 @@ def state_pairs(graph: Graph, states: Mapping[str, str] | None) -> dict[Value, V
 
 def _equations(graph: Graph, pairs: Mapping[Value, Value]) -> Iterator[Size]:
     """Sizes that should be 0. A file often has one name for the batch of its signal, and another for a state's."""
-    branches = [attr for node in graph.walk() for attr in node.attrs.values() if isinstance(attr, Graph)]
+    branches = nested_graphs(graph)
     yield from (condition.size for each in (*branches, graph) for condition in each.conditions if condition.exact)
     for x, y in pairs.items():
         for before, after in zip(x.shape or (), y.shape or (), strict=False):

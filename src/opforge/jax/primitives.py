@@ -11,8 +11,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive, mapped_aval, unmapped_aval
-from jax.interpreters import ad, batching, mlir, partial_eval, xla
+from jax.extend.core import mapped_aval, unmapped_aval
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from opforge.arrays.jax import kernels
 from opforge.arrays.jax.gradients import is_float, tangents_of
@@ -207,27 +207,17 @@ def _batch_backward(inputs: Tensors, axes: Axes, *, training: Training, given: F
     return _pulled(mapped, inputs, training, given), [0] * sum(moving)
 
 
-def _define(name: str, types: Any, lower: Any, jvp: Any, batch: Any) -> Primitive:
-    primitive = Primitive(name)
-    primitive.multiple_results = True
-    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
-    primitive.def_abstract_eval(types)
-    # A call back is numbered within its module, so each use is lowered by itself.
-    mlir.register_lowering(primitive, lower, cacheable=False)
-    ad.primitive_jvps[primitive] = jvp
-    batching.primitive_batchers[primitive] = batch
-    return primitive
-
-
-_FORWARD = _define("opforge_scan", lambda *avals, loop: loop.results, _lower_forward, _jvp_forward, _batch_forward)
-_TRAINING = _define(
+_FORWARD = kernels.define_primitive(
+    "opforge_scan", lambda *avals, loop: loop.results, _lower_forward, _jvp_forward, _batch_forward
+)
+_TRAINING = kernels.define_primitive(
     "opforge_scan_training",
     lambda *avals, training: [*training.loop.results, *training.residuals],
     mlir.lower_fun(_run_training),
     _jvp_training,
     _batch_training,
 )
-_BACKWARD = _define(
+_BACKWARD = kernels.define_primitive(
     "opforge_scan_backward",
     lambda *avals, training, given: [
         x.to_tangent_aval() for x in picked(avals[: len(training.moving)], training.moving)

@@ -103,11 +103,16 @@ def _batch(inputs: Tensors, axes: Sequence[int | None], *, call: OperatorCall, f
     return merging.run_mapped(call, inputs, axes, functools.partial(run, for_weights=for_weights), for_weights)
 
 
-_primitive = Primitive("opforge")
-_primitive.multiple_results = True
-_primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))
-_primitive.def_abstract_eval(_types)
-# A call back is numbered within its module, so each use is lowered by itself.
-mlir.register_lowering(_primitive, _lower, cacheable=False)
-ad.primitive_jvps[_primitive] = _jvp
-batching.primitive_batchers[_primitive] = _batch
+def define_primitive(name: str, types: Any, lower: Any, jvp: Any, batch: Any) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(types)
+    # A call back is numbered within its module, so each use is lowered by itself.
+    mlir.register_lowering(primitive, lower, cacheable=False)
+    ad.primitive_jvps[primitive] = jvp
+    batching.primitive_batchers[primitive] = batch
+    return primitive
+
+
+_primitive = define_primitive("opforge", _types, _lower, _jvp, _batch)

@@ -13,7 +13,7 @@ import numpy as np
 from opforge import ops
 from opforge.core import dims
 from opforge.core.dispatch import apply
-from opforge.core.graph import Graph, Node, Value
+from opforge.core.graph import Graph, Node, Value, nested_nodes
 from opforge.core.operator import Attrs, Operator, Trait
 from opforge.core.types import Tensor
 
@@ -62,9 +62,8 @@ def _reaching(graph: Graph, sensitive: Sensitivity, outputs: bool) -> set[Value]
         if _normalizes(node):
             found.difference_update(node.outputs)
         found.update(sensitive(node))
-        nested = [inner for attr in node.attrs.values() if isinstance(attr, Graph) for inner in attr.walk()]
         is_transparent = node.op in _CONTROL or node.operator.traits & (Trait.MOVES | Trait.KEEPS_EXACT)
-        if any(map(sensitive, nested)) or (is_transparent and not found.isdisjoint(node.outputs)):
+        if any(map(sensitive, nested_nodes(node))) or (is_transparent and not found.isdisjoint(node.outputs)):
             found.update(node.inputs)
     return found
 

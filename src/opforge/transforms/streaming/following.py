@@ -8,7 +8,7 @@ from typing import Any
 
 from opforge.core import conditions, dims
 from opforge.core.dims import Dim, Size
-from opforge.core.graph import Graph, Node, Value
+from opforge.core.graph import Graph, Node, Value, nested_nodes
 from opforge.core.operator import Trait
 from opforge.core.tracing import Trace
 from opforge.core.types import Shape, TensorType, printable, replace_axis
@@ -93,8 +93,7 @@ class Follower:
             self._note_sizes(y, result)
 
     def _results(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
-        nested = [inner for attr in node.attrs.values() if isinstance(attr, Graph) for inner in attr.walk()]
-        if any(Trait.RANDOM in each.operator.traits for each in (node, *nested)):
+        if any(Trait.RANDOM in each.operator.traits for each in (node, *nested_nodes(node))):
             raise Obstacle("draws random numbers")
         finals = [x for x in operands if isinstance(x, Final)]
         if finals and any(isinstance(x, Timed) for x in operands):
