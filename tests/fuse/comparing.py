@@ -60,6 +60,18 @@ def compare(target, make=lambda steps: [sequence(steps)], *, trains=True, length
     return fused
 
 
+def assert_right(target, *, lengths=(12, 12), **options):
+    """Whether it is fused or not."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*is not fused")
+        compare(target, lengths=lengths, **options)
+
+
+def assert_silent(target, *, lengths=(12, 12), **options):
+    with warnings.catch_warnings(action="error"):
+        compare(target, lengths=lengths, **options)
+
+
 def assert_fused(target, make=lambda steps: [sequence(steps)], *, trains=True, spare=2, loops=1, **options):
     """All but `spare` steps of so many loops must run fused."""
     fused = compare(target, make, trains=trains, **options)
