@@ -21,7 +21,7 @@ from opforge.core.types import Array, TensorType
 from opforge.kernels.cpu.runtime.memory import allocator
 from opforge.ops.lengths import as_lengths
 from opforge.ops.recurrent.cell import Cell
-from opforge.torch.layers import direct_gpu
+from opforge.torch.layers import direct_gpu, repeats
 from opforge.torch.layers.forms import Form, form_of_cell, form_of_layer
 from opforge.transforms.column_scales import with_column_scales
 
@@ -33,7 +33,17 @@ _address, _adopt = Tensor.data_ptr, torch.from_numpy
 
 
 def run(module: Any, index: int, x: Tensor, lengths: Any, resets: Any, states: Sequence[Any], seq_axis: int) -> Any:
-    """`y` and the final states of the module's layer `index`, or None."""
+    """`y` and the list of final states of the module's layer `index`, or None."""
+    repeat = lengths is None and resets is None and repeats.find(id(module) + index)
+    if repeat and (results := repeat(module, index, x, states, seq_axis)):
+        return results
+    results = _run_layer(module, index, x, lengths, resets, states, seq_axis)
+    return results and (results[0], list(results[1:]))
+
+
+def _run_layer(
+    module: Any, index: int, x: Tensor, lengths: Any, resets: Any, states: Sequence[Any], seq_axis: int
+) -> Any:
     has_states = states[0] is not None
     if type(x) not in _PLAIN or (states[-1] is not None) != has_states:
         return None
@@ -45,7 +55,9 @@ def run(module: Any, index: int, x: Tensor, lengths: Any, resets: Any, states: S
     tensors = [x, *states, *form.weights_of(module)] if has_states else [x, *form.weights_of(module)]
     if not on_host:
         return direct_gpu.run(form, tensors, has_states, lengths, resets, seq_axis)
-    return _run(form, module.hidden_size, tensors, has_states, lengths, resets, seq_axis)
+    # A state dict may bring column scales for int8 weights, or take them away.
+    layer = (module, index) if lengths is None and resets is None and not form.int8 else None
+    return _run(form, module.hidden_size, tensors, has_states, lengths, resets, seq_axis, layer=layer)
 
 
 def run_cell(
@@ -83,8 +95,12 @@ def _run(
     resets: Any,
     seq_axis: int,
     rounds: bool = False,
+    layer: tuple[Any, int] | None = None,
 ) -> Any:
-    """`tensors` are x, any states, and the weights. With `rounds`, products may take bfloat16 operands."""
+    """`tensors` are x, any states, and the weights. With `rounds`, products may take bfloat16 operands.
+
+    `layer` is the module and the index for which the call may be repeated.
+    """
     call = (form, seq_axis, has_states, lengths is not None, resets is not None, rounds)
     plan = _likely.get(hint := (call, width, tensors[0].shape))
     try:
@@ -103,6 +119,8 @@ def _run(
         if 0 in addresses or marks is None:
             return None
         if not modes.wants_gradient(tensors):
+            if layer is not None and type(plan) is _Plan:
+                repeats.remember(*layer, plan)
             return plan.forward(plan.inference, marks, addresses, tensors)[0]
         if form.int8 or type(plan) is _PairedPlan:
             return None
@@ -142,6 +160,7 @@ def _layouts(tensors: Sequence[Tensor]) -> tuple[Any, ...] | None:
 class _Plan:
     # Whether tensors are like those of the latest call. It is a quarter of the cost of comparing their layouts.
     suits: Callable[..., bool]
+    repeat: Callable[..., Any] | None = None
 
     def __init__(
         self,
@@ -169,8 +188,8 @@ class _Plan:
         self.cell, self.marked = form.layer.cell(types, self.attrs), x.shape[:2]
         if form.scaled:
             self.cell = with_column_scales(self.cell, tuple([form.weights[k] for k in form.scaled]))
-        self.results, self.dx = [_allocator(type.shape, dtype) for type in results], _allocator(x.shape, dtype)
-        self.y_shape = results[0].shape
+        self.shapes = [tuple(map(int, type.shape or ())) for type in results]
+        self.results, self.dx = [_allocator(shape, dtype) for shape in self.shapes], _allocator(x.shape, dtype)
         self.gradients = [_allocator(tensor.shape, dtype) for tensor in tensors]
         self.absent = (None,) * (self.cell.carries - len(self.states))
         how = (order < 0, False, has_resets, 2 ** len(self.absent) - 1)
@@ -260,7 +279,7 @@ class _PairedPlan(_Plan):
         self.shape = self.shape._replace(
             strides=tuple([n // 2 for n in self.shape.strides]), rounds=True, in_pairs=True
         )
-        self.results[0] = _allocator(self.y_shape, np.dtype(np.int16))
+        self.results[0] = _allocator(self.shapes[0], np.dtype(np.int16))
 
     def forward(
         self, run: Any, marks: Any, addresses: list[int], tensors: Sequence[Tensor]
@@ -272,7 +291,7 @@ class _PairedPlan(_Plan):
 
 
 def _allocator(shape: Any, dtype: Any) -> Any:
-    return allocator(tuple(map(int, shape)), dtype, True)
+    return allocator(tuple(shape), dtype, True)
 
 
 def _as_array(marks: Any, shape: tuple[int, ...], kinds: str) -> Array | None:

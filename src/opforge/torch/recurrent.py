@@ -40,9 +40,8 @@ class _Recurrent(Scriptable):
 
     def _run(self, input: Any, states: States, lengths: Any, resets: Any) -> tuple[Any, States]:
         if self.num_layers == 1 and not torch.compiler.is_dynamo_compiling():
-            results = direct.run(self, 0, input, lengths, resets, states, int(self.batch_first))
-            if results is not None:
-                return results[0], results[1:]
+            if results := direct.run(self, 0, input, lengths, resets, states, 1 if self.batch_first else 0):
+                return results
         packed = isinstance(input, PackedSequence)
         if packed and lengths is not None:
             raise ArgumentError(f"{self.mode}: a PackedSequence carries its own lengths, so lengths must be None")
@@ -100,7 +99,10 @@ class _Recurrent(Scriptable):
             if self.num_layers > 1:
                 own = [None if state is None else state.narrow(0, index * directions, directions) for state in states]
             results = direct.run(self, index, x, lengths, resets, own, seq_axis) if is_eager else None
-            x, *final = results or self._layer(index, x, lengths, own, seq_axis=seq_axis, resets=resets)
+            if results:
+                x, final = results
+            else:
+                x, *final = self._layer(index, x, lengths, own, seq_axis=seq_axis, resets=resets)
             finals.append(final)
         if self.num_layers == 1:
             return x, finals[0]

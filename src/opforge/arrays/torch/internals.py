@@ -35,6 +35,8 @@ _PLACES = {
     "is_wrapped": "torch._C._functorch:is_functorch_wrapped_tensor",
     "is_view": "torch:Tensor._is_view",
     "unwrapped": "torch._C._functorch:get_unwrapped",
+    # Half the time of `torch.empty`. It takes a shape, strides and a dtype.
+    "empty_on_host": "torch._C._dynamo.guards:_empty_strided_cpu",
     # Switches.
     "assert_on_device": "torch:_assert_async",
     "DispatchKey": "torch._C:DispatchKey",

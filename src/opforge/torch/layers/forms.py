@@ -102,14 +102,17 @@ class _BuiltInForm(Form):
 
     def weights_of(self, module: Any) -> Any:
         """A module finds an attribute slowly, and has to only if a weight is computed or was replaced."""
-        attributes = vars(module)
+        return self.held_in(vars(module)) or self._attributes(module)
+
+    def held_in(self, attributes: dict[str, Any]) -> Any:
+        """The weights, if all are plain parameters or buffers of the module that has these attributes."""
         if attributes.keys().isdisjoint(self.names):
             try:
                 held = attributes["_parameters"]
                 return self._held({**held, **attributes["_buffers"]} if self.int8 else held)
             except KeyError:
                 pass
-        return self._attributes(module)
+        return None
 
 
 form_of_layer = functools.cache(_BuiltInForm)

@@ -208,14 +208,7 @@ class ForwardPass(_Pass):
         layout = self.layouts.get(threads) or self._lay_out(threads, threads)
         sizes, plan, scheduler, parts, runners, helpers, idle = layout
         if idle and lengths is None:
-            try:
-                start = idle.pop()
-            except IndexError:
-                pass
-            else:
-                self.forward.run((*start, *operands), parts, 1)
-                idle.append(start)
-                return None
+            return self.on_full_rows(threads, tuple(operands))
         schedule, real_steps = scheduler(lengths)
         if self.saving:
             if saved is None:
@@ -234,6 +227,17 @@ class ForwardPass(_Pass):
                 self.memo[self.unit] = packed
         self.forward.run(arrays, parts, runners)
         return saved
+
+    def on_full_rows(self, threads: int, operands: tuple[Memory, ...]) -> None:
+        """Inference with no lengths or resets. A short call finds its memory and its first arguments ready."""
+        try:
+            layout = self.layouts[threads]
+            start = layout.idle.pop()
+        except LookupError:
+            self(threads, None, None, operands)
+        else:
+            self.forward.run(start + operands, layout.parts, 1)
+            layout.idle.append(start)
 
 
 class BackwardPass(_Pass):

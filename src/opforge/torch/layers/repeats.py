@@ -1,0 +1,71 @@
+"""A layer's small inference call that is like its last one, as a decoder's steps are.
+
+Such a call may take only a few microseconds, so this builds no key and finds no plan. It compares the module's settings
+and the tensors' layouts with those of the last call, and launches.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opforge.arrays.torch import internals
+from opforge.arrays.torch.modes import is_unwatched_host, wants_gradient
+from opforge.core.plans import PlanCache
+
+# In elements of `y`. A longer call would gain nothing, and its plan reuses the memory of its results.
+_LARGEST = 1 << 16
+_settings = operator.itemgetter("mode", "bias", "bidirectional", "proj_size")
+_address, _threads = Tensor.data_ptr, torch.get_num_threads
+
+# By the `id` of a module plus the index of its layer. An entry checks all that it assumes, so any module may find it.
+_latest = PlanCache()
+find = _latest.get
+
+
+def remember(module: Any, index: int, plan: Any) -> None:
+    """After a call with no lengths or resets, which this plan of `direct` has run."""
+    if plan.repeat is None and math.prod(plan.shapes[0]) <= _LARGEST:
+        plan.repeat = _repeat(_settings(vars(module)), index, plan)
+    if (key := id(module) + index) in _latest:
+        _latest[key] = plan.repeat
+    else:
+        _latest.keep(key, plan.repeat)
+
+
+def _repeat(settings: tuple[Any, ...], own_index: int, plan: Any) -> Callable[..., Any]:
+    held_in, launch, own_axis = plan.form.held_in, plan.inference.on_full_rows, plan.attrs["seq_axis"]
+    absent, strides = len(plan.absent), [torch.empty(shape, device="meta").stride() for shape in plan.shapes]
+    new_y, new_h, *new_c = [
+        functools.partial(internals.empty_on_host, *layout, plan.dtype)
+        for layout in zip(plan.shapes, strides, strict=True)
+    ]
+
+    def repeat(module: Any, index: int, x: Any, states: Sequence[Any], seq_axis: int) -> Any:
+        """`y` and the list of final states, or None for a call that differs."""
+        attributes = module.__dict__
+        if index != own_index or seq_axis != own_axis or _settings(attributes) != settings:
+            return None
+        if (weights := held_in(attributes)) is None or not is_unwatched_host():
+            return None
+        if not absent:
+            tensors = (x, *states, *weights)
+        elif states[0] is None and states[-1] is None:
+            # The kernel reads no state that is absent, so any address will do.
+            tensors, states = (x, *weights), (x,) * absent
+        else:
+            return None
+        if not plan.suits(*tensors) or wants_gradient(tensors):
+            return None
+        y, finals = new_y(), [new_h(), new_c[0]()] if new_c else [new_h()]
+        addresses = tuple(map(_address, (x, y, *states, *finals, *weights)))
+        if 0 in addresses:
+            return None
+        launch(_threads(), addresses)
+        return y, finals
+
+    return repeat
