@@ -1,10 +1,10 @@
-"""Write `compiler/llvm/coefficients.py`: for each function, the polynomial with the least greatest error."""
+"""Write `compiler/vectors/coefficients.py`: for each function, the polynomial with the least greatest error."""
 
 from pathlib import Path
 
 import mpmath as mp
 
-TARGET = Path(__file__).parents[1] / "src/opforge/compiler/llvm/coefficients.py"
+TARGET = Path(__file__).parents[1] / "src/opforge/compiler/vectors/coefficients.py"
 GRID = 600
 mp.mp.dps = 60
 

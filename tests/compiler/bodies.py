@@ -7,9 +7,9 @@ import numpy as np
 
 import opforge as of
 from opforge import ops
+from opforge.compiler.analysis.sweeps import backward_sweep, forward_sweep
 from opforge.compiler.formulas import linalg
-from opforge.compiler.llvm.functions import ELEMENTWISE
-from opforge.compiler.sweeps import backward_sweep, forward_sweep
+from opforge.compiler.vectors.functions import ELEMENTWISE
 from opforge.core.operator import registry
 from opforge.core.types import TensorType
 from opforge.ops.loops import LoopBody

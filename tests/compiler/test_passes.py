@@ -12,17 +12,17 @@ from opforge.compiler.analysis.hoisting import hoisted
 from opforge.compiler.analysis.independence import independence
 from opforge.compiler.analysis.padding import masked
 from opforge.compiler.analysis.sinking import sunk
+from opforge.compiler.analysis.sweeps import MAX_OPERATIONS, Role
 from opforge.compiler.ir.lowering import lower
-from opforge.compiler.ir.nodes import LANE, Buffer, Element, Index, Number, Phase, Statement, TileProgram
+from opforge.compiler.ir.nodes import LANE, Buffer, Element, Index, Nest, Number, Phase, Statement, TileProgram
 from opforge.compiler.ir.verifying import InvalidProgram, verify_nests, verify_program, verify_sweep
 from opforge.compiler.llvm.resident import kernel_text
 from opforge.compiler.loops import explain, require_fusable
 from opforge.compiler.schedule.blocking import Machine, blocking
-from opforge.compiler.schedule.fusion import Nest, fused
+from opforge.compiler.schedule.fusion import fused
 from opforge.compiler.schedule.phases import is_product, with_phases
 from opforge.compiler.schedule.resident import schedules
 from opforge.compiler.schedule.tiling import tilings
-from opforge.compiler.sweeps import MAX_OPERATIONS, Role
 from opforge.core.dims import substitute, symbol
 from opforge.core.replay import replay
 from opforge.core.subgraphs import Subgraph

@@ -5,7 +5,7 @@ import pytest
 
 import opforge as of
 from opforge import ops
-from opforge.compiler.llvm.functions import ELEMENTWISE
+from opforge.compiler.vectors.functions import ELEMENTWISE
 from tests.frames.guarded_frames import as_frame
 
 DTYPES = ("float32", "float64", "bool", "int8", "uint8", "int32", "uint32", "int64", "uint64")

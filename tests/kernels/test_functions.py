@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from opforge import ops
-from opforge.compiler.llvm.builder import Builder, module_text
-from opforge.compiler.llvm.functions import COSTS, ELEMENTWISE
+from opforge.compiler.vectors.builder import Builder, module_text
+from opforge.compiler.vectors.functions import COSTS, ELEMENTWISE
 from opforge.kernels.cpu.runtime import cache
 from opforge.kernels.cpu.runtime.launch import kernel
 

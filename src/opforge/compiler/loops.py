@@ -9,15 +9,16 @@ from opforge.compiler.analysis.idle import with_idle_cotangents
 from opforge.compiler.analysis.independence import independence
 from opforge.compiler.analysis.padding import masked
 from opforge.compiler.analysis.sinking import sunk
+from opforge.compiler.analysis.sweeps import Role, Sweep, backward_sweep, forward_sweep
 from opforge.compiler.ir.printing import sweep_lines
+from opforge.compiler.ir.tiles import MOST_TILED_AXES, Tiling
 from opforge.compiler.listing import listing
-from opforge.compiler.llvm.moves import MOST_DIMS, MOST_TILED_AXES
+from opforge.compiler.llvm.moves import MOST_DIMS
 from opforge.compiler.schedule.blocking import Machine
 from opforge.compiler.schedule.listing import schedule_lines, summary
 from opforge.compiler.schedule.resident import Schedule, schedules
-from opforge.compiler.schedule.tiling import Tiling, fixed_symbols
+from opforge.compiler.schedule.tiling import fixed_symbols
 from opforge.compiler.staged.bodies import Staged, staged
-from opforge.compiler.sweeps import Role, Sweep, backward_sweep, forward_sweep
 from opforge.compiler.triton.resident.arrays import TIMED
 from opforge.compiler.triton.resident.source import sweep_source
 from opforge.core.dims import symbol

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opforge.compiler.analysis.sweeps import Group, Sweep, backward_sweep, forward_sweep
 from opforge.compiler.schedule.tiling import fixed_symbols
-from opforge.compiler.sweeps import Group, Sweep, backward_sweep, forward_sweep
 from opforge.core import dims
 from opforge.core.errors import ArgumentError, BoundsError
 from opforge.core.operator import Attrs, Operator

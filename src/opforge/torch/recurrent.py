@@ -40,7 +40,8 @@ class _Recurrent(Scriptable):
 
     def _run(self, input: Any, states: States, lengths: Any, resets: Any) -> tuple[Any, States]:
         if self.num_layers == 1 and not torch.compiler.is_dynamo_compiling():
-            if results := direct.run(self, 0, input, lengths, resets, states, 1 if self.batch_first else 0):
+            results = direct.run(self, 0, input, lengths, resets, states, 1 if self.batch_first else 0)
+            if results is not None:
                 return results
         packed = isinstance(input, PackedSequence)
         if packed and lengths is not None:

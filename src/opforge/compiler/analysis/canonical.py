@@ -13,7 +13,7 @@ import numpy as np
 
 from opforge import ops
 from opforge.compiler.formulas.normalization import layer_norm
-from opforge.compiler.llvm.functions import ELEMENTWISE
+from opforge.compiler.vectors.functions import ELEMENTWISE
 from opforge.core import dims, dtypes
 from opforge.core.dispatch import apply
 from opforge.core.graph import Graph, Value, before_identity

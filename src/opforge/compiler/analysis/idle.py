@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from opforge.compiler.analysis.independence import LINEAR
-from opforge.compiler.sweeps import Role, State, Sweep
+from opforge.compiler.analysis.sweeps import Role, State, Sweep
 from opforge.core.graph import Node, Value
 from opforge.core.operator import registry
 from opforge.core.types import TensorType

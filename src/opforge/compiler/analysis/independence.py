@@ -8,7 +8,7 @@ import functools
 from typing import NamedTuple
 
 from opforge.compiler.analysis.axes import Axis, Place, overlap, shape_of
-from opforge.compiler.sweeps import Role, Sweep
+from opforge.compiler.analysis.sweeps import Role, Sweep
 from opforge.core import dims
 from opforge.core.dims import Dim
 from opforge.core.graph import Node, Value

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from opforge import ops
 from opforge.compiler.analysis.axes import Place, shape_of
 from opforge.compiler.analysis.independence import axis_at
-from opforge.compiler.sweeps import Sweep, forward_sweep
+from opforge.compiler.analysis.sweeps import Sweep, forward_sweep
 from opforge.core import dims
 from opforge.core.conditions import require_equal
 from opforge.core.dims import Size

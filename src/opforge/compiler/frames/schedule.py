@@ -12,11 +12,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opforge.compiler.frames.program import Branch, Control, FrameProgram, Loop, walk
-from opforge.compiler.ir.nodes import SMALL_BUFFER, Apply, Buffer, Element, Expression, Phase, Statement
+from opforge.compiler.ir.nodes import SMALL_BUFFER, Apply, Buffer, Element, Expression, Nest, Phase, Statement
 from opforge.compiler.ir.verifying import verify_nests, verify_statement
 from opforge.compiler.schedule.arena import LINE, first_fit, in_lines
 from opforge.compiler.schedule.blocking import Blocking, Machine, blocking
-from opforge.compiler.schedule.fusion import Nest, mark_private, nests_of
+from opforge.compiler.schedule.fusion import mark_private, nests_of
 from opforge.compiler.schedule.phases import is_product
 
 # A statement joins only one of the last few nests, so that each layer's stay together.

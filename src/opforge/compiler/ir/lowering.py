@@ -11,6 +11,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from opforge.compiler.analysis.sweeps import Port, Role, State, Sweep, is_uniform
 from opforge.compiler.ir.nodes import (
     CHUNK,
     LANE,
@@ -40,8 +41,7 @@ from opforge.compiler.ir.tensors import (
     named_axes,
     usual_elements,
 )
-from opforge.compiler.schedule.tiling import Tiling
-from opforge.compiler.sweeps import Port, Role, State, Sweep, is_uniform
+from opforge.compiler.ir.tiles import Tiling
 from opforge.core import dims
 from opforge.core.dtypes import name_of
 from opforge.core.graph import Node, Value

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from opforge.compiler.sweeps import Port
+from opforge.compiler.analysis.sweeps import Port
 from opforge.core import dims
 from opforge.core.dims import Size
 
@@ -226,3 +226,13 @@ class TileProgram:
     transfers: list[Transfer] = field(default_factory=list)
     fault: Buffer = field(default_factory=lambda: Buffer("fault", "int32", 1))
     problems: list[str | None] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Nest:
+    """Statements with the same axes, which run in turn for each index. Nothing else reads its `private` buffers."""
+
+    phase: Phase
+    axes: Axes
+    statements: list[Statement]
+    private: set[Buffer] = field(default_factory=set)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from opforge.compiler.analysis.sweeps import Sweep
 from opforge.compiler.ir.nodes import Apply, Axes, Expression, Index, Number, Position, Statement
-from opforge.compiler.sweeps import Sweep
 from opforge.core.types import printable
 
 _SIGNS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "less": "<", "greater": ">", "equal": "=="}

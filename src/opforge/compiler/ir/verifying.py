@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Sequence
 
 from opforge.compiler.analysis.canonical import CORE
+from opforge.compiler.analysis.sweeps import Role, Sweep, is_uniform
 from opforge.compiler.ir.nodes import (
     CHUNK,
     STEP,
     Apply,
     Buffer,
     Element,
+    Nest,
     Phase,
     Position,
     Statement,
@@ -16,8 +18,6 @@ from opforge.compiler.ir.nodes import (
     parts,
 )
 from opforge.compiler.ir.printing import statement_text
-from opforge.compiler.schedule.fusion import Nest
-from opforge.compiler.sweeps import Role, Sweep, is_uniform
 from opforge.core import dims
 from opforge.core.dims import Size
 from opforge.core.graph import Value

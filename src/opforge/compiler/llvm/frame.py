@@ -10,8 +10,8 @@ from typing import Any
 from opforge.compiler.frames.program import Branch, Loop
 from opforge.compiler.frames.schedule import FrameSchedule, Section, form_of
 from opforge.compiler.ir.nodes import Buffer
-from opforge.compiler.llvm.builder import Builder, Register, module_text
 from opforge.compiler.llvm.nests import Scope, write_nest
+from opforge.compiler.vectors.builder import Builder, Register, module_text
 
 
 def frame_text(schedule: FrameSchedule, attributes: str) -> str:

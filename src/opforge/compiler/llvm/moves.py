@@ -8,10 +8,11 @@ import enum
 import functools
 from collections.abc import Callable
 
-from opforge.compiler.llvm.builder import Builder, Operand, Register, module_text
-from opforge.compiler.llvm.shuffles import transposed
+from opforge.compiler.ir.tiles import MOST_TILED_AXES
+from opforge.compiler.vectors.builder import Builder, Operand, Register, module_text
+from opforge.compiler.vectors.shuffles import transposed
 
-MOST_TILED_AXES, MOST_DIMS = 4, 12
+MOST_DIMS = 12
 
 
 class Mode(enum.IntEnum):

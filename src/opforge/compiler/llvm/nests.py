@@ -12,6 +12,7 @@ from opforge.compiler.ir.nodes import (
     Element,
     Expression,
     Index,
+    Nest,
     Number,
     Position,
     Statement,
@@ -19,9 +20,6 @@ from opforge.compiler.ir.nodes import (
     parts,
 )
 from opforge.compiler.ir.tensors import neutral
-from opforge.compiler.llvm.builder import Builder, Operand, Register, Variable
-from opforge.compiler.llvm.functions import COMBINING, ELEMENTWISE
-from opforge.compiler.llvm.shuffles import joined, sums_of_lanes, transposed
 from opforge.compiler.schedule.blocking import (
     INTERLEAVED,
     Blocking,
@@ -31,7 +29,9 @@ from opforge.compiler.schedule.blocking import (
     rotations,
     transposing_axis,
 )
-from opforge.compiler.schedule.fusion import Nest
+from opforge.compiler.vectors.builder import Builder, Operand, Register, Variable
+from opforge.compiler.vectors.functions import COMBINING, ELEMENTWISE
+from opforge.compiler.vectors.shuffles import joined, sums_of_lanes, transposed
 from opforge.core import dims
 from opforge.core.dims import Size
 

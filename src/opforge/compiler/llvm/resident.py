@@ -4,14 +4,13 @@ import enum
 import itertools
 from collections.abc import Iterable
 
-from opforge.compiler.ir.nodes import CHUNK, REAL_LANES, STEP, STEPS, Buffer, Phase
-from opforge.compiler.llvm.builder import Builder, Register, module_text
-from opforge.compiler.llvm.moves import MOST_TILED_AXES, Cursor, Move, set_word, word
+from opforge.compiler.ir.nodes import CHUNK, REAL_LANES, STEP, STEPS, Buffer, Nest, Phase
+from opforge.compiler.ir.tiles import MOST_TILED_AXES, open_symbol
+from opforge.compiler.llvm.moves import Cursor, Move, set_word, word
 from opforge.compiler.llvm.nests import Scope, write_nest
 from opforge.compiler.schedule.blocking import Blocking
-from opforge.compiler.schedule.fusion import Nest
 from opforge.compiler.schedule.resident import Schedule
-from opforge.compiler.schedule.tiling import open_symbol
+from opforge.compiler.vectors.builder import Builder, Register, module_text
 
 
 class Table(enum.IntEnum):

@@ -8,12 +8,12 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from opforge.compiler.llvm.builder import Builder, Register, module_text
-from opforge.compiler.llvm.functions import COMBINING, ELEMENTWISE
 from opforge.compiler.staged.blocks import PASSING, REDUCING, Block, value_of
 from opforge.compiler.staged.memory import FRAME_LOOP, FRAME_PLACES, FRAME_TABLE, FRAME_TRAINING, Place, Spot
 from opforge.compiler.staged.program import Program
 from opforge.compiler.staged.stages import Loop, Store
+from opforge.compiler.vectors.builder import Builder, Register, module_text
+from opforge.compiler.vectors.functions import COMBINING, ELEMENTWISE
 
 # A reduction's value for no units, and how it takes in more.
 _REDUCTIONS = {"sum": (0.0, COMBINING["add"]), "max": (-math.inf, COMBINING["maximum"])}

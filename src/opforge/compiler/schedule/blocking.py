@@ -10,9 +10,19 @@ from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
-from opforge.compiler.ir.nodes import SMALL_BUFFER, Apply, Axes, Element, Expression, Number, Phase, axes_of, parts
-from opforge.compiler.llvm.functions import COSTS
-from opforge.compiler.schedule.fusion import Nest
+from opforge.compiler.ir.nodes import (
+    SMALL_BUFFER,
+    Apply,
+    Axes,
+    Element,
+    Expression,
+    Nest,
+    Number,
+    Phase,
+    axes_of,
+    parts,
+)
+from opforge.compiler.vectors.functions import COSTS
 from opforge.ops.loops.bodies import usual_size
 
 # The most instructions in a nest that is written without loops, which lets its small buffers live in registers, and the

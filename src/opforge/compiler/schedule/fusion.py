@@ -11,25 +11,27 @@ A value that one nest both writes and reads is never stored:
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from opforge.compiler.ir.nodes import LANE, STEP, Axes, Buffer, Element, Phase, Position, Statement, TileProgram, parts
+from opforge.compiler.ir.nodes import (
+    LANE,
+    STEP,
+    Axes,
+    Buffer,
+    Element,
+    Nest,
+    Phase,
+    Position,
+    Statement,
+    TileProgram,
+    parts,
+)
 from opforge.compiler.schedule.phases import is_product
 from opforge.core.dims import Size
 from opforge.ops.loops.bodies import usual_size
 
 # More statements in one nest run out of registers for their addresses and sums.
 _MOST_STATEMENTS = 48
-
-
-@dataclass(eq=False)
-class Nest:
-    """Statements with the same axes, which run in turn for each index. Nothing else reads its `private` buffers."""
-
-    phase: Phase
-    axes: Axes
-    statements: list[Statement]
-    private: set[Buffer] = field(default_factory=set)
 
 
 def fused(program: TileProgram) -> list[Nest]:

@@ -5,15 +5,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from opforge.compiler.analysis.sweeps import Sweep
 from opforge.compiler.ir.lowering import lower
-from opforge.compiler.ir.nodes import CHUNK, SMALL_BUFFER, Buffer, Phase, TileProgram
+from opforge.compiler.ir.nodes import CHUNK, SMALL_BUFFER, Buffer, Nest, Phase, TileProgram
+from opforge.compiler.ir.tiles import Tiling
 from opforge.compiler.ir.verifying import verify_nests, verify_program, verify_sweep
 from opforge.compiler.schedule.arena import LINE, first_fit, in_lines
 from opforge.compiler.schedule.blocking import Blocking, Machine, blocking
-from opforge.compiler.schedule.fusion import Nest, fused
+from opforge.compiler.schedule.fusion import fused
 from opforge.compiler.schedule.phases import with_phases
-from opforge.compiler.schedule.tiling import Tiling, tilings
-from opforge.compiler.sweeps import Sweep
+from opforge.compiler.schedule.tiling import tilings
 from opforge.core.dims import Size
 from opforge.ops.loops.bodies import usual_size
 

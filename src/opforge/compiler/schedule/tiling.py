@@ -1,25 +1,18 @@
 """Cutting a sweep into tiles. A tile runs all steps by itself, so its state stays in registers or the nearest cache.
 
-A tile has one entry of each tiled axis, except that it has several of one: those are its *lanes*, and they lie side by
-side in memory. For `h: [B, D, N]`, a tile may be one row, 32 lanes of D, and all of N.
-
 No choice here depends on the number of rows, so that a new batch size needs no new code.
 """
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from opforge.compiler.analysis.axes import Axis, quotient, shape_of
-from opforge.compiler.analysis.canonical import POINTWISE, REDUCTIONS
+from opforge.compiler.analysis.axes import Axis
 from opforge.compiler.analysis.independence import independence
-from opforge.compiler.llvm.moves import MOST_TILED_AXES
-from opforge.compiler.sweeps import Role, Sweep
+from opforge.compiler.analysis.sweeps import Role, Sweep
+from opforge.compiler.ir.tiles import MOST_TILED_AXES, Tiling, open_symbol
 from opforge.core import dims
-from opforge.core.dims import Dim, Size
-from opforge.core.graph import Node, Value
-from opforge.core.types import Shape
-from opforge.ops.loops.bodies import usual_size
+from opforge.core.dims import Size
 
 # A tile's state: the size to aim for, and the most that lanes may make it.
 _STATE_BYTES, _MOST_STATE_BYTES = 2 << 10, 32 << 10
@@ -29,59 +22,6 @@ _FEWEST_VECTORS, _MOST_VECTORS = 4, 16
 _NARROW_STEP = 200
 # Tiles repeat the work that lacks their axis. This is the share of their work that they may spend on that.
 _REPEATED_SHARE = 0.25
-
-
-@dataclass(frozen=True, eq=False)
-class Tiling:
-    """`axes` are in the order of the loops over tiles. `lanes` is one of them, with `width` entries in a tile.
-
-    `sizes` replaces the sweep's symbols. Each of the `open` axes gets a symbol in place of its size.
-    """
-
-    axes: tuple[Axis, ...]
-    lanes: Axis | None
-    width: int
-    sizes: Mapping[str, Size]
-    open: tuple[tuple[Axis, Dim], ...]
-
-    def has_lanes(self, value: Value) -> bool:
-        return self.lanes is not None and value in self.lanes.places
-
-    def shape(self, value: Value) -> Shape:
-        """What one lane of a tile has of the value."""
-        shape = list(shape_of(value))
-        resized: list[tuple[Axis, Size]] = [*[(axis, 1) for axis in self.axes], *self.open]
-        for axis, size in resized:
-            if (place := axis.places.get(value)) is not None:
-                rest = quotient(shape[place.dim], axis.size)
-                # Sizes that meet under different names are fixed before a kernel is made, but not for an estimate.
-                shape[place.dim] = size if rest is None else rest * size
-        result: Shape = dims.substitute(tuple(shape), self.sizes)
-        return result
-
-    def whole_shape(self, value: Value) -> Shape:
-        """What all tiles together have of the value."""
-        return replace(self, axes=()).shape(value)
-
-    def open_sizes(self, symbols: Mapping[str, int]) -> list[int]:
-        """The value of each `open_symbol`, in order, from those of the sweep's symbols."""
-        values = {size: symbols[name] for name, size in self.sizes.items() if isinstance(size, Dim)}
-        values |= {size: int(axis.size) for axis, size in self.open}
-        return [values[open_symbol(position)] for position in range(len(values))]
-
-    def elements(self, value: Value) -> int:
-        return math.prod(map(usual_size, self.shape(value))) * (self.width if self.has_lanes(value) else 1)
-
-    def work(self, node: Node) -> int:
-        """About how many operations on single numbers a tile spends on the node."""
-        if node.op == "matmul":
-            return self.elements(node.outputs[0]) * usual_size(self.shape(node.inputs[0])[-1])
-        computes = node.op in POINTWISE or node.op in REDUCTIONS
-        return max(map(self.elements, (*node.inputs, *node.outputs))) if computes else 0
-
-
-def open_symbol(position: int) -> Dim:
-    return dims.symbol(f"size{position}")
 
 
 def fixed_symbols(sweep: Sweep) -> list[str]:

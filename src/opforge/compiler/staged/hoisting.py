@@ -8,9 +8,9 @@ import numpy as np
 
 from opforge import ops
 from opforge.compiler.formulas.normalization import layer_norm
-from opforge.compiler.llvm import functions
 from opforge.compiler.staged.interleaving import deinterleaved
 from opforge.compiler.staged.row_axis import MixesRows, rows_first
+from opforge.compiler.vectors import functions
 from opforge.core import dims
 from opforge.core.dispatch import apply
 from opforge.core.errors import ShapeError

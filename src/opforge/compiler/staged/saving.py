@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Set
 
-from opforge.compiler.llvm.functions import COSTS
 from opforge.compiler.staged.blocks import PASSING, Block, Builder, Item
+from opforge.compiler.vectors.functions import COSTS
 
 # Rough cycles per vector. A saved value goes beyond the caches and back, while products hide part of the wait.
 _SAVING = 16

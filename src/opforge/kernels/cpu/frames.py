@@ -110,5 +110,5 @@ def _compiled(graph: Graph) -> tuple[launch.Serial, Layout]:
 
 @functools.cache
 def _compiler() -> str:
-    folders = [(f"compiler/{name}", ("",)) for name in ("frames", "ir", "llvm", "schedule")]
+    folders = [(f"compiler/{name}", ("",)) for name in ("frames", "ir", "llvm", "schedule", "vectors")]
     return cache.digest_of_sources([*folders, ("kernels/cpu", ("frames.",))])

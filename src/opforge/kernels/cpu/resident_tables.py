@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opforge.compiler.analysis.axes import Axis
+from opforge.compiler.analysis.sweeps import Role
 from opforge.compiler.ir.nodes import CHUNK, Phase, Transfer
-from opforge.compiler.llvm.moves import MOST_DIMS, MOST_TILED_AXES, Mode, Move
+from opforge.compiler.ir.tiles import MOST_TILED_AXES, open_symbol
+from opforge.compiler.llvm.moves import MOST_DIMS, Mode, Move
 from opforge.compiler.llvm.resident import Table
 from opforge.compiler.schedule.arena import LINE
 from opforge.compiler.schedule.resident import Schedule
-from opforge.compiler.schedule.tiling import open_symbol
-from opforge.compiler.sweeps import Role
 from opforge.core import dims
 from opforge.core.types import Array
 from opforge.kernels.sweep_calls import Layout

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from opforge.compiler.analysis.idle import with_idle_cotangents
 from opforge.compiler.analysis.independence import independence
+from opforge.compiler.analysis.sweeps import Port, Role, Sweep
 from opforge.compiler.formulas.problems import ASSERTED
 from opforge.compiler.ir.nodes import CHUNK
-from opforge.compiler.schedule.tiling import Tiling
-from opforge.compiler.sweeps import Port, Role, Sweep
+from opforge.compiler.ir.tiles import Tiling
 from opforge.compiler.triton.resident.arrays import TIMED, stride_symbol
 from opforge.compiler.triton.resident.blocks import CHUNK_STEPS
 from opforge.compiler.triton.resident.lines import ONE

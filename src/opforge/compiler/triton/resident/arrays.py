@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from opforge.compiler.analysis.axes import quotient, shape_of
+from opforge.compiler.analysis.sweeps import Port, Role
 from opforge.compiler.ir.nodes import (
     LANE,
     STEP,
@@ -26,8 +27,7 @@ from opforge.compiler.ir.nodes import (
     Transfer,
 )
 from opforge.compiler.ir.tensors import named_axes
-from opforge.compiler.schedule.tiling import Tiling
-from opforge.compiler.sweeps import Port, Role
+from opforge.compiler.ir.tiles import Tiling
 from opforge.core import dims
 from opforge.core.dims import Dim, Size
 

@@ -10,12 +10,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opforge.compiler.analysis.independence import independence
+from opforge.compiler.analysis.sweeps import Sweep
 from opforge.compiler.ir.lowering import lower
 from opforge.compiler.ir.nodes import CHUNK, IN_CHUNK, REAL_LANES, Buffer, Element, Index, Number, Phase, Statement
+from opforge.compiler.ir.tiles import Tiling
 from opforge.compiler.ir.verifying import verify_program, verify_sweep
 from opforge.compiler.schedule.phases import with_phases
-from opforge.compiler.schedule.tiling import Tiling, tilings
-from opforge.compiler.sweeps import Sweep
+from opforge.compiler.schedule.tiling import tilings
 from opforge.compiler.triton.resident.arrays import TIMED, Array, Strides, in_place
 from opforge.compiler.triton.resident.blocks import WARP, blocks_of, warps_for
 from opforge.compiler.triton.resident.lines import Lines

@@ -6,9 +6,9 @@ Results below the smallest normal number may be 0.
 import math
 from fractions import Fraction
 
-from opforge.compiler.llvm import coefficients
-from opforge.compiler.llvm.builder import Register
-from opforge.compiler.llvm.floats import (
+from opforge.compiler.vectors import coefficients
+from opforge.compiler.vectors.builder import Register
+from opforge.compiler.vectors.floats import (
     FORMATS,
     absolute,
     at_least,

@@ -9,9 +9,9 @@ import math
 import operator
 from collections.abc import Callable
 
-from opforge.compiler.llvm import exponentials, trigonometry
-from opforge.compiler.llvm.builder import Register, bits_of
-from opforge.compiler.llvm.floats import (
+from opforge.compiler.vectors import exponentials, trigonometry
+from opforge.compiler.vectors.builder import Register, bits_of
+from opforge.compiler.vectors.floats import (
     FORMATS,
     absolute,
     any_bits,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from opforge.compiler.llvm.builder import Register
+from opforge.compiler.vectors.builder import Register
 
 
 def joined(pieces: Sequence[Register]) -> Register:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opforge.compiler.llvm.builder import Operand, Register, bits_of
+from opforge.compiler.vectors.builder import Operand, Register, bits_of
 
 
 class Format(NamedTuple):
