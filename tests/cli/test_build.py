@@ -192,6 +192,7 @@ class Guarded(torch.nn.Module):
 @needs_compiler
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("model", [Breaking(), Guarded()])
+@pytest.mark.torchscript
 def test_a_loop_with_a_limit_ends_where_the_data_says(model, opforge):
     axes = {"input_names": ["x"], "dynamic_axes": {"x": {0: "N"}}}
     torch.onnx.export(torch.jit.script(model), (torch.ones(3),), "loop.onnx", dynamo=False, **axes)
