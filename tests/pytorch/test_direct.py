@@ -1,12 +1,16 @@
 """The quick path of the built-in layers, which reads tensors by address, against `torch.nn`."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import opforge as of
 from opforge.torch import convert, direct
@@ -95,6 +99,50 @@ def test_calls_that_differ_from_the_last_in_little(has_guards, monkeypatch):
             doubles[0](*arguments)
     with pytest.raises(of.ShapeError):
         layers[0](x, (h, c[:, :3]))
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+@pytest.mark.parametrize("options", [{}, {"bidirectional": True, "num_layers": 2, "batch_first": True}])
+@pytest.mark.parametrize(("rows", "width"), [(1, 20), (1, 300), (16, 100)])
+@torch.no_grad()
+def test_a_repeated_call_needs_no_plan(kind, options, rows, width, monkeypatch):
+    theirs = kind(width, width, **options)
+    ours, xs = convert(copy.deepcopy(theirs)), torch.randn(4, *(rows, 2)[:: 1 if options else -1], width)
+    for state in (None, theirs(xs[0])[1]):
+        ours(xs[0], state)
+        with monkeypatch.context() as patch:
+            patch.setattr(direct, "_run_layer", None)
+            # All results are held at once, so none may share its memory with the next.
+            assert_close(*[[layer(x, state) for x in xs] for layer in (ours, theirs)])
+
+
+def test_a_repeated_call_notices_what_has_changed_around_it():
+    (ours, theirs), x = pair(nn.RNN), torch.randn(2, 2, 37)
+
+    def again(context=None):
+        with torch.no_grad():
+            ours(x)
+        with context or contextlib.nullcontext():
+            return ours(x)[0]
+
+    assert again().requires_grad
+    ours.requires_grad_(False)(x)
+    assert ours(x.detach().requires_grad_())[0].requires_grad
+    with torch.autocast("cpu"), mock.patch.object(ours, "_layer", wraps=ours._layer) as by_operator:
+        ours(x)
+    assert by_operator.called
+    assert again(torch.inference_mode()).is_inference()
+    again(counter := FlopCounterMode(display=False))
+    assert counter.get_total_flops()
+    with forward_ad.dual_level():
+        assert forward_ad.unpack_dual(ours(forward_ad.make_dual(x, x))[0]).tangent is not None
+    for name, value in (("mode", "RNN_RELU"), ("batch_first", True)):
+        again()
+        vars(ours)[name] = vars(theirs)[name] = value
+        assert_close(ours(x), theirs(x))
+    ours.weight_hh_l0.untyped_storage().resize_(0)
+    with pytest.raises((RuntimeError, of.OpforgeError)):
+        ours(x)
 
 
 def test_a_weight_that_changes_before_the_backward_pass_is_noticed():

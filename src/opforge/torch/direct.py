@@ -120,7 +120,7 @@ def _run(
             return None
         if not modes.wants_gradient(tensors):
             if layer is not None and type(plan) is _Plan:
-                repeats.remember(*layer, plan)
+                repeats.remember(*layer, plan, tensors)
             return plan.forward(plan.inference, marks, addresses, tensors)[0]
         if form.int8 or type(plan) is _PairedPlan:
             return None
@@ -144,7 +144,7 @@ def _plan_for(call: tuple[Any, ...], tensors: Sequence[Tensor]) -> "_Plan | None
         except (OpforgeError, first_use.Unfinished):
             plan = _plans.keep(key, None)
     if plan is not None:
-        plan.suits = internals.likeness_test(tensors)
+        plan.suits, plan.repeat = internals.likeness_test(tensors), None
     return plan
 
 

@@ -193,9 +193,10 @@ def in_forward_mode() -> bool:
 
 
 def likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A quick test that other tensors have the classes, devices, dtypes, sizes, strides and lazy flags of these.
+    """A quick test that other tensors have the classes, devices, dtypes, sizes, strides and flags of these.
 
-    It may say no to tensors that do: to one that is given twice, and to all under a PyTorch that has no such test.
+    The flags are the lazy ones and `requires_grad`. It may say no to tensors that are alike: to one that is given
+    twice, and to all under a PyTorch that has no such test.
     """
     guards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check if guards else lambda *_: False

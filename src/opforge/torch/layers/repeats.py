@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from opforge.arrays.torch import internals
-from opforge.arrays.torch.modes import is_unwatched_host, wants_gradient
+from opforge.arrays.torch.modes import is_unwatched_host
 from opforge.core.plans import PlanCache
 
 # In elements of `y`. A longer call would gain nothing, and its plan reuses the memory of its results.
@@ -27,22 +27,22 @@ _latest = PlanCache()
 find = _latest.get
 
 
-def remember(module: Any, index: int, plan: Any) -> None:
-    """After a call with no lengths or resets, which this plan of `direct` has run."""
+def remember(module: Any, index: int, plan: Any, tensors: Sequence[Tensor]) -> None:
+    """During a call with no lengths or resets, which this plan of `direct` runs on these tensors."""
     if plan.repeat is None and math.prod(plan.shapes[0]) <= _LARGEST:
-        plan.repeat = _repeat(_settings(vars(module)), index, plan)
+        plan.repeat = _repeat(_settings(vars(module)), index, plan, tensors)
     if (key := id(module) + index) in _latest:
         _latest[key] = plan.repeat
     else:
         _latest.keep(key, plan.repeat)
 
 
-def _repeat(settings: tuple[Any, ...], own_index: int, plan: Any) -> Callable[..., Any]:
+def _repeat(settings: tuple[Any, ...], own_index: int, plan: Any, tensors: Sequence[Tensor]) -> Callable[..., Any]:
+    suits, has_leaves = internals.likeness_test(tensors), any(x.requires_grad for x in tensors)
     held_in, launch, own_axis = plan.form.held_in, plan.inference.on_full_rows, plan.attrs["seq_axis"]
-    absent, strides = len(plan.absent), [torch.empty(shape, device="meta").stride() for shape in plan.shapes]
+    absent, results = len(plan.absent), [torch.empty(shape, device="meta") for shape in plan.shapes]
     new_y, new_h, *new_c = [
-        functools.partial(internals.empty_on_host, *layout, plan.dtype)
-        for layout in zip(plan.shapes, strides, strict=True)
+        functools.partial(internals.empty_on_host, tuple(own.shape), own.stride(), plan.dtype) for own in results
     ]
 
     def repeat(module: Any, index: int, x: Any, states: Sequence[Any], seq_axis: int) -> Any:
@@ -53,17 +53,17 @@ def _repeat(settings: tuple[Any, ...], own_index: int, plan: Any) -> Callable[..
         if (weights := held_in(attributes)) is None or not is_unwatched_host():
             return None
         if not absent:
-            tensors = (x, *states, *weights)
+            given = (*states, *weights)
         elif states[0] is None and states[-1] is None:
             # The kernel reads no state that is absent, so any address will do.
-            tensors, states = (x, *weights), (x,) * absent
+            given, states = weights, (x,) * absent
         else:
             return None
-        if not plan.suits(*tensors) or wants_gradient(tensors):
+        if not suits(x, *given) or (has_leaves and torch.is_grad_enabled()):
             return None
         y, finals = new_y(), [new_h(), new_c[0]()] if new_c else [new_h()]
-        addresses = tuple(map(_address, (x, y, *states, *finals, *weights)))
-        if 0 in addresses:
+        # A tensor whose storage has been freed has the address 0.
+        if 0 in (addresses := tuple(map(_address, (x, y, *states, *finals, *weights)))):
             return None
         launch(_threads(), addresses)
         return y, finals

@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 
 from opforge.kernels.cpu.products.lanewise import filled, first_lanes
-from opforge.kernels.cpu.products.tiles import CACHE_LINE, SECOND_LEVEL, forbid_unrolling
+from opforge.kernels.cpu.products.tiles import CACHE_LINE, forbid_unrolling
 from opforge.kernels.cpu.runtime.processor import VectorUnit
 from opforge.kernels.cpu.runtime.source.vectors import (
     BYTES,
@@ -105,7 +105,7 @@ def _tile_function(module: Any, scalar: Any, itemsize: int, stored: Any, unit: V
     lines = -(-COLUMNS * lanes * size // CACHE_LINE)
     for line in range(lines):
         at = builder.mul(builder.add(k, I64(line * lanes // lines)), pace)
-        emit_prefetch(builder, builder.gep(ahead, [at]), SECOND_LEVEL)
+        emit_prefetch(builder, builder.gep(ahead, [at]))
     k.add_incoming(I64(0), entry)
     k.add_incoming(following, loop)
     for cell in cells:

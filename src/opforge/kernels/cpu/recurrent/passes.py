@@ -1,7 +1,8 @@
 """Launching the passes of a recurrent layer on memory that is known to suit them. Operands are arrays or addresses."""
 
 import functools
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from opforge.compiler.staged.memory import round_up
@@ -12,7 +13,7 @@ from opforge.kernels.cpu import layouts
 from opforge.kernels.cpu.layouts import Recurrence, as_array
 from opforge.kernels.cpu.recurrent.instructions import OFTEN, Options, compiled
 from opforge.kernels.cpu.recurrent.schedule import Scheduler
-from opforge.kernels.cpu.recurrent.sharing import choose, is_worth_a_launch
+from opforge.kernels.cpu.recurrent.sharing import choose, is_worth_a_launch, is_worth_waking
 from opforge.kernels.cpu.runtime import cache, processor
 from opforge.kernels.cpu.runtime.launch import Memory, kernel
 from opforge.kernels.cpu.runtime.memory import CACHE_LINE, CORE_CACHE, aligned_bytes, result_bytes, workspace
@@ -29,7 +30,9 @@ _LAYOUTS = 4
 # Below this many bytes per thread, packing weights or adding up gradients is not worth a launch.
 _BYTES_PER_PART = 128 << 10
 # A call that needs no more memory than this keeps its own, since finding the thread's takes a tenth of its time.
-_OWN_BYTES = 64 << 10
+_OWN_BYTES = 128 << 10
+# After so many seconds without a call, the other threads are probably asleep.
+_PAUSE = 0.003
 
 
 class Geometry(NamedTuple):
@@ -61,8 +64,10 @@ class _Layout(NamedTuple):
     # The threads that run the parts, and those that pack or add up the gradients.
     runners: int
     helpers: int
-    # For a short call on full rows: the start of the kernel's arguments, with memory that no call is using.
-    idle: list[tuple[Memory, ...]]
+    wakes_threads: bool
+    # For a short call on full rows: the start of the kernel's arguments, with memory that no call is using, and what
+    # clears the tickets in that memory.
+    idle: list[tuple[tuple[Memory, ...], Callable[[], None] | None]]
 
 
 @functools.cache
@@ -148,13 +153,14 @@ class _Pass:
         moved = self.packed_bytes + is_backward * (thread_groups - 1) * cell.sums_size * self.itemsize
         moved += is_backward * shape.rows * shape.steps * cell.features * self.itemsize
         scheduler, helpers = Scheduler(self.name, sizes), max(min(threads, moved // _BYTES_PER_PART), 1)
-        layout, size = _Layout(sizes, as_array(sizes), scheduler, parts, runners, helpers, []), scheduler.nbytes
-        is_short = sizes.packer and not (saving or shape.has_resets or tickets) and runners == 1
-        if is_short and self.packed_bytes + sizes.second_dx <= _OWN_BYTES:
-            memory, tables = aligned_bytes(self.packed_bytes + sizes.second_dx), (layout.plan, self.compiled.table)
-            layout.idle.append(
-                (*tables, scheduler(None)[0], None, memory, memory[self.packed_bytes :], self.compiled.numbers, None)
-            )
+        wakes = is_worth_waking(costs, sharing, *shape[:3])
+        layout, size = _Layout(sizes, as_array(sizes), scheduler, parts, runners, helpers, wakes, []), scheduler.nbytes
+        scratch_bytes = self.packed_bytes + sizes.second_dx
+        if not (self.is_packed or saving or shape.has_resets) and scratch_bytes <= _OWN_BYTES:
+            memory, tables = aligned_bytes(scratch_bytes), (layout.plan, self.compiled.table, scheduler(None)[0])
+            scratch = memory[self.packed_bytes :]
+            start = (*tables, None, memory, scratch, self.compiled.numbers, None)
+            layout.idle.append((start, functools.partial(scratch[:tickets].fill, 0) if tickets else None))
             size += memory.nbytes
         kept: _Layout = self.layouts.keep(key, layout, size)
         return kept
@@ -193,7 +199,7 @@ class ForwardPass(_Pass):
     ) -> None:
         compile_meanwhile(cell.graph.inputs[0].dtype.name, saving)
         super().__init__(name, cell, shape, int8, memo is not None)
-        self.saving, self.memo = saving, memo
+        self.saving, self.memo, self.last_call = saving, memo, 0.0
         self.forward = kernel("forward.forward", self.dtype.name, self.unit)
 
     def __call__(
@@ -206,7 +212,7 @@ class ForwardPass(_Pass):
     ) -> Array | None:
         """`operands` are those of `layouts.Arrays` from `x` on. Training returns its `saved`, or else a new array."""
         layout = self.layouts.get(threads) or self._lay_out(threads, threads)
-        sizes, plan, scheduler, parts, runners, helpers, idle = layout
+        sizes, plan, scheduler, parts, runners, helpers, _, idle = layout
         if idle and lengths is None:
             return self.on_full_rows(threads, tuple(operands))
         schedule, real_steps = scheduler(lengths)
@@ -232,12 +238,21 @@ class ForwardPass(_Pass):
         """Inference with no lengths or resets. A short call finds its memory and its first arguments ready."""
         try:
             layout = self.layouts[threads]
-            start = layout.idle.pop()
+            start, clear_tickets = ready = layout.idle.pop()
         except LookupError:
             self(threads, None, None, operands)
+            return
+        if layout.parts == 1:
+            self.forward.serial(start + operands)
         else:
-            self.forward.run(start + operands, layout.parts, 1)
-            layout.idle.append(start)
+            if clear_tickets:
+                clear_tickets()
+            if not layout.sizes.packer:
+                self.pack.serial(start + operands)
+            before, self.last_call = self.last_call, time.perf_counter()
+            is_shared = layout.wakes_threads or self.last_call - before < _PAUSE
+            self.forward.run(start + operands, layout.parts, layout.runners if is_shared else 1)
+        layout.idle.append(ready)
 
 
 class BackwardPass(_Pass):
@@ -257,7 +272,7 @@ class BackwardPass(_Pass):
         if pitch != header.record_pitch or not 1 <= groups <= self.shape.rows:
             return False
         layout = self.layouts.get((threads, groups)) or self._lay_out((threads, groups), threads, int(groups))
-        sizes, plan, scheduler, parts, runners, helpers, _ = layout
+        sizes, plan, scheduler, parts, runners, helpers, *_ = layout
         schedule, real_steps = scheduler(lengths)
         if len(saved) < self.saved_size(real_steps):
             return False

@@ -15,7 +15,9 @@ _WORK_PER_CYCLE = 16
 # What a core's second-level cache keeps of the weights, and the bytes per cycle that come from there and from beyond.
 _CACHED_BYTES, _NEAR_RATE, _FAR_RATE = CORE_CACHE * 7 // 8, 32, 16
 # Starting a second thread, and each further one; the end of a phase, and for each further member.
-_LAUNCH, _THREAD, _PHASE, _MEMBER = 24_000, 600, 1200, 40
+_LAUNCH, _THREAD, _PHASE, _MEMBER = 14_000, 600, 1200, 40
+# Waking a thread that has gone to sleep.
+_WAKING = 200_000
 # The share of its work that a thread group loses to moving lines between its cores.
 _TRAFFIC = 0.1
 
@@ -67,6 +69,11 @@ def is_worth_a_launch(
     """The two directions of a short call are done sooner one after the other."""
     sizes = (costs, sharing, rows, steps, directions)
     return sharing.members > 1 or _cycles(*sizes, threads, training) < _cycles(*sizes, 1, training)
+
+
+def is_worth_waking(costs: Costs, sharing: Sharing, rows: int, steps: int, directions: int) -> bool:
+    """Whether inference should use other threads even where they have to be woken first."""
+    return _cycles(costs, Sharing(sharing.groups, 1, 1), rows, steps, directions, 1, False) > _WAKING
 
 
 def _reading(size: float) -> float:

@@ -23,9 +23,29 @@ from opforge.kernels.cpu.runtime.processor import host, target_machine
 Memory: TypeAlias = Array | int | None
 Serial: TypeAlias = Callable[[tuple[Memory, ...]], None]
 
-_INT, _ARRAYS = ctypes.c_int64, ctypes.py_object
+_METH_O, _METH_FASTCALL = 0x08, 0x80
 for _name in PYTHON_SYMBOLS:
     llvm.add_symbol(_name, pool.address_of(getattr(ctypes.pythonapi, _name)))
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("entry", ctypes.c_void_p),
+        ("convention", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.POINTER(_MethodDef), ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+def _built_in(entry: int, convention: int) -> Any:
+    """A function that Python calls directly, several times faster than through ctypes. It holds its own definition."""
+    definition = _MethodDef(b"kernel", entry, convention, None)
+    return _new_function(definition, (definition,), None)
 
 
 class Kernel:
@@ -34,11 +54,11 @@ class Kernel:
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         address = engine.get_function_address
-        self.serial: Serial = ctypes.CFUNCTYPE(None, _ARRAYS)(address("opforge_serial"))
+        self.serial: Serial = _built_in(address("opforge_serial"), _METH_O)
         # For another kernel to call, on data of its own choosing, and for a thread to start with.
         self.entry: int = address("opforge_work")
         self.thread: int = address("opforge_thread")
-        self._run = ctypes.CFUNCTYPE(None, _ARRAYS, *[_INT] * 5)(address("opforge_run"))
+        self._run = _built_in(address("opforge_run"), _METH_FASTCALL)
         # The code is never unloaded, since helpers may be running it while the interpreter ends.
         engine.detach()
 

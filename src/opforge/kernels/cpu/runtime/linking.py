@@ -5,14 +5,25 @@ import llvmlite.binding as llvm
 from opforge.kernels.cpu import layouts
 from opforge.kernels.cpu.runtime.processor import Processor, host, target_machine
 
-# What a kernel needs to tell an address, and None, from an array.
-PYTHON_SYMBOLS = ("PyLong_Type", "PyLong_AsVoidPtr", "_Py_NoneStruct")
+# What a kernel needs to tell an address, and None, from an array, and to be a function of Python's.
+PYTHON_SYMBOLS = (
+    "PyEval_RestoreThread",
+    "PyEval_SaveThread",
+    "PyLong_AsVoidPtr",
+    "PyLong_Type",
+    "Py_IncRef",
+    "_Py_NoneStruct",
+)
 _ENTRIES = ("opforge_run", "opforge_serial", "opforge_thread", "opforge_work")
 
-# `opforge_run` turns the tuple into a table of addresses. NumPy's ABI puts an array's right after the object header.
+# `opforge_serial` and `opforge_run` follow CPython's conventions METH_O and METH_FASTCALL, and trust their arguments.
+# `run_tuple` turns the tuple into a table of addresses. NumPy's ABI puts an array's right after the object header.
 _WRAPPER = """
 declare void @"{work}"(ptr, i64, i64)
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
 declare ptr @PyLong_AsVoidPtr(ptr)
+declare void @Py_IncRef(ptr)
 @PyLong_Type = external global i8
 @_Py_NoneStruct = external global i8
 
@@ -33,12 +44,31 @@ define void @opforge_thread(ptr %data) {{
   ret void
 }}
 
-define void @opforge_serial(ptr %tuple) {{
-  call void @opforge_run(ptr %tuple, i64 1, ptr null, i64 0, i64 0, i64 0)
-  ret void
+define ptr @opforge_serial(ptr %self, ptr %tuple) {{
+  call void @run_tuple(ptr %tuple, i64 1, i64 0, i64 0, i64 0, i64 0)
+  ret ptr @_Py_NoneStruct
 }}
 
-define void @opforge_run(ptr %tuple, i64 %parts, ptr %job, i64 %threads, i64 %open, i64 %close) noinline {{
+define internal i64 @integer(ptr %arguments, i64 %position) noinline {{
+  %field = getelementptr ptr, ptr %arguments, i64 %position
+  %object = load ptr, ptr %field
+  %pointer = call ptr @PyLong_AsVoidPtr(ptr %object)
+  %value = ptrtoint ptr %pointer to i64
+  ret i64 %value
+}}
+
+define ptr @opforge_run(ptr %self, ptr %arguments, i64 %count) {{
+  %tuple = load ptr, ptr %arguments
+  %parts = call i64 @integer(ptr %arguments, i64 1)
+  %job = call i64 @integer(ptr %arguments, i64 2)
+  %threads = call i64 @integer(ptr %arguments, i64 3)
+  %open = call i64 @integer(ptr %arguments, i64 4)
+  %close = call i64 @integer(ptr %arguments, i64 5)
+  call void @run_tuple(ptr %tuple, i64 %parts, i64 %job, i64 %threads, i64 %open, i64 %close)
+  ret ptr @_Py_NoneStruct
+}}
+
+define internal void @run_tuple(ptr %tuple, i64 %parts, i64 %job_at, i64 %threads, i64 %open, i64 %close) noinline {{
 start:
   %count_field = getelementptr i8, ptr %tuple, i64 {header}
   %count = load i64, ptr %count_field
@@ -74,6 +104,8 @@ found:
   %more = icmp slt i64 %next, %count
   br i1 %more, label %item, label %launch
 launch:
+  %python = call ptr @PyEval_SaveThread()
+  %job = inttoptr i64 %job_at to ptr
   %alone = icmp eq ptr %job, null
   br i1 %alone, label %serial, label %shared
 serial:
@@ -96,6 +128,8 @@ shared:
   call void %leader(ptr %job, i64 %threads, i64 %open)
   br label %done
 done:
+  call void @PyEval_RestoreThread(ptr %python)
+  call void @Py_IncRef(ptr @_Py_NoneStruct)
   ret void
 }}
 
