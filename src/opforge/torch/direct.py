@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from opforge.arrays.torch import buffers, internals, modes, routes
+from opforge.arrays.torch.gradients import for_plain_tensors
 from opforge.core import first_use
 from opforge.core.errors import LengthError, OpforgeError
 from opforge.core.plans import PlanCache
@@ -322,5 +323,4 @@ class _Step(torch.autograd.Function):
         return None, None, None, *found
 
 
-# `apply` itself first looks through the arguments for those of `torch.func`, which never come here.
-_apply_step: Callable[..., Any] = super(torch.autograd.Function, _Step).apply
+_apply_step = for_plain_tensors(_Step)

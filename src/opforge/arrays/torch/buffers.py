@@ -122,6 +122,6 @@ def adopt(array: Array) -> torch.Tensor:
     """A result of ours as a tensor, copied only where PyTorch cannot describe its memory."""
     if not array.flags.carray:
         array = np.array(array, order="C")
-    if dtypes.name_of(array.dtype) == "bfloat16":
+    if array.itemsize == 2 and dtypes.name_of(array.dtype) == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

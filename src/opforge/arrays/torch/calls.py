@@ -7,7 +7,7 @@ import torch
 
 from opforge.arrays.torch import buffers, checks, execution, internals, library, modes, routes
 from opforge.arrays.torch.execution import Compute, Tensors
-from opforge.arrays.torch.gradients import EagerStep, Task
+from opforge.arrays.torch.gradients import Task, apply_eager_step
 from opforge.arrays.torch.routes import Route
 from opforge.arrays.torch.torchscript.sizes import as_sizes
 from opforge.core import plans
@@ -104,7 +104,7 @@ def _direct_step(op: Operator, tensors: Tensors, attrs: Attrs, compute: Compute)
         for position in op.host_positions(attrs, len(tensors)):
             tensors[position] = tensors[position].clone()
     task = Task.for_gradient(op, attrs)
-    return op.pack(_visible(task, EagerStep.apply(task, compute, *tensors)))  # type: ignore[no-untyped-call]
+    return op.pack(_visible(task, apply_eager_step(task, compute, *tensors)))
 
 
 def _visible(task: Task, outputs: Tensors) -> Tensors:

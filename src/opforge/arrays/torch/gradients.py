@@ -1,7 +1,7 @@
 """An operator's `Gradient` rule as a node of `torch.autograd`."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -128,3 +128,12 @@ class EagerStep(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         return None, None, *pull(ctx, cotangents, ctx.needs_input_grad[2:])
+
+
+def for_plain_tensors(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its search through the arguments for those of `torch.func`."""
+    found: Callable[..., Any] = super(torch.autograd.Function, function).apply
+    return found
+
+
+apply_eager_step = for_plain_tensors(EagerStep)

@@ -4,9 +4,10 @@ All kernels share it, so they hold no stride of the caller's and need no code fo
 with a move, the buffer, and the kernel's cursor. Both records are int64 words, and strides are in bytes.
 """
 
+import contextlib
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from opforge.compiler.ir.tiles import MOST_TILED_AXES
 from opforge.compiler.vectors.builder import Builder, Operand, Register, module_text
@@ -63,9 +64,9 @@ def set_word(builder: Builder, record: Register, position: Operand, value: Opera
 
 
 @functools.cache
-def mover() -> str:
+def mover(vector_bytes: int) -> str:
     declarations: set[str] = set()
-    planes = [_plane(number, declarations) for number in _PLANES]
+    planes = [_plane(number, vector_bytes, declarations) for number in _PLANES]
     return module_text([*planes, _walk(declarations), _work(declarations)], declarations)
 
 
@@ -128,53 +129,70 @@ def _walk(declarations: set[str]) -> str:
     return b.finish()
 
 
-def _plane(number: int, declarations: set[str]) -> str:
-    """Rows that are contiguous on both sides move as vectors, and a transposition in blocks of 4 by 8 or 4 by 4."""
+def _plane(number: int, vector_bytes: int, declarations: set[str]) -> str:
+    """Rows that are contiguous on both sides move as vectors, and a transposition in blocks of four vectors."""
     b = Builder(f"plane{number}", ["ptr", "ptr", "ptr"], declarations)
-    (to, source, dims), dtype, size = b.parameters, _PLANES[number], number % _ADDS
+    (to, source, dims), dtype, size, adds = b.parameters, _PLANES[number], number % _ADDS, number > _ADDS
     rows, to_row, from_row, columns, to_column, from_column = (word(b, dims, k) for k in range(6))
+    whole_rows, whole_columns = b.variable(b.number(0, "int64")), b.variable(b.number(0, "int64"))
 
-    def get(i: Operand, j: Operand, lanes: int) -> Register:
-        return b.load(b.at(source, from_row * i + from_column * j), dtype, lanes)
+    def get(i: Operand, j: Operand) -> Register:
+        return b.load(b.at(source, from_row * i + from_column * j), dtype)
 
-    def put(i: Operand, j: Operand, value: Register) -> None:
-        at = b.at(to, to_row * i + to_column * j)
-        b.store(at, b.load(at, dtype, value.lanes) + value if number > _ADDS else value)
+    def put(i: Operand, j: Operand, value: Register, below: int = 0) -> None:
+        at = b.at(b.at(to, to_row * i + (size if value.lanes > 1 else to_column) * j), to_row * below)
+        b.store(at, b.load(at, dtype, value.lanes) + value if adds else value)
+
+    def covered(count: Register, width: int) -> Register:
+        return count & -width if adds else count
+
+    @contextlib.contextmanager
+    def blocks(count: Register, width: int) -> Iterator[Register]:
+        """The last block of a copy overlaps the one before it, which leaves no single elements."""
+        with b.loop(0, covered(count, width), width) as start:
+            yield b.intrinsic("smin", start, count - width)
 
     outer, outer_row = b.select(from_row > to_row, source, to), b.select(from_row > to_row, from_row, to_row)
 
-    def along_rows(lanes: int, value: Callable[[Register, Register], Register]) -> None:
-        with b.loop(0, rows) as i, b.loop(0, columns & -lanes, lanes) as j:
+    def along_rows(lanes: int, is_repeated: bool) -> None:
+        def move(i: Register, j: Register) -> None:
             # The processor does not foresee the caller's next rows, which may lie pages away.
             b.prefetch(b.at(outer, outer_row * (i + _ROWS_AHEAD) + size * j))
-            put(i, j, value(i, j))
-        whole_rows.value, whole_columns.value = rows, columns & -lanes
+            line = b.at(source, from_row * i)
+            put(i, j, b.load(line, dtype).spread(lanes) if is_repeated else b.load(b.at(line, size * j), dtype, lanes))
 
-    def block(i: Register, j: Register, width: int) -> None:
-        for k, line in enumerate(transposed([get(i, j + k, 4) for k in range(width)])):
-            put(i + k, j, line)
+        # A loop of one or two turns costs more than its body.
+        with b.when(columns <= 2 * lanes), blocks(columns, lanes) as j, b.loop(0, rows) as i:
+            move(i, j)
+        with b.when(columns > 2 * lanes), b.loop(0, rows) as i, blocks(columns, lanes) as j:
+            move(i, j)
+        whole_rows.value, whole_columns.value = rows, covered(columns, lanes)
 
-    whole_rows, whole_columns = b.variable(b.number(0, "int64")), b.variable(b.number(0, "int64"))
-    is_dense, lanes = to_column.equals(size), 32 // size if size > 2 else 8
-    with b.when(is_dense & from_column.equals(size)):
-        along_rows(lanes, lambda i, j: get(i, j, lanes))
-    with b.when(is_dense & from_column.equals(0)):
-        along_rows(lanes, lambda i, j: get(i, 0, 1).spread(lanes))
-    if size > 2:
-        with b.when(is_dense & from_row.equals(size) & ((from_column > size) | (from_column < 0))):
-            # The inner loop follows the lines of the side whose strides are long, which is the caller's.
-            with b.when(from_column > to_row), b.loop(0, columns & -8, 8) as j, b.loop(0, rows & -4, 4) as i:
-                block(i, j, 8)
-            with b.when(from_column <= to_row), b.loop(0, rows & -4, 4) as i, b.loop(0, columns & -8, 8) as j:
-                block(i, j, 8)
-            with b.when((columns & 4) > 0), b.loop(0, rows & -4, 4) as i:
-                block(i, columns & -8, 4)
-            whole_rows.value, whole_columns.value = rows & -4, columns & -4
+    def turn(i: Register, j: Register, lanes: int) -> None:
+        first = b.at(source, size * i + from_column * j)
+        for k, line in enumerate(transposed([b.load(b.at(first, from_column * k), dtype, 4) for k in range(lanes)])):
+            put(i, j, line, k)
+
+    widths = sorted({4, 8, min(max(vector_bytes // size, 8), 16)})
+    for lanes, wider in zip(widths, [*widths[1:], 1 << 62], strict=True):
+        with b.when(to_column.equals(size) & (columns >= lanes) & (columns < wider)):
+            with b.when(from_column.equals(size)):
+                along_rows(lanes, is_repeated=False)
+            with b.when(from_column.equals(0)):
+                along_rows(lanes, is_repeated=True)
+            if size > 2:
+                with b.when(from_row.equals(size) & ((from_column > size) | (from_column < 0)) & (rows >= 4)):
+                    # The inner loop follows the lines of the side whose strides are long, which is the caller's.
+                    with b.when(from_column > to_row), blocks(columns, lanes) as j, blocks(rows, 4) as i:
+                        turn(i, j, lanes)
+                    with b.when(from_column <= to_row), blocks(rows, 4) as i, blocks(columns, lanes) as j:
+                        turn(i, j, lanes)
+                    whole_rows.value, whole_columns.value = covered(rows, 4), covered(columns, lanes)
     # What is left of each row, then the other rows. The longer side is the inner loop.
     for first_row, last_row, first in ((0, whole_rows.value, whole_columns.value), (whole_rows.value, rows, 0)):
         is_wide = columns - first > last_row - first_row
         with b.when(is_wide), b.loop(first_row, last_row) as i, b.loop(first, columns) as j:
-            put(i, j, get(i, j, 1))
+            put(i, j, get(i, j))
         with b.when(~is_wide), b.loop(first, columns) as j, b.loop(first_row, last_row) as i:
-            put(i, j, get(i, j, 1))
+            put(i, j, get(i, j))
     return b.finish()

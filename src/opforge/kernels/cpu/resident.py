@@ -69,7 +69,8 @@ class _Runner:
         own = SweepCall(call.op, call.attrs, host_types(call.op, call.inputs, call.attrs), call.outputs)
         self.steps, self.symbols, self.literals = own.steps, own.symbols, own.literals
         self.schedules = schedules(own.sweep, own.fixed, call.attrs["reverse"], machine())
-        self.kernels, self.mover = {own: _kernel_of(own) for own in self.schedules}, kernel(GENERATED, mover())
+        self.kernels = {own: _kernel_of(own) for own in self.schedules}
+        self.mover = kernel(GENERATED, mover(machine().vector_bytes))
         self.allocators = [memory.allocator(known(type), type.dtype, in_model=True) for type in call.outputs]
         self.layouts = own.layouts([x.strides for x in call.inputs])
         self.launches: dict[int, Launch] = {}

@@ -5,7 +5,7 @@ operators, and so is the first call, which chooses the route.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from opforge.arrays.torch import buffers, execution, modes
+from opforge.arrays.torch.gradients import for_plain_tensors
 from opforge.core.errors import OpforgeError
 from opforge.core.lengths import check_lengths
 from opforge.core.operator import Attrs
@@ -180,5 +181,4 @@ class _Step(torch.autograd.Function):
         return [gradient.to(x.dtype) for gradient, x in zip(found, saved[1:], strict=True)]
 
 
-# `apply` itself first looks through the arguments for those of `torch.func`, which never come here.
-_apply_step: Callable[..., Any] = super(torch.autograd.Function, _Step).apply
+_apply_step = for_plain_tensors(_Step)
