@@ -1,5 +1,6 @@
 """Settings for the tests and the doctests."""
 
+import gc
 import importlib.metadata
 import importlib.util
 import os
@@ -13,6 +14,10 @@ from hypothesis import Phase, settings
 os.environ["CI"] = "true"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+# A worker's idle threads would otherwise spin on the core that the other worker needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 # With these XLA compiles the tests' small programs in a fraction of the time. It aborts on a flag that it has dropped.
 XLA_FLAGS = ["--xla_cpu_parallel_codegen_split_count=1"]
 if importlib.util.find_spec("jaxlib") and importlib.metadata.version("jaxlib").startswith("0.10."):
@@ -25,6 +30,16 @@ collect_ignore = [] if importlib.util.find_spec("triton") else ["src/opforge/ker
 # Shrinking a failure would compile kernels for minutes.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 settings.load_profile("seeded")
+
+
+# Tracers make millions of small objects, and with the usual threshold the collector keeps walking through them.
+gc.set_threshold(50_000, 10, 20)
+
+
+def pytest_collection_finish():
+    """The modules and the tests last for the whole run, so no collection needs to look at them again."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
