@@ -32,12 +32,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-# Tracers make millions of small objects, and with the usual threshold the collector keeps walking through them.
-gc.set_threshold(50_000, 10, 20)
+@pytest.fixture(autouse=True)
+def rare_collections(request):
+    """Tracers make millions of small objects, and at the usual thresholds the collector keeps walking through them."""
+    usual = gc.get_threshold()
+    if not request.node.get_closest_marker("measures_memory"):
+        gc.set_threshold(100_000, 10, 20)
+    yield
+    gc.set_threshold(*usual)
 
 
-def pytest_collection_finish():
-    """The modules and the tests last for the whole run, so no collection needs to look at them again."""
+@pytest.fixture(autouse=True, scope="module")
+def without_older_objects():
+    """What earlier modules of tests have left is mostly imports and caches, so no collection looks at it again."""
     gc.collect()
     gc.freeze()
 

@@ -140,6 +140,7 @@ def test_large_attributes_count_too():
         tracemalloc.stop()
 
 
+@pytest.mark.measures_memory
 def test_the_steps_that_a_program_binds_to_sizes_count_too(monkeypatch):
     def chain(x):
         for _ in range(200):

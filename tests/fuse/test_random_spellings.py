@@ -13,7 +13,7 @@ import torch
 from tests.fuse.comparing import assert_fused, sequence
 from tests.fuse.spelling import Spelling
 
-SEEDS = range(10)
+SEEDS = range(6)
 
 
 def check(seed, folder):

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import opforge as of
+from opforge.core import plans
 from opforge.torch import convert, direct
 
 
@@ -109,7 +110,8 @@ def test_a_repeated_call_needs_no_plan(kind, options, rows, width, monkeypatch):
     theirs = kind(width, width, **options)
     ours, xs = convert(copy.deepcopy(theirs)), torch.randn(4, *(rows, 2)[:: 1 if options else -1], width)
     for state in (None, theirs(xs[0])[1]):
-        ours(xs[0], state)
+        for x in xs[:2]:
+            ours(x, state)
         with monkeypatch.context() as patch:
             patch.setattr(direct, "_run_layer", None)
             # All results are held at once, so none may share its memory with the next.
@@ -121,12 +123,12 @@ def test_a_repeated_call_notices_what_has_changed_around_it():
 
     def again(context=None):
         with torch.no_grad():
-            ours(x)
+            ours(x), ours(x)
         with context or contextlib.nullcontext():
             return ours(x)[0]
 
     assert again().requires_grad
-    ours.requires_grad_(False)(x)
+    ours.requires_grad_(False)(x), ours(x)
     assert ours(x.detach().requires_grad_())[0].requires_grad
     with torch.autocast("cpu"), mock.patch.object(ours, "_layer", wraps=ours._layer) as by_operator:
         ours(x)
@@ -143,6 +145,24 @@ def test_a_repeated_call_notices_what_has_changed_around_it():
     ours.weight_hh_l0.untyped_storage().resize_(0)
     with pytest.raises((RuntimeError, of.OpforgeError)):
         ours(x)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
+@pytest.mark.parametrize("change", ["to_sparse", "to_sparse_csr", "to_mkldnn", "tolist"])
+@torch.no_grad()
+def test_a_repeated_call_refuses_other_layouts(change):
+    layer, x, h = pair(nn.GRU)[0], torch.ones(2, 2, 37), torch.ones(1, 2, 50)
+    for arguments in ((getattr(x, change)(), h), (x, getattr(h, change)())):
+        layer(x, h), layer(x, h)
+        with pytest.raises((of.OpforgeError, RuntimeError)):
+            layer(*arguments)
+
+
+@torch.no_grad()
+def test_a_short_call_where_no_plan_is_kept(monkeypatch):
+    layers, x = pair(nn.GRU), torch.randn(3, 5, 37)
+    monkeypatch.setattr(plans, "MAX_PLAN_BYTES", -1)
+    assert_close(*[layer(x) for layer in layers])
 
 
 def test_a_weight_that_changes_before_the_backward_pass_is_noticed():

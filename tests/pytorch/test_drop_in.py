@@ -223,10 +223,15 @@ def test_the_compiler_sees_the_same_classes_and_still_refuses_torch_nn(name):
 def test_nested_tensors_are_refused(layout, layers):
     layer, rows = opforge.torch.LSTM(4, 4, layers, batch_first=True), [torch.randn(n, 4) for n in (2, 3)]
     nested = torch.nested.nested_tensor(rows, layout=layout)
-    with pytest.raises(of.DTypeError, match="input must be a padded tensor, with lengths=, got a nested"):
-        layer(nested)
-    with pytest.raises(of.DTypeError, match="c0 must be dense, got a nested"):
-        layer(torch.randn(2, 3, 4), (torch.zeros(layers, 2, 4), nested))
+    x, h, c = torch.randn(2, 3, 4), torch.zeros(layers, 2, 4), torch.zeros(layers, 2, 4)
+    for trains in (True, False):
+        # After a few calls, the layer compares its arguments with the last ones.
+        for _ in range(3):
+            layer.requires_grad_(trains)(x, (h, c))
+        with pytest.raises(of.DTypeError, match="input must be a padded tensor, with lengths=, got a nested"):
+            layer(nested, (h, c))
+        with pytest.raises(of.DTypeError, match="c0 must be dense, got a nested"):
+            layer(x, (h, nested))
 
 
 def test_lengths_under_functionalize():

@@ -1,5 +1,8 @@
 """The rule for sequence lengths, shared by operators and compiled programs."""
 
+import itertools
+from collections.abc import Sequence
+
 import numpy as np
 
 from opforge.core.errors import LengthError
@@ -30,6 +33,15 @@ def check_lengths(op: str, lengths: Array, steps: int, argument: str = "lengths"
                 f"{op}: {argument}[{row}] is {length}, but the length of row {row} must be in [0, {steps}], "
                 "the size of the sequence axis"
             )
+
+
+def spans_of(counts: Sequence[int], backwards: bool, has_resets: bool) -> list[list[int]]:
+    """The steps in their order, in runs that have the same live rows. Only a run's first step may have resets.
+
+    `counts` has the number of live rows at each step.
+    """
+    steps = range(len(counts))[:: -1 if backwards else 1]
+    return [list(run) for _, run in itertools.groupby(steps, None if has_resets else counts.__getitem__)]
 
 
 def source_of_lengths(lengths: Value) -> Value:

@@ -26,7 +26,6 @@ from opforge.torch.layers import direct_gpu, repeats
 from opforge.torch.layers.forms import Form, form_of_cell, form_of_layer
 from opforge.transforms.column_scales import with_column_scales
 
-_PLAIN = (Tensor, torch.nn.Parameter)
 # Plans by the layout of every tensor, and the latest of them by the few facts that nearly always decide.
 _plans, _likely = PlanCache(), PlanCache()
 _NO_MARKS = None, None
@@ -46,7 +45,7 @@ def _run_layer(
     module: Any, index: int, x: Tensor, lengths: Any, resets: Any, states: Sequence[Any], seq_axis: int
 ) -> Any:
     has_states = states[0] is not None
-    if type(x) not in _PLAIN or (states[-1] is not None) != has_states:
+    if type(x) not in modes.PLAIN or (states[-1] is not None) != has_states:
         return None
     if not (on_host := modes.is_eager_on_host((x,))) and (module._is_int8 or not routes.is_direct_on_gpu(x)):
         return None
@@ -56,7 +55,7 @@ def _run_layer(
     tensors = [x, *states, *form.weights_of(module)] if has_states else [x, *form.weights_of(module)]
     if not on_host:
         return direct_gpu.run(form, tensors, has_states, lengths, resets, seq_axis)
-    # A state dict may bring column scales for int8 weights, or take them away.
+    # An int8 call is never repeated, since loading a state dict may add or remove its column scales.
     layer = (module, index) if lengths is None and resets is None and not form.int8 else None
     return _run(form, module.hidden_size, tensors, has_states, lengths, resets, seq_axis, layer=layer)
 
@@ -105,9 +104,11 @@ def _run(
     call = (form, seq_axis, has_states, lengths is not None, resets is not None, rounds)
     plan = _likely.get(hint := (call, width, tensors[0].shape))
     try:
+        for state in tensors[states := slice(1, 1 + has_states * len(form.states))]:
+            if state.is_nested:
+                return None
         if plan is None or not plan.suits(*tensors):
-            if has_states:
-                tensors[1 : 1 + len(form.states)] = [state.contiguous() for state in tensors[1 : 1 + len(form.states)]]
+            tensors[states], layer = [state.contiguous() for state in tensors[states]], None
             if not (found := _plan_for(call, tensors)):
                 return None
             plan = plan if found is plan else _likely.keep(hint, found)
@@ -152,7 +153,7 @@ def _plan_for(call: tuple[Any, ...], tensors: Sequence[Tensor]) -> "_Plan | None
 def _layouts(tensors: Sequence[Tensor]) -> tuple[Any, ...] | None:
     found: tuple[Any, ...] = ()
     for x in tensors:
-        if type(x) not in _PLAIN or not x.is_cpu or not x.is_contiguous() or x.is_neg():
+        if type(x) not in modes.PLAIN or not x.is_cpu or not x.is_contiguous() or x.is_neg():
             return None
         found += (x.shape, x.dtype)
     return found

@@ -35,8 +35,6 @@ _PLACES = {
     "is_wrapped": "torch._C._functorch:is_functorch_wrapped_tensor",
     "is_view": "torch:Tensor._is_view",
     "unwrapped": "torch._C._functorch:get_unwrapped",
-    # Half the time of `torch.empty`. It takes a shape, strides and a dtype.
-    "empty_on_host": "torch._C._dynamo.guards:_empty_strided_cpu",
     # Switches.
     "assert_on_device": "torch:_assert_async",
     "DispatchKey": "torch._C:DispatchKey",
@@ -196,10 +194,17 @@ def likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A quick test that other tensors have the classes, devices, dtypes, sizes, strides and flags of these.
 
     The flags are the lazy ones and `requires_grad`. It may say no to tensors that are alike: to one that is given
-    twice, and to all under a PyTorch that has no such test.
+    twice, and to all under a PyTorch that has no such test. A nested tensor makes it abort the process.
     """
     guards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check if guards else lambda *_: False
+
+
+def host_allocator(like: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """A function that makes CPU tensors of this layout and dtype. Inductor's takes half the time of `torch.empty`."""
+    if quick := getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None):
+        return functools.partial(quick, tuple(like.shape), like.stride(), like.dtype)
+    return functools.partial(torch.empty_like, like, device="cpu")
 
 
 def version_of(x: torch.Tensor) -> int:

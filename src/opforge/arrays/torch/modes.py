@@ -10,7 +10,7 @@ import torch
 from opforge.arrays.torch import internals
 
 _CPU = torch.device("cpu")
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 # Unlike `internals.jit_state`, it can be called in code that Dynamo traces.
 in_jit_trace: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
@@ -20,7 +20,7 @@ def is_eager(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether the tensors hold plain data and nothing but reverse-mode autograd is watching."""
     has_storage = internals.has_storage
     for x in tensors:
-        if type(x) not in _PLAIN or not has_storage(x) or x.is_meta or x.is_nested:
+        if type(x) not in PLAIN or not has_storage(x) or x.is_meta or x.is_nested:
             return False
     return not _is_watched()
 
@@ -29,7 +29,7 @@ def is_eager_on_host(inputs: Sequence[Any]) -> bool:
     """`is_eager`, for inputs that are all CPU tensors, outside autocast."""
     has_storage = internals.has_storage
     for x in inputs:
-        if type(x) not in _PLAIN or not x.is_cpu or not has_storage(x) or x.is_nested:
+        if type(x) not in PLAIN or not x.is_cpu or not has_storage(x) or x.is_nested:
             return False
     return is_unwatched_host()
 
@@ -48,7 +48,7 @@ def readable(x: torch.Tensor) -> torch.Tensor | None:
     """The tensor that holds the values of `x`; None while they are traced, batched or absent."""
     while internals.is_grad_wrapper(x):
         x = internals.unwrapped(x)
-    has_data = type(x) in _PLAIN and internals.has_storage(x) and not (x.is_meta or internals.is_functional(x))
+    has_data = type(x) in PLAIN and internals.has_storage(x) and not (x.is_meta or internals.is_functional(x))
     return x if has_data else None
 
 

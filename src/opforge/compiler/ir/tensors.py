@@ -32,7 +32,7 @@ from opforge.ops.slicing import slice_span
 
 At = tuple[Index, ...]
 
-# Longer expressions are cut and more views are merged, so that no pass recurses far.
+# Past these limits an expression is cut and a chain of views is merged, so that no pass recurses far.
 _LONGEST, _MOST_VIEWS = 48, 24
 _COMBINES = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 

@@ -92,7 +92,7 @@ def _work(declarations: set[str]) -> str:
     b.store(zero, 0)
 
     def walk(to: Register, source: Register, plane: Register, fills: bool) -> None:
-        """With `fills` it covers all lanes, from the first lane or from the one zero."""
+        """With `fills`, every lane gets a copy of the first lane, or zeros for a cotangent."""
         with b.loop(0, rank) as dim:
             count, outside, inside = (field(dim * 3 + (Move.DIMS + k)) for k in range(3))
             count = b.select(dim.equals(step_dim), steps, count)
@@ -148,7 +148,7 @@ def _plane(number: int, vector_bytes: int, declarations: set[str]) -> str:
 
     @contextlib.contextmanager
     def blocks(count: Register, width: int) -> Iterator[Register]:
-        """The last block of a copy overlaps the one before it, which leaves no single elements."""
+        """Each block's start. A copy's last block overlaps the one before; an addition stops at the last whole one."""
         with b.loop(0, covered(count, width), width) as start:
             yield b.intrinsic("smin", start, count - width)
 
@@ -161,14 +161,14 @@ def _plane(number: int, vector_bytes: int, declarations: set[str]) -> str:
             line = b.at(source, from_row * i)
             put(i, j, b.load(line, dtype).spread(lanes) if is_repeated else b.load(b.at(line, size * j), dtype, lanes))
 
-        # A loop of one or two turns costs more than its body.
+        # A loop of one or two iterations costs more than its body.
         with b.when(columns <= 2 * lanes), blocks(columns, lanes) as j, b.loop(0, rows) as i:
             move(i, j)
         with b.when(columns > 2 * lanes), b.loop(0, rows) as i, blocks(columns, lanes) as j:
             move(i, j)
         whole_rows.value, whole_columns.value = rows, covered(columns, lanes)
 
-    def turn(i: Register, j: Register, lanes: int) -> None:
+    def transpose_block(i: Register, j: Register, lanes: int) -> None:
         first = b.at(source, size * i + from_column * j)
         for k, line in enumerate(transposed([b.load(b.at(first, from_column * k), dtype, 4) for k in range(lanes)])):
             put(i, j, line, k)
@@ -184,9 +184,9 @@ def _plane(number: int, vector_bytes: int, declarations: set[str]) -> str:
                 with b.when(from_row.equals(size) & ((from_column > size) | (from_column < 0)) & (rows >= 4)):
                     # The inner loop follows the lines of the side whose strides are long, which is the caller's.
                     with b.when(from_column > to_row), blocks(columns, lanes) as j, blocks(rows, 4) as i:
-                        turn(i, j, lanes)
+                        transpose_block(i, j, lanes)
                     with b.when(from_column <= to_row), blocks(rows, 4) as i, blocks(columns, lanes) as j:
-                        turn(i, j, lanes)
+                        transpose_block(i, j, lanes)
                     whole_rows.value, whole_columns.value = covered(rows, 4), covered(columns, lanes)
     # What is left of each row, then the other rows. The longer side is the inner loop.
     for first_row, last_row, first in ((0, whole_rows.value, whole_columns.value), (whole_rows.value, rows, 0)):

@@ -13,7 +13,7 @@ def in_lines(size: Size) -> Size:
 
 
 def first_fit(lives: Iterable[tuple[Buffer, int, int]], start: int) -> tuple[dict[Buffer, int], int]:
-    """The offsets from `start` on, and their end. Buffers come with their first and last use, by the first."""
+    """The offsets from `start` on, and their end. `lives` has each buffer's first and last use, sorted by the first."""
     offsets, taken, end = {}, list[tuple[int, int, int]](), start
     for buffer, first, last in lives:
         taken, place, size = sorted(own for own in taken if own[2] >= first), start, int(in_lines(buffer.nbytes))

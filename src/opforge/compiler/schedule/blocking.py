@@ -79,7 +79,7 @@ def blocking(nest: Nest, machine: Machine, without_vectors: Collection[str] = ()
 
 
 def is_far(x: Element) -> bool:
-    """Whether a nest streams its buffer through the first cache."""
+    """Whether the element's buffer is too large to stay in the first-level cache."""
     return x.shift is None and x.buffer.slots is None and usual_size(x.buffer.nbytes) > _NEAR_BYTES
 
 
@@ -118,7 +118,7 @@ class _Model:
         targets = {s.target: s for s in nest.statements}
         for x, axes in found.items():
             if isinstance(x, Apply):
-                # Recent cores have units for additions beside those for products.
+                # Recent cores add and multiply on separate units, so each costs half in a nest without sums.
                 cost = 0.5 if x.op in ("add", "subtract", "multiply") and not self.sums else COSTS.get(x.op, 1)
                 self.arithmetic[axes] = self.arithmetic.get(axes, 0) + cost
             elif isinstance(x, Element) and x.buffer not in nest.private and not (x in targets and targets[x].reduced):

@@ -16,7 +16,7 @@ from opforge.core.dims import Size
 
 # A tile's state: the size to aim for, and the most that lanes may make it.
 _STATE_BYTES, _MOST_STATE_BYTES = 2 << 10, 32 << 10
-# In vectors. Fewer do not cover an instruction's latency, and more read no longer runs of memory.
+# A tile's width in vectors. Fewer leave the core waiting for results, and more gain nothing in reading memory.
 _FEWEST_VECTORS, _MOST_VECTORS = 4, 16
 # A step of up to this many operations waits for its own results, so a second vector of rows is nearly free.
 _NARROW_STEP = 200
@@ -25,7 +25,7 @@ _REPEATED_SHARE = 0.25
 
 
 def fixed_symbols(sweep: Sweep) -> list[str]:
-    """Those whose values shape the code."""
+    """The sweep's symbols whose values are compiled into the code."""
     found = independence(sweep)
     free = (*found.open_symbols, *dims.symbols_of(found.rows.size if found.rows else ()))
     return [name for name in sweep.sources if name not in free]

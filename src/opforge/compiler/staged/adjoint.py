@@ -54,7 +54,7 @@ def derive(forward: Forward, builder: Builder) -> Adjoint:
 
 
 def _possibly_unused(forward: Forward) -> set[Item]:
-    """What a loss may not depend on at some step: at the last if it reads only `y`, or at all if it reads one state."""
+    """The items whose cotangent may be absent at some step, when the loss reads only `y` or only one final state."""
     of_states = [_sources(row) for row in forward.following]
     everything, used = _sources(forward.y).union(*of_states), [_sources(forward.y)]
     for found in of_states:

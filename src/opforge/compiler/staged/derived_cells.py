@@ -128,7 +128,10 @@ def _with_states(cell: Cell, operands: Named, attrs: Attrs) -> Named:
 
 @functools.lru_cache(maxsize=64)
 def _exposing_cell(cell: Cell) -> Cell:
-    """Its `y` also shows the states. It adds more input, zeros, to the next states, and so finds their cotangents."""
+    """`cell` with the states appended to `y`, and further columns of `x` added to the next states.
+
+    Those columns are zeros, and their gradients are the states' cotangents.
+    """
     x, *others = cell.graph.inputs
 
     def step(joined: Tensor, states: States, weights: Mapping[str, Tensor]) -> tuple[Tensor, States]:

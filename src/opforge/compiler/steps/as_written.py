@@ -1,6 +1,5 @@
 """A step function in a Python loop, in which each step is given only the rows that reach it."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from opforge import ops
 from opforge.core.dispatch import constant
+from opforge.core.lengths import spans_of
 from opforge.core.types import Array, Tensor
 from opforge.ops.loops.scanning import steps_of
 from opforge.ops.recurrent.cell import States
@@ -25,9 +25,7 @@ def on_live_rows(
     xs, counts = _steps_of(ops.moveaxis(x, seq_axis, 0)), real.sum(1).tolist()
     marks = () if resets is None else ops.unstack(resets, axis=seq_axis)
     spans = []
-    # The steps of a span have the same rows, and only its first may have resets.
-    for _, group in itertools.groupby(range(len(real))[::order], None if marks else counts.__getitem__):
-        span = list(group)
+    for span in spans_of(counts, backwards, bool(marks)):
         live, is_all, marked = np.flatnonzero(real[span[0]]), counts[span[0]] == len(lengths), span[0] + backwards
         own = states if is_all else tuple([ops.gather(state, live) for state in states])
         if marks and marked < len(real):

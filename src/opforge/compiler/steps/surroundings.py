@@ -353,7 +353,7 @@ def _holds_users_function(cell: types.CellType) -> bool:
 
 
 def _is_array(item: Any) -> bool:
-    """A variable of Flax's stands for an array, but can be given another."""
+    """A Flax variable does not count, since a step can replace the array that it holds."""
     return kind_of(item) is not None and _package_of(item) != "flax"
 
 

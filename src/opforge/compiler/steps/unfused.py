@@ -65,7 +65,7 @@ def run_unfused(call: StepCall, known: Unfused, run: Steps) -> Results:
             try:
                 return on_live_rows(run, call.x, lengths, resets, states, call.seq_axis, call.reverse)
             except (OpforgeError, RuntimeError, TypeError, ValueError):
-                # Where nothing is known, a step without effect shows in this way that it needs all rows.
+                # The step may have failed because it needs all rows. If that is unknown and it has no effect, retry.
                 if known.holds_rows is not None or known.has_effects or lengths.min() == lengths.max():
                     raise
     batch = Batch("recurrent", call.operands, call.seq_axis, borrowing=True)

@@ -31,7 +31,7 @@ def _unsigned(x: Register) -> Register:
 
 
 def _unfused(name: str, a: Register, b: Register) -> Register:
-    """A product is rounded before this takes it. In a multiply-add, `x * x - y * y` could be negative for x = y."""
+    """Add or subtract, never as a multiply-add. With one, `x * x - y * y` could be negative for x = y."""
     a, b = a.builder.alike(a, b)
     return a.builder.assign(f"{'f' * a.is_float}{name} {a.typed}, {b.text}", a.dtype, a.lanes)
 

@@ -20,7 +20,6 @@ from opforge.transforms.refusals import FEWER_PIECES, Unfusable
 _wants_gradient: Any = operator.attrgetter("requires_grad")
 _WATCHED = Unfusable("a mode or a kind of tensor of your own must see every call", "run the loop without it")
 UNKNOWN = Refusal(None, settles=True)
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class Request(NamedTuple):
@@ -53,7 +52,7 @@ def outcome_of(request: Request) -> Captured | Refusal:
     if any(type(watcher).__module__.partition(".")[0] != "torch" for watcher in watchers):
         return Refusal(_WATCHED)
     device = None if (default := torch.get_default_device()).type == "cpu" else default
-    if all(type(t) in _PLAIN for t in tensors) and not torch.compiler.is_exporting():
+    if all(type(t) in modes.PLAIN for t in tensors) and not torch.compiler.is_exporting():
         outcome = _guarded_outcome(request, device)
     elif not request.may_trace:
         return UNKNOWN

@@ -17,7 +17,7 @@ _MOVES = ("cat", "stack")
 
 
 class _AutogradFunction:
-    """It stands in a call for a `torch.autograd.Function`, and has what a `AtenCall` reads of an operator."""
+    """The operator of an `AtenCall` that applies a `torch.autograd.Function`."""
 
     namespace, tags, is_view = "aten", (), False
     overloadpacket = SimpleNamespace(__name__="an autograd function")

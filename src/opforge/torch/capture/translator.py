@@ -208,7 +208,7 @@ class Translator:
 
 
 class _BackwardTranslator(Translator):
-    """Nothing stays with PyTorch."""
+    """It translates a backward pass whole, and leaves no call on constants to PyTorch."""
 
     def __init__(self, step: Step, trace: Trace, inputs: Sequence[Ref]) -> None:
         super().__init__(step, trace, inputs)

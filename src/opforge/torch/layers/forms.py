@@ -105,7 +105,7 @@ class _BuiltInForm(Form):
         return self.held_in(vars(module)) or self._attributes(module)
 
     def held_in(self, attributes: dict[str, Any]) -> Any:
-        """The weights, if all are plain parameters or buffers of the module that has these attributes."""
+        """The weights from the module's `_parameters`, and for int8 its `_buffers`. None if any lies elsewhere."""
         if attributes.keys().isdisjoint(self.names):
             try:
                 held = attributes["_parameters"]

@@ -4,7 +4,6 @@ Such a call may take only a few microseconds, so this builds no key and finds no
 and the tensors' layouts with those of the last call, and launches.
 """
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -28,7 +27,7 @@ find = _latest.get
 
 
 def remember(module: Any, index: int, plan: Any, tensors: Sequence[Tensor]) -> None:
-    """During a call with no lengths or resets, which this plan of `direct` runs on these tensors."""
+    """Let the layer's next call repeat this one, which has no lengths or resets. `plan` is a `direct._Plan`."""
     if plan.repeat is None and math.prod(plan.shapes[0]) <= _LARGEST:
         plan.repeat = _repeat(_settings(vars(module)), index, plan, tensors)
     if (key := id(module) + index) in _latest:
@@ -38,12 +37,10 @@ def remember(module: Any, index: int, plan: Any, tensors: Sequence[Tensor]) -> N
 
 
 def _repeat(settings: tuple[Any, ...], own_index: int, plan: Any, tensors: Sequence[Tensor]) -> Callable[..., Any]:
-    suits, has_leaves = internals.likeness_test(tensors), any(x.requires_grad for x in tensors)
-    held_in, launch, own_axis = plan.form.held_in, plan.inference.on_full_rows, plan.attrs["seq_axis"]
-    absent, results = len(plan.absent), [torch.empty(shape, device="meta") for shape in plan.shapes]
-    new_y, new_h, *new_c = [
-        functools.partial(internals.empty_on_host, tuple(own.shape), own.stride(), plan.dtype) for own in results
-    ]
+    suits, requires_grad = internals.likeness_test(tensors), any(x.requires_grad for x in tensors)
+    held_in, launch, own_axis = plan.form.held_in, plan.inference.__call__, plan.attrs["seq_axis"]
+    absent, results = len(plan.absent), [torch.empty(shape, dtype=plan.dtype, device="meta") for shape in plan.shapes]
+    new_y, new_h, *new_c = map(internals.host_allocator, results)
 
     def repeat(module: Any, index: int, x: Any, states: Sequence[Any], seq_axis: int) -> Any:
         """`y` and the list of final states, or None for a call that differs."""
@@ -53,19 +50,21 @@ def _repeat(settings: tuple[Any, ...], own_index: int, plan: Any, tensors: Seque
         if (weights := held_in(attributes)) is None or not is_unwatched_host():
             return None
         if not absent:
+            if getattr(states[0], "is_nested", True) or getattr(states[-1], "is_nested", True):
+                return None
             given = (*states, *weights)
         elif states[0] is None and states[-1] is None:
             # The kernel reads no state that is absent, so any address will do.
             given, states = weights, (x,) * absent
         else:
             return None
-        if not suits(x, *given) or (has_leaves and torch.is_grad_enabled()):
+        if getattr(x, "is_nested", True) or not suits(x, *given) or (requires_grad and torch.is_grad_enabled()):
             return None
         y, finals = new_y(), [new_h(), new_c[0]()] if new_c else [new_h()]
         # A tensor whose storage has been freed has the address 0.
         if 0 in (addresses := tuple(map(_address, (x, y, *states, *finals, *weights)))):
             return None
-        launch(_threads(), addresses)
+        launch(_threads(), None, None, addresses)
         return y, finals
 
     return repeat

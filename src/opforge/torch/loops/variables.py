@@ -136,7 +136,7 @@ class Usage(NamedTuple):
     indexed: Names
     # Only added, subtracted and multiplied, so that a step cannot tell a number there from a tensor.
     arithmetic: Names
-    # Assigned to by the loop's own variable, as in `ys[t + 1] = f(ys[t])`: that 1, and how far away a step reads.
+    # Lists assigned at the step's number, as in `ys[t + 1] = f(ys[t])`: the offset, and how far away a step reads.
     filled: dict[str, tuple[int, int]]
     # The last name on the way to an `insert`.
     inserted: Names

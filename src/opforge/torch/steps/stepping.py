@@ -1,7 +1,6 @@
 """A step in a plain loop, in PyTorch's own calls, which Dynamo can follow into the step."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from opforge.arrays.torch import internals, modes
 from opforge.compiler.steps.surroundings import Survey
 from opforge.core.errors import ArgumentError, DTypeError, ShapeError
+from opforge.core.lengths import spans_of
 from opforge.ops.lengths import BOUND_LENGTHS, spoiled_with_gradient, unchecked_bad_rows
 from opforge.ops.loops.carrying import Carried, as_pair
 from opforge.torch.capture import trees
@@ -339,10 +339,7 @@ def _on_live_rows(stepper: _Stepper, batch: Batch, states: list[Tensor]) -> tupl
     at_step, at_row = (torch.as_tensor(positions, device=device) for positions in real.nonzero())
     xs = stepper.slices([torch.split(x[at_step, at_row], counts) for x in batch.xs])
     lives, has_batch_norm = torch.split(at_row, counts), 1 in counts and _has_batch_norm(stepper.loop.target)
-    # The steps of a span have the same rows, and only its first may have resets.
-    key = counts.__getitem__ if batch.resets is None else None
-    for _, group in itertools.groupby(range(len(counts))[:: -1 if backwards else 1], key):
-        span = list(group)
+    for span in spans_of(counts, backwards, batch.resets is not None):
         live = None if counts[span[0]] == rows else lives[span[0]]
         given = states
         if batch.resets is not None and span[0] + backwards < steps:

@@ -212,9 +212,9 @@ class ForwardPass(_Pass):
     ) -> Array | None:
         """`operands` are those of `layouts.Arrays` from `x` on. Training returns its `saved`, or else a new array."""
         layout = self.layouts.get(threads) or self._lay_out(threads, threads)
-        sizes, plan, scheduler, parts, runners, helpers, _, idle = layout
-        if idle and lengths is None:
-            return self.on_full_rows(threads, tuple(operands))
+        if layout.idle and lengths is None and self._ran_short(layout, operands):
+            return None
+        sizes, plan, scheduler, parts, runners, helpers, *_ = layout
         schedule, real_steps = scheduler(lengths)
         if self.saving:
             if saved is None:
@@ -234,25 +234,25 @@ class ForwardPass(_Pass):
         self.forward.run(arrays, parts, runners)
         return saved
 
-    def on_full_rows(self, threads: int, operands: tuple[Memory, ...]) -> None:
-        """Inference with no lengths or resets. A short call finds its memory and its first arguments ready."""
+    def _ran_short(self, layout: _Layout, operands: Sequence[Memory]) -> bool:
+        """Run a short call on the layout's own memory, unless another call has just taken that."""
         try:
-            layout = self.layouts[threads]
             start, clear_tickets = ready = layout.idle.pop()
-        except LookupError:
-            self(threads, None, None, operands)
-            return
+        except IndexError:
+            return False
+        arrays = start + tuple(operands)
         if layout.parts == 1:
-            self.forward.serial(start + operands)
+            self.forward.serial(arrays)
         else:
             if clear_tickets:
                 clear_tickets()
             if not layout.sizes.packer:
-                self.pack.serial(start + operands)
+                self.pack.serial(arrays)
             before, self.last_call = self.last_call, time.perf_counter()
             is_shared = layout.wakes_threads or self.last_call - before < _PAUSE
-            self.forward.run(start + operands, layout.parts, layout.runners if is_shared else 1)
+            self.forward.run(arrays, layout.parts, layout.runners if is_shared else 1)
         layout.idle.append(ready)
+        return True
 
 
 class BackwardPass(_Pass):

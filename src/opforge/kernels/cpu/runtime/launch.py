@@ -63,7 +63,7 @@ class Kernel:
         engine.detach()
 
     def run(self, arrays: tuple[Memory, ...], parts: int, count: int) -> None:
-        """Run all `parts`, where the user allows `count` threads."""
+        """Run all `parts`, where the user allows `count` threads. Both must be Python's own ints."""
         if parts == 1:
             self.serial(arrays)
         elif count == 1 or (taken := _idle_pool()) is None:
