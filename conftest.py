@@ -32,14 +32,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-@pytest.fixture(autouse=True)
-def rare_collections(request):
-    """Tracers make millions of small objects, and at the usual thresholds the collector keeps walking through them."""
-    usual = gc.get_threshold()
-    if not request.node.get_closest_marker("measures_memory"):
-        gc.set_threshold(100_000, 10, 20)
-    yield
-    gc.set_threshold(*usual)
+# Tracers make millions of small objects, and at the usual thresholds the collector keeps walking through them.
+gc.set_threshold(100_000, 10, 20)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -47,6 +41,11 @@ def without_older_objects():
     """What earlier modules of tests have left is mostly imports and caches, so no collection looks at it again."""
     gc.collect()
     gc.freeze()
+
+
+def pytest_sessionfinish():
+    """Triton reports its objects as leaked if they are still frozen when Python ends."""
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):

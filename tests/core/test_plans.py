@@ -1,6 +1,7 @@
 """The caches of plans and types: what their keys tell apart, and how much they keep."""
 
 import dataclasses
+import gc
 import tracemalloc
 import weakref
 
@@ -140,7 +141,6 @@ def test_large_attributes_count_too():
         tracemalloc.stop()
 
 
-@pytest.mark.measures_memory
 def test_the_steps_that_a_program_binds_to_sizes_count_too(monkeypatch):
     def chain(x):
         for _ in range(200):
@@ -153,6 +153,8 @@ def test_the_steps_that_a_program_binds_to_sizes_count_too(monkeypatch):
     try:
         for size in range(50):
             assert program(np.ones(size, np.float32))[0].sum() == size
+        # This empties Python's lists of free tuples, which would count as ours.
+        gc.collect()
         assert tracemalloc.get_traced_memory()[0] < 2 * plans.MAX_PLAN_BYTES
     finally:
         tracemalloc.stop()

@@ -32,13 +32,15 @@ _NO_MARKS = None, None
 _address, _adopt = Tensor.data_ptr, torch.from_numpy
 
 
-def run(module: Any, index: int, x: Tensor, lengths: Any, resets: Any, states: Sequence[Any], seq_axis: int) -> Any:
+def run(
+    module: Any, index: int, x: Tensor, lengths: Any, resets: Any, states: Sequence[Any], seq_axis: int
+) -> tuple[Tensor, list[Tensor]] | None:
     """`y` and the list of final states of the module's layer `index`, or None."""
     repeat = lengths is None and resets is None and repeats.find(id(module) + index)
     if repeat and (results := repeat(module, index, x, states, seq_axis)):
-        return results
+        return results  # type: ignore[no-any-return]
     results = _run_layer(module, index, x, lengths, resets, states, seq_axis)
-    return results and (results[0], list(results[1:]))
+    return (results[0], list(results[1:])) if results else None
 
 
 def _run_layer(

@@ -130,7 +130,7 @@ class EagerStep(torch.autograd.Function):
         return None, None, *pull(ctx, cotangents, ctx.needs_input_grad[2:])
 
 
-def for_plain_tensors(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+def for_plain_tensors(function: Any) -> Callable[..., Any]:
     """`function.apply` without its search through the arguments for those of `torch.func`."""
     found: Callable[..., Any] = super(torch.autograd.Function, function).apply
     return found
