@@ -149,6 +149,8 @@ def test_the_steps_that_a_program_binds_to_sizes_count_too(monkeypatch):
 
     monkeypatch.setattr(plans, "MAX_PLAN_BYTES", 1 << 20)
     program = of.compile(of.trace(chain, of.TensorType("float32", ("N",))))
+    # A first call imports the compilers.
+    program(np.ones(50, np.float32))
     tracemalloc.start()
     try:
         for size in range(50):

@@ -7,6 +7,8 @@ from torch.nn import functional as f
 from torch.testing import assert_close
 
 from benchmarks.loop_workloads import WORKLOADS
+from opforge.compiler.analysis.independence import independence
+from opforge.compiler.analysis.sweeps import forward_sweep
 from opforge.torch import Recurrent, scan
 from opforge.torch.steps import fusing, looping
 from tests.pytorch.scanning import assert_alike, assert_like_loop, normal, plain_scan, scan_by_rows
@@ -415,3 +417,18 @@ def test_the_gradient_of_a_mean_over_rows_beside_states_that_are_unused():
     xs = normal(2, 8, 4, 33)
     carry, seed = (xs.new_zeros(8), xs.new_zeros(8, 4, 33)), torch.randn_like(xs)
     assert_close(*[torch.autograd.grad(own(step, carry, xs)[1], xs, seed) for own in (scan, plain_scan)])
+
+
+def test_rows_stay_independent_when_a_sliced_width_changes_between_calls(monkeypatch):
+    def step(past, now):
+        y = now[0] - (now[1] * past).sum(1)
+        return torch.cat([y[:, None], past[:, :-1]], 1), y
+
+    bodies, run_loop = [], fusing.run_loop
+    monkeypatch.setattr(fusing, "run_loop", lambda body, *a, **k: bodies.append(body) or run_loop(body, *a, **k))
+    for order in (2, 5, 12):
+        past, xs = normal(B, order), (normal(T, B), normal(T, B, order) / order)
+        found, expected = scan(step, past, xs), plain_scan(step, past, xs)
+        assert_close(found, expected)
+        assert_close(*[torch.autograd.grad(own[1].sin().sum(), (past, *xs)) for own in (found, expected)])
+        assert independence(forward_sweep(bodies[-1], False, None)).rows is not None

@@ -1,6 +1,7 @@
 """A call of a `time_loop` operator as a sweep over arrays, on any device."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -93,12 +94,21 @@ class SweepCall:
         saved = body.saved_types(self.steps, bind_sizes(body.graph, [type.shape for type in self.types]))
         at = self.count if self.op is TIME_LOOP_BACKWARD else len(found) - 1
         for i, (type, offset) in enumerate(zip(saved, saved_offsets(saved), strict=False)):
-            layouts["saved", i] = _contiguous(at, int(offset), type)
+            layouts["saved", i] = _saved_layout(at, int(offset), type)
         return layouts
 
 
 def _contiguous(position: int, offset: int, type: TensorType) -> Layout:
     return Layout(position, offset, known(type), contiguous_strides(known(type), type.dtype.itemsize))
+
+
+def _saved_layout(position: int, offset: int, type: TensorType) -> Layout:
+    """Where a row has only two or three numbers, the rows lie side by side, so that they move as vectors."""
+    shape = known(type)
+    if not 1 < math.prod(shape[2:]) < 4:
+        return _contiguous(position, offset, type)
+    step, *others, row = contiguous_strides((shape[0], *shape[2:], shape[1]), type.dtype.itemsize)
+    return Layout(position, offset, shape, (step, row, *others))
 
 
 def known(type: TensorType) -> tuple[int, ...]:

@@ -107,8 +107,8 @@ class Links:
             for link in self._links.get((value, dim), ()):
                 found += [(other, Place(own, inner)) for other, own in link.members]
                 sums |= {link.summed_by} if link.summed_by else set()
-            stride = inner * dims.product(shape_of(value)[dim + 1 :])
-            found += [(other, _place_in(shape_of(other), stride, size)) for other in self._reshaped.get(value, ())]
+            for other in self._reshaped.get(value, ()):
+                found.append((other, _after_reshape(places[value], size, shape_of(value), shape_of(other))))
             for other, own in found:
                 if own is None or places.get(other, own) != own:
                     return None
@@ -121,7 +121,11 @@ class Links:
         return Axis(size, places, frozenset(sums))
 
 
-def _place_in(shape: Shape, stride: Size, size: Size) -> Place | None:
+def _after_reshape(place: Place, size: Size, old: Shape, shape: Shape) -> Place | None:
+    # The later sizes may be equal and yet be written differently, as those of a slice are.
+    if old[: place.dim + 1] == shape[: place.dim + 1]:
+        return place
+    stride = place.inner * dims.product(old[place.dim + 1 :])
     own: Size = 1
     for dim in reversed(range(len(shape))):
         inner = quotient(stride, own)

@@ -33,8 +33,8 @@ class Mode(enum.IntEnum):
 class Move(enum.IntEnum):
     """`DIMS` holds a count, the array's stride and the buffer's for each of `RANK` dims, which are at least two.
 
-    The counts of `STEP_DIM` and `LANE_DIM`, which may be -1, come from the cursor. `LACKS` has a bit for each tiled
-    axis that the array lacks.
+    `STEP_DIM` and `LANE_DIM` may be -1. The first has its count for each of the cursor's steps, and the second is cut to
+    the cursor's real lanes. `LACKS` has a bit for each tiled axis that the array lacks.
     """
 
     ARRAY, OFFSET, ITEMSIZE, MODE, LACKS, RANK, STEP_DIM, LANE_DIM = range(8)
@@ -52,7 +52,7 @@ class Cursor(enum.IntEnum):
 # What a plane does: the dtype that it moves, and whether it adds. Its number is the item size, plus 16 if it adds.
 _PLANES = {1: "int8", 2: "int16", 4: "float32", 8: "float64", 20: "float32", 24: "float64"}
 _ADDS = 16
-_ROWS_AHEAD = 8
+_ROWS_AHEAD, _BYTES_AHEAD = 8, 128
 
 
 def word(builder: Builder, record: Register, position: Operand) -> Register:
@@ -91,12 +91,13 @@ def _work(declarations: set[str]) -> str:
     dims, zero = b.local(f"[{3 * MOST_DIMS} x i64]"), b.local("i64")
     b.store(zero, 0)
 
-    def walk(to: Register, source: Register, plane: Register, fills: bool) -> None:
-        """With `fills`, every lane gets a copy of the first lane, or zeros for a cotangent."""
+    def walk(to: Register, source: Register, plane: Register, fills_from: Register | None = None) -> None:
+        """The lanes from `fills_from` on get a copy of the first lane, or zeros for a cotangent."""
         with b.loop(0, rank) as dim:
             count, outside, inside = (field(dim * 3 + (Move.DIMS + k)) for k in range(3))
-            count = b.select(dim.equals(step_dim), steps, count)
-            if fills:
+            count = b.select(dim.equals(step_dim), steps * count, count)
+            if fills_from is not None:
+                count = b.select(dim.equals(lane_dim), count - fills_from, count)
                 outside = b.select(dim.equals(lane_dim) | mode.equals(Mode.LOAD_COTANGENT), 0, outside)
             else:
                 count = b.select(dim.equals(lane_dim), real_lanes, count)
@@ -109,11 +110,12 @@ def _work(declarations: set[str]) -> str:
     with b.when(lane_dim >= 0):
         is_full.value = field(lane_dim * 3 + Move.DIMS).equals(real_lanes)
     with b.when(loads & (~is_full.value | (is_cotangent & ~is_first))):
-        walk(buffer, b.select(is_cotangent, zero, array), itemsize, fills=True)
+        kept = b.select((is_cotangent & ~is_first) | (lane_dim < 0), 0, real_lanes)
+        walk(b.at(buffer, kept * itemsize), b.select(is_cotangent, zero, array), itemsize, kept)
     with b.when(is_first | ~(is_cotangent | mode.equals(Mode.STORE))):
         adds = mode.equals(Mode.ADD) | (mode.equals(Mode.STORE_OR_ADD) & ~is_first)
         plane = b.select(adds, itemsize + _ADDS, itemsize)
-        walk(b.select(loads, buffer, array), b.select(loads, array, buffer), plane, fills=False)
+        walk(b.select(loads, buffer, array), b.select(loads, array, buffer), plane)
     return b.finish()
 
 
@@ -168,9 +170,13 @@ def _plane(number: int, vector_bytes: int, declarations: set[str]) -> str:
             move(i, j)
         whole_rows.value, whole_columns.value = rows, covered(columns, lanes)
 
-    def transpose_block(i: Register, j: Register, lanes: int) -> None:
+    def transpose_block(i: Register, j: Register, lanes: int, loads: bool) -> None:
+        """The processor follows too few runs of memory at once, so this fetches ahead in each of the caller's."""
         first = b.at(source, size * i + from_column * j)
-        for k, line in enumerate(transposed([b.load(b.at(first, from_column * k), dtype, 4) for k in range(lanes)])):
+        runs = [b.at(first, from_column * k) for k in range(lanes)]
+        for run in runs if loads else [b.at(b.at(to, to_row * i + size * j), to_row * k) for k in range(4)]:
+            b.prefetch(b.at(run, _BYTES_AHEAD))
+        for k, line in enumerate(transposed([b.load(run, dtype, 4) for run in runs])):
             put(i, j, line, k)
 
     widths = sorted({4, 8, min(max(vector_bytes // size, 8), 16)})
@@ -184,9 +190,9 @@ def _plane(number: int, vector_bytes: int, declarations: set[str]) -> str:
                 with b.when(from_row.equals(size) & ((from_column > size) | (from_column < 0)) & (rows >= 4)):
                     # The inner loop follows the lines of the side whose strides are long, which is the caller's.
                     with b.when(from_column > to_row), blocks(columns, lanes) as j, blocks(rows, 4) as i:
-                        transpose_block(i, j, lanes)
+                        transpose_block(i, j, lanes, loads=True)
                     with b.when(from_column <= to_row), blocks(rows, 4) as i, blocks(columns, lanes) as j:
-                        transpose_block(i, j, lanes)
+                        transpose_block(i, j, lanes, loads=False)
                     whole_rows.value, whole_columns.value = covered(rows, 4), covered(columns, lanes)
     # What is left of each row, then the other rows. The longer side is the inner loop.
     for first_row, last_row, first in ((0, whole_rows.value, whole_columns.value), (whole_rows.value, rows, 0)):

@@ -40,7 +40,7 @@ class Launch(NamedTuple):
 
 
 class _Dim(NamedTuple):
-    """`kind` marks the steps and the lanes, whose counts the kernel fills in."""
+    """`kind` marks the steps and the lanes, whose counts depend on the chunk and the tile."""
 
     size: int
     outside: int
@@ -138,8 +138,15 @@ def _move(transfer: Transfer, layout: Layout, sharing: _Sharing, sizes: Mapping[
         tile_strides[tiling.lanes] *= tiling.width
     if role in (Role.READ, Role.WRITE):
         pitch = dims.substitute(buffer.pitch, sizes) * buffer.itemsize
-        found.append(_Dim(sizes[str(CHUNK)], layout.strides[0], pitch, Move.STEP_DIM))
-    ordered = _ordered(found, buffer.itemsize, role.is_input)
+        steps = _Dim(1, layout.strides[0], pitch, Move.STEP_DIM)
+        # Where a short dim runs on into the next step on both sides, the two are one long dim.
+        for own in [own for own in found if own.kind is None]:
+            if (own.size * own.outside, own.size * own.inside) == (steps.outside, steps.inside):
+                found.remove(own)
+                steps = own._replace(kind=Move.STEP_DIM)
+                break
+        found.append(steps)
+    ordered = _ordered(found, buffer.itemsize, role.is_input, sizes[str(CHUNK)])
 
     lacks = [position for position, axis in enumerate(tiling.axes) if axis not in tile_strides]
     if role.is_input:
@@ -166,13 +173,17 @@ def _move(transfer: Transfer, layout: Layout, sharing: _Sharing, sizes: Mapping[
     ]
 
 
-def _ordered(found: list[_Dim], itemsize: int, loads: bool) -> list[_Dim]:
+def _ordered(found: list[_Dim], itemsize: int, loads: bool, chunk: int) -> list[_Dim]:
     """The last dim is where the copy's target is contiguous, and the one before it where its source is."""
+
+    def length(dim: _Dim) -> int:
+        return dim.size * (chunk if dim.kind is Move.STEP_DIM else 1)
+
     rest = sorted([*found, *[_Dim(1, 0, 0)] * (2 - len(found))], key=lambda dim: -abs(dim.outside))
     target, source = ("inside", "outside") if loads else ("outside", "inside")
-    last = max(rest, key=lambda dim: (getattr(dim, target) == itemsize, dim.size))
+    last = max(rest, key=lambda dim: (getattr(dim, target) == itemsize, length(dim)))
     rest.remove(last)
-    before = max(rest, key=lambda dim: (getattr(dim, source) == itemsize, dim.size))
+    before = max(rest, key=lambda dim: (getattr(dim, source) == itemsize, length(dim)))
     rest.remove(before)
     return [*rest, before, last]
 
