@@ -33,8 +33,8 @@ class Mode(enum.IntEnum):
 class Move(enum.IntEnum):
     """`DIMS` holds a count, the array's stride and the buffer's for each of `RANK` dims, which are at least two.
 
-    `STEP_DIM` and `LANE_DIM` may be -1. The first has its count for each of the cursor's steps, and the second is cut to
-    the cursor's real lanes. `LACKS` has a bit for each tiled axis that the array lacks.
+    `STEP_DIM` and `LANE_DIM` may be -1. The first has its count for each of the cursor's steps, and the second is cut
+    to the cursor's real lanes. `LACKS` has a bit for each tiled axis that the array lacks.
     """
 
     ARRAY, OFFSET, ITEMSIZE, MODE, LACKS, RANK, STEP_DIM, LANE_DIM = range(8)
