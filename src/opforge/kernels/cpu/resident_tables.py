@@ -140,10 +140,10 @@ def _move(transfer: Transfer, layout: Layout, sharing: _Sharing, sizes: Mapping[
         pitch = dims.substitute(buffer.pitch, sizes) * buffer.itemsize
         steps = _Dim(1, layout.strides[0], pitch, Move.STEP_DIM)
         # Where a short dim runs on into the next step on both sides, the two are one long dim.
-        for own in [own for own in found if own.kind is None]:
-            if (own.size * own.outside, own.size * own.inside) == (steps.outside, steps.inside):
-                found.remove(own)
-                steps = own._replace(kind=Move.STEP_DIM)
+        for short in [short for short in found if short.kind is None]:
+            if (short.size * short.outside, short.size * short.inside) == (steps.outside, steps.inside):
+                found.remove(short)
+                steps = short._replace(kind=Move.STEP_DIM)
                 break
         found.append(steps)
     ordered = _ordered(found, buffer.itemsize, role.is_input, sizes[str(CHUNK)])
