@@ -25,8 +25,8 @@ _SHORTEST_LOSS = 0.001
 _WORD, _POINTER = ctypes.c_int64, ctypes.c_void_p
 
 
-def _python_function(name: str, result: Any, *arguments: Any) -> Any:
-    """CPython's threads and locks work on every system, and need no interpreter."""
+def python_function(name: str, result: Any, *arguments: Any) -> Any:
+    """A function of CPython's C API."""
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
@@ -34,11 +34,12 @@ def address_of(function: Any) -> int:
     return ctypes.cast(function, _POINTER).value or 0
 
 
-_allocate = _python_function("PyMem_RawCalloc", _POINTER, ctypes.c_size_t, ctypes.c_size_t)
-_new_lock = _python_function("PyThread_allocate_lock", _POINTER)
-_acquire = _python_function("PyThread_acquire_lock", ctypes.c_int, _POINTER, ctypes.c_int)
-_release = _python_function("PyThread_release_lock", None, _POINTER)
-_start_thread = _python_function("PyThread_start_new_thread", ctypes.c_long, _POINTER, _POINTER)
+# CPython's threads and locks work on every system, and need no interpreter.
+_allocate = python_function("PyMem_RawCalloc", _POINTER, ctypes.c_size_t, ctypes.c_size_t)
+_new_lock = python_function("PyThread_allocate_lock", _POINTER)
+_acquire = python_function("PyThread_acquire_lock", ctypes.c_int, _POINTER, ctypes.c_int)
+_release = python_function("PyThread_release_lock", None, _POINTER)
+_start_thread = python_function("PyThread_start_new_thread", ctypes.c_long, _POINTER, _POINTER)
 if sys.platform == "win32":
     YIELD = address_of(ctypes.windll.kernel32.SwitchToThread)
 else:
