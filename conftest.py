@@ -17,6 +17,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # A worker's idle threads would otherwise spin on the core that the other worker needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Otherwise glibc keeps handing memory back to the system, and faulting it in again.
+os.environ.setdefault("MALLOC_TOP_PAD_", str(64 << 20))
+os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(32 << 20))
 
 # With these XLA compiles the tests' small programs in a fraction of the time. It aborts on a flag that it has dropped.
 XLA_FLAGS = ["--xla_cpu_parallel_codegen_split_count=1"]
@@ -33,12 +36,11 @@ settings.load_profile("seeded")
 
 
 # Tracers make millions of small objects, and at the usual thresholds the collector keeps walking through them.
-gc.set_threshold(100_000, 10, 20)
+gc.set_threshold(1_000_000)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def without_older_objects():
-    """What earlier modules of tests have left is mostly imports and caches, so no collection looks at it again."""
+def pytest_runtest_logstart():
+    """What earlier tests have left alive is mostly imports and caches, so the collector looks at it only once."""
     gc.collect()
     gc.freeze()
 

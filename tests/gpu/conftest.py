@@ -45,6 +45,7 @@ def as_on_a_gpu(device, monkeypatch):
     """Public calls take the routes of a GPU, on CPU tensors if there is none, and layers run on cuDNN in float32."""
     if device.type == "cpu":
         monkeypatch.setattr("opforge.arrays.torch.modes.is_host", lambda device: False)
+        monkeypatch.setattr("opforge.torch.layers.repeats.find", lambda key: None)
     # Expected values come from the NumPy references, so that the GPU's environment needs no Numba.
     monkeypatch.setattr(plans, "choose_kernel", lambda op, call: "only references are wanted")
     monkeypatch.setattr(dispatch, "_plans", plans.PlanCache())

@@ -24,6 +24,7 @@ def leave_host(monkeypatch):
 
     def leave():
         monkeypatch.setattr(modes, "is_host", lambda device: False)
+        monkeypatch.setattr("opforge.torch.layers.repeats.find", lambda key: None)
         monkeypatch.setattr(execution, "on_cpu", refuse)
         monkeypatch.setattr(gpu, "run", lambda op, inputs, attrs, out=None: NotImplemented)
 

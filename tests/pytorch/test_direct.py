@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -145,6 +146,20 @@ def test_a_repeated_call_notices_what_has_changed_around_it():
     ours.weight_hh_l0.untyped_storage().resize_(0)
     with pytest.raises((RuntimeError, of.OpforgeError)):
         ours(x)
+
+
+@pytest.mark.torchscript
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
+def test_a_repeated_call_is_seen_by_tracers_and_transforms():
+    (ours, theirs), (x, other) = [layer.requires_grad_(False) for layer in pair(nn.GRU)], torch.randn(2, 3, 2, 37)
+    for tool in (
+        lambda layer: torch.jit.trace(layer, x, check_trace=False)(other),
+        lambda layer: make_fx(lambda x: layer(x))(x)(other),
+        lambda layer: torch.func.grad(lambda scale: (layer(x)[0] * scale).sum())(torch.ones(())),
+        lambda layer: torch.func.functionalize(layer)(x),
+    ):
+        ours(x), ours(x)
+        assert_close(tool(ours), tool(theirs))
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")

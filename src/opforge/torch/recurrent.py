@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
@@ -39,7 +40,7 @@ class _Recurrent(Scriptable):
         return [self._stacked(name, index) for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
 
     def _run(self, input: Any, states: States, lengths: Any, resets: Any) -> tuple[Any, States]:
-        if self.num_layers == 1 and not torch.compiler.is_dynamo_compiling():
+        if self.num_layers == 1 and not is_dynamo_compiling():
             results = direct.run(self, 0, input, lengths, resets, states, 1 if self.batch_first else 0)
             if results is not None:
                 return results
@@ -91,7 +92,7 @@ class _Recurrent(Scriptable):
     def _run_layers(
         self, x: Tensor, lengths: Any, resets: Any, states: States, seq_axis: int, positions: Tensor | None = None
     ) -> tuple[Tensor, States]:
-        directions, is_eager = 2 if self.bidirectional else 1, not torch.compiler.is_dynamo_compiling()
+        directions, is_eager = 2 if self.bidirectional else 1, not is_dynamo_compiling()
         finals = []
         for index in range(self.num_layers):
             if index and self.training and self.dropout:
@@ -266,11 +267,11 @@ class LSTM(_Recurrent, WithTwoStates, torch.nn.LSTM):
     def forward(
         self, input: Any, hx: tuple[Tensor, Tensor] | None = None, lengths: Any = None, resets: Any = None
     ) -> tuple[Any, tuple[Tensor, Tensor]]:
-        if isinstance(hx, Proxy):
-            return fx.record(self, hx, input, hx, lengths, resets)
         if hx is not None and (not isinstance(hx, (tuple, list)) or len(hx) != 2):
+            if isinstance(hx, Proxy):
+                return fx.record(self, hx, input, hx, lengths, resets)
             raise DTypeError(f"LSTM: hx must be the pair (h0, c0), got {type(hx).__name__}; pass lengths by keyword")
-        output, (h, c) = self._run(input, [None, None] if hx is None else list(hx), lengths, resets)
+        output, (h, c) = self._run(input, [None, None] if hx is None else [*hx], lengths, resets)
         return output, (h, c)
 
     def _layer(self, index: int, x: Tensor, lengths: Any, states: States, **options: Any) -> tuple[Tensor, ...]:

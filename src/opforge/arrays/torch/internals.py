@@ -114,6 +114,7 @@ _PLACES = {
 DYNAMO = "torch._dynamo"
 # The module of Dynamo's that decides which objects it traces.
 DYNAMO_BUILDER = "torch._dynamo.variables.builder"
+TIMING_OF_GUARDS = "torch._dynamo.guards.profile_guard_manager"
 FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
 # The methods through which calling a module, or one in `DistributedDataParallel`, reaches `forward`.
 CALLERS_OF_FORWARD = ("_call_impl", "_run_ddp_forward")
@@ -193,8 +194,9 @@ def in_forward_mode() -> bool:
 def likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A quick test that other tensors have the classes, devices, dtypes, sizes, strides and flags of these.
 
-    The flags are the lazy ones and `requires_grad`. It may say no to tensors that are alike: to one that is given
-    twice, and to all under a PyTorch that has no such test. A nested tensor makes it abort the process.
+    The flags are the lazy ones and `requires_grad`, and the dispatch keys that the thread has switched on or off. It may
+    say no to tensors that are alike: to one that is given twice, and to all under a PyTorch that has no such test. A
+    nested tensor makes it abort the process.
     """
     guards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check if guards else lambda *_: False
@@ -205,6 +207,11 @@ def host_allocator(like: torch.Tensor) -> Callable[[], torch.Tensor]:
     if quick := getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None):
         return functools.partial(quick, tuple(like.shape), like.stride(), like.dtype)
     return functools.partial(torch.empty_like, like, device="cpu")
+
+
+def reader_of_addresses() -> int | None:
+    """A C function from a Python tensor to its `data_ptr`. It aborts the process on a tensor without storage."""
+    return getattr(torch._C._dynamo.guards, "_torchinductor_pyobject_tensor_data_ptr", None)
 
 
 def version_of(x: torch.Tensor) -> int:

@@ -31,10 +31,6 @@ def is_eager_on_host(inputs: Sequence[Any]) -> bool:
     for x in inputs:
         if type(x) not in PLAIN or not x.is_cpu or not has_storage(x) or x.is_nested:
             return False
-    return is_unwatched_host()
-
-
-def is_unwatched_host() -> bool:
     return is_host(_CPU) and not (internals.in_any_autocast() or _is_watched())
 
 

@@ -13,7 +13,7 @@ from opforge.core.dtypes import DType
 from opforge.core.errors import ModelError
 from opforge.core.types import Array, TensorType
 from opforge.kernels.cpu.runtime.memory import aligned_bytes
-from opforge.kernels.cpu.runtime.processor import host, target_machine
+from opforge.kernels.cpu.runtime.processor import host, new_target_machine
 from opforge.kernels.sweep_calls import known
 
 
@@ -69,7 +69,7 @@ def _addresses(path: Path, names: Sequence[str]) -> list[int]:
     if path.suffix == ".so":
         shared = ctypes.CDLL(str(path.absolute()))
         return [ctypes.cast(shared[name], ctypes.c_void_p).value or 0 for name in names]
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(host()))
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), new_target_machine(host()))
     engine.add_object_file(llvm.ObjectFileRef.from_data(path.read_bytes()))
     engine.finalize_object()
     found = list(map(engine.get_function_address, names))

@@ -11,7 +11,7 @@ from opforge.core.types import TensorType
 from opforge.kernels.cpu import layouts
 from opforge.kernels.cpu.movement import cross, reverse
 from opforge.kernels.cpu.recurrent import viterbi
-from opforge.kernels.cpu.runtime import cache, processor
+from opforge.kernels.cpu.runtime import bindings, cache, processor
 from opforge.kernels.cpu.runtime.memory import CACHE_LINE
 from opforge.ops.recurrent.built_in import GRU, LSTM, RNN
 
@@ -76,10 +76,11 @@ def variants() -> Iterator[tuple[Any, ...]]:
 
 def tasks() -> list[tuple[str, Callable[[], object]]]:
     """A label and a function that compiles and stores it, for each kernel."""
-    return [
+    kernels = [
         (
             " ".join(part for part in variant if isinstance(part, str) and "\n" not in part),
             functools.partial(cache.store, *variant),
         )
         for variant in variants()
     ]
+    return [("bindings", bindings.object_code), *kernels]

@@ -34,6 +34,7 @@ _FREE_TRACES, _SHARE_OF_TIME = 16, 0.05
 # The site of a `for` statement gets this many times as many outcomes and free traces. It serves all models of a class,
 # and has guards on its inputs too.
 _FOR_STATEMENTS = 3
+_FRAME_WORDS = 1 << 15
 _KEEPS_CHANGING = Unfusable(
     "a Python value that it depends on keeps changing, and each change needs a new trace",
     "keep that value in a tensor",
@@ -198,6 +199,9 @@ def _in_clean_thread(work: Callable[..., T], *arguments: Any) -> T:
         with torch.cuda.device(card):
             return work(*arguments)
 
+    # CPython maps a block for its frames whenever calls go past the last one, and unmaps it when they return. Dynamo's
+    # recursion would do that thousands of times. After one large frame, the rest of a large block is free for the others.
+    run.__code__ = run.__code__.replace(co_stacksize=_FRAME_WORDS)
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(contextvars.copy_context().run, run).result()
 

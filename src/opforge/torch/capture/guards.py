@@ -184,7 +184,11 @@ def _checker(manager: type, code: Any, output: Any, scope: dict[str, Any], other
         parts.extend(code_parts)
         scope.update(closure_vars or {})
 
-    with mock.patch.object(internals.GuardBuilder, "add_python_lambda_leaf_guard_to_root", take):
+    with (
+        mock.patch.object(internals.GuardBuilder, "add_python_lambda_leaf_guard_to_root", take),
+        # Dynamo times the guards for its logs, and first flushes the processor's caches, which takes 30 ms.
+        mock.patch(internals.TIMING_OF_GUARDS, lambda *_: 0.0, create=True),
+    ):
         scope["___check"] = manager(code, output).guard_manager.root.check
     conditions = "".join(f" and ({part})" for part in dict.fromkeys(parts))
     # A class in the signature's layout may also be one that the step names, so a guard may compare the two.

@@ -4,6 +4,7 @@ Such a call may take only a few microseconds, so this builds no key and finds no
 and the tensors' layouts with those of the last call, and launches.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -13,13 +14,13 @@ import torch
 from torch import Tensor
 
 from opforge.arrays.torch import internals
-from opforge.arrays.torch.modes import is_unwatched_host
+from opforge.core import first_use
 from opforge.core.plans import PlanCache
 
 # In elements of `y`. A longer call would gain nothing, and its plan reuses the memory of its results.
 _LARGEST = 1 << 16
 _settings = operator.itemgetter("mode", "bias", "bidirectional", "proj_size")
-_address, _threads = Tensor.data_ptr, torch.get_num_threads
+_threads = torch.get_num_threads
 
 # By the `id` of a module plus the index of its layer. An entry checks all that it assumes, so any module may find it.
 _latest = PlanCache()
@@ -36,18 +37,28 @@ def remember(module: Any, index: int, plan: Any, tensors: Sequence[Tensor]) -> N
         _latest.keep(key, plan.repeat)
 
 
+@functools.cache
+def _addresses() -> Callable[..., tuple[int, ...] | None]:
+    """A function from plain tensors to their addresses. It gives None if a storage has been freed, as FSDP does."""
+    if read := internals.reader_of_addresses():
+        return first_use.module("opforge.kernels.cpu.runtime.bindings").addresses(read)  # type: ignore[no-any-return]
+    return lambda *tensors: None
+
+
 def _repeat(settings: tuple[Any, ...], own_index: int, plan: Any, tensors: Sequence[Tensor]) -> Callable[..., Any]:
     suits, requires_grad = internals.likeness_test(tensors), any(x.requires_grad for x in tensors)
     held_in, launch, own_axis = plan.form.held_in, plan.inference.__call__, plan.attrs["seq_axis"]
     absent, results = len(plan.absent), [torch.empty(shape, dtype=plan.dtype, device="meta") for shape in plan.shapes]
     new_y, new_h, *new_c = map(internals.host_allocator, results)
+    addresses_of, in_dispatch_mode, in_forward_mode = _addresses(), internals.in_dispatch_mode, internals.in_forward_mode
 
     def repeat(module: Any, index: int, x: Any, states: Sequence[Any], seq_axis: int) -> Any:
         """`y` and the list of final states, or None for a call that differs."""
         attributes = module.__dict__
         if index != own_index or seq_axis != own_axis or _settings(attributes) != settings:
             return None
-        if (weights := held_in(attributes)) is None or not is_unwatched_host():
+        # `suits` notices autocast, `torch.func` and the tracer of TorchScript.
+        if (weights := held_in(attributes)) is None or in_dispatch_mode() or in_forward_mode():
             return None
         if not absent:
             if getattr(states[0], "is_nested", True) or getattr(states[-1], "is_nested", True):
@@ -61,8 +72,7 @@ def _repeat(settings: tuple[Any, ...], own_index: int, plan: Any, tensors: Seque
         if getattr(x, "is_nested", True) or not suits(x, *given) or (requires_grad and torch.is_grad_enabled()):
             return None
         y, finals = new_y(), [new_h(), new_c[0]()] if new_c else [new_h()]
-        # A tensor whose storage has been freed has the address 0.
-        if 0 in (addresses := tuple(map(_address, (x, y, *states, *finals, *weights)))):
+        if (addresses := addresses_of(x, y, *states, *finals, *weights)) is None:
             return None
         launch(_threads(), None, None, addresses)
         return y, finals

@@ -65,9 +65,8 @@ class _Layout(NamedTuple):
     runners: int
     helpers: int
     wakes_threads: bool
-    # For a short call on full rows: the start of the kernel's arguments, with memory that no call is using, and what
-    # clears the tickets in that memory.
-    idle: list[tuple[tuple[Memory, ...], Callable[[], None] | None]]
+    # For a short call on full rows: it runs on memory of its own, and says False if another call has just taken that.
+    short: Callable[[tuple[Memory, ...]], bool] | None = None
 
 
 @functools.cache
@@ -154,14 +153,11 @@ class _Pass:
         moved += is_backward * shape.rows * shape.steps * cell.features * self.itemsize
         scheduler, helpers = Scheduler(self.name, sizes), max(min(threads, moved // _BYTES_PER_PART), 1)
         wakes = is_worth_waking(costs, sharing, *shape[:3])
-        layout, size = _Layout(sizes, as_array(sizes), scheduler, parts, runners, helpers, wakes, []), scheduler.nbytes
-        scratch_bytes = self.packed_bytes + sizes.second_dx
-        if not (self.is_packed or saving or shape.has_resets) and scratch_bytes <= _OWN_BYTES:
-            memory, tables = aligned_bytes(scratch_bytes), (layout.plan, self.compiled.table, scheduler(None)[0])
-            scratch = memory[self.packed_bytes :]
-            start = (*tables, None, memory, scratch, self.compiled.numbers, None)
-            layout.idle.append((start, functools.partial(scratch[:tickets].fill, 0) if tickets else None))
-            size += memory.nbytes
+        layout, size = _Layout(sizes, as_array(sizes), scheduler, parts, runners, helpers, wakes), scheduler.nbytes
+        own_bytes = self.packed_bytes + sizes.second_dx
+        if not (self.is_packed or saving or shape.has_resets) and own_bytes <= _OWN_BYTES:
+            assert isinstance(self, ForwardPass)
+            layout, size = layout._replace(short=self._short_call(layout, aligned_bytes(own_bytes))), size + own_bytes
         kept: _Layout = self.layouts.keep(key, layout, size)
         return kept
 
@@ -199,7 +195,7 @@ class ForwardPass(_Pass):
     ) -> None:
         compile_meanwhile(cell.graph.inputs[0].dtype.name, saving)
         super().__init__(name, cell, shape, int8, memo is not None)
-        self.saving, self.memo, self.last_call = saving, memo, 0.0
+        self.saving, self.memo = saving, memo
         self.forward = kernel("forward.forward", self.dtype.name, self.unit)
 
     def __call__(
@@ -207,12 +203,12 @@ class ForwardPass(_Pass):
         threads: int,
         lengths: Array | None,
         resets: Array | None,
-        operands: Sequence[Memory],
+        operands: tuple[Memory, ...],
         saved: Array | None = None,
     ) -> Array | None:
         """`operands` are those of `layouts.Arrays` from `x` on. Training returns its `saved`, or else a new array."""
         layout = self.layouts.get(threads) or self._lay_out(threads, threads)
-        if layout.idle and lengths is None and self._ran_short(layout, operands):
+        if lengths is None and (short := layout.short) and short(operands):
             return None
         sizes, plan, scheduler, parts, runners, helpers, *_ = layout
         schedule, real_steps = scheduler(lengths)
@@ -234,25 +230,32 @@ class ForwardPass(_Pass):
         self.forward.run(arrays, parts, runners)
         return saved
 
-    def _ran_short(self, layout: _Layout, operands: Sequence[Memory]) -> bool:
-        """Run a short call on the layout's own memory, unless another call has just taken that."""
-        try:
-            start, clear_tickets = ready = layout.idle.pop()
-        except IndexError:
-            return False
-        arrays = start + tuple(operands)
-        if layout.parts == 1:
-            self.forward.serial(arrays)
-        else:
-            if clear_tickets:
-                clear_tickets()
-            if not layout.sizes.packer:
-                self.pack.serial(arrays)
-            before, self.last_call = self.last_call, time.perf_counter()
-            is_shared = layout.wakes_threads or self.last_call - before < _PAUSE
-            self.forward.run(arrays, layout.parts, layout.runners if is_shared else 1)
-        layout.idle.append(ready)
-        return True
+    def _short_call(self, layout: _Layout, memory: Array) -> Callable[[tuple[Memory, ...]], bool]:
+        """It takes a few microseconds, so all that can be looked up is looked up here."""
+        scratch, tables = memory[self.packed_bytes :], (layout.plan, self.compiled.table, layout.scheduler(None)[0])
+        idle = [(*tables, None, memory, scratch, self.compiled.numbers, None)]
+        parts, runners, wakes_threads, last_call = layout.parts, layout.runners, layout.wakes_threads, 0.0
+        tickets, pack = scratch[: layout.sizes.own_start].data, None if layout.sizes.packer else self.pack.serial
+        zeros, serial, run = bytes(len(tickets)), self.forward.serial, self.forward.run
+
+        def short(operands: tuple[Memory, ...]) -> bool:
+            nonlocal last_call
+            try:
+                start = idle.pop()
+            except IndexError:
+                return False
+            if parts == 1:
+                serial(start + operands)
+            else:
+                arrays, tickets[:] = start + operands, zeros
+                if pack:
+                    pack(arrays)
+                before, last_call = last_call, time.perf_counter()
+                run(arrays, parts, runners if wakes_threads or last_call - before < _PAUSE else 1)
+            idle.append(start)
+            return True
+
+        return short
 
 
 class BackwardPass(_Pass):

@@ -84,7 +84,7 @@ def _path(name: str, variant: tuple[Any, ...]) -> Path:
 def _environment() -> tuple[Any, ...]:
     shaping = [("", ("layouts.",)), ("/runtime", ("linking.", "processor.")), *[(f"/{own}", ("",)) for own in SOURCES]]
     sources = digest_of_sources([(f"kernels/cpu{folder}", starts) for folder, starts in shaping])
-    return sources, host(), llvmlite.__version__, object.__basicsize__, tuple.__basicsize__
+    return sources, host(), llvmlite.__version__
 
 
 def digest_of_sources(folders: Sequence[tuple[str, tuple[str, ...]]]) -> str:

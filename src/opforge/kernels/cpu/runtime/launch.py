@@ -5,62 +5,27 @@ memory that it will not touch. A call does one of `parts` shares of the work, an
 result depends on `parts` but not on the thread that runs a share, so it repeats bit for bit.
 """
 
-import ctypes
 import os
 import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import llvmlite.binding as llvm
-
 from opforge.core import first_use, threads
 from opforge.core.types import Array
-from opforge.kernels.cpu.runtime import pool
+from opforge.kernels.cpu.runtime import bindings, linking, pool
 from opforge.kernels.cpu.runtime.cache import object_code
-from opforge.kernels.cpu.runtime.linking import PYTHON_SYMBOLS
-from opforge.kernels.cpu.runtime.processor import host, target_machine
 
 Memory: TypeAlias = Array | int | None
 Serial: TypeAlias = Callable[[tuple[Memory, ...]], None]
 
-_METH_O, _METH_FASTCALL = 0x08, 0x80
-for _name in PYTHON_SYMBOLS:
-    llvm.add_symbol(_name, pool.address_of(getattr(ctypes.pythonapi, _name)))
-
-
-class _MethodDef(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("entry", ctypes.c_void_p),
-        ("convention", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
-
-
-_new_function = pool.python_function(
-    "PyCFunction_NewEx", ctypes.py_object, ctypes.POINTER(_MethodDef), ctypes.py_object, ctypes.c_void_p
-)
-
-
-def _built_in(entry: int, convention: int) -> Any:
-    """A function that Python calls directly, several times faster than through ctypes. It holds its own definition."""
-    definition = _MethodDef(b"kernel", entry, convention, None)
-    return _new_function(definition, (definition,), None)
-
 
 class Kernel:
+    """`entry` is for another kernel to call, on data of its own choosing, and `thread` for a thread to start with."""
+
     def __init__(self, code: bytes) -> None:
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(host()))
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        address = engine.get_function_address
-        self.serial: Serial = _built_in(address("opforge_serial"), _METH_O)
-        # For another kernel to call, on data of its own choosing, and for a thread to start with.
-        self.entry: int = address("opforge_work")
-        self.thread: int = address("opforge_thread")
-        self._run = _built_in(address("opforge_run"), _METH_FASTCALL)
-        # The code is never unloaded, since helpers may be running it while the interpreter ends.
-        engine.detach()
+        run_part, self.entry, self.thread = linking.load(code, linking.ENTRIES).values()
+        self.serial: Serial = bindings.serial(run_part)
+        self._run = bindings.shared(run_part)
 
     def run(self, arrays: tuple[Memory, ...], parts: int, count: int) -> None:
         """Run all `parts`, where the user allows `count` threads. Both must be Python's own ints."""

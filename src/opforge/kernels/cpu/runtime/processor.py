@@ -94,7 +94,13 @@ def _has_sdot(processor: Processor) -> bool:
     return "sdot" in target_machine(processor).emit_assembly(llvm.parse_assembly(_DOT_PRODUCT))
 
 
+@functools.cache
 def target_machine(processor: Processor) -> llvm.TargetMachine:
+    """It is shared, since its first use takes as long as compiling a small kernel."""
+    return new_target_machine(processor)
+
+
+def new_target_machine(processor: Processor) -> llvm.TargetMachine:
     target = llvm.Target.from_triple(processor.triple)
     relocation = "static" if processor.is_x86 else "default"
     return target.create_target_machine(processor.name, processor.features, opt=3, reloc=relocation, jit=True)

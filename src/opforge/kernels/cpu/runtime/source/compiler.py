@@ -1,4 +1,4 @@
-"""From a kernel's Python source to a self-contained object file with four entry points."""
+"""From a kernel's Python source to a self-contained object file with three entry points."""
 
 import importlib.util
 from typing import Any
@@ -7,7 +7,7 @@ import llvmlite.binding as llvm
 import numba
 from numba import types
 
-from opforge.kernels.cpu.runtime.linking import PYTHON_SYMBOLS, link_entries
+from opforge.kernels.cpu.runtime.linking import link_entries
 from opforge.kernels.cpu.runtime.processor import Processor, host, target_machine
 from opforge.kernels.cpu.runtime.source import SOURCES
 from opforge.kernels.cpu.runtime.source.pipeline import FrontEnd
@@ -48,5 +48,4 @@ def optimised_module(name: str, variant: tuple[Any, ...], processor: Processor) 
 
 
 def _foreign_calls(module: llvm.ModuleRef) -> list[str]:
-    declared = {f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")}
-    return sorted(declared - set(PYTHON_SYMBOLS))
+    return sorted(f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm."))
