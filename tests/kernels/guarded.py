@@ -69,11 +69,11 @@ def patched(**replacements):
         yield
 
 
-def always_packed(shape):
+def always_packed(*_):
     return instructions.OFTEN, instructions.OFTEN
 
 
-def never_packed(shape):
+def never_packed(*_):
     return 1, 1
 
 

@@ -108,8 +108,9 @@ class Recurrence(NamedTuple):
     has_resets: int
     # Whether steps are worth fetching ahead.
     outgrows_cache: int
-    # A bit for each state that starts at zero and has no array.
+    # A bit for each state that starts at zero and has no array, and whether all states do.
     absent_states: int
+    starts_from_zeros: int
     # The address of the kernel that packs, where each thread group packs its own direction; else 0.
     packer: int
     # The address of the function that lets another thread have the core.
@@ -187,6 +188,8 @@ FRAME_FLIP, FRAME_FRESH = 29, 30
 # The addresses of its spare room, and of lists: its direction's weights; their gradients, or 0 if it sums apart; for
 # each line, where to read it, where to write it, and whether to reset it.
 FRAME_SPARE, FRAME_WEIGHTS, FRAME_GRADIENTS, FRAME_INPUTS, FRAME_OUTPUTS, FRAME_MARKS = range(31, 37)
+# Whether all rows have the same states, as they do in a first step that starts from zeros.
+FRAME_ALIKE = 37
 # The room for a frame, and after it for each line's entries in these lists and its pieces to fetch.
 FRAME_WORDS, LINE_WORDS = 40, 8
 # Two cache lines, because processors fetch them in pairs.

@@ -32,6 +32,8 @@ _SETTINGS = {
     "assume_static_by_default": True,
     "automatic_dynamic_shapes": True,
     "caching_precompile": False,
+    # With symbolic sizes, this cache costs more than it saves.
+    "fake_tensor_cache_enabled": False,
     "force_nn_module_property_static_shapes": False,
     "guard_nn_modules": True,
     "install_free_tensors": False,

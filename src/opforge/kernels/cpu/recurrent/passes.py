@@ -85,7 +85,8 @@ class _Pass:
     def __init__(self, name: str, cell: Cell, shape: Geometry, int8: tuple[int, ...], is_packed: bool) -> None:
         self.name, self.shape, self.dtype = name, shape, cell.graph.inputs[0].dtype
         self.unit, self.itemsize = processor.vector_unit(), self.dtype.itemsize
-        reuse = (OFTEN, OFTEN) if is_packed else _reuse(shape)
+        self.starts_from_zeros = not self.is_backward and shape.absent_states == 2**cell.carries - 1
+        reuse = (OFTEN, OFTEN) if is_packed else _reuse(shape, self.starts_from_zeros)
         rounds = shape.rounds and not int8 and self.itemsize == 4 and processor.multiplies_bfloat16(self.unit)
         self.compiled = compiled(
             cell, Options(self.unit, self.is_backward, shape.has_resets, *reuse, int8, rounds, shape.in_pairs)
@@ -127,6 +128,7 @@ class _Pass:
             has_resets=shape.has_resets,
             outgrows_cache=members == 1 and traffic > thread_groups * CORE_CACHE,
             absent_states=shape.absent_states,
+            starts_from_zeros=self.starts_from_zeros,
             # A direction's only thread group packs for itself, which needs no launch and fills the right caches.
             packer=self.pack.entry if thread_groups == 1 and not self.is_packed else 0,
             yield_core=YIELD,
@@ -171,11 +173,12 @@ class _Pass:
         return packed, scratch
 
 
-def _reuse(shape: Geometry) -> tuple[int, int]:
+def _reuse(shape: Geometry, starts_from_zeros: bool) -> tuple[int, int]:
     """How much the products of a step, and of a chunk, use each weight. Powers of two keep the tables few."""
-    records = shape.rows * shape.steps
+    # From zeros, the first step multiplies only one row.
+    records, steps = shape.rows * shape.steps, shape.steps - starts_from_zeros
     # Steps read the weights again and again.
-    of_steps = records if shape.steps == 1 else 2 * max(records, _LEAST_ROWS * shape.steps)
+    of_steps = max(shape.rows * steps, 1) if steps <= 1 else 2 * max(shape.rows, _LEAST_ROWS) * steps
     of_step, of_chunk = (min(1 << (count - 1).bit_length(), OFTEN) for count in (of_steps, records))
     return of_step, of_chunk
 

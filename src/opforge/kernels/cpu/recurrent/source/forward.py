@@ -9,6 +9,7 @@ from typing import Any
 from opforge.kernels.cpu.layouts import (
     FIRST_FLOAT_ARRAY,
     FIRST_STATE_ARRAY,
+    FRAME_ALIKE,
     FRAME_FLIP,
     FRAME_INPUTS,
     FRAME_MARKS,
@@ -118,7 +119,7 @@ def forward(element: str, unit: VectorUnit) -> Callable[..., None]:
                                 n, arrays, rows[r], step, lengths[r], backwards
                             )
                     fetch_run(frame, records, n.outgrows_cache * n.saving * active * cell.fetched_bytes)
-                    frame[FRAME_FLIP] = step & 1
+                    frame[FRAME_FLIP], frame[FRAME_ALIKE] = step & 1, step == 0 and n.starts_from_zeros == 1
                     run_stages(frame, table, cell.first_count, cell.instruction_count, active)
                     step, records = step + 1, records + active * pitch
             while take(frame, shares):

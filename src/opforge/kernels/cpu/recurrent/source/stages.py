@@ -7,6 +7,7 @@ from typing import Any
 from numba import types
 
 from opforge.kernels.cpu.layouts import (
+    FRAME_ALIKE,
     FRAME_INPUTS,
     FRAME_LOOP,
     FRAME_MARKS,
@@ -21,6 +22,7 @@ from opforge.kernels.cpu.layouts import (
     OUTER_SUM,
     PRODUCT,
     SCATTER,
+    STATE,
     Instruction,
 )
 from opforge.kernels.cpu.products.matrices import matrices
@@ -68,6 +70,12 @@ def stage_runner(element: str, unit: VectorUnit) -> Callable[..., None]:
             elif integers_at(frame[FRAME_MARKS])[row]:
                 clear(line, stage.columns)
 
+    @inline
+    def own_columns(frame: Any, stage: Any, shares: int) -> tuple[int, int]:
+        """The first of the share's columns, and how many it has."""
+        first, end = share((stage.columns + lanes - 1) // lanes, frame[FRAME_SHARE], shares)
+        return first * lanes, min(end * lanes, stage.columns) - first * lanes
+
     def run(frame: Any, table: Any, position: int, last: int, rows: int) -> None:
         """Without rows, only the outer sums have work: they start from zero."""
         instructions = table + read_header(table).instructions
@@ -81,11 +89,17 @@ def stage_runner(element: str, unit: VectorUnit) -> Callable[..., None]:
                     for index in range(position, position + head.run):
                         on_rows(frame, table, _read_instruction(instructions + index * _FIELDS), first, end)
                 elif head.kind == LINE_SUM:
-                    first, end = share((head.columns + lanes - 1) // lanes, frame[FRAME_SHARE], shares)
-                    first, end = first * lanes, min(end * lanes, head.columns)
+                    first, count = own_columns(frame, head, shares)
                     sums = line_of(frame, head.c_place, 0) + (head.c + first)
                     for row in range(rows):
-                        add(sums, line_of(frame, head.b_place, row) + (head.b + first), end - first)
+                        add(sums, line_of(frame, head.b_place, row) + (head.b + first), count)
+                elif frame[FRAME_ALIKE] and head.a_place == STATE and rows > 1:
+                    # A product with zeros is not left out, since a weight may be infinite. One row stands for all.
+                    call(head.entry, address(frame), address(instructions + position * _FIELDS), 1)
+                    first, count = own_columns(frame, head, shares)
+                    line = line_of(frame, head.c_place, 0) + (head.c + first)
+                    for row in range(1, rows):
+                        copy(line_of(frame, head.c_place, row) + (head.c + first), line, count)
                 else:
                     call(head.entry, address(frame), address(instructions + position * _FIELDS), rows)
             position += head.run
