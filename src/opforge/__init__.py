@@ -3,7 +3,6 @@
 from opforge import ops
 from opforge.api import compile, load, save
 from opforge.arrays import register_with_dynamo as _register_with_dynamo
-from opforge.compiler.steps.recurrent import recurrent
 from opforge.core.dims import Dim
 from opforge.core.errors import (
     ArgumentError,
@@ -25,8 +24,8 @@ from opforge.core.streams import Stream
 from opforge.core.threads import get_num_threads, set_num_threads
 from opforge.core.tracing import trace
 from opforge.core.types import TensorType
-from opforge.explaining import explain_cell
 from opforge.ops import cross, gru, lstm, reshape, reverse, reverse_sequence, rnn
+from opforge.steps import explain_cell, recurrent
 from opforge.transforms.decompose import decompose
 from opforge.transforms.grad import value_and_grad, vjp
 from opforge.transforms.streaming import streaming

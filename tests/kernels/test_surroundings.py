@@ -26,6 +26,7 @@ def test_import_loads_only_numpy():
     loaded = run("import opforge; print(*sys.modules)").split()
     third_party = {name.partition(".")[0] for name in loaded} - set(sys.stdlib_module_names)
     assert {name for name in third_party if not name.startswith("_")} == {"numpy", "opforge"}
+    assert not {"opforge.compiler", "opforge.kernels"} & set(loaded)
 
 
 def test_eight_threads_at_once():

@@ -13,9 +13,9 @@ import torch
 
 from opforge import ops
 from opforge.arrays.torch import attributes, internals
-from opforge.compiler.steps.recurrent import recurrent
 from opforge.core.operator import Operator
 from opforge.core.program import Program
+from opforge.steps import recurrent
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]

@@ -1,4 +1,4 @@
-"""`recurrent`: a layer from a step that the user wrote."""
+"""Running a step that the user wrote as a layer, for `opforge.recurrent`."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -36,35 +36,9 @@ _with_effects = PlanCache(256)
 _UNWATCHED_CALLS = 16
 
 
-def recurrent(
-    step: Callable[[Tensor, Any, Any], tuple[Tensor, Any]],
-    x: Tensor,
-    lengths: Any,
-    state: Any,
-    weights: Any,
-    *,
-    seq_axis: int = 1,
-    reverse: bool = False,
-    resets: Any = None,
-) -> tuple[Tensor, Any]:
-    """`y_t, state = step(x_t, state, weights)` over a padded batch, fused. Returns `y` and the last state.
-
-    `step` is written in `opforge.ops`, or for JAX's arrays in `jax.numpy`, on values of any rank and dtype whose first
-    axis is the rows. `state` is an array or a tuple of arrays, and `weights` a tuple or dict of arrays. `x`, `lengths`,
-    `resets` and padding follow the rules of `gru`.
-
-    A step that cannot be fused, such as one that sorts or has an effect, gives the same results step by step, with one
-    warning that names the cause. `step` is traced on every call, so what it closes over is always current, and gets its
-    gradient.
-
-    >>> def step(x, h, weights):
-    ...     h = ops.relu(x @ weights[0] + h * weights[1])
-    ...     return h, h
-    >>> y, h = recurrent(step, np.ones((2, 3, 1)), [3, 2], np.zeros((2, 1)), (np.ones((1, 1)), np.full(1, 2.0)))
-    >>> y[..., 0].tolist(), h.tolist()
-    ([[1.0, 3.0, 7.0], [1.0, 3.0, 0.0]], [[7.0], [3.0]])
-    """
-    call = StepCall.checked(step, x, lengths, state, weights, seq_axis, reverse, resets)
+def run(step: Callable[..., Any], *arguments: Any) -> tuple[Tensor, Any]:
+    """`arguments` are the others of `opforge.recurrent`, in order."""
+    call = StepCall.checked(step, *arguments)
     (y, finals), reason = _run(call.widened())
     if reason is not None and not has_warned(step, reason):
         warn_once(step, "recurrent: the step", reason.at(place_of(step)))
