@@ -95,7 +95,7 @@ def test_a_signal_handler_during_the_first_imports_and_the_first_compilation(tmp
     """
     assert run(script, OPFORGE_CACHE_DIR=str(tmp_path), OMP_NUM_THREADS=None) == "True True"
     # The handler's call, too, has its kernel in the end.
-    assert len([file for file in tmp_path.iterdir() if not file.name.startswith("pool.")]) == 3
+    assert len([file for file in tmp_path.iterdir() if not file.name.startswith(("bindings", "pool."))]) == 3
 
 
 def test_a_call_that_needs_a_half_imported_adapter_is_refused():

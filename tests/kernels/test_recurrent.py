@@ -101,6 +101,18 @@ def test_long_and_saturated_match_float64(name, options, steps, bias):
     assert_accurate(ours(name, operands, **options), exact(name, operands, **options))
 
 
+@pytest.mark.parametrize(("name", "options"), VARIANTS)
+@pytest.mark.parametrize("steps", [1, 3])
+def test_absent_states_are_zeros_even_to_an_infinite_weight(name, options, steps):
+    operands = random_operands(CELLS[name], [steps] * 11, steps, 6, 70, directions=1)
+    operands.w_hh[0, 5, 3] = np.inf
+    zeros = {key: np.zeros_like(state) for key in ("h0", "c0") if (state := getattr(operands, key)) is not None}
+    given, absent = (operands._replace(**states) for states in (zeros, dict.fromkeys(zeros)))
+    expected, found = (layer(name, own.given, **options)(*own.present)[0] for own in (given, absent))
+    assert np.isnan(found[:, 0, 5]).all()
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-6)
+
+
 @pytest.mark.parametrize("name", CELLS)
 def test_real_sentence_lengths(name, external_data):
     sentences = (external_data / "data/ewt/dev.tsv").read_text(encoding="utf-8").strip().split("\n\n")

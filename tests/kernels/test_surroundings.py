@@ -122,7 +122,7 @@ assert of.reverse_sequence(np.arange(6, dtype="f").reshape(2, 3), [3, 2]).tolist
 def usual_files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     run(SHUFFLED, OPFORGE_CACHE_DIR=str(folder))
-    return [file.name for file in folder.iterdir()]
+    return set(os.listdir(folder))
 
 
 @pytest.mark.parametrize(
@@ -138,21 +138,21 @@ def usual_files(tmp_path_factory):
 )
 def test_numbas_settings_are_left_to_the_users_functions(variables, before, after, usual_files, tmp_path):
     run(f"import numba\n{before}{SHUFFLED}{after}", OPFORGE_CACHE_DIR=str(tmp_path), **variables)
-    assert [file.name for file in tmp_path.iterdir()] == usual_files
+    assert set(os.listdir(tmp_path)) == usual_files
 
 
-def test_numbas_settings_file(tmp_path, monkeypatch):
+def test_numbas_settings_file(usual_files, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path(".numba_config.yaml").write_text("disable_jit: 1\ncpu_name: generic\n")
     run(SHUFFLED, OPFORGE_CACHE_DIR="cache")
-    assert len(os.listdir("cache")) == 1
+    assert set(os.listdir("cache")) == usual_files
 
 
 def test_import_from_a_zip(usual_files, tmp_path):
     archive = shutil.make_archive(tmp_path / "package", "zip", Path(of.__file__).parents[1], "opforge")
     script = f"sys.path.insert(0, {archive!r}){SHUFFLED}print(of.__file__)"
     assert run(script, OPFORGE_CACHE_DIR=str(tmp_path / "cache"), NUMBA_DISABLE_JIT="1").startswith(archive)
-    assert os.listdir(tmp_path / "cache") == usual_files
+    assert set(os.listdir(tmp_path / "cache")) == usual_files
 
 
 def test_cache_is_shared_survives_damage_and_spares_numba(tmp_path):

@@ -13,6 +13,7 @@ from opforge.kernels.cpu.products.tiles import (
     FLOATS,
     Arithmetic,
     panels_per_tile,
+    tallest_tile,
     tile_multiplier,
     transposer,
 )
@@ -101,7 +102,7 @@ def multiplier(
 ) -> Callable[..., None]:
     lanes = unit.panel_bytes // np.dtype(element).itemsize
     tile_rows, tile, span_of = unit.tile_rows, tile_multiplier(unit, way, strided), inline(panels_per_tile)
-    as_bytes, bytes_at, panel_bytes = view("uint8"), at_address("uint8"), unit.panel_bytes
+    as_bytes, bytes_at, panel_bytes, tallest = view("uint8"), at_address("uint8"), unit.panel_bytes, tallest_tile(unit)
 
     def multiply(
         c: Any, start: Any, a: Any, b: Any, rows: int, columns: int, depth: int, backwards: bool, fetch: Any
@@ -112,7 +113,7 @@ def multiplier(
         starts with those that are still in cache. The run of `fetch` is fetched in place of the next panel, and
         its pieces between tiles.
         """
-        tiles, panels = (rows + tile_rows - 1) // tile_rows, (columns + lanes - 1) // lanes
+        tiles, panels = 1 if rows <= tallest else (rows + tile_rows - 1) // tile_rows, (columns + lanes - 1) // lanes
         short, taller = rows // tiles, rows % tiles
         span = span_of(rows) if tiles == 1 else 1
         done, pace = 0, (panel_bytes + tiles - 1) // tiles

@@ -31,6 +31,11 @@ def panels_per_tile(rows: int) -> int:
     return 4 if rows == 1 else 2 if rows <= 3 else 1
 
 
+def tallest_tile(unit: VectorUnit) -> int:
+    """The most rows that make one tile. Two low tiles in its place would each wait for the weights."""
+    return 12 if unit.register_bytes == 64 else unit.tile_rows
+
+
 class Arithmetic(NamedTuple):
     """How a tile multiplies. Without an `element`, its operands are of the result's type.
 
@@ -132,20 +137,21 @@ def forbid_unrolling(module: Any, branch: Any) -> None:
 def tile_multiplier(unit: VectorUnit, way: Arithmetic, strided: bool) -> Callable[..., Any]:
     """A function that computes one tile of c = start + a @ b.
 
-    It covers `rows` rows, up to `tile_rows`, and `halves` of a panel of b: 1, 2, or `2 * panels_per_tile(rows)`.
+    It covers `rows` rows, up to `tallest_tile`, and `halves` of a panel of b: 1, 2, or `2 * panels_per_tile(rows)`.
     Element (row, k) of a is at `row * a_pitch + k * a_step`. A panel is `depth` vectors, at least one, back to back.
     The panels of a `strided` b lie side by side, and `b_pitch` leads along the depth.
     Meanwhile it fetches the bytes from `ahead` on, `ahead_step` of them per step of k.
     """
+    tallest = tallest_tile(unit)
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> None:
         pointer, (rows, halves, *operands) = sig.args[2], args
         scalar, after = context.get_value_type(pointer.scalar), builder.append_basic_block("after_tile")
-        choice = builder.switch(builder.add(builder.mul(halves, I64(unit.tile_rows)), rows), after)
-        for count in range(1, unit.tile_rows + 1):
+        choice = builder.switch(builder.add(builder.mul(halves, I64(tallest)), rows), after)
+        for count in range(1, tallest + 1):
             for width in sorted({1, 2, 2 * panels_per_tile(count)}):
                 case = builder.append_basic_block("tile")
-                choice.add_case(I64(width * unit.tile_rows + count), case)
+                choice.add_case(I64(width * tallest + count), case)
                 builder.position_at_end(case)
                 form = (unit, way, strided, count, width)
                 builder.call(_tile_function(builder.module, scalar, pointer.itemsize, *form), operands)
