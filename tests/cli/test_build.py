@@ -245,11 +245,8 @@ def test_warmup_stores_what_a_stream_of_the_model_needs(opforge, tmp_path):
     for command in (["-m", "opforge", "warmup", "step.onnx", *STATE, "--shape", "x=1,3,4"], ["-c", serve]):
         subprocess.run([sys.executable, *command], check=True, env=environment, capture_output=True)
         stored.append(os.listdir("cache"))
-    assert stored[0] == stored[1] and sorted(name.split("-")[0] for name in stored[0]) == [
-        "bindings",
-        "frame",
-        "shapes",
-    ]
+    assert stored[0] == stored[1]
+    assert sorted(name.split("-")[0] for name in stored[0]) == ["bindings", "frame", "shapes"]
 
 
 @pytest.mark.parametrize(

@@ -194,9 +194,9 @@ def in_forward_mode() -> bool:
 def likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A quick test that other tensors have the classes, devices, dtypes, sizes, strides and flags of these.
 
-    The flags are the lazy ones and `requires_grad`, and the dispatch keys that the thread has switched on or off. It may
-    say no to tensors that are alike: to one that is given twice, and to all under a PyTorch that has no such test. A
-    nested tensor makes it abort the process.
+    The flags are the lazy ones and `requires_grad`, and the dispatch keys that the thread has switched on or off. It
+    may say no to tensors that are alike: to one that is given twice, and to all under a PyTorch that has no such test.
+    A nested tensor makes it abort the process.
     """
     guards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check if guards else lambda *_: False

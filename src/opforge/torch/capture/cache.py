@@ -199,8 +199,8 @@ def _in_clean_thread(work: Callable[..., T], *arguments: Any) -> T:
         with torch.cuda.device(card):
             return work(*arguments)
 
-    # CPython maps a block for its frames whenever calls go past the last one, and unmaps it when they return. Dynamo's
-    # recursion would do that thousands of times. After one large frame, the rest of a large block is free for the others.
+    # CPython maps a block for its frames whenever calls outgrow the last one, and unmaps it when they return. Dynamo
+    # would make it do so thousands of times. One huge frame gets a block that also has room for all the others.
     run.__code__ = run.__code__.replace(co_stacksize=_FRAME_WORDS)
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(contextvars.copy_context().run, run).result()

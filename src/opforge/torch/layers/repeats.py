@@ -50,11 +50,8 @@ def _repeat(settings: tuple[Any, ...], own_index: int, plan: Any, tensors: Seque
     held_in, launch, own_axis = plan.form.held_in, plan.inference.__call__, plan.attrs["seq_axis"]
     absent, results = len(plan.absent), [torch.empty(shape, dtype=plan.dtype, device="meta") for shape in plan.shapes]
     new_y, new_h, *new_c = map(internals.host_allocator, results)
-    addresses_of, in_dispatch_mode, in_forward_mode = (
-        _addresses(),
-        internals.in_dispatch_mode,
-        internals.in_forward_mode,
-    )
+    addresses_of = _addresses()
+    in_dispatch_mode, in_forward_mode = internals.in_dispatch_mode, internals.in_forward_mode
 
     def repeat(module: Any, index: int, x: Any, states: Sequence[Any], seq_axis: int) -> Any:
         """`y` and the list of final states, or None for a call that differs."""
