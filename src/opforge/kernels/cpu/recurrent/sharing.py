@@ -20,6 +20,8 @@ _LAUNCH, _THREAD, _PHASE, _MEMBER = 14_000, 600, 1200, 40
 _WAKING = 200_000
 # The share of its work that a thread group loses to moving lines between its cores.
 _TRAFFIC = 0.1
+# A tile of fewer rows reads several panels side by side, which brings them in faster.
+_ONE_PANEL_ROWS = 4
 
 
 class Costs(NamedTuple):
@@ -89,7 +91,9 @@ def _cycles(
     multiplying = rows * costs.step / members / _WORK_PER_CYCLE
     before_loop = rows * costs.chunk / members * (1.5 if training else 1)
     others = (before_loop + -(-rows // members) * costs.loops) / _WORK_PER_CYCLE
-    step = max(reading, multiplying) + min(reading, multiplying) / 4 + others
+    # Multiplying hides most of the reading, but less of what comes from beyond the core's cache.
+    far = max(costs.bytes / members - _CACHED_BYTES, 0) / _FAR_RATE * (rows >= _ONE_PANEL_ROWS)
+    step = max(reading, multiplying) + (min(reading, multiplying) + min(far, multiplying)) / 4 + others
     if members > 1:
         step = step * (1 + _TRAFFIC) + costs.phases * (_PHASE + _MEMBER * members)
     # Each thread group fetches all weights, and in training has sums of their size, which are added up afterwards.
