@@ -9,7 +9,7 @@ PYTEST := -m pytest -q -n 2 --dist worksteal
 export CI := true
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-published test-oldest test-newest newest-packages test-arm lint bench zoo gpu-check
+.PHONY: demo test test-thorough test-published test-oldest test-newest newest-packages test-arm lint bench zoo gpu-check
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -62,6 +62,9 @@ demo: .venv/base
 
 test: .venv/dev
 	$(BIN)/python $(PYTEST)
+
+test-thorough: .venv/dev
+	$(BIN)/python $(PYTEST) --thorough $(TESTS)
 
 # `fuse` on the models of other libraries.
 test-published: .venv/published

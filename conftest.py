@@ -1,5 +1,7 @@
 """Settings for the tests and the doctests."""
 
+import collections
+import functools
 import gc
 import importlib.metadata
 import importlib.util
@@ -37,6 +39,31 @@ settings.load_profile("seeded")
 
 # Tracers make millions of small objects, and at the usual thresholds the collector keeps walking through them.
 gc.set_threshold(1_000_000)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the cases that are marked `thorough`")
+
+
+def pytest_collection_modifyitems(config, items):
+    seen = collections.Counter()
+
+    def is_wanted(item):
+        if (mark := item.get_closest_marker("thorough")) is None or config.getoption("thorough"):
+            return True
+        seen[item.function] += 1
+        return "but_every" in mark.kwargs and (seen[item.function] - 1) % mark.kwargs["but_every"] == 0
+
+    wanted = list(map(is_wanted, items))
+    config.hook.pytest_deselected(items=[item for item, flag in zip(items, wanted, strict=True) if not flag])
+    items[:] = [item for item, flag in zip(items, wanted, strict=True) if flag]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item):
+    from opforge.core import first_use
+
+    item.runtest = functools.partial(first_use.with_room, item.runtest)
 
 
 def pytest_runtest_logstart():

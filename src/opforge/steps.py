@@ -35,6 +35,8 @@ def recurrent(
     warning that names the cause. `step` is traced on every call, so what it closes over is always current, and gets its
     gradient.
 
+    >>> import numpy as np
+    >>> from opforge import ops
     >>> def step(x, h, weights):
     ...     h = ops.relu(x @ weights[0] + h * weights[1])
     ...     return h, h

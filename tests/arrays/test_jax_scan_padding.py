@@ -52,6 +52,7 @@ def row_by_row(w, memory, lengths, after, reverse):
 
 
 @pytest.mark.parametrize(("after", "reverse"), [(jnp.tanh, False), (unfused, False), (unfused, True)])
+@pytest.mark.thorough(but_every=2)
 def test_a_masked_memory_gives_the_gradients_of_each_row_alone(after, reverse):
     def gradients(lengths, loss=padded):
         return jax.grad(loss, (0, 1))(W, MEMORY, lengths, after, reverse)

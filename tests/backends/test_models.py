@@ -61,6 +61,7 @@ def check_recorded(folder, route):
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("name", MADE)
+@pytest.mark.thorough(but_every=2)
 def test_made_models(name, route):
     check_recorded(MODELS / name, route)
 

@@ -226,6 +226,7 @@ def test_directions_may_differ_and_the_layout_may_be_time_major():
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.thorough(but_every=2)
 def test_compiles_whole_at_any_size(backend):
     torch.compiler.reset()
     layer, x, hx, resets = problem(LayerNormLSTM)

@@ -94,7 +94,12 @@ def lengths_of(rng, steps):
     return [rng.randint(0, steps - 1), steps - 1, rng.randint(1, steps)] if rng.random() < 0.5 else None
 
 
-@pytest.mark.parametrize("seed", range(len(EFFECTS) + len(OF_MODULES) + 15))
+def seeds(effects):
+    """One for each effect, and some more."""
+    return [*range(effects + 3), *[pytest.param(effects + more, marks=pytest.mark.thorough) for more in range(3, 15)]]
+
+
+@pytest.mark.parametrize("seed", seeds(len(EFFECTS) + len(OF_MODULES)))
 def test_a_cell_module(seed):
     def run(is_layer):
         (rng, effects), found = drawn(seed, EFFECTS + OF_MODULES), []
@@ -124,7 +129,7 @@ def test_a_cell_module(seed):
 
 
 @pytest.mark.parametrize("on_torch", [False, True])
-@pytest.mark.parametrize("seed", range(len(EFFECTS) + 10))
+@pytest.mark.parametrize("seed", seeds(len(EFFECTS)))
 def test_a_step_function(seed, on_torch):
     convert, stack = (torch.tensor, torch.stack) if on_torch else (np.asarray, np.stack)
 

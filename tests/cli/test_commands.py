@@ -283,7 +283,7 @@ def test_warmup_succeeds_only_if_the_kernels_are_stored(opforge, monkeypatch):
     opforge("warmup").assert_fails("cannot store kernels in file", "OPFORGE_CACHE_DIR")
     monkeypatch.setenv("OPFORGE_CACHE_DIR", "cache")
     assert opforge("warmup").status == 0
-    (stored,) = Path("cache").iterdir()
+    (stored,) = Path("cache").glob("cross.*")
     stored.write_bytes(b"damaged")
     assert opforge("warmup").status == 0
     assert stored.stat().st_size > 100

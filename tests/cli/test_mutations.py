@@ -90,6 +90,7 @@ PAIRS += [(folder, "m.xml") for folder in sorted((DATA / "zoo").iterdir()) if RO
 
 
 @pytest.mark.parametrize(("folder", "name"), PAIRS, ids=lambda item: Path(item).name)
+@pytest.mark.thorough(but_every=2)
 def test_sample_models(opforge, monkeypatch, folder, name):
     selected = json.loads((folder / "meta.json").read_text()).get("load_outputs", []) if folder in MODELS else []
     assert not survivors(opforge, monkeypatch, folder, name, *[word for x in selected for word in ("--select", x)])

@@ -34,6 +34,7 @@ def check(seed, folder):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.thorough(but_every=2)
 def test_it_is_fused_and_gives_what_the_plain_loop_gives(seed, tmp_path):
     check(seed, tmp_path)
 

@@ -306,6 +306,7 @@ FREE = {"x": {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}}
 
 
 @pytest.mark.parametrize("free", [None, FREE, {"x": {0: torch.export.Dim("B"), 1: torch.export.Dim("T")}}])
+@pytest.mark.thorough(but_every=2)
 def test_export_keeps_the_loops_rolled(free):
     plain, model = pair()
     program = torch.export.export(model, (torch.randn(3, 300, 8),), dynamic_shapes=free)

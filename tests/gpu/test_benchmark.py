@@ -44,6 +44,7 @@ def test_the_benchmark_checks_and_times_every_row(triton_device, as_on_a_gpu, mo
 
 @pytest.mark.triton
 @pytest.mark.filterwarnings("ignore:.* encountered in :RuntimeWarning")
+@pytest.mark.thorough
 def test_the_benchmark_checks_and_times_loops(card, monkeypatch):
     if card.type == "cpu":
         monkeypatch.setattr(torch.cuda, "Event", HostEvent)

@@ -1,6 +1,5 @@
 """What fused cells compile to for real cards, with the tiles that would be tried there."""
 
-import os
 import re
 
 import pytest
@@ -39,23 +38,24 @@ def compile_cell(compiling_for, as_on_a_gpu, monkeypatch):
 
 
 CASES = [
-    ("lstm", 128, torch.bfloat16, 86, 0, 2),
+    ("lstm", 128, torch.bfloat16, 120, 0, 2),
     ("lstm", 512, torch.float16, 90, 0, 16),
     ("gru", 256, torch.float32, 90, 0, 8),
-    ("lstm", 128, torch.bfloat16, 120, 0, 2),
-    ("layer-norm LSTM", 64, torch.float16, 90, 0, 1),
     ("sLSTM", 64, torch.float32, 80, 0, 1),
-    ("odd one", 40, torch.float16, 86, -2, 2),
 ]
-# Compiling takes long, and those cover each card, dtype and cell.
-if os.environ.get("OPFORGE_TEST_CARDS") == "all":
-    CASES += [
+CASES += [
+    pytest.param(*case, marks=pytest.mark.thorough)
+    for case in [
+        ("lstm", 128, torch.bfloat16, 86, 0, 2),
         ("lstm", 256, torch.float16, 90, 0, 4),
         ("gru", 512, torch.float16, 90, 0, 16),
         ("gru", 128, torch.float32, 86, 0, 4),
         ("lstm", 500, torch.float32, 80, -1, 16),
+        ("layer-norm LSTM", 64, torch.float16, 90, 0, 1),
         ("sLSTM", 128, torch.float32, 86, -2, 4),
+        ("odd one", 40, torch.float16, 86, -2, 2),
     ]
+]
 
 
 @pytest.mark.parametrize(("name", "hidden", "dtype", "capability", "candidate", "parts"), CASES)

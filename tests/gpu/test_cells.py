@@ -88,6 +88,7 @@ def test_every_candidate_is_right_and_repeats_on_many_rows(name, hidden, card, m
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a card chooses its own order")
 @pytest.mark.parametrize("name", ["gru that resets first", "projected lstm", "layer-norm LSTM", "odd one"])
+@pytest.mark.thorough(but_every=3)
 def test_a_teams_programs_may_run_in_any_order(name, card, pin, monkeypatch):
     from triton.runtime.interpreter import interpreter_builder as builder
 

@@ -1,7 +1,6 @@
 """What the resident schedule compiles to for real cards."""
 
 import itertools
-import os
 
 import pytest
 import torch
@@ -37,10 +36,12 @@ def train(name, **sizes):
     return 1 + bool(workload.leaves)
 
 
-# Compiling takes long, so the cards take turns. OPFORGE_TEST_CARDS=all tries each workload on each.
-CASES = list(itertools.product(WORKLOADS, CARDS))
-if os.environ.get("OPFORGE_TEST_CARDS") != "all":
-    CASES = list(zip(WORKLOADS, itertools.cycle(CARDS)))
+# Compiling takes long, so the cards usually take turns, at the workloads that are quicker to compile.
+USUAL = [case for case in zip(WORKLOADS, itertools.cycle(CARDS)) if case[0] not in SPILLS or case[0] == "spiking"]
+CASES = [
+    pytest.param(*case, marks=() if case in USUAL else pytest.mark.thorough)
+    for case in itertools.product(WORKLOADS, CARDS)
+]
 
 
 @pytest.mark.parametrize(("name", "capability"), CASES)

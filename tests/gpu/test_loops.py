@@ -223,6 +223,7 @@ def untried(card, monkeypatch):
 
 # OPFORGE_TEST_SEEDS="100 400" tries others.
 @pytest.mark.parametrize("seed", range(*map(int, os.environ.get("OPFORGE_TEST_SEEDS", "8").split())))
+@pytest.mark.thorough(but_every=3)
 def test_random_loops(seed, untried, launches):
     loop = random_loops.RandomLoop(seed, *([] if untried.type == "cuda" else [19, 3] if seed % 4 else [2, 18]))
     used = [loop.random.random() < 0.7 for _ in range(6)]
@@ -232,8 +233,13 @@ def test_random_loops(seed, untried, launches):
     assert launches["run_sweep"] or launches["run_steps"]
 
 
+LARGEST = ("attention_decoder", "world_model")
+
+
 @pytest.mark.filterwarnings("ignore:.*autograd.function.Function.> should not be instantiated")
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.thorough] * (name in LARGEST)) for name in WORKLOADS]
+)
 def test_workloads_through_scan_and_fuse(name, untried, launches, monkeypatch):
     torch.manual_seed(0)
     with untried:

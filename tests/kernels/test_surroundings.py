@@ -136,6 +136,7 @@ def usual_files(tmp_path_factory):
         ({"NUMBA_CPU_NAME": "generic"}, "numba.njit(lambda: 0)(); del os.environ['NUMBA_CPU_NAME']", ""),
     ],
 )
+@pytest.mark.thorough(but_every=2)
 def test_numbas_settings_are_left_to_the_users_functions(variables, before, after, usual_files, tmp_path):
     run(f"import numba\n{before}{SHUFFLED}{after}", OPFORGE_CACHE_DIR=str(tmp_path), **variables)
     assert set(os.listdir(tmp_path)) == usual_files

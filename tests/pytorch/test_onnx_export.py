@@ -42,6 +42,7 @@ class Model(torch.nn.Module):
     ],
     ids=str,
 )
+@pytest.mark.thorough(but_every=3)
 def test_the_file_is_right_on_new_shapes_and_ragged_rows(cell, options, tmp_path):
     model, path, dynamic = Model(cell, **options).eval(), tmp_path / "model.onnx", torch.export.Dim.DYNAMIC
     shapes = {0: dynamic, 1: dynamic}, {0: dynamic}
@@ -70,6 +71,7 @@ class Encoder(torch.nn.Module):
 
 
 @pytest.mark.parametrize("form", ["layer", "cell", "tokens"])
+@pytest.mark.thorough(but_every=2)
 def test_a_bad_length_fails_a_call_of_the_file(form, tmp_path):
     path, dynamic, x = tmp_path / "model.onnx", torch.export.Dim.DYNAMIC, torch.randn(5, 2, 3)
     shapes = {0: dynamic, 1: dynamic}, {0: dynamic}

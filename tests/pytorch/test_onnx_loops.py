@@ -58,6 +58,7 @@ def test_the_file_is_right_at_other_sizes(tmp_path):
 
 @pytest.mark.parametrize("ragged", [True, False])
 @pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.thorough(but_every=3)
 def test_empty_axes_where_input_and_state_have_one_width(ragged, batch_first, tmp_path):
     """ONNX Runtime shares a buffer between values that are declared to have the same shape."""
     layer, path = opforge.torch.Recurrent(torch.nn.RNNCell(4, 4), batch_first=batch_first).eval(), tmp_path / "m.onnx"
@@ -89,6 +90,7 @@ class Calling(torch.nn.Module):
 
 
 @pytest.mark.parametrize("name", ["delta_rule", "kalman", "advantages", "attention_decoder"])
+@pytest.mark.thorough(but_every=2)
 def test_an_exported_scan_is_right_at_other_sizes_and_fuses_again(name, tmp_path):
     torch.manual_seed(0)
     example, other, path = WORKLOADS[name](T=7, B=5), WORKLOADS[name](T=11, B=3), tmp_path / "model.onnx"

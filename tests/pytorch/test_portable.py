@@ -313,7 +313,13 @@ def from_an_onnx_file(model, example, folder):
     return openvino.convert_model(folder / "model.onnx")
 
 
-@pytest.mark.parametrize("make", [pytest.param(from_the_module, marks=pytest.mark.torchscript), from_an_onnx_file])
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(from_the_module, marks=pytest.mark.torchscript),
+        pytest.param(from_an_onnx_file, marks=pytest.mark.thorough),
+    ],
+)
 @pytest.mark.parametrize(
     ("form", "name", "options"), [(Plain, *LAYERS[0]), *[(Ragged, *layer) for layer in LAYERS]], ids=str
 )

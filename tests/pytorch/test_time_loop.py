@@ -132,6 +132,7 @@ def test_a_body_of_a_later_version_is_refused():
 
 
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.thorough(but_every=2)
 def test_an_onnx_file_is_right_at_other_sizes(reverse, tmp_path):
     model, path = Model(reverse).eval(), tmp_path / "model.onnx"
     torch.onnx.export(model, inputs(4, 6), path, dynamic_shapes=SHAPES, verbose=False)

@@ -37,6 +37,7 @@ def load_damaged(folder, outputs):
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda path: path.name)
+@pytest.mark.thorough(but_every=2)
 def test_a_damaged_model_loads_or_is_refused(model, tmp_path):
     meta = model / "meta.json"
     outputs = json.loads(meta.read_text()).get("load_outputs") if meta.exists() else None

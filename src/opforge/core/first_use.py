@@ -30,7 +30,19 @@ def run(activity: str, work: Callable[..., T], *arguments: Any) -> T:
     # In a context of its own the mark needs no resetting, which an exception from a handler could skip.
     context = contextvars.copy_context()
     context.run(_underway.set, (*underway, activity))
-    return context.run(work, *arguments)
+    return context.run(with_room, work, *arguments)
+
+
+def with_room(work: Callable[..., T], *arguments: Any) -> T:
+    """`work(*arguments)`, for work that recurses deeply, as compilers do.
+
+    CPython maps a block for its frames whenever calls outgrow the last one, and unmaps it when they return, which may
+    happen thousands of times a second. This function's frame is huge, and so gets a block with room for all the others.
+    """
+    return work(*arguments)
+
+
+with_room.__code__ = with_room.__code__.replace(co_stacksize=1 << 15)
 
 
 def is_underway() -> bool:

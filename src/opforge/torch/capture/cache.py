@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from opforge.arrays.torch import internals
+from opforge.core import first_use
 from opforge.torch.capture.outcomes import SIZES_SOURCE, Captured, Refusal, Signature
 from opforge.transforms.refusals import Unfusable
 
@@ -34,7 +35,6 @@ _FREE_TRACES, _SHARE_OF_TIME = 16, 0.05
 # The site of a `for` statement gets this many times as many outcomes and free traces. It serves all models of a class,
 # and has guards on its inputs too.
 _FOR_STATEMENTS = 3
-_FRAME_WORDS = 1 << 15
 _KEEPS_CHANGING = Unfusable(
     "a Python value that it depends on keeps changing, and each change needs a new trace",
     "keep that value in a tensor",
@@ -197,11 +197,8 @@ def _in_clean_thread(work: Callable[..., T], *arguments: Any) -> T:
 
     def run() -> T:
         with torch.cuda.device(card):
-            return work(*arguments)
+            return first_use.with_room(work, *arguments)
 
-    # CPython maps a block for its frames whenever calls outgrow the last one, and unmaps it when they return. Dynamo
-    # would make it do so thousands of times. One huge frame gets a block that also has room for all the others.
-    run.__code__ = run.__code__.replace(co_stacksize=_FRAME_WORDS)
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(contextvars.copy_context().run, run).result()
 
